@@ -35,6 +35,7 @@ absl::StatusOr<control::EngineSettings> EngineSettingsFor(const CoordinatorFlags
   }
   control::EngineSettings settings;
   settings.set_cache_type(CacheType(flags, model));
+  settings.set_round_activations(flags.dtype != "float32" && flags.dtype != "float");
   settings.set_block_size(RoundUp(flags.block_size, LargestCompressionRatio(model)));
   settings.set_kv_cache_tokens(flags.kv_cache_tokens);
   settings.set_max_model_len(flags.max_model_len);

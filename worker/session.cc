@@ -134,9 +134,9 @@ absl::Status Session::LoadEngine(const control::EngineSettings& settings) {
   ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> checkpoint,
                    settings.dummy_weights() ? Checkpoint::OpenDummy(model.folder, open)
                                             : Checkpoint::Open(model.folder, open));
-  ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, options_.device == "cuda"
-                                                         ? MakeCudaBackend(options_.local, settings)
-                                                         : MakeCpuBackend(options_.local));
+  ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend,
+                   options_.device == "cuda" ? MakeCudaBackend(options_.local, settings)
+                                             : MakeCpuBackend(options_.local, settings));
   ASSIGN_OR_RETURN(engine,
                    Engine::Load(settings, std::move(checkpoint), std::move(backend), state_.watch));
   return absl::OkStatus();

@@ -52,8 +52,9 @@ std::string_view InstructionSetName() {
 
 }  // namespace
 
-CpuDevice::CpuDevice(int threads)
+CpuDevice::CpuDevice(int threads, Activations activations)
     : pool_(threads),
+      activations_(activations),
       description_(fmt::format("{}, {} thread{}", InstructionSetName(), pool_.threads(),
                                pool_.threads() == 1 ? "" : "s")) {}
 
@@ -77,8 +78,8 @@ void CpuDevice::Download(const std::byte* from, std::span<std::byte> to) {
 
 }  // namespace cpu
 
-std::unique_ptr<Device> MakeCpuDevice(int threads) {
-  return std::make_unique<cpu::CpuDevice>(threads);
+std::unique_ptr<Device> MakeCpuDevice(int threads, Activations activations) {
+  return std::make_unique<cpu::CpuDevice>(threads, activations);
 }
 
 }  // namespace conclave

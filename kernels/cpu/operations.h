@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#include "kernels/cpu/cpu_device.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/device.h"
 #include "kernels/latent_operations.h"
@@ -14,7 +15,7 @@ namespace conclave::cpu {
 
 class CpuDevice final : public Device, public LatentOperations {
  public:
-  explicit CpuDevice(int threads);
+  CpuDevice(int threads, Activations activations);
 
   // cpu_device.cc
   std::string_view kind() const override { return "cpu"; }
@@ -80,6 +81,7 @@ class CpuDevice final : public Device, public LatentOperations {
 
  private:
   ThreadPool pool_;
+  Activations activations_;
   std::string description_;
 };
 

@@ -122,7 +122,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Load(const std::string& folder, int dept
   settings.mutable_speculation()->set_method(control::Speculation::METHOD_MTP);
   settings.mutable_speculation()->set_depth(depth);
 
-  ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, MakeCpuBackend({.threads = 1}));
+  ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend, MakeCpuBackend({.threads = 1}, {}));
   ASSIGN_OR_RETURN(std::unique_ptr<Engine> engine,
                    Engine::Load(settings, std::move(checkpoint), std::move(backend), watch));
   RETURN_IF_ERROR(engine->HoldExperts(placement, 0, [] { return false; }));

@@ -55,7 +55,8 @@ struct LocalRank {
 // Turns "auto" into "cpu" or "cuda", and fails if "cuda" cannot be had.
 absl::StatusOr<std::string> ResolveDevice(const std::string& requested);
 
-absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const LocalRank& local);
+absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const LocalRank& local,
+                                                        const control::EngineSettings& settings);
 
 // Ranks take the machine's GPUs in turn. Those that share a card divide its memory.
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const LocalRank& local,

@@ -12,9 +12,10 @@ constexpr int kSpareRows = 16;
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(const LocalRank& local)
-      : device_(MakeCpuDevice(local.threads > 0 ? local.threads
-                                                : std::max(1, HostCores() / local.count))),
+  CpuBackend(const LocalRank& local, Activations activations)
+      : device_(MakeCpuDevice(
+            local.threads > 0 ? local.threads : std::max(1, HostCores() / local.count),
+            activations)),
         traits_{.memory = CpuMemoryRules(local.count), .spare_rows = kSpareRows} {}
 
   Device& device() override { return *device_; }
@@ -42,8 +43,10 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const LocalRank& local) {
-  return std::make_unique<CpuBackend>(local);
+absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const LocalRank& local,
+                                                        const control::EngineSettings& settings) {
+  return std::make_unique<CpuBackend>(
+      local, settings.round_activations() ? Activations::kRounded : Activations::kExact);
 }
 
 }  // namespace conclave
