@@ -28,7 +28,8 @@ constexpr size_t kColdBytes = 512 << 20;
 // Its memory is host memory, so they are written in place.
 class Workbench {
  public:
-  explicit Workbench(State& state) : device_(MakeCpuDevice(static_cast<int>(state.range(0)))) {
+  explicit Workbench(State& state)
+      : device_(MakeCpuDevice(static_cast<int>(state.range(0)), Activations::kRounded)) {
     state.SetLabel(std::string(device_->description()));
   }
 
@@ -53,6 +54,13 @@ class Workbench {
   std::vector<DeviceMemory> memory_;
   std::mt19937 random_;
 };
+
+// A table holds FP4's values.
+HostMatrix RandomWeight(const MatrixFormat& format) {
+  HostMatrix weight = RandomHostMatrix(format, 0);
+  weight.table = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+  return weight;
+}
 
 void Report(State& state, double bytes, double multiply_adds) {
   state.counters["bytes"] = Counter(bytes, Counter::kIsIterationInvariantRate);
@@ -86,8 +94,8 @@ void PlainRead(State& state) {
 void Project(State& state, MatrixFormat format) {
   Workbench bench(state);
   const int rows = static_cast<int>(state.range(1));
-  const HostMatrix values = RandomHostMatrix(format, 0);
-  std::vector<Matrix> weights(cpu::DivideRoundingUp(kColdBytes, format.bytes()));
+  const HostMatrix values = RandomWeight(format);
+  std::vector<Matrix> weights(DivideRoundingUp(kColdBytes, format.bytes()));
   for (Matrix& weight : weights) {
     weight = bench->PackMatrix(values, bench.Allocate(bench->PackedBytes(format)));
   }
@@ -105,10 +113,10 @@ void Experts(State& state, Model model, Storage storage) {
   Workbench bench(state);
   const int rows = static_cast<int>(state.range(1));
   const int assignments = rows * kExpertsPerRow;
-  const HostMatrix widen = RandomHostMatrix(storage.Of(model.expert_width, model.hidden), 0);
-  const HostMatrix narrow = RandomHostMatrix(storage.Of(model.hidden, model.expert_width), 0);
+  const HostMatrix widen = RandomWeight(storage.Of(model.expert_width, model.hidden));
+  const HostMatrix narrow = RandomWeight(storage.Of(model.hidden, model.expert_width));
   const size_t bytes = bench->PackedBytes(widen.format);
-  const size_t layers = cpu::DivideRoundingUp(kColdBytes, 3 * bytes * model.experts);
+  const size_t layers = DivideRoundingUp(kColdBytes, 3 * bytes * model.experts);
   std::vector<GatedMatrix> firsts;
   std::vector<Matrix> seconds;
   while (firsts.size() < layers * model.experts) {
@@ -287,6 +295,7 @@ void WithRows(benchmark::internal::Benchmark* cases) {
   cases->UseRealTime()->Unit(benchmark::kMicrosecond);
 }
 
+constexpr Storage kSymmetricInt4Weights{Encoding::kInt4, {1, 32, ScaleType::kFloat16}};
 constexpr MatrixFormat Square(Storage storage) { return storage.Of(2048, 2048); }
 constexpr MatrixFormat kGraniteHead{Encoding::kBfloat16, kGranite.vocabulary, kGranite.hidden};
 
@@ -298,6 +307,7 @@ BENCHMARK_CAPTURE(Project, float32, Square({Encoding::kFloat32}))->Apply(WithRow
 BENCHMARK_CAPTURE(Project, fp8, Square(kFp8Weights))->Apply(WithRows<1, 512>);
 BENCHMARK_CAPTURE(Project, int8, Square(kInt8Weights))->Apply(WithRows<1, 512>);
 BENCHMARK_CAPTURE(Project, int4, Square(kInt4Weights))->Apply(WithRows<1, 2, 3, 4, 6, 16, 512>);
+BENCHMARK_CAPTURE(Project, q4_0, Square(kSymmetricInt4Weights))->Apply(WithRows<1, 16, 512>);
 BENCHMARK_CAPTURE(Project, int4_permuted, Square(kPermutedInt4Weights))->Apply(WithRows<1, 512>);
 BENCHMARK_CAPTURE(Project, mxfp4, Square(kMxfp4Weights))->Apply(WithRows<1, 512>);
 BENCHMARK_CAPTURE(Project, nvfp4, Square(kNvfp4Weights))->Apply(WithRows<1, 512>);
@@ -306,6 +316,8 @@ BENCHMARK_CAPTURE(Experts, granite, kGranite, kBfloat16Weights)->Apply(WithRows<
 BENCHMARK_CAPTURE(Experts, qwen3, kQwen3, kBfloat16Weights)->Apply(WithRows<1, 16, 512>);
 BENCHMARK_CAPTURE(Experts, qwen3_fp8, kQwen3, kFp8Weights)->Apply(WithRows<1, 16, 512>);
 BENCHMARK_CAPTURE(Experts, qwen3_int4, kQwen3, kInt4Weights)->Apply(WithRows<1, 16, 512>);
+BENCHMARK_CAPTURE(Experts, qwen3_q4_0, kQwen3, kSymmetricInt4Weights)->Apply(WithRows<1, 16, 512>);
+BENCHMARK_CAPTURE(Experts, qwen3_mxfp4, kQwen3, kMxfp4Weights)->Apply(WithRows<1, 16, 512>);
 BENCHMARK_CAPTURE(Attend, granite, kGranite)->Apply(WithRows<1, 512>);
 BENCHMARK_CAPTURE(Attend, qwen3, kQwen3)->Apply(WithRows<1, 512>);
 BENCHMARK_CAPTURE(AttendToLatents, v2_lite, 16, Encoding::kBfloat16)->Apply(WithRows<1, 64>);

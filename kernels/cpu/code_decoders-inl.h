@@ -26,10 +26,6 @@ inline constexpr int kCodePanelRows = kCodePanelVectors * kLanes;
 inline constexpr int kQuadColumns = 4;
 inline constexpr int kVectorBytes = kLanes * sizeof(float);
 
-using Bytes = hn::Repartition<uint8_t, Floats>;
-using Halves = hn::Repartition<int16_t, Floats>;
-using Words = hn::RebindToSigned<Floats>;
-
 struct Quad {
   Vector columns[kQuadColumns];
 };

@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "kernels/cpu/code_panels-inl.h"
+#include "kernels/cpu/scratch.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace conclave::cpu::HWY_NAMESPACE {
@@ -63,8 +64,7 @@ inline void ArrangeInputs(std::span<const float*> rows, const int32_t* order, in
   thread_local std::vector<float> copies;
   // One more cache line, so that the rows fall into different sets.
   const size_t stride = RoundUp(columns, kCodeRun) + 16;
-  copies.resize(std::max(copies.size(), rows.size() * stride));
-  float* copy = copies.data();
+  float* copy = Room(copies, rows.size() * stride).data();
   for (const float*& row : rows) {
     if (order == nullptr) {
       std::copy_n(row, columns, copy);
@@ -80,18 +80,15 @@ inline void ArrangeInputs(std::span<const float*> rows, const int32_t* order, in
   }
 }
 
-// sums[row * stride + output] = the product of rows[row] with each output of `panels`.
-template <int MaxRows>
-HWY_NOINLINE void MultiplyCodes(const Matrix& matrix, Range panels,
-                                std::span<const float* const> rows, float* sums, int stride) {
+// sums[row * stride + output] = the product of inputs[row] with each output of `panels`. It moves
+// the pointers in `inputs`.
+inline void MultiplyCodes(const Matrix& matrix, Range panels, std::span<const float*> inputs,
+                          float* sums, int stride) {
   CodeReader reader(matrix);
   DecodedChunk chunk;
   const int columns = matrix.format.columns;
-  const float* first_inputs[MaxRows];
-  std::ranges::copy(rows, first_inputs);
-  const std::span<const float*> inputs(first_inputs, rows.size());
-  if (reader.input_order() != nullptr || columns % kCodeRun != 0) {
-    ArrangeInputs(inputs, reader.input_order(), columns);
+  if (matrix.format.group.is_permuted || columns % kCodeRun != 0) {
+    ArrangeInputs(inputs, InputOrderOf(matrix), columns);
   }
   for (int first = 0; first < columns; first += kChunkColumns) {
     Product product{.rows = inputs,
@@ -101,9 +98,9 @@ HWY_NOINLINE void MultiplyCodes(const Matrix& matrix, Range panels,
                     .stride = stride,
                     .resume = first > 0};
     for (int panel = panels.begin; panel < panels.end; ++panel, product.sums += kCodePanelRows) {
-      if (rows.size() == 1) {
+      if (inputs.size() == 1) {
         reader.Read(panel, RunningSums<1>{product});
-      } else if (rows.size() == 2) {
+      } else if (inputs.size() == 2) {
         reader.Read(panel, RunningSums<2>{product});
       } else {
         chunk.Fill(reader, panel);

@@ -24,6 +24,7 @@
 #include <hwy/cache_control.h>
 
 #include "kernels/cpu/code_decoders-inl.h"
+#include "kernels/cpu/rounded_inputs.h"
 #include "kernels/cpu/tiles-inl.h"
 #include "kernels/operands.h"
 #include "kernels/packed_sections.h"
@@ -40,43 +41,56 @@ inline PackedSections SectionsOf(const MatrixFormat& format) {
           format.group.rows == 1 ? rows * format.column_groups() : format.groups()};
 }
 
-// These two fill whole vectors. What they read beyond `count` is still inside the matrix, since
-// the table's room follows.
-HWY_INLINE void WidenScales(ScaleType type, const std::byte* from, int count, float* to) {
-  const auto widen = [&](auto load) HWY_ATTR {
-    for (int index = 0; index < count; index += kLanes) Store(load(index), to + index);
-  };
-  const auto bytes = [&](int index) HWY_ATTR {
-    return hn::LoadU(hn::Rebind<uint8_t, Floats>(), reinterpret_cast<const uint8_t*>(from) + index);
-  };
+// Null unless the matrix is permuted.
+inline const int32_t* InputOrderOf(const Matrix& matrix) {
+  if (!matrix.format.group.is_permuted) return nullptr;
+  return reinterpret_cast<const int32_t*>(matrix.data + SectionsOf(matrix.format).input_order);
+}
+
+// It follows the sections, in every quantized matrix.
+inline const WholeTable& WholeTableOf(const Matrix& matrix) {
+  return *reinterpret_cast<const WholeTable*>(matrix.data + SectionsOf(matrix.format).end);
+}
+
+HWY_INLINE hn::Vec<Words> LoadWidenedBytes(const std::byte* from) {
+  const hn::Rebind<uint8_t, Floats> bytes;
+  return hn::PromoteTo(Words(), hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(from)));
+}
+
+// Calls `use` with a function that loads a vector of scales, given the index of its first.
+template <typename Use>
+HWY_INLINE void WithScales(ScaleType type, const std::byte* from, Use use) {
   switch (type) {
     case ScaleType::kFloat32:
-      return widen([&](int at) HWY_ATTR { return LoadWidened<Encoding::kFloat32>(from + 4 * at); });
+      return use([&](int at) HWY_ATTR { return LoadWidened<Encoding::kFloat32>(from + 4 * at); });
     case ScaleType::kBfloat16:
-      return widen([&](int at)
-                       HWY_ATTR { return LoadWidened<Encoding::kBfloat16>(from + 2 * at); });
+      return use([&](int at) HWY_ATTR { return LoadWidened<Encoding::kBfloat16>(from + 2 * at); });
     case ScaleType::kFloat16:
-      return widen([&](int at) HWY_ATTR { return LoadWidened<Encoding::kFloat16>(from + 2 * at); });
+      return use([&](int at) HWY_ATTR { return LoadWidened<Encoding::kFloat16>(from + 2 * at); });
     case ScaleType::kFloat8:
-      return widen([&](int at) HWY_ATTR {
-        const auto codes = hn::ShiftLeft<8>(hn::PromoteTo(hn::Half<Halves>(), bytes(at)));
-        return hn::Mul(Float8Decoder::Widen(Float8Decoder::ToFloat16(codes)),
-                       Splat(Float8Decoder::kUnit));
+      return use([&](int at) HWY_ATTR {
+        return hn::Mul(Float8Decoder::LoadRun(from + at), Splat(Float8Decoder::kUnit));
       });
     case ScaleType::kExponent:
-      return widen([&](int at) HWY_ATTR {
-        const auto bits = hn::ShiftLeft<23>(hn::PromoteTo(Words(), bytes(at)));
+      return use([&](int at) HWY_ATTR {
+        const auto bits = hn::ShiftLeft<23>(LoadWidenedBytes(from + at));
         // 2^-127 is subnormal.
         return hn::BitCast(Floats(), hn::Max(bits, hn::Set(Words(), 1 << 22)));
       });
   }
 }
 
+// These two fill whole vectors. What they read beyond `count` is still inside the matrix, since
+// the table's room follows.
+HWY_INLINE void WidenScales(ScaleType type, const std::byte* from, int count, float* to) {
+  WithScales(type, from, [&](auto load) HWY_ATTR {
+    for (int index = 0; index < count; index += kLanes) Store(load(index), to + index);
+  });
+}
+
 HWY_INLINE void WidenZeroPoints(const std::byte* from, int count, int32_t* to) {
   for (int index = 0; index < count; index += kLanes) {
-    const auto zeros =
-        hn::LoadU(hn::Rebind<uint8_t, Floats>(), reinterpret_cast<const uint8_t*>(from) + index);
-    hn::StoreU(hn::Mul(hn::PromoteTo(Words(), zeros), hn::Set(Words(), 0x01010101)), Words(),
+    hn::StoreU(hn::Mul(LoadWidenedBytes(from + index), hn::Set(Words(), 0x01010101)), Words(),
                to + index);
   }
 }
@@ -90,12 +104,6 @@ class CodeReader {
         sections_(SectionsOf(format_)),
         column_groups_(format_.column_groups()),
         group_runs_(DivideRoundingUp(format_.group.columns, kCodeRun)) {}
-
-  // Null unless the matrix is permuted.
-  const int32_t* input_order() const {
-    if (!format_.group.is_permuted) return nullptr;
-    return reinterpret_cast<const int32_t*>(data_ + sections_.input_order);
-  }
 
   // Moves to the chunk from `first_column` on, and returns its width, padding included.
   int Seek(int first_column) {
@@ -126,8 +134,6 @@ class CodeReader {
 
  private:
   static constexpr int kMaxGroups = kChunkColumns / kCodeRun;
-  static constexpr int kLineBytes = 64;
-  static constexpr int kPrefetchBytes = 1024;
 
   // Widens `count` scales and zero points from the one at `index` on.
   HWY_INLINE void Widen(size_t index, int count, float* scales, int32_t* zeros) const {

@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/latent_rows.h"
 #include "kernels/cpu/operations.h"
+#include "kernels/cpu/scratch.h"
 
 namespace conclave::cpu {
 namespace {
@@ -25,13 +26,14 @@ const float* FindToken(Rows step, const LatentCache& past, const SequenceRows& s
   return reinterpret_cast<const float*>(FindLatent(past, sequence, position));
 }
 
-// Those of the entry that ends with `last`.
-std::vector<Slot> ListSlots(Rows values, Rows gates, const Compressor& compressor,
-                            const LiveRow& last) {
+// Those of the entry that ends with `last`. They last until the thread's next call.
+std::span<const Slot> ListSlots(Rows values, Rows gates, const Compressor& compressor,
+                                const LiveRow& last) {
   const int ratio = compressor.entries.tokens_per_row;
   const int second_half = values.width - compressor.entries.format.width;
   const int own = last.position + 1 - ratio;
-  std::vector<Slot> slots;
+  thread_local std::vector<Slot> slots;
+  slots.clear();
   for (int position = second_half > 0 ? std::max(0, own - ratio) : own; position <= last.position;
        ++position) {
     const int channel = position < own ? 0 : second_half;
@@ -42,24 +44,19 @@ std::vector<Slot> ListSlots(Rows values, Rows gates, const Compressor& compresso
   return slots;
 }
 
-std::vector<float> Pool(std::span<const Slot> slots, size_t width) {
-  std::vector<float> largest(width, -INFINITY);
-  for (const Slot& slot : slots) {
-    for (size_t channel = 0; channel < width; ++channel) {
-      largest[channel] = std::max(largest[channel], slot.gate(channel));
+void Pool(std::span<const Slot> slots, std::span<float> entry) {
+  for (size_t channel = 0; channel < entry.size(); ++channel) {
+    float largest = -INFINITY;
+    for (const Slot& slot : slots) largest = std::max(largest, slot.gate(channel));
+    float sum = 0;
+    float total = 0;
+    for (const Slot& slot : slots) {
+      const float weight = std::exp(slot.gate(channel) - largest);
+      sum += weight * slot.values[channel];
+      total += weight;
     }
+    entry[channel] = sum / total;
   }
-  std::vector<float> sums(width);
-  std::vector<float> totals(width);
-  for (const Slot& slot : slots) {
-    for (size_t channel = 0; channel < width; ++channel) {
-      const float weight = std::exp(slot.gate(channel) - largest[channel]);
-      sums[channel] += weight * slot.values[channel];
-      totals[channel] += weight;
-    }
-  }
-  for (size_t channel = 0; channel < width; ++channel) sums[channel] /= totals[channel];
-  return sums;
 }
 
 }  // namespace
@@ -69,14 +66,15 @@ void CpuDevice::Compress(Rows values, Rows gates, SequenceBatch batch,
   const LatentCache& entries = compressor.entries;
   const int ratio = entries.tokens_per_row;
   const int width = entries.format.width;
-  const std::vector<LiveRow> live = ListLiveRows(batch);
-  pool_.ForEach(static_cast<int>(live.size()), int64_t{16} * values.width, [&](int index) {
-    const LiveRow& last = live[index];
+  ForEachLiveRow(pool_, batch, int64_t{16} * values.width, [&](const LiveRow& last) {
     if ((last.position + 1) % ratio != 0) return;
     std::byte* to = FindLatent(entries, last.sequence, last.position / ratio);
     if (to == nullptr) return;
-    std::vector<float> entry = Pool(ListSlots(values, gates, compressor, last), width);
-    std::vector<float> factors(2 * compressor.rotary_pairs);
+    thread_local std::vector<float> scratch;
+    const std::span<float> room = Room(scratch, width + 2 * compressor.rotary_pairs);
+    const std::span<float> entry = room.first(width);
+    const std::span<float> factors = room.subspan(width);
+    Pool(ListSlots(values, gates, compressor, last), entry);
     FillRotaryFactors(last.position + 1 - ratio, compressor.inverse_frequencies, 1, factors);
     NormAndRotateHead(entry.data(), {width, width, compressor.norm}, factors);
     WriteLatent(entry.data(), entries.format, to);

@@ -7,6 +7,7 @@
 
 #include "kernels/cpu/key_segments.h"
 #include "kernels/cpu/operations.h"
+#include "kernels/cpu/scratch.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/cpu/entry_selection.cc"
@@ -21,7 +22,8 @@ namespace {
 // A NaN merit becomes the least, so that the merits have an order.
 void MeasureMerits(const EntrySearch& search, const KeySegment& segment) {
   const int heads = search.weights.width;
-  std::vector<float> weights(RoundUp(heads, kLanes));
+  thread_local std::vector<float> weights;
+  weights.assign(RoundUp(heads, kLanes), 0);
   std::copy_n(search.weights.row(segment.row.index), heads, weights.begin());
   LatentScorer scorer(search.queries.row(segment.row.index), heads, search.keys.format);
   float* merits = segment.results;
@@ -52,7 +54,9 @@ HWY_EXPORT(MeasureMerits);
 
 // There are more merits than places.
 void KeepBest(std::span<const float> merits, std::span<int32_t> best) {
-  std::vector<float> ranked(merits.begin(), merits.end());
+  thread_local std::vector<float> scratch;
+  const std::span<float> ranked = Room(scratch, merits.size());
+  std::ranges::copy(merits, ranked.begin());
   const auto end = ranked.begin() + std::ssize(best);
   std::nth_element(ranked.begin(), end - 1, ranked.end(), std::greater());
   const float least = end[-1];

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/cpu/operations.h"
+#include "kernels/cpu/scratch.h"
 #include "kernels/hyper_connection_row.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -97,7 +98,8 @@ void CpuDevice::ReadStreams(Rows streams, const HyperConnection& connection, Row
                             Rows out) {
   const int n = connection.streams;
   const int outputs = n + (returns.data != nullptr ? ReturnsWidth(n) : 0);
-  std::vector<float> products(static_cast<size_t>(streams.count) * outputs);
+  thread_local std::vector<float> scratch;
+  const std::span<float> products = Room(scratch, static_cast<size_t>(streams.count) * outputs);
   const Rows projected{products.data(), streams.count, outputs};
   ProjectStreams(pool_, streams, connection.projection, projected);
   pool_.ForEach(streams.count, int64_t{2} * streams.width, [&](int row) {

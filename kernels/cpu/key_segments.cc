@@ -1,7 +1,9 @@
 #include "kernels/cpu/key_segments.h"
 
 #include <algorithm>
-#include <memory>
+#include <vector>
+
+#include "kernels/cpu/scratch.h"
 
 namespace conclave::cpu {
 namespace {
@@ -13,7 +15,7 @@ constexpr int kMostSegments = 16;
 constexpr size_t kWaveFloatsPerThread = 1 << 19;
 
 struct SplitRow {
-  const LiveRow& row;
+  LiveRow row;
   int keys;
   size_t first_result;
 
@@ -51,26 +53,24 @@ void RunWave(ThreadPool& pool, std::span<const SplitRow> wave, const SegmentedWo
 
 }  // namespace
 
-float* Scratch::Reserve(size_t count) {
-  floats_.resize(std::max(floats_.size(), count + kLineFloats));
-  void* start = floats_.data();
-  size_t room = sizeof(float) * floats_.size();
-  return static_cast<float*>(
-      std::align(sizeof(float) * kLineFloats, sizeof(float) * count, start, room));
-}
-
 void RunInSegments(ThreadPool& pool, SequenceBatch batch, const SegmentedWork& work) {
-  thread_local Scratch scratch;
-  const std::vector<LiveRow> rows = ListLiveRows(batch);
-  for (auto row = rows.begin(); row != rows.end();) {
-    std::vector<SplitRow> wave;
-    size_t floats = 0;
-    for (; row != rows.end() && floats < kWaveFloatsPerThread * pool.threads(); ++row) {
-      wave.push_back({*row, work.count_keys(*row), floats});
+  thread_local std::vector<SplitRow> wave;
+  thread_local std::vector<float> results;
+  size_t floats = 0;
+  const auto run_wave = [&] {
+    RunWave(pool, wave, work, {AlignedRoom(results, floats), floats});
+    wave.clear();
+    floats = 0;
+  };
+  for (const SequenceRows& sequence : std::span(batch.sequences, batch.count)) {
+    for (int index = 0; index < sequence.row_count; ++index) {
+      const LiveRow row = RowOf(sequence, index);
+      wave.push_back({row, work.count_keys(row), floats});
       floats += wave.back().Results(work);
+      if (floats >= kWaveFloatsPerThread * pool.threads()) run_wave();
     }
-    RunWave(pool, wave, work, {scratch.Reserve(floats), floats});
   }
+  if (!wave.empty()) run_wave();
 }
 
 }  // namespace conclave::cpu

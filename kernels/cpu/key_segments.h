@@ -4,7 +4,6 @@
 #pragma once
 
 #include <span>
-#include <vector>
 
 #include <absl/functional/function_ref.h>
 
@@ -15,18 +14,6 @@ namespace conclave::cpu {
 
 // The keys that a thread decodes at a time.
 inline constexpr int kSpanKeys = 96;
-// No vector is longer than a cache line.
-inline constexpr int kLineFloats = 16;
-
-// Working memory that starts on a cache line and only grows.
-class Scratch {
- public:
-  // The contents are unspecified.
-  float* Reserve(size_t count);
-
- private:
-  std::vector<float> floats_;
-};
 
 struct KeySegment {
   const LiveRow& row;

@@ -24,12 +24,15 @@ class SegmentAttention {
         segment_(segment),
         heads_(queries.width / attention.recent.format.width),
         layout_(attention.value_width),
-        scorer_(queries.row(segment.row.index), heads_, attention.recent.format),
-        largest_(RoundUp(heads_, kLanes), -kInfinity),
-        totals_(largest_.size()) {
-    thread_local Scratch scratch;
-    weights_ = scratch.Reserve(largest_.size() * kSpanKeys);
-    for (int head = 0; head < heads_; ++head) weight_rows_.push_back(weights_ + head * kSpanKeys);
+        scorer_(queries.row(segment.row.index), heads_, attention.recent.format) {
+    thread_local std::vector<float> floats;
+    thread_local std::vector<const float*> pointers;
+    const size_t padded_heads = RoundUp(heads_, kLanes);
+    largest_ = AlignedRoom(floats, padded_heads * (2 + kSpanKeys));
+    totals_ = std::fill_n(largest_, padded_heads, -kInfinity);
+    weights_ = std::fill_n(totals_, padded_heads, 0.0F);
+    weight_rows_ = Room(pointers, heads_);
+    for (int head = 0; head < heads_; ++head) weight_rows_[head] = weights_ + head * kSpanKeys;
   }
 
   void Run() {
@@ -102,10 +105,10 @@ class SegmentAttention {
   const int heads_;
   const PartialLayout layout_;
   LatentScorer scorer_;
-  std::vector<float> largest_;
-  std::vector<float> totals_;
+  float* largest_;
+  float* totals_;
   float* weights_;
-  std::vector<const float*> weight_rows_;
+  std::span<const float*> weight_rows_;
 };
 
 void AttendToSegment(const LatentAttention& attention, Rows queries, const KeySegment& segment) {

@@ -39,16 +39,6 @@ void WriteFloat8Row(const float* values, LatentRowFormat format, std::byte* row)
 
 }  // namespace
 
-std::vector<LiveRow> ListLiveRows(SequenceBatch batch) {
-  std::vector<LiveRow> rows;
-  for (const SequenceRows& sequence : std::span(batch.sequences, batch.count)) {
-    for (int index = 0; index < sequence.row_count; ++index) {
-      rows.push_back({sequence.first_row + index, sequence.first_position + index, sequence});
-    }
-  }
-  return rows;
-}
-
 void WriteLatent(const float* values, LatentRowFormat format, std::byte* row) {
   switch (format.encoding) {
     case Encoding::kFloat8:
@@ -63,9 +53,7 @@ void WriteLatent(const float* values, LatentRowFormat format, std::byte* row) {
 }
 
 void CpuDevice::StoreLatents(Rows rows, SequenceBatch batch, const LatentCache& cache) {
-  const std::vector<LiveRow> live = ListLiveRows(batch);
-  pool_.ForEach(static_cast<int>(live.size()), int64_t{8} * rows.width, [&](int index) {
-    const LiveRow& row = live[index];
+  ForEachLiveRow(pool_, batch, int64_t{8} * rows.width, [&](const LiveRow& row) {
     std::byte* to = FindLatent(cache, row.sequence, row.position);
     if (to != nullptr) WriteLatent(rows.row(row.index), cache.format, to);
   });

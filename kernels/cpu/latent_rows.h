@@ -2,20 +2,11 @@
 #pragma once
 
 #include <cstddef>
-#include <vector>
 
+#include "kernels/cpu/live_rows.h"
 #include "kernels/latent_operations.h"
 
 namespace conclave::cpu {
-
-// A row of a step that belongs to a sequence.
-struct LiveRow {
-  int index;
-  int position;
-  const SequenceRows& sequence;
-};
-
-std::vector<LiveRow> ListLiveRows(SequenceBatch batch);
 
 // Null if the row is not kept.
 inline std::byte* FindLatent(const LatentCache& cache, const SequenceRows& sequence, int row) {
@@ -34,8 +25,7 @@ inline int CountVisible(const LatentCache& cache, int position) {
 struct Float8RowLayout {
   explicit Float8RowLayout(LatentRowFormat format)
       : narrow_channels(format.width - format.wide_channels),
-        wide_offset(sizeof(float) *
-                    conclave::DivideRoundingUp(narrow_channels, kLatentScaleChannels)),
+        wide_offset(sizeof(float) * DivideRoundingUp(narrow_channels, kLatentScaleChannels)),
         codes_offset(wide_offset + sizeof(uint16_t) * format.wide_channels) {}
 
   int narrow_channels;

@@ -10,10 +10,12 @@
 #endif
 
 #include <algorithm>
+#include <vector>
 
 #include "kernels/cpu/code_decoders-inl.h"
 #include "kernels/cpu/key_segments.h"
 #include "kernels/cpu/latent_rows.h"
+#include "kernels/cpu/scratch.h"
 #include "kernels/cpu/tiles-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -84,9 +86,9 @@ class LatentScorer {
         padded_heads_(RoundUp(heads, kLanes)),
         // An odd number of cache lines spreads a channel's values over the sets of the cache.
         key_stride_(RoundUp(format.width, 2 * kLineFloats) + kLineFloats) {
-    thread_local Scratch scratch;
+    thread_local std::vector<float> scratch;
     const ptrdiff_t width = format.width;
-    keys_ = scratch.Reserve(kSpanKeys * (key_stride_ + padded_heads_) + padded_heads_ * width);
+    keys_ = AlignedRoom(scratch, kSpanKeys * (key_stride_ + padded_heads_) + padded_heads_ * width);
     scores_ = keys_ + kSpanKeys * key_stride_;
     float* panels = scores_ + kSpanKeys * padded_heads_;
     for (int head = 0; head < padded_heads_; ++head) {

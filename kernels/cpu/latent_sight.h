@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "kernels/cpu/key_segments.h"
+#include "kernels/cpu/scratch.h"
 
 namespace conclave::cpu {
 

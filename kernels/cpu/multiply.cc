@@ -1,8 +1,10 @@
 // Multiplies activations by packed weights. A task is one strip of panels by one block of rows.
 #include <algorithm>
+#include <vector>
 
 #include "kernels/cpu/multiply_job.h"
 #include "kernels/cpu/operations.h"
+#include "kernels/cpu/scratch.h"
 #include "kernels/gelu.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -10,6 +12,7 @@
 #include <hwy/foreach_target.h>
 
 #include "kernels/cpu/code_multiply-inl.h"
+#include "kernels/cpu/integer_multiply-inl.h"
 #include "kernels/cpu/panels-inl.h"
 #include "kernels/cpu/tiles-inl.h"
 
@@ -31,15 +34,49 @@ ThreadPool::JobSize MeasureJob(const MultiplyJob& job) {
           .cost = int64_t{out.count} * out.width * job.in.width};
 }
 
-void MultiplyStrip(const Matrix& matrix, int strip, std::span<const float* const> rows,
-                   float* sums) {
-  if (matrix.format.is_quantized()) {
-    constexpr int kPanels = kStripOutputs / kCodePanelRows;
-    const int panels = DivideRoundingUp(matrix.format.rows, kCodePanelRows);
-    return MultiplyCodes<kBlockRows>(matrix,
-                                     {strip * kPanels, std::min((strip + 1) * kPanels, panels)},
-                                     rows, sums, kStripOutputs);
+// Points `rounded` at the rows in the order of a permuted matrix's columns, which no other matrix
+// shares. They last until the thread's next call.
+void RoundInOrder(std::span<const float*> rows, const Matrix& matrix,
+                  const RoundedBlock** rounded) {
+  thread_local std::vector<RoundedBlock> copies;
+  const size_t blocks = matrix.format.columns / kRoundedColumns;
+  const std::span<RoundedBlock> room = Room(copies, rows.size() * blocks);
+  ArrangeInputs(rows, InputOrderOf(matrix), matrix.format.columns);
+  for (size_t row = 0; row < rows.size(); ++row) {
+    RoundRow(rows[row], room.subspan(row * blocks, blocks));
+    rounded[row] = &room[row * blocks];
   }
+}
+
+void MultiplyCodeStrip(const MultiplyJob& job, const Matrix& matrix, int strip, Range block,
+                       std::span<const float*> rows, float* sums) {
+  constexpr int kPanels = kStripOutputs / kCodePanelRows;
+  const int all_panels = DivideRoundingUp(matrix.format.rows, kCodePanelRows);
+  const Range panels{strip * kPanels, std::min((strip + 1) * kPanels, all_panels)};
+  if (job.rounded == nullptr || !TakesRoundedInputs(matrix)) {
+    return MultiplyCodes(matrix, panels, rows, sums, kStripOutputs);
+  }
+  const RoundedBlock* rounded[kBlockRows];
+  if (matrix.format.group.is_permuted) {
+    RoundInOrder(rows, matrix, rounded);
+  } else {
+    const ptrdiff_t blocks = job.in.width / kRoundedColumns;
+    for (int row = block.begin; row < block.end; ++row) {
+      rounded[row - block.begin] = job.rounded + job.source_of(row) * blocks;
+    }
+  }
+  MultiplyIntegers(matrix, panels, {rounded, rows.size()}, sums, kStripOutputs);
+}
+
+void MultiplyStrip(const MultiplyJob& job, const Matrix& matrix, int strip, Range block,
+                   float* sums) {
+  const float* inputs[kBlockRows];
+  for (int row = block.begin; row < block.end; ++row) {
+    inputs[row - block.begin] = job.in.row(job.source_of(row));
+  }
+  const std::span<const float*> rows(inputs, block.end - block.begin);
+  if (matrix.format.is_quantized()) return MultiplyCodeStrip(job, matrix, strip, block, rows, sums);
+
   const int first_panel = strip * kMaxTileGroups;
   const int panels_left = DivideRoundingUp(matrix.format.rows, kPanelRows) - first_panel;
   const Product product{.rows = rows,
@@ -93,23 +130,18 @@ void FinishRow(const MultiplyJob& job, int row, int strip, const float* sums, co
 void RunTask(const MultiplyJob& job, int task) {
   const int blocks = CountBlocks(job);
   const int strip = task / blocks;
-  const int64_t block = task % blocks;
-  const int first_row = static_cast<int>(block * job.projection.out.count / blocks);
-  const int count = static_cast<int>((block + 1) * job.projection.out.count / blocks) - first_row;
+  const auto first_row_of = [&](int64_t block) {
+    return static_cast<int>(block * job.projection.out.count / blocks);
+  };
+  const Range block{first_row_of(task % blocks), first_row_of(task % blocks + 1)};
 
-  const float* inputs[kBlockRows];
-  for (int index = 0; index < count; ++index) {
-    const int row = first_row + index;
-    inputs[index] = job.in.row(job.source_rows != nullptr ? job.source_rows[row] : row);
-  }
-  const std::span<const float* const> rows(inputs, count);
   HWY_ALIGN float sums[kBlockRows * kStripOutputs];
   HWY_ALIGN float gates[kBlockRows * kStripOutputs];
-  if (job.gated != nullptr) MultiplyStrip(job.gated->gate, strip, rows, gates);
-  MultiplyStrip(job.projection.weight, strip, rows, sums);
-  for (int index = 0; index < count; ++index) {
-    const int offset = index * kStripOutputs;
-    FinishRow(job, first_row + index, strip, sums + offset, gates + offset);
+  if (job.gated != nullptr) MultiplyStrip(job, job.gated->gate, strip, block, gates);
+  MultiplyStrip(job, job.projection.weight, strip, block, sums);
+  for (int row = block.begin; row < block.end; ++row) {
+    const int offset = (row - block.begin) * kStripOutputs;
+    FinishRow(job, row, strip, sums + offset, gates + offset);
   }
 }
 
@@ -122,12 +154,21 @@ namespace conclave::cpu {
 namespace {
 
 HWY_EXPORT(MeasureJob);
+HWY_EXPORT(RoundRow);
 HWY_EXPORT(RunTask);
 
-void RunJobs(ThreadPool& pool, int count, absl::FunctionRef<MultiplyJob(int)> job) {
-  pool.ForEachTask(
-      count, [&](int index) { return HWY_DYNAMIC_DISPATCH(MeasureJob)(job(index)); },
-      [&](int index, int task) { HWY_DYNAMIC_DISPATCH(RunTask)(job(index), task); });
+bool SuitsRounding(const MultiplyJob& job) {
+  return SuitsRoundedInputs(job.projection.weight.format) ||
+         (job.gated != nullptr && SuitsRoundedInputs(job.gated->gate.format));
+}
+
+const RoundedBlock* RoundRows(ThreadPool& pool, Rows in, std::vector<RoundedBlock>& storage) {
+  const size_t blocks = in.width / kRoundedColumns;
+  const std::span<RoundedBlock> rounded = Room(storage, in.count * blocks);
+  pool.ForEach(in.count, in.width, [&](int row) {
+    HWY_DYNAMIC_DISPATCH(RoundRow)(in.row(row), rounded.subspan(row * blocks, blocks));
+  });
+  return rounded.data();
 }
 
 Rows SlotsOf(int expert, ExpertGroups groups, Rows rows) {
@@ -136,41 +177,57 @@ Rows SlotsOf(int expert, ExpertGroups groups, Rows rows) {
 
 }  // namespace
 
+void CpuDevice::RunMultiplies(Rows in) {
+  const bool rounds =
+      activations_ == Activations::kRounded && std::ranges::any_of(multiplies_, SuitsRounding);
+  const RoundedBlock* rounded = rounds ? RoundRows(pool_, in, rounded_) : nullptr;
+  for (MultiplyJob& job : multiplies_) {
+    job.in = in;
+    job.rounded = rounded;
+  }
+  pool_.ForEachTask(
+      static_cast<int>(multiplies_.size()),
+      [&](int job) { return HWY_DYNAMIC_DISPATCH(MeasureJob)(multiplies_[job]); },
+      [&](int job, int task) { HWY_DYNAMIC_DISPATCH(RunTask)(multiplies_[job], task); });
+  multiplies_.clear();
+}
+
 void CpuDevice::Project(Rows in, std::span<const Projection> projections) {
-  RunJobs(pool_, static_cast<int>(projections.size()), [&](int index) {
-    MultiplyJob job{.in = in, .projection = projections[index]};
-    job.projection.out.count = in.count;
-    return job;
-  });
+  for (Projection projection : projections) {
+    projection.out.count = in.count;
+    multiplies_.push_back({.projection = projection});
+  }
+  RunMultiplies(in);
 }
 
 void CpuDevice::ProjectGated(Rows in, const GatedMatrix& weight, Rows out) {
-  RunJobs(pool_, 1, [&](int) {
-    return MultiplyJob{.in = in,
-                       .projection = {.weight = weight.up, .out = out.slice(0, in.count)},
-                       .gated = &weight};
-  });
+  multiplies_.push_back(
+      {.projection = {.weight = weight.up, .out = out.slice(0, in.count)}, .gated = &weight});
+  RunMultiplies(in);
 }
 
 void CpuDevice::ProjectGatedGroups(Rows in, const GatedMatrix* table, ExpertGroups groups,
                                    Rows out) {
-  RunJobs(pool_, groups.experts, [&](int expert) {
+  multiplies_.reserve(groups.experts);
+  for (int expert = 0; expert < groups.experts; ++expert) {
     const Rows slots = SlotsOf(expert, groups, out);
-    if (slots.count == 0) return MultiplyJob{};
-    return MultiplyJob{.in = in,
-                       .source_rows = groups.source_rows + groups.offsets[expert],
-                       .projection = {.weight = table[expert].up, .out = slots},
-                       .gated = &table[expert]};
-  });
+    if (slots.count == 0) continue;
+    multiplies_.push_back({.source_rows = groups.source_rows + groups.offsets[expert],
+                           .projection = {.weight = table[expert].up, .out = slots},
+                           .gated = &table[expert]});
+  }
+  RunMultiplies(in);
 }
 
 void CpuDevice::ProjectGroups(Rows in, const Matrix* table, ExpertGroups groups, Rows out) {
-  RunJobs(pool_, groups.experts, [&](int expert) {
+  multiplies_.reserve(groups.experts);
+  for (int expert = 0; expert < groups.experts; ++expert) {
     const Rows slots = SlotsOf(expert, groups, out);
-    if (slots.count == 0) return MultiplyJob{};
-    return MultiplyJob{.in = SlotsOf(expert, groups, in),
-                       .projection = {.weight = table[expert], .out = slots}};
-  });
+    if (slots.count == 0) continue;
+    multiplies_.push_back({.first_row = groups.offsets[expert],
+                           .projection = {.weight = table[expert], .out = slots}});
+  }
+  RunMultiplies(in.slice(0, groups.offsets[groups.experts]));
 }
 
 }  // namespace conclave::cpu

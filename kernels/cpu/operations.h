@@ -5,8 +5,10 @@
 #include <algorithm>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "kernels/cpu/cpu_device.h"
+#include "kernels/cpu/multiply_job.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/device.h"
 #include "kernels/latent_operations.h"
@@ -80,9 +82,14 @@ class CpuDevice final : public Device, public LatentOperations {
   void Score(Rows logits, const int32_t* tokens, int top, TokenScore* out) override;
 
  private:
+  // Runs `multiplies_`, which all read `in`, and leaves the list empty.
+  void RunMultiplies(Rows in);
+
   ThreadPool pool_;
   Activations activations_;
   std::string description_;
+  std::vector<MultiplyJob> multiplies_;
+  std::vector<RoundedBlock> rounded_;
 };
 
 // RotaryFactors for one row, and NormAndRotateTail for one head. Both are in row_operations.cc.

@@ -1,6 +1,8 @@
 // Puts weights into panels, and reads single rows back out.
 #include <algorithm>
 #include <bit>
+#include <cmath>
+#include <new>
 #include <span>
 
 #include "base/status.h"
@@ -89,6 +91,19 @@ void SeparateQuads(std::byte* codes, size_t bytes) {
   }
 }
 
+WholeTable FindWholeTable(const std::array<float, 16>& table) {
+  const auto magnitude = [](float entry) { return std::abs(entry); };
+  WholeTable whole{.unit = magnitude(std::ranges::max(table, {}, magnitude)) / WholeTable::kZero};
+  for (size_t code = 0; code < table.size(); ++code) {
+    const float multiple = table[code] / whole.unit;
+    // Entries were rounded when a scale for the whole matrix went into them.
+    const bool is_whole = std::abs(multiple - std::round(multiple)) <= 0x1p-18F;
+    if (!is_whole) return {};
+    whole.steps[code] = static_cast<uint8_t>(std::lround(multiple) + WholeTable::kZero);
+  }
+  return whole;
+}
+
 // All that does not belong to one panel.
 void PackSharedParts(const HostMatrix& from, const PackedSections& sections, std::byte* packed) {
   const Grouping& group = from.format.group;
@@ -103,6 +118,7 @@ void PackSharedParts(const HostMatrix& from, const PackedSections& sections, std
     packed[sections.table + index % sizeof(float) * from.table.size() + index / sizeof(float)] =
         table[index];
   }
+  new (packed + sections.end) WholeTable(FindWholeTable(from.table));
 }
 
 void PackCodePanel(const HostMatrix& from, int panel, std::byte* packed) {
@@ -126,7 +142,7 @@ int PanelRows(const MatrixFormat& format) {
 }
 
 size_t CountBytes(const MatrixFormat& format) {
-  if (format.is_quantized()) return SectionsOf(format).end;
+  if (format.is_quantized()) return SectionsOf(format).end + sizeof(WholeTable);
   return format.row_bytes() * RoundUp(format.rows, kPanelRows);
 }
 
@@ -143,7 +159,7 @@ void PackPanel(const HostMatrix& from, int panel, std::byte* packed) {
 
 void UnpackCodeRow(const Matrix& matrix, int row, float scale, float* out) {
   CodeReader reader(matrix);
-  const int32_t* order = reader.input_order();
+  const int32_t* order = InputOrderOf(matrix);
   DecodedChunk chunk;
   for (int column = 0; column < matrix.format.columns; ++column) {
     if (column % kChunkColumns == 0) {

@@ -32,14 +32,13 @@ template <Encoding Stored>
 struct FloatPanels {
   static constexpr int kVectors = 2;
   static constexpr ptrdiff_t kColumnBytes = kPanelRows * BytesPerValue(Stored);
-  static constexpr ptrdiff_t kPrefetchBytes = 512;
 
   struct Reader {
     const std::byte* panel;
 
     HWY_INLINE void Decode(ptrdiff_t column, Vector* vectors) const {
       const std::byte* from = panel + column * kColumnBytes;
-      hwy::Prefetch(from + kPrefetchBytes);
+      hwy::Prefetch(from + kPrefetchBytes / 4);
       if constexpr (Stored == Encoding::kBfloat16) {
         const hn::RebindToUnsigned<Floats> words;
         const auto pairs = hn::LoadU(words, reinterpret_cast<const uint32_t*>(from));

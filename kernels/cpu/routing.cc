@@ -5,16 +5,20 @@
 #include <vector>
 
 #include "kernels/cpu/operations.h"
+#include "kernels/cpu/scratch.h"
 #include "kernels/router_row.h"
 
 namespace conclave::cpu {
 namespace {
 
 // Keeps in `best` the indices of the greatest merits that it is offered, best first. Among equals
-// the earlier offer wins.
+// the earlier offer wins. A thread may have only one at a time.
 class Ranking {
  public:
-  explicit Ranking(std::span<int32_t> best) : best_(best), merits_(best.size()) {}
+  explicit Ranking(std::span<int32_t> best) : best_(best) {
+    thread_local std::vector<float> scratch;
+    merits_ = Room(scratch, best.size());
+  }
 
   void Offer(int32_t index, float merit) {
     size_t place = std::min(offers_++, best_.size());
@@ -32,7 +36,7 @@ class Ranking {
   }
 
   std::span<int32_t> best_;
-  std::vector<float> merits_;
+  std::span<float> merits_;
   size_t offers_ = 0;
 };
 

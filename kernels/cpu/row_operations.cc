@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/cpu/live_rows.h"
 #include "kernels/cpu/operations.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -151,20 +152,11 @@ void CpuDevice::AddRmsNorm(Rows in, Norm norm, Rows out) {
 
 void CpuDevice::RotaryFactors(SequenceBatch batch, const float* inverse_frequencies, float scale,
                               Rows out) {
-  const int pairs = out.width / 2;
   ZeroPadding(batch, out);
-  pool_.ForEachTask(
-      batch.count,
-      [&](int index) -> ThreadPool::JobSize {
-        const int rows = batch.sequences[index].row_count;
-        return {.tasks = rows, .cost = int64_t{32} * pairs * rows};
-      },
-      [&](int index, int task) {
-        const SequenceRows& sequence = batch.sequences[index];
-        const int row = sequence.first_row + task;
-        FillRotaryFactors(sequence.first_position + task, inverse_frequencies, scale,
-                          {out.row(row), out.row(row + 1)});
-      });
+  ForEachLiveRow(pool_, batch, int64_t{16} * out.width, [&](const LiveRow& row) {
+    FillRotaryFactors(row.position, inverse_frequencies, scale,
+                      {out.row(row.index), out.row(row.index + 1)});
+  });
 }
 
 void CpuDevice::NormAndRotate(Rows heads, int head_size, Norm norm, Rows factors,

@@ -1,6 +1,7 @@
 #include "kernels/cpu/thread_pool.h"
 
 #include <chrono>
+#include <utility>
 
 #include <hwy/cache_control.h>
 
@@ -29,10 +30,10 @@ bool SpinUntil(Ready ready, BetweenBursts between_bursts) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : shares_(std::max(threads, 1)) {
   for (int helper = 1; helper < threads; ++helper) {
-    helpers_.emplace_back([this] {
-      while (AwaitTasks()) RunUnclaimedTasks();
+    helpers_.emplace_back([this, helper] {
+      for (uint64_t seen = 0; AwaitTasks(seen);) RunUnclaimedTasks(helper);
     });
   }
 }
@@ -77,16 +78,21 @@ void ThreadPool::Run(int tasks, absl::FunctionRef<void(int)> body) {
     return;
   }
   body_ = &body;
-  task_count_ = tasks;
   unfinished_ = tasks;
-  unclaimed_ = tasks;
+  for (int index = 0, begin = 0; index < threads(); ++index) {
+    Share& share = shares_[index];
+    share.end = begin + DivideRoundingUp(tasks - begin, threads() - index);
+    share.unclaimed.store(share.end - begin, std::memory_order_release);
+    begin = share.end;
+  }
+  ++round_;
   // A sleeper announces itself and then looks for tasks, while this posts tasks and then looks for
   // sleepers, so one of them sees the other. The lock waits out a sleeper between look and sleep.
   if (sleeping_helpers_ > 0) {
     std::unique_lock{mutex_}.unlock();
     tasks_posted_.notify_all();
   }
-  RunUnclaimedTasks();
+  RunUnclaimedTasks(0);
 
   const auto finished = [this] { return unfinished_ == 0; };
   // Yielding here could give away a whole time slice while the step waits.
@@ -97,11 +103,16 @@ void ThreadPool::Run(int tasks, absl::FunctionRef<void(int)> body) {
   caller_sleeps_ = false;
 }
 
-void ThreadPool::RunUnclaimedTasks() {
+void ThreadPool::RunUnclaimedTasks(int own_share) {
   int finished = 0;
-  for (int claim = unclaimed_--; claim > 0; claim = unclaimed_--) {
-    (*body_)(task_count_ - claim);
-    ++finished;
+  for (int turn = 0; turn < threads(); ++turn) {
+    Share& share = shares_[(own_share + turn) % threads()];
+    // Looking first leaves a finished share's cache line with all who read it.
+    if (share.unclaimed <= 0) continue;
+    for (int claim = share.unclaimed--; claim > 0; claim = share.unclaimed--) {
+      (*body_)(share.end - claim);
+      ++finished;
+    }
   }
   if (finished > 0 && unfinished_.fetch_sub(finished) == finished && caller_sleeps_) {
     std::unique_lock{mutex_}.unlock();
@@ -109,8 +120,11 @@ void ThreadPool::RunUnclaimedTasks() {
   }
 }
 
-bool ThreadPool::AwaitTasks() {
-  const auto posted = [this] { return unclaimed_ > 0; };
+bool ThreadPool::AwaitTasks(uint64_t& seen) {
+  const auto posted = [&] {
+    const uint64_t round = round_;
+    return std::exchange(seen, round) != round;
+  };
   // Yielding lets another rank have the core when there are too few to go round.
   if (SpinUntil(posted, std::this_thread::yield)) return true;
   std::unique_lock lock(mutex_);

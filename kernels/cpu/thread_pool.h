@@ -10,21 +10,16 @@
 
 #include <absl/functional/function_ref.h>
 
+#include "base/arithmetic.h"
+
 namespace conclave::cpu {
-
-template <typename Integer>
-constexpr Integer DivideRoundingUp(Integer value, Integer divisor) {
-  return (value + divisor - 1) / divisor;
-}
-
-template <typename Integer>
-constexpr Integer RoundUp(Integer value, Integer multiple) {
-  return DivideRoundingUp(value, multiple) * multiple;
-}
 
 // Runs tasks on the caller and on helper threads, which spin briefly between calls and then sleep.
 // A call waits only for tasks that have begun, never for a helper to turn up, so having more
 // threads than cores costs little. One thread at a time may call, and not from inside a task.
+//
+// Each thread starts on its own share of consecutive tasks, so that it reads memory in long runs,
+// and then takes from the others' shares.
 //
 // A cost is a rough count of the values that are read. Cheap calls stay on the caller.
 class ThreadPool {
@@ -32,7 +27,7 @@ class ThreadPool {
   explicit ThreadPool(int threads);
   ~ThreadPool();
 
-  int threads() const { return static_cast<int>(helpers_.size()) + 1; }
+  int threads() const { return static_cast<int>(shares_.size()); }
 
   // Calls body(index) for each index below `count`.
   void ForEach(int count, int64_t cost_of_each, absl::FunctionRef<void(int)> body);
@@ -46,18 +41,25 @@ class ThreadPool {
                    absl::FunctionRef<void(int, int)> body);
 
  private:
+  // The tasks from `end - unclaimed` to `end`. Failed claims take `unclaimed` below zero.
+  struct alignas(64) Share {
+    std::atomic<int> unclaimed = 0;
+    int end = 0;
+  };
+
   void Run(int tasks, absl::FunctionRef<void(int)> body);
-  void RunUnclaimedTasks();
-  // Returns false when the pool is being destroyed.
-  bool AwaitTasks();
+  void RunUnclaimedTasks(int own_share);
+  // Waits for a round other than `seen`, and updates it. Returns false when the pool is being
+  // destroyed.
+  bool AwaitTasks(uint64_t& seen);
 
   // Written while no task is running, and read only by a thread that has claimed one.
   const absl::FunctionRef<void(int)>* body_ = nullptr;
-  int task_count_ = 0;
+  std::vector<Share> shares_;
   std::vector<int> job_ends_;
 
-  // Failed claims take it below zero. Helpers spin on it, so it has a cache line to itself.
-  alignas(64) std::atomic<int> unclaimed_ = 0;
+  // Helpers spin on it, so it has a cache line to itself.
+  alignas(64) std::atomic<uint64_t> round_ = 0;
   alignas(64) std::atomic<int> unfinished_ = 0;
 
   // These three change only under `mutex_`.

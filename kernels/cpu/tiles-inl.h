@@ -48,7 +48,6 @@ inline constexpr int kMaxTileGroups = 4;
 // hide the latency of a multiply-add and to keep several streams coming from memory.
 template <typename Source>
 constexpr int TileGroups(int rows) {
-  constexpr int kRegisters = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 32 : 16;
   const int vectors = (kRegisters / 8) << std::max(0, 3 - rows);
   return std::min(kMaxTileGroups, vectors / Source::kVectors);
 }

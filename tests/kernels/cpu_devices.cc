@@ -1,19 +1,20 @@
-#include <hwy/targets.h>
+#include "tests/kernels/cpu_devices.h"
 
-#include "kernels/cpu/cpu_device.h"
-#include "tests/kernels/device_fixture.h"
+#include <hwy/targets.h>
 
 namespace conclave {
 
-std::vector<DeviceFactory> DevicesUnderTest() {
+std::vector<DeviceFactory> CpuDevices(Activations activations) {
   std::vector<DeviceFactory> factories;
   for (const int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    factories.push_back({hwy::TargetName(target), [target](int threads) {
+    factories.push_back({hwy::TargetName(target), [=](int threads) {
                            hwy::SetSupportedTargetsForTest(target);
-                           return MakeCpuDevice(threads);
+                           return MakeCpuDevice(threads, activations);
                          }});
   }
   return factories;
 }
+
+std::vector<DeviceFactory> DevicesUnderTest() { return CpuDevices(Activations::kExact); }
 
 }  // namespace conclave

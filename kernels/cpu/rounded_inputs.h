@@ -1,0 +1,42 @@
+// Activations as 8-bit integers, which is how 4-bit weights take them unless rounding is off.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "base/matrix_format.h"
+
+namespace conclave::cpu {
+
+inline constexpr int kRoundedColumns = 32;
+inline constexpr int kHalfBlockColumns = kRoundedColumns / 2;
+
+// Part of one row. Input i stands for scale * codes[i], and the largest has a code of ±127. If an
+// input is not finite, neither is the scale.
+struct RoundedBlock {
+  std::array<int8_t, kRoundedColumns> codes;
+  float scale;
+  // Of the rounded inputs in each half, and in both. A weight's zero point is multiplied by these.
+  std::array<float, 2> half_sums;
+  float sum;
+};
+
+// Whether the matrix's groups line up with such blocks. Codes of a table also need WholeTable.
+constexpr bool SuitsRoundedInputs(const MatrixFormat& format) {
+  const int least_group =
+      format.encoding == Encoding::kTable4 ? kHalfBlockColumns : kRoundedColumns;
+  return BitsPerValue(format.encoding) == 4 && format.columns % kRoundedColumns == 0 &&
+         format.group.rows == 1 &&
+         (format.group.columns % least_group == 0 || format.column_groups() == 1);
+}
+
+// A table whose entries are small multiples of one number, as FP4's are: entry i is
+// unit * (steps[i] - kZero).
+struct WholeTable {
+  static constexpr int kZero = 12;
+
+  std::array<uint8_t, 16> steps;
+  float unit;  // 0 for a table that is not of this kind, such as NF4's
+};
+
+}  // namespace conclave::cpu
