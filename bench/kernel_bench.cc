@@ -298,6 +298,7 @@ void WithRows(benchmark::internal::Benchmark* cases) {
 constexpr Storage kSymmetricInt4Weights{Encoding::kInt4, {1, 32, ScaleType::kFloat16}};
 constexpr MatrixFormat Square(Storage storage) { return storage.Of(2048, 2048); }
 constexpr MatrixFormat kGraniteHead{Encoding::kBfloat16, kGranite.vocabulary, kGranite.hidden};
+constexpr MatrixFormat kQwen3Head{Encoding::kFloat16, kQwen3.vocabulary / 8, kQwen3.hidden};
 
 BENCHMARK(PlainRead)->Apply(WithThreads<1, 2>);
 BENCHMARK_CAPTURE(Project, bfloat16, Square(kBfloat16Weights))
@@ -312,6 +313,7 @@ BENCHMARK_CAPTURE(Project, int4_permuted, Square(kPermutedInt4Weights))->Apply(W
 BENCHMARK_CAPTURE(Project, mxfp4, Square(kMxfp4Weights))->Apply(WithRows<1, 512>);
 BENCHMARK_CAPTURE(Project, nvfp4, Square(kNvfp4Weights))->Apply(WithRows<1, 512>);
 BENCHMARK_CAPTURE(Project, granite_head, kGraniteHead)->Apply(WithRows<1>);
+BENCHMARK_CAPTURE(Project, qwen3_head, kQwen3Head)->Apply(WithRows<1, 8, 16>);
 BENCHMARK_CAPTURE(Experts, granite, kGranite, kBfloat16Weights)->Apply(WithRows<1, 16, 512>);
 BENCHMARK_CAPTURE(Experts, qwen3, kQwen3, kBfloat16Weights)->Apply(WithRows<1, 16, 512>);
 BENCHMARK_CAPTURE(Experts, qwen3_fp8, kQwen3, kFp8Weights)->Apply(WithRows<1, 16, 512>);

@@ -72,6 +72,7 @@ struct IntegerProduct {
   ScaleType scale_type;
   int columns;
   int group_columns;
+  bool is_last_panel;
 };
 
 template <typename DotsKind, CodeKind Kind, int Columns>
@@ -87,22 +88,27 @@ struct SpansOf {
 template <typename Spans, int RowCount, int Vectors>
 class IntegerTile {
  public:
-  static HWY_NOINLINE void Run(const IntegerProduct& shared, int first_vector) {
+  static HWY_NOINLINE void Run(const IntegerProduct& shared, int first_vector, Turn turn) {
     // A copy that the stores to the sums cannot alias.
     IntegerProduct product = shared;
     const ptrdiff_t scale_bytes = BytesPerScale(product.scale_type);
+    const bool fetches_next_panel = turn.count > 1 && !product.is_last_panel;
+    const int columns_ahead = fetches_next_panel ? product.columns : kPrefetchBytes / kColumnBytes;
+    const ptrdiff_t scales_ahead =
+        std::max(kLeastGroupsAhead, columns_ahead / product.group_columns) * kCodePanelRows;
+    Lookahead ahead{product.codes + ptrdiff_t{columns_ahead} * kColumnBytes, kRunBytes};
+    if (fetches_next_panel) ahead = ahead.PartFor(turn, product.columns / kCodeRun);
+
     product.codes += first_vector * kVectorBytes;
     product.scales += first_vector * kLanes * scale_bytes;
     product.zero_points += first_vector * kLanes;
     product.sums += first_vector * kLanes;
-
     for (int column = 0, group_end = product.group_columns; column < product.columns;) {
-      hwy::Prefetch(product.scales + kScalePrefetchBytes);
-      hwy::Prefetch(product.scales + kScalePrefetchBytes + kLineBytes);
-      if constexpr (Spans::kKind == CodeKind::kWithZeroPoints) {
-        hwy::Prefetch(product.zero_points + kScalePrefetchBytes);
-      }
-      AddSpan(product, column);
+      hwy::Prefetch(product.scales + scales_ahead * scale_bytes);
+      hwy::Prefetch(product.scales + scales_ahead * scale_bytes + kLineBytes);
+      if (Spans::kKind == CodeKind::kWithZeroPoints)
+        hwy::Prefetch(product.zero_points + scales_ahead);
+      AddSpan(product, column, ahead);
       column += Spans::kColumns;
       if (column < group_end) continue;
       group_end += product.group_columns;
@@ -113,12 +119,13 @@ class IntegerTile {
 
  private:
   using Dots = typename Spans::Dots;
-  static constexpr int kRunBytes = kCodePanelVectors * kVectorBytes;
-  static constexpr int kScalePrefetchBytes = kPrefetchBytes / 4;
+  static constexpr int kLeastGroupsAhead = 8;
+  static constexpr int kColumnBytes = kCodePanelRows / 2;
+  static constexpr int kRunBytes = kCodeRun * kColumnBytes;
 
   using Totals = hn::Vec<Words>[RowCount][Vectors];
 
-  static HWY_INLINE void AddSpan(const IntegerProduct& product, size_t first) {
+  static HWY_INLINE void AddSpan(const IntegerProduct& product, size_t first, Lookahead& ahead) {
     const RoundedBlock* blocks[RowCount];
     Totals totals;
     CONCLAVE_UNROLL for (int row = 0; row < RowCount; ++row) {
@@ -128,9 +135,7 @@ class IntegerTile {
     const std::byte* codes = product.codes + first / kCodeRun * kRunBytes;
     const size_t begin = Spans::kColumns == kRoundedColumns ? 0 : first % kRoundedColumns;
     CONCLAVE_UNROLL for (int run = 0; run < Spans::kColumns / kCodeRun; ++run, codes += kRunBytes) {
-      CONCLAVE_UNROLL for (int line = 0; line < Vectors * kVectorBytes; line += kLineBytes) {
-        hwy::Prefetch(codes + kPrefetchBytes + line);
-      }
+      ahead.Fetch<kRunBytes>();
       AddQuad<0>(product, codes, blocks, begin + run * kCodeRun, totals);
       AddQuad<kQuadColumns>(product, codes, blocks, begin + run * kCodeRun, totals);
     }
@@ -194,10 +199,12 @@ class IntegerTile {
 };
 
 template <typename Spans, int RowCount>
-void MultiplyIntegerRows(const IntegerProduct& product) {
+void MultiplyIntegerRows(const IntegerProduct& product, Turn turn) {
   constexpr int kVectors = kRegisters == 32 || RowCount <= 2 ? kCodePanelVectors : 2;
-  for (int vector = 0; vector < kCodePanelVectors; vector += kVectors) {
-    IntegerTile<Spans, RowCount, kVectors>::Run(product, vector);
+  constexpr int kParts = kCodePanelVectors / kVectors;
+  for (int part = 0; part < kParts; ++part) {
+    IntegerTile<Spans, RowCount, kVectors>::Run(product, part * kVectors,
+                                                {turn.index * kParts + part, turn.count * kParts});
   }
 }
 
@@ -207,9 +214,10 @@ void MultiplySpans(IntegerProduct product, int rows) {
   static constexpr std::array kTiles = {
       MultiplyIntegerRows<Spans, 1>, MultiplyIntegerRows<Spans, 2>, MultiplyIntegerRows<Spans, 3>,
       MultiplyIntegerRows<Spans, 4>, MultiplyIntegerRows<Spans, 5>};
-  for (int tiles = DivideRoundingUp(rows, std::ssize(kTiles)); tiles > 0; --tiles) {
-    const int count = DivideRoundingUp(rows, tiles);
-    kTiles[count - 1](product);
+  const int tiles = DivideRoundingUp(rows, std::ssize(kTiles));
+  for (int tile = 0; tile < tiles; ++tile) {
+    const int count = DivideRoundingUp(rows, tiles - tile);
+    kTiles[count - 1](product, {tile, tiles});
     product.rows += count;
     product.sums += count * product.stride;
     rows -= count;
@@ -247,17 +255,19 @@ inline void MultiplyIntegers(const Matrix& matrix, Range panels,
   std::fill_n(sums, count * stride, 0.0F);
   for (size_t panel = panels.begin; panel < size_t{1} * panels.end; ++panel) {
     const size_t first_group = panel * format.column_groups() * kCodePanelRows;
-    const IntegerProduct product{.rows = rows.data(),
-                                 .sums = sums + (panel - panels.begin) * kCodePanelRows,
-                                 .stride = stride,
-                                 .codes = matrix.data + panel * kCodePanelRows * format.row_bytes(),
-                                 .scales = matrix.data + sections.scales +
-                                           first_group * BytesPerScale(format.group.scale_type),
-                                 .zero_points = matrix.data + sections.zero_points + first_group,
-                                 .table = &WholeTableOf(matrix),
-                                 .scale_type = format.group.scale_type,
-                                 .columns = format.columns,
-                                 .group_columns = std::min(format.group.columns, format.columns)};
+    const IntegerProduct product{
+        .rows = rows.data(),
+        .sums = sums + (panel - panels.begin) * kCodePanelRows,
+        .stride = stride,
+        .codes = matrix.data + panel * kCodePanelRows * format.row_bytes(),
+        .scales =
+            matrix.data + sections.scales + first_group * BytesPerScale(format.group.scale_type),
+        .zero_points = matrix.data + sections.zero_points + first_group,
+        .table = &WholeTableOf(matrix),
+        .scale_type = format.group.scale_type,
+        .columns = format.columns,
+        .group_columns = std::min(format.group.columns, format.columns),
+        .is_last_panel = (panel + 1) * kCodePanelRows >= size_t{1} * format.rows};
     WithDots([&]<typename Dots>(Dots)
                  HWY_ATTR { MultiplyIntegerPanel<Dots>(format, product, count); });
   }

@@ -20,7 +20,8 @@ HWY_BEFORE_NAMESPACE();
 namespace conclave::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kStripOutputs = kMaxTileGroups * kPanelRows;
+constexpr int kStripPanels = 4;
+constexpr int kStripOutputs = kStripPanels * kPanelRows;
 // Few enough rows to stay in the second-level cache while the panels of a strip pass over them.
 constexpr int kBlockRows = 8 * kMaxTileRows;
 
@@ -77,10 +78,10 @@ void MultiplyStrip(const MultiplyJob& job, const Matrix& matrix, int strip, Rang
   const std::span<const float*> rows(inputs, block.end - block.begin);
   if (matrix.format.is_quantized()) return MultiplyCodeStrip(job, matrix, strip, block, rows, sums);
 
-  const int first_panel = strip * kMaxTileGroups;
+  const int first_panel = strip * kStripPanels;
   const int panels_left = DivideRoundingUp(matrix.format.rows, kPanelRows) - first_panel;
   const Product product{.rows = rows,
-                        .groups = {0, std::min(panels_left, kMaxTileGroups)},
+                        .groups = {0, std::min(panels_left, kStripPanels)},
                         .steps = {0, matrix.format.columns},
                         .sums = sums,
                         .stride = kStripOutputs};

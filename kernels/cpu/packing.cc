@@ -174,7 +174,7 @@ void UnpackCodeRow(const Matrix& matrix, int row, float scale, float* out) {
 void UnpackRow(const Matrix& matrix, int row, float scale, float* out) {
   if (matrix.format.is_quantized()) return UnpackCodeRow(matrix, row, scale, out);
   WithPanels(matrix, row / kPanelRows, [&](const auto& panels) HWY_ATTR {
-    const auto reader = panels.Group(0);
+    auto reader = panels.Group(0);
     for (int column = 0; column < matrix.format.columns; ++column) {
       Vector vectors[2];
       reader.Decode(column, vectors);

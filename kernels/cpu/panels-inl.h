@@ -12,9 +12,9 @@
 #define CONCLAVE_PANELS_INL_H
 #endif
 
-#include <hwy/cache_control.h>
+#include <utility>
 
-#include "kernels/cpu/vectors-inl.h"
+#include "kernels/cpu/tiles-inl.h"
 #include "kernels/operands.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -35,10 +35,11 @@ struct FloatPanels {
 
   struct Reader {
     const std::byte* panel;
+    Lookahead ahead = {panel + kPrefetchBytes / 2, kColumnBytes};
 
-    HWY_INLINE void Decode(ptrdiff_t column, Vector* vectors) const {
+    HWY_INLINE void Decode(ptrdiff_t column, Vector* vectors) {
       const std::byte* from = panel + column * kColumnBytes;
-      hwy::Prefetch(from + kPrefetchBytes / 4);
+      ahead.Fetch<kColumnBytes>();
       if constexpr (Stored == Encoding::kBfloat16) {
         const hn::RebindToUnsigned<Floats> words;
         const auto pairs = hn::LoadU(words, reinterpret_cast<const uint32_t*>(from));
@@ -53,6 +54,13 @@ struct FloatPanels {
 
   HWY_INLINE Reader Group(ptrdiff_t index) const {
     return {matrix.data + (first_panel + index) * matrix.format.columns * kColumnBytes};
+  }
+
+  HWY_INLINE void FetchAhead(Reader& reader, int groups, Turn turn) const {
+    const ptrdiff_t columns = matrix.format.columns;
+    const ptrdiff_t next = reader.panel - matrix.data + groups * columns * kColumnBytes;
+    if (turn.count == 1 || std::cmp_greater_equal(next, matrix.format.value_bytes())) return;
+    reader.ahead = Lookahead{matrix.data + next, kColumnBytes}.PartFor(turn, columns);
   }
 
   Matrix matrix;

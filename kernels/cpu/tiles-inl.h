@@ -5,7 +5,10 @@
 //
 // The right operand is a `Source`, whose outputs come in groups of Source::kVectors vectors:
 //   source.Group(index)           gives a small reader for one group;
-//   reader.Decode(step, vectors)  gives that group's float32 factors at one step.
+//   reader.Decode(step, vectors)  gives that group's float32 factors at one step;
+//   source.FetchAhead(reader, groups, turn), if it exists, tells a reader what to prefetch in a
+//   tile
+//                                 of so many groups.
 //
 // Highway includes this once per instruction set.
 #if defined(CONCLAVE_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -18,7 +21,9 @@
 #include <algorithm>
 #include <span>
 
-#include "kernels/cpu/thread_pool.h"
+#include <hwy/cache_control.h>
+
+#include "base/arithmetic.h"
 #include "kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -41,20 +46,48 @@ struct Product {
   bool resume = false;  // continue from the values in `sums`, rather than from zero
 };
 
+// A tile's place among those that pass over the same weights. If the first of them did all the
+// waiting for memory, memory would be idle during the others. So each fetches a part of what comes
+// next, while a tile that is alone fetches just ahead of itself.
+struct Turn {
+  int index = 0;
+  int count = 1;
+};
+
+// Prefetches a little at each step. Bursts get a tenth less from memory.
+struct Lookahead {
+  const std::byte* next;
+  ptrdiff_t step_bytes;
+
+  // A tile's part of what this would fetch in `steps`.
+  Lookahead PartFor(Turn turn, ptrdiff_t steps) const {
+    return {next + steps * step_bytes * turn.index / turn.count,
+            DivideRoundingUp(step_bytes, turn.count)};
+  }
+
+  template <int MostStepBytes>
+  HWY_INLINE void Fetch() {
+    CONCLAVE_UNROLL for (int line = 0; line < MostStepBytes; line += kLineBytes) {
+      hwy::Prefetch(next + line);
+    }
+    next += step_bytes;
+  }
+};
+
 inline constexpr int kMaxTileRows = 6;
-inline constexpr int kMaxTileGroups = 4;
+inline constexpr int kMaxTileVectors = 4;
 
 // Tall tiles fill three quarters of the registers with sums. Tiles of one or two rows are wider, to
-// hide the latency of a multiply-add and to keep several streams coming from memory.
+// hide the latency of a multiply-add. More than two streams come from memory more slowly.
 template <typename Source>
 constexpr int TileGroups(int rows) {
   const int vectors = (kRegisters / 8) << std::max(0, 3 - rows);
-  return std::min(kMaxTileGroups, vectors / Source::kVectors);
+  return std::min(kMaxTileVectors, vectors) / Source::kVectors;
 }
 
 template <int RowCount, typename Source>
 HWY_NOINLINE void MultiplyTile(const Source& source, const Product& product, int first_row,
-                               int first_group) {
+                               int first_group, Turn turn) {
   constexpr int kGroups = TileGroups<Source>(RowCount);
   constexpr int kVectors = Source::kVectors;
   const float* const* rows = &product.rows[first_row];
@@ -70,6 +103,9 @@ HWY_NOINLINE void MultiplyTile(const Source& source, const Product& product, int
   decltype(source.Group(0)) readers[kGroups];
   CONCLAVE_UNROLL for (int index = 0; index < kGroups; ++index) {
     readers[index] = source.Group(group(index));
+    if constexpr (requires { source.FetchAhead(readers[index], kGroups, turn); }) {
+      source.FetchAhead(readers[index], kGroups, turn);
+    }
   }
   Vector sums[RowCount][kGroups * kVectors];
   CONCLAVE_UNROLL for (int row = 0; row < RowCount; ++row) {
@@ -113,7 +149,7 @@ void Multiply(const Source& source, const Product& product) {
        group += TileGroups<Source>(height)) {
     for (int tile = 0, row = 0; tile < tiles; ++tile) {
       const int count = height + (tile < taller_tiles ? 1 : 0);
-      kTiles[count - 1](source, product, row, group);
+      kTiles[count - 1](source, product, row, group, {tile, tiles});
       row += count;
     }
   }
