@@ -27,7 +27,12 @@ struct PairedDots {
 
   static HWY_INLINE hn::Vec<Words> Add(hn::Vec<Words> sums, hn::Vec<Bytes> weights,
                                        hn::Vec<Words> inputs) {
-    return hn::BitCast(Words(), hn::Add(hn::BitCast(Halves(), sums), Pairs(weights, inputs)));
+    sums = hn::BitCast(Words(), hn::Add(hn::BitCast(Halves(), sums), Pairs(weights, inputs)));
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3
+    // Otherwise GCC makes all of a span's products first, and keeps them on the stack.
+    asm("" : "+v"(sums.raw));
+#endif
+    return sums;
   }
 
   static HWY_INLINE hn::Vec<Words> Finish(hn::Vec<Words> sums) {
