@@ -8,7 +8,7 @@
 // Where each row has its own scales and zero points, they are interleaved in the same way. Those
 // that rows share stay as the HostMatrix had them.
 //
-// Every reader gets the same float for a weight: its value, rounded once.
+// Every reader of floats gets the same one for a weight: its value, rounded once.
 //
 // Highway includes this once per instruction set.
 #if defined(CONCLAVE_CODE_PANELS_INL_H) == defined(HWY_TARGET_TOGGLE)

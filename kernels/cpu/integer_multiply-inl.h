@@ -75,6 +75,7 @@ struct IntegerProduct {
   bool is_last_panel;
 };
 
+// How a matrix's spans are summed. No code is more than twice kZero.
 template <typename DotsKind, CodeKind Kind, int Columns>
 struct SpansOf {
   using Dots = DotsKind;
@@ -106,8 +107,9 @@ class IntegerTile {
     for (int column = 0, group_end = product.group_columns; column < product.columns;) {
       hwy::Prefetch(product.scales + scales_ahead * scale_bytes);
       hwy::Prefetch(product.scales + scales_ahead * scale_bytes + kLineBytes);
-      if (Spans::kKind == CodeKind::kWithZeroPoints)
+      if constexpr (Spans::kKind == CodeKind::kWithZeroPoints) {
         hwy::Prefetch(product.zero_points + scales_ahead);
+      }
       AddSpan(product, column, ahead);
       column += Spans::kColumns;
       if (column < group_end) continue;
