@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
-from server import DEFAULT_BINARY, Server, peak_resident_bytes, serve
+from real_model import DEFAULT_MODEL, local_folder
+from server import DEFAULT_BINARY, Server, peak_resident_bytes, processor_seconds, serve
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 QUESTION = "Explain how a mixture-of-experts language model chooses its experts, and why it helps."
@@ -55,40 +55,32 @@ def compare_speed(engines: dict[str, Engine], prompt: list[int], count: int, rou
 def report_memory(server: Server, folder: Path, cached_tokens: int) -> None:
     weights = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     cache = cached_tokens * server.ranks()[0]["kv_bytes_per_token"]
-    peak = sum(map(peak_resident_bytes, server.pids()))
+    peak = sum(map(peak_resident_bytes, processor_seconds, server.pids()))
     print(
         f"{'peak memory ratio':22} {peak / (weights + cache):6.2f} ({peak / MIB:.0f} MiB in all "
         f"processes; weights {weights / MIB:.0f} MiB, cache {cache / MIB:.0f} MiB)"
     )
 
 
-def processor_seconds(pids: list[int]) -> float:
-    files = [file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat")]
-    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
-
-
 def report_idle_load(server: Server, seconds: float) -> None:
     pids = server.pids()
     time.sleep(1)
-    before = processor_seconds(pids)
+    before = processor_seconds(*pids)
     time.sleep(seconds)
-    share = (processor_seconds(pids) - before) / seconds
+    share = (processor_seconds(*pids) - before) / seconds
     print(f"{f'idle, {len(pids) - 1} ranks':22} {share:6.2%} of a core")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--binary", type=Path, default=DEFAULT_BINARY)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
-    folder = Path(options.model)
-    if not folder.is_dir():
-        patterns = ["*.json", "*.jinja", "model*.safetensors"]
-        folder = Path(snapshot_download(options.model, allow_patterns=patterns))
+    folder = local_folder(options.model)
     chat = [{"role": "user", "content": QUESTION}]
     tokenizer = AutoTokenizer.from_pretrained(folder)
     text = str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))

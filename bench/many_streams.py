@@ -23,7 +23,7 @@ from typing import cast
 from urllib.parse import urlsplit
 
 from dummy_models import TINY_QWEN3, model_folder
-from server import DEFAULT_BINARY, Server, peak_resident_bytes, serve
+from server import DEFAULT_BINARY, Server, peak_resident_bytes, processor_seconds, serve
 
 MIB = 1 << 20
 MOST_BYTES = 300 * MIB
@@ -122,12 +122,6 @@ def record_streams(server: Server, count: int, request: bytes) -> tuple[list[Rec
     return recordings, most_under_way
 
 
-def cpu_seconds(pid: int) -> float:
-    """Of all its threads, in user and kernel mode, and not of its children."""
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, default=DEFAULT_BINARY)
@@ -137,24 +131,23 @@ def main() -> int:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
-    opened = args.streams
     context = PROMPT_TOKENS + args.tokens
     flags = ["--load-format=dummy", "--device=cpu", "--threads=1", "--heartbeat-timeout-seconds=60"]
-    flags += [f"--max-num-seqs={opened}", f"--max-num-batched-tokens={4 * opened}"]
+    flags += [f"--max-num-seqs={args.streams}", f"--max-num-batched-tokens={4 * args.streams}"]
     with wordy_model(context) as folder, serve(args.binary, folder, *flags) as server:
-        started, cpu_before = time.perf_counter(), cpu_seconds(server.pid)
-        recordings, at_once = record_streams(server, opened, chat_request(args.tokens))
-        elapsed, cpu = time.perf_counter() - started, cpu_seconds(server.pid) - cpu_before
+        started, cpu_before = time.perf_counter(), processor_seconds(server.pid)
+        recordings, at_once = record_streams(server, args.streams, chat_request(args.tokens))
+        elapsed, cpu = time.perf_counter() - started, processor_seconds(server.pid) - cpu_before
         peak = peak_resident_bytes(server.pid)
 
     whole = sum(recording.is_whole(args.tokens) for recording in recordings)
     tokens = whole * args.tokens
-    print(f"streams: {whole:,} whole, {opened - whole:,} failed, {at_once:,} at once")
+    print(f"streams: {whole:,} whole, {args.streams - whole:,} failed, {at_once:,} at once")
     print(f"tokens: {tokens:,} in {elapsed:.1f} s, for {cpu:.2f} s of the coordinator's CPU")
     print(f"tokens per CPU second: {tokens / cpu:,.0f} (target: {LEAST_TOKENS_PER_CPU_SECOND:,})")
     print(f"peak memory: {peak / MIB:.0f} MiB (target: under {MOST_BYTES // MIB})")
     met = peak < MOST_BYTES and tokens / cpu > LEAST_TOKENS_PER_CPU_SECOND
-    return 0 if met and whole == opened and at_once >= args.streams else 1
+    return 0 if met and whole == args.streams and at_once >= args.streams else 1
 
 
 if __name__ == "__main__":

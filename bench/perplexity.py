@@ -10,9 +10,11 @@ import statistics
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from server import DEFAULT_BINARY, serve
+from real_model import DEFAULT_MODEL
+from server import DEFAULT_BINARY, Server, serve
 
-PROSE_TOPICS = ("objects", "execmodel")
+PROSE = "\n".join(topics[name] for name in ("objects", "execmodel"))
+WORDS = 1450
 
 
 def first_words(text: str, count: int) -> str:
@@ -21,32 +23,35 @@ def first_words(text: str, count: int) -> str:
     return "".join(re.findall(r"\s*\S+", "\n\n".join(paragraphs))[:count])
 
 
+def log_probabilities(server: Server, text: str) -> list[float]:
+    """Of each token but the first."""
+    positions = server.complete(text, max_tokens=1, prompt_logprobs=0)["prompt_logprobs"][1:]
+    return [token["logprob"] for position in positions for token in position.values()]
+
+
+def perplexity(logprobs: list[float]) -> float:
+    return math.exp(-statistics.fmean(logprobs))
+
+
 def score(options: argparse.Namespace, text: str, cache: str) -> tuple[list[float], int]:
-    """Returns the log-probability of each token but the first, and the cache's bytes a token."""
+    """Returns the text's log-probabilities, and the cache's bytes a token."""
     flags = ("--device", options.device, "--kv-cache-dtype", cache)
     with serve(options.binary, options.model, *flags) as server:
-        positions = server.complete(text, max_tokens=1, prompt_logprobs=0)["prompt_logprobs"][1:]
-        logprobs = [token["logprob"] for position in positions for token in position.values()]
-        return logprobs, server.ranks()[0]["kv_bytes_per_token"]
+        return log_probabilities(server, text), server.ranks()[0]["kv_bytes_per_token"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--binary", type=Path, default=DEFAULT_BINARY)
     parser.add_argument("--device", default="auto")
     parser.add_argument("--text", type=Path, help="a file to score instead")
-    parser.add_argument("--words", type=int, default=1450)
+    parser.add_argument("--words", type=int, default=WORDS)
     options = parser.parse_args()
 
-    source = (
-        options.text.read_text()
-        if options.text
-        else "\n".join(map(topics.__getitem__, PROSE_TOPICS))
-    )
-    text = first_words(source, options.words)
+    text = first_words(options.text.read_text() if options.text else PROSE, options.words)
     (wide, wide_bytes), (fp8, fp8_bytes) = (score(options, text, each) for each in ("auto", "fp8"))
-    wide_perplexity, fp8_perplexity = (math.exp(-statistics.fmean(each)) for each in (wide, fp8))
+    wide_perplexity, fp8_perplexity = perplexity(wide), perplexity(fp8)
     changes = [after - before for before, after in zip(wide, fp8, strict=True)]
     error = statistics.stdev(changes) / math.sqrt(len(changes))
 

@@ -4,16 +4,19 @@ import json
 import re
 import socket
 import subprocess
+import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPResponse
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 DEFAULT_BINARY = Path(__file__).resolve().parent.parent / "build" / "conclave"
 START_SECONDS = 900
@@ -64,10 +67,30 @@ class Server:
             raise RuntimeError(f"asked for {count} tokens and got {len(times)}")
         return times
 
+    def stream_times(self, prompts: Sequence[Sequence[int]], count: int) -> list[list[float]]:
+        """`token_times` of each prompt, all at once."""
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(lambda prompt: self.token_times(prompt, count), prompts))
+
+
+def decode_rate(streams: Sequence[Sequence[float]]) -> float:
+    """Total tokens a second, from each token's time, while all the streams were decoding."""
+    start, end = max(times[0] for times in streams), min(times[-1] for times in streams)
+    together = [[time for time in times if start <= time <= end] for times in streams]
+    if min(map(len, together)) < 2:
+        raise RuntimeError("the streams never decoded together")
+    return sum((len(times) - 1) / (times[-1] - times[0]) for times in together)
+
 
 def peak_resident_bytes(pid: int) -> int:
     kibibytes = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(kibibytes[0]) * 1024
+
+
+def processor_seconds(*pids: int) -> float:
+    """Of their living threads, in user and kernel mode, and not of their children."""
+    files = [file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat")]
+    return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
 
 def _free_port() -> int:
@@ -87,10 +110,22 @@ def _wait_until_healthy(server: Server, process: subprocess.Popen[bytes]) -> Non
 
 
 @contextmanager
-def serve(binary: Path, *arguments: object) -> Iterator[Server]:
+def held_log() -> Iterator[IO[bytes]]:
+    """A file for a program's log, which is shown only if the block fails."""
+    with tempfile.TemporaryFile() as log:
+        try:
+            yield log
+        except Exception:
+            log.seek(0)
+            sys.stderr.write(log.read().decode(errors="replace"))
+            raise
+
+
+@contextmanager
+def serve(binary: Path, *arguments: object, log: IO[bytes] | None = None) -> Iterator[Server]:
     port = _free_port()
     command = [binary, "serve", *arguments, "--port", port, "--grpc-port", 0]
-    with subprocess.Popen(list(map(str, command))) as process:
+    with subprocess.Popen(list(map(str, command)), stderr=log) as process:
         try:
             server = Server(process.pid, f"http://127.0.0.1:{port}")
             _wait_until_healthy(server, process)
