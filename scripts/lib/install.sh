@@ -78,20 +78,26 @@ apt_get() {
 # One unreachable source among several need not matter.
 update_package_lists() { apt_get update >&2 || say "apt-get update failed; using the lists at hand"; }
 
-# Unpacks the sources where cmake/XGrammar.cmake looks. pip knows which index the machine uses.
+# cmake/XGrammar.cmake looks for them in the cache.
 install_xgrammar() {
-  local version=0.2.8 digest=8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80
-  local release=xgrammar-$version
+  install_sources xgrammar 0.2.8 8305646fd2b319d6c3003f51a1665e54cbbe9cba1fb636bc41d0b46434ccbb80
+}
+
+# install_sources PACKAGE VERSION SHA256 unpacks a Python package's source archive as
+# $cache/PACKAGE-VERSION. pip knows which index the machine uses.
+install_sources() {
+  local package=$1 version=$2 digest=$3
+  local release=$package-$version
   [[ ! -d $cache/$release ]] || return 0
   install_packages python3-pip
   mkdir -p "$cache"
   (
     flock 9
     [[ ! -d $cache/$release ]] || exit 0
-    say "fetching XGrammar's sources into $cache/$release"
+    say "fetching the sources of $package into $cache/$release"
     download=$(mktemp --directory "$cache/download.XXXXXX")
     trap 'rm -rf "$download"' EXIT
-    echo "xgrammar==$version --hash=sha256:$digest" >"$download/requirements.txt"
+    echo "$package==$version --hash=sha256:$digest" >"$download/requirements.txt"
     PATH=/usr/bin:$PATH PYTHONPATH=$root/scripts/lib/metadata_only PYTHONDONTWRITEBYTECODE=1 \
       python3 -m pip download --quiet --disable-pip-version-check --no-cache-dir --no-deps \
       --no-binary :all: --no-build-isolation --dest "$download" \
@@ -99,7 +105,7 @@ install_xgrammar() {
       die "pip could not fetch $release.tar.gz; unpack a copy of it in $cache"
     tar --extract --no-same-owner --file "$download/$release.tar.gz" --directory "$download"
     mv "$download/$release" "$cache/"
-  ) 9>"$cache/xgrammar.lock"
+  ) 9>"$cache/$package.lock"
 }
 
 # Puts the environment first on PATH. Every checkout shares it, hence the lock.

@@ -1,0 +1,1 @@
+"""What bench/compare runs. docs/comparison.md gives the method."""
