@@ -1,9 +1,11 @@
 """Checks and measures Conclave on a GPU host, from the bundle that scripts/gpu-check builds.
 
-It needs only Python's standard library, goes on past failures, and ends with one table.
+It needs only Python's standard library, goes on past failures, and ends with one table. If PyTorch
+is installed, it is measured too.
 """
 
 import argparse
+import importlib.util
 import json
 import math
 import operator
@@ -34,18 +36,22 @@ CONCLAVE = BUNDLE / "bin/conclave"
 KERNEL_TESTS = BUNDLE / "bin/kernel_tests"
 # What scripts/gpu-check leaves in a bundle of the host harness's programs.
 REHEARSAL = (BUNDLE / "rehearsal").exists()
+HOST_ENVIRONMENT = dict(os.environ)
 
 PASSED = re.compile(r"\[  PASSED  \] [1-9]")
 # The same limit as in tests/gpu, which says why.
 MEDIAN_ERROR = 0.05
-TOTAL_SECONDS = 470
-FLASH_BASE_FORMATS = {
-    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
-    "expert_dtype": "fp8",
-}
+TOTAL_SECONDS = 570
+FLASH_BASE_FORMATS = {**gpu_decode.FP8_WEIGHTS, "expert_dtype": "fp8"}
 # For an H100.
 COPY_SHARE_TARGET = 0.7
-TOKENS_PER_SECOND_TARGETS = {1: 250, 64: 2000}
+# With 128 heads, arithmetic is the limit.
+LATENT_COPY_SHARE_TARGETS = {"AttendToLatents/heads:16": 0.8, "AttendToLatents/heads:128": 0}
+# By whether weights and cache are FP8, then by streams.
+TOKENS_PER_SECOND_TARGETS = {False: {1: 250, 64: 2000}, True: {1: 300, 64: 4300}}
+
+# What the checks so far have measured, under the names that gpu_torch.py uses.
+own_seconds: dict[str, float] = {}
 
 
 @dataclass
@@ -70,18 +76,20 @@ def run_kernel_tests() -> Iterator[Row]:
     listing = run_program(KERNEL_TESTS, "--gtest_list_tests")
     names = dict.fromkeys(re.findall(r"^  (\w+)", listing, re.M))
 
-    def passes(name: str) -> bool:
-        output = run_program(KERNEL_TESTS, "--gtest_brief=1", f"--gtest_filter=*.{name}:*.{name}/*")
-        return bool(PASSED.search(output)) and "FAILED" not in output
+    def verdict_of(name: str) -> str:
+        output = run_program(KERNEL_TESTS, f"--gtest_filter=*.{name}:*.{name}/*")
+        if "it needs a Hopper card" in output:
+            return "skip"
+        return "ok" if PASSED.search(output) and "FAILED" not in output else "FAIL"
 
-    passed = 0
-    for name, verdict in zip(names, ThreadPoolExecutor(4).map(passes, names), strict=True):
-        passed += verdict
-        if not verdict:
-            yield Row(f"kernel test {name}", "FAIL", "see its output above")
-    yield Row(
-        "kernel tests", "ok" if 0 < passed == len(names) else "FAIL", f"{passed} of {len(names)}"
-    )
+    verdicts = []
+    for name, verdict in zip(names, ThreadPoolExecutor(4).map(verdict_of, names), strict=True):
+        verdicts.append(verdict)
+        if verdict != "ok":
+            yield Row(f"kernel test {name}", verdict, "see its output above")
+    passed = verdicts.count("ok")
+    clean = passed > 0 and "FAIL" not in verdicts
+    yield Row("kernel tests", "ok" if clean else "FAIL", f"{passed} of {len(names)}")
 
 
 def run_sanitizer(tool: str) -> Iterator[Row]:
@@ -202,25 +210,50 @@ def measure_kernels() -> Iterator[Row]:
     for case in reported:
         if case.get("error_occurred"):
             yield Row(case["name"], "FAIL", case["error_message"])
-    cases = [case for case in reported if "copy_share" in case]
-    yield Row(
-        "copy bandwidth", "ok", f"{cases[0]['copy_bytes'] / 1e9:.0f} GB/s, {cases[0]['label']}"
-    )
-    for case in cases:
-        share, name = case["copy_share"], case["name"].split("/iterations")[0]
-        yield Row(
-            name, speed_verdict(share, COPY_SHARE_TARGET), f"{share:.0%} of the copy bandwidth"
-        )
+    cases = {
+        case["name"].removeprefix("cuda/").split("/iterations")[0]: case
+        for case in reported
+        if "FLOP" in case
+    }
+    own_seconds.update({name: case["real_time"] / 1e6 for name, case in cases.items()})
+    first = next(case for case in cases.values() if "copy_bytes" in case)
+    yield Row("copy bandwidth", "ok", f"{first['copy_bytes'] / 1e9:.0f} GB/s, {first['label']}")
+    for name, case in cases.items():
+        rate = f"{case['FLOP'] / 1e12:.0f} TFLOP/s"
+        if share := case.get("copy_share"):
+            target = LATENT_COPY_SHARE_TARGETS.get(name.split("/rows")[0], COPY_SHARE_TARGET)
+            detail = f"{share:.0%} of the copy bandwidth, {rate}"
+            yield Row(name, speed_verdict(share, target), detail)
+        elif "/library/" in name:
+            gain = own_seconds[name.replace("/library/", "/portable/")] / own_seconds[name]
+            detail = f"{rate}, {gain:.2f} times the portable kernel's speed"
+            yield Row(name, speed_verdict(gain, 1), detail)
 
 
-def measure_decode() -> Iterator[Row]:
-    for result in gpu_decode.run(CONCLAVE, tiny=REHEARSAL):
+def measure_decode(fp8: bool) -> Iterator[Row]:
+    for result in gpu_decode.run(CONCLAVE, REHEARSAL, fp8):
         load, rate = result.load, result.tokens_per_second
+        if fp8:
+            own_seconds[f"step/{load.streams}"] = load.streams / rate
         yield Row(
-            f"decode, {load.streams} streams at {load.context} tokens",
-            speed_verdict(rate, TOKENS_PER_SECOND_TARGETS.get(load.streams, 0)),
+            f"decode{' in FP8' if fp8 else ''}, {load.streams} streams at {load.context} tokens",
+            speed_verdict(rate, TOKENS_PER_SECOND_TARGETS[fp8].get(load.streams, 0)),
             f"{rate:.0f} tokens/s, {result.distinct_experts:.1f} distinct experts a layer",
         )
+
+
+def measure_pytorch() -> Iterator[Row]:
+    if importlib.util.find_spec("torch") is None:
+        yield Row("PyTorch", "skip", "it is not installed")
+        return
+    # It has libraries of its own, which the bundle's must not replace.
+    command = [sys.executable, str(BUNDLE / "gpu_torch.py"), *(["--tiny"] if REHEARSAL else [])]
+    report = subprocess.check_output(command, env=HOST_ENVIRONMENT)
+    for name, seconds in json.loads(report).items():
+        detail = f"{seconds * 1e6:.0f} us in bfloat16"
+        if name in own_seconds:
+            detail += f"; Conclave has {seconds / own_seconds[name]:.2f} times its speed"
+        yield Row(f"PyTorch {name}", "ok", detail)
 
 
 def all_checks() -> list[tuple[str, int, Callable[[], Iterator[Row]]]]:
@@ -233,8 +266,10 @@ def all_checks() -> list[tuple[str, int, Callable[[], Iterator[Row]]]]:
         ("two NCCL ranks", 30, partial(check_parity, moe, "--data-parallel-size", 2)),
         ("two NCCL ranks, deterministic", 50, partial(check_determinism, moe)),
         ("DeepSeek V4", 90, check_deepseek_v4),
-        ("kernel benchmarks", 50, measure_kernels),
-        ("decode", 120, measure_decode),
+        ("kernel benchmarks", 70, measure_kernels),
+        ("decode in FP8", 90, partial(measure_decode, fp8=True)),
+        ("PyTorch", 45, measure_pytorch),
+        ("decode in bfloat16", 120, partial(measure_decode, fp8=False)),
         *((tool, 35, partial(run_sanitizer, tool)) for tool in ("memcheck", "racecheck")),
     ]
 
@@ -260,6 +295,8 @@ def main() -> int:
     )
     words = parser.parse_args().words
     set_library_path()
+    if REHEARSAL:
+        os.environ.setdefault("CONCLAVE_CUDA_HOST_CAPABILITY", "90")
     signal.signal(signal.SIGALRM, out_of_time)
 
     start = time.monotonic()

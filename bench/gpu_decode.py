@@ -31,6 +31,7 @@ class Result:
 
 REAL_LOADS = [Load(1, 300, 512), Load(64, 1200, 256)]
 TINY_LOADS = [Load(1, 70, 128), Load(3, 70, 128)]
+FP8_WEIGHTS = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 
 
 def measure(server: Server, load: Load, vocabulary_size: int) -> Result:
@@ -64,11 +65,12 @@ def measure(server: Server, load: Load, vocabulary_size: int) -> Result:
     )
 
 
-def run(binary: Path, tiny: bool) -> Iterator[Result]:
-    config = TINY_QWEN3 if tiny else QWEN3_30B_A3B
+def run(binary: Path, tiny: bool, fp8: bool) -> Iterator[Result]:
+    config = {**(TINY_QWEN3 if tiny else QWEN3_30B_A3B), **(FP8_WEIGHTS if fp8 else {})}
+    flags = ("--load-format", "dummy", "--device", "cuda")
     with (
         model_folder(config) as folder,
-        serve(binary, folder, "--load-format", "dummy", "--device", "cuda") as server,
+        serve(binary, folder, *flags, "--kv-cache-dtype", "fp8" if fp8 else "auto") as server,
     ):
         for load in TINY_LOADS if tiny else REAL_LOADS:
             yield measure(server, load, config["vocab_size"])
@@ -78,8 +80,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--binary", type=Path, default=DEFAULT_BINARY)
     parser.add_argument("--tiny", action="store_true", help="a toy model, for the host harness")
+    parser.add_argument("--fp8", action="store_true", help="FP8 weights and cache, not bfloat16")
     options = parser.parse_args()
-    for result in run(options.binary, options.tiny):
+    for result in run(options.binary, options.tiny, options.fp8):
         print(
             f"{result.load.streams} streams at {result.load.context} tokens: "
             f"{result.tokens_per_second:.0f} tokens/s, "

@@ -1,6 +1,6 @@
-// The CUDA kernels on the shapes of Qwen3-30B-A3B, by the card's clock, as the cases cuda/*.
-// Weights and caches are taken in turn from far more memory than the L2 cache holds, as in a real
-// step.
+// The CUDA kernels on the shapes of Qwen3-30B-A3B and of DeepSeek-V3's attention, by the card's
+// clock, as the cases cuda/*. Weights and caches are taken in turn from far more memory than the L2
+// cache holds, as in a real step.
 //
 // `--tiny` runs the same cases at sizes that the host harness can take. Its times mean nothing.
 #include <algorithm>
@@ -12,9 +12,12 @@
 #include <benchmark/benchmark.h>
 
 #include "base/arithmetic.h"
+#include "base/grouped_row.h"
 #include "base/status.h"
 #include "bench/gpu_workbench.h"
 #include "bench/model_shapes.h"
+#include "kernels/latent_operations.h"
+#include "kernels/self_check/random_matrix.h"
 
 namespace conclave {
 namespace {
@@ -31,10 +34,37 @@ struct Sizes {
   int layers;  // of experts, which take turns
   int turns;   // at least so many calls make up a graph
   int iterations;
+  Model float8_model;  // in whole blocks of 128
+  int latent_streams;
+  int latent_context;
 };
 
-constexpr Sizes kRealSizes{kQwen3, 64, 1200, 32768, 4096, size_t{1} << 30, 32e6, 8, 16, 10};
-constexpr Sizes kTinySizes{{64, 16, 32, 8, 1, 64, 500}, 3, 40, 300, 70, 32 << 10, 32e3, 1, 1, 1};
+constexpr Sizes kRealSizes{.model = kQwen3,
+                           .streams = 64,
+                           .context = 1200,
+                           .long_context = 32768,
+                           .prefill_rows = 4096,
+                           .cold_bytes = size_t{1} << 30,
+                           .large_bytes = 32e6,
+                           .layers = 8,
+                           .turns = 16,
+                           .iterations = 10,
+                           .float8_model = kQwen3,
+                           .latent_streams = 128,
+                           .latent_context = 4096};
+constexpr Sizes kTinySizes{.model = {64, 16, 32, 8, 1, 64, 500},
+                           .streams = 3,
+                           .context = 40,
+                           .long_context = 300,
+                           .prefill_rows = 70,
+                           .cold_bytes = 32 << 10,
+                           .large_bytes = 32e3,
+                           .layers = 1,
+                           .turns = 1,
+                           .iterations = 1,
+                           .float8_model = {128, 8, 128, 4, 1, 128, 500},
+                           .latent_streams = 2,
+                           .latent_context = 40};
 
 // One call of an operation, on operands that are ready.
 struct Case {
@@ -50,21 +80,21 @@ int ColdCopies(const Sizes& sizes, size_t bytes) {
 }
 
 // One input goes through a matrix for each of `outputs`.
-Case Project(GpuWorkbench& bench, const Sizes& sizes, int rows, int inputs,
+Case Project(GpuWorkbench& bench, const Sizes& sizes, Storage storage, int rows, int inputs,
              const std::vector<int>& outputs) {
   const size_t weights = std::accumulate(outputs.begin(), outputs.end(), size_t{0}) * inputs;
-  std::vector<std::vector<Projection>> copies(ColdCopies(sizes, 2 * weights));
+  const size_t bytes = weights * BytesPerValue(storage.encoding);
+  std::vector<std::vector<Projection>> copies(ColdCopies(sizes, bytes));
   for (const int width : outputs) {
     const Rows out = bench.UniformRows(rows, width);
     for (std::vector<Projection>& copy : copies) {
-      copy.push_back(
-          {.weight = bench.UniformMatrix(kBfloat16Weights.Of(width, inputs)), .out = out});
+      copy.push_back({.weight = bench.UniformMatrix(storage.Of(width, inputs)), .out = out});
     }
   }
   const Rows in = bench.RandomRows(rows, inputs);
   return {.queue = [=, &bench](int turn) { bench->Project(in, copies[turn]); },
           .turns = static_cast<int>(copies.size()),
-          .read_bytes = 2.0 * weights,
+          .read_bytes = 1.0 * bytes,
           .multiply_adds = 1.0 * rows * weights};
 }
 
@@ -102,6 +132,9 @@ absl::StatusOr<Case> ProjectExperts(GpuWorkbench& bench, const Sizes& sizes, Sto
   const int inputs = gated ? model.hidden : model.expert_width;
   const int outputs = gated ? model.expert_width : model.hidden;
   const MatrixFormat format = storage.Of(outputs, inputs);
+  // The device learns the experts' format from what it packs.
+  bench->PackMatrix(self_check::RandomHostMatrix(format, 0),
+                    bench.Allocate(bench->PackedBytes(format)));
   const auto make = [&] { return bench.UniformMatrix(format); };
   std::vector<GatedMatrix> firsts(gated ? layers * model.experts : 0);
   std::vector<Matrix> seconds(gated ? 0 : layers * model.experts);
@@ -123,34 +156,72 @@ absl::StatusOr<Case> ProjectExperts(GpuWorkbench& bench, const Sizes& sizes, Sto
               matrices * inputs * outputs * out.count, 1.0 * distinct};
 }
 
-// The last `rows` of each of `streams` sequences, whose pages are scattered.
-Case Attend(GpuWorkbench& bench, const Sizes& sizes, int streams, int length, int rows) {
-  constexpr int kPageTokens = 16;
-  const Model& model = sizes.model;
-  const size_t token_bytes = 2 * sizeof(uint16_t) * model.kv_heads * model.head_size;
-  const int pages_each = DivideRoundingUp(length, kPageTokens);
-  const size_t step_bytes = token_bytes * kPageTokens * pages_each * streams;
-  const int turns = ColdCopies(sizes, step_bytes);
-  std::vector<SequenceRows> sequences(static_cast<size_t>(turns) * streams);
-  for (int index = 0; index < std::ssize(sequences); ++index) {
-    sequences[index] = {index % streams * rows, rows, length - rows, index * pages_each};
+// A step's sequences for each turn, and the scattered pages that hold them.
+struct PagedSequences {
+  static constexpr int kPageTokens = 16;
+
+  int streams;
+  int turns;
+  const SequenceRows* sequences;
+  std::byte* pages;
+  const int32_t* page_table;
+
+  // The step has the last `rows` of each sequence.
+  PagedSequences(GpuWorkbench& bench, const Sizes& sizes, size_t token_bytes, int stream_count,
+                 int length, int rows)
+      : streams(stream_count) {
+    const int pages_each = DivideRoundingUp(length, kPageTokens);
+    const size_t step_bytes = token_bytes * kPageTokens * pages_each * streams;
+    turns = ColdCopies(sizes, step_bytes);
+    std::vector<SequenceRows> all(static_cast<size_t>(turns) * streams);
+    for (int index = 0; index < std::ssize(all); ++index) {
+      all[index] = {index % streams * rows, rows, length - rows, index * pages_each};
+    }
+    std::vector<int32_t> table(all.size() * pages_each);
+    std::iota(table.begin(), table.end(), 0);
+    std::ranges::shuffle(table, bench.random());
+    sequences = bench.Upload(all);
+    pages = bench.Allocate(turns * step_bytes);
+    page_table = bench.Upload(table);
   }
-  std::vector<int32_t> page_table(sequences.size() * pages_each);
-  std::iota(page_table.begin(), page_table.end(), 0);
-  std::ranges::shuffle(page_table, bench.random());
-  const PagedCache cache{.pages = bench.Allocate(turns * step_bytes),
-                         .page_table = bench.Upload(page_table),
-                         .encoding = Encoding::kBfloat16,
-                         .page_tokens = kPageTokens,
+
+  SequenceBatch batch(int turn) const { return {sequences + ptrdiff_t{turn} * streams, streams}; }
+};
+
+Case Attend(GpuWorkbench& bench, const Sizes& sizes, Encoding encoding, int streams, int length,
+            int rows) {
+  const Model& model = sizes.model;
+  const size_t token_bytes = GroupedRowBytes(encoding, model.kv_heads, model.head_size);
+  const PagedSequences paged(bench, sizes, token_bytes, streams, length, rows);
+  const PagedCache cache{.pages = paged.pages,
+                         .page_table = paged.page_table,
+                         .encoding = encoding,
+                         .page_tokens = PagedSequences::kPageTokens,
                          .kv_heads = model.kv_heads,
                          .head_size = model.head_size};
   const Rows queries = bench.RandomRows(streams * rows, model.heads * model.head_size);
   const Rows out = bench.UniformRows(queries.count, queries.width);
-  const auto queue = [=, &bench, all = bench.Upload(sequences)](int turn) {
-    bench->Attend(queries, {all + ptrdiff_t{turn} * streams, streams}, cache, {}, out);
-  };
-  return {queue, turns, 1.0 * token_bytes * length * streams,
+  return {[=, &bench](int turn) { bench->Attend(queries, paged.batch(turn), cache, {}, out); },
+          paged.turns, 1.0 * token_bytes * length * streams,
           2.0 * queries.count * (length - (rows - 1) / 2.0) * queries.width};
+}
+
+// A decode step of DeepSeek-V3, but with any number of heads.
+Case AttendToLatents(GpuWorkbench& bench, const Sizes& sizes, int heads) {
+  constexpr LatentRowFormat kFormat{Encoding::kBfloat16, 576, 64};
+  constexpr int kValueWidth = 512;
+  const int streams = sizes.latent_streams;
+  const PagedSequences paged(bench, sizes, kFormat.bytes(), streams, sizes.latent_context, 1);
+  const LatentAttention attention{
+      .recent = {paged.pages, paged.page_table, kFormat, PagedSequences::kPageTokens},
+      .value_width = kValueWidth};
+  const Rows queries = bench.RandomRows(streams, heads * kFormat.width);
+  const Rows out = bench.UniformRows(streams, heads * kValueWidth);
+  const double tokens = 1.0 * streams * sizes.latent_context;
+  return {[=, &bench](int turn) {
+            bench->latent().AttendToLatents(queries, paged.batch(turn), attention, out);
+          },
+          paged.turns, tokens * kFormat.bytes(), tokens * heads * (kFormat.width + kValueWidth)};
 }
 
 Case RouteGroupAndCombine(GpuWorkbench& bench, const Model& model, int rows) {
@@ -202,12 +273,55 @@ class GpuSuite {
     AddAttend(1, sizes_.long_context, 1);
     AddAttend(sizes_.streams, sizes_.context, 1);
     AddAttend(1, sizes_.prefill_rows, sizes_.prefill_rows);
+    AddAttend(sizes_.streams, sizes_.context, 1, Encoding::kFloat8);
+    for (const int heads : {16, 128}) {
+      Add(fmt::format("AttendToLatents/heads:{}", heads), sizes_.latent_streams,
+          [=, this](auto& bench) { return AttendToLatents(bench, sizes_, heads); },
+          {.decodes = true});
+    }
     Add("Score", 1, [this](auto& bench) { return Score(bench, sizes_.model); });
+
+    ASSIGN_OR_RETURN(float8_device_, MakeCudaDevice({}));
+    for (const absl::Status& refusal : float8_device_->AdmitFloat8Libraries()) {
+      Add("Float8/admission", 0, [=](auto& /*bench*/) { return refusal; });
+    }
+    if (float8_device_->description().find("FP8") == std::string_view::npos)
+      return absl::OkStatus();
+    // The first is about the least that the libraries take for experts.
+    for (const int rows : {sizes_.prefill_rows / 8, sizes_.prefill_rows}) {
+      AddFloat8(rows, /*by_library=*/false);
+      AddFloat8(rows, /*by_library=*/true);
+    }
     return absl::OkStatus();
   }
 
  private:
   using MakeCase = std::function<absl::StatusOr<Case>(GpuWorkbench&)>;
+
+  struct Options {
+    bool decodes = false;  // whatever its number of rows
+    bool by_library = false;
+  };
+
+  void AddFloat8(int rows, bool by_library) {
+    Sizes sizes = sizes_;
+    sizes.model = sizes_.float8_model;
+    const Model& model = sizes.model;
+    const int queries = model.heads * model.head_size;
+    const int keys = model.kv_heads * model.head_size;
+    const auto add = [&](const char* name, const MakeCase& make) {
+      Add(fmt::format("Float8/{}/{}", name, by_library ? "library" : "portable"), rows, make,
+          {.by_library = by_library});
+    };
+    add("qkv", [=](auto& bench) {
+      return Project(bench, sizes, kFp8Weights, rows, model.hidden, {queries, keys, keys});
+    });
+    add("output", [=](auto& bench) {
+      return Project(bench, sizes, kFp8Weights, rows, queries, {model.hidden});
+    });
+    add("w13", [=](auto& bench) { return ProjectExperts(bench, sizes, kFp8Weights, rows, true); });
+    add("w2", [=](auto& bench) { return ProjectExperts(bench, sizes, kFp8Weights, rows, false); });
+  }
 
   void AddLayer(int rows) {
     const Model& model = sizes_.model;
@@ -244,18 +358,23 @@ class GpuSuite {
   }
 
   void AddProject(const std::string& name, int rows, int inputs, const std::vector<int>& outputs) {
-    Add("Project/" + name, rows,
-        [=, this](auto& bench) { return Project(bench, sizes_, rows, inputs, outputs); });
+    Add("Project/" + name, rows, [=, this](auto& bench) {
+      return Project(bench, sizes_, kBfloat16Weights, rows, inputs, outputs);
+    });
   }
 
-  void AddAttend(int streams, int length, int rows) {
-    Add(fmt::format("Attend/context:{}", length), streams * rows,
-        [=, this](auto& bench) { return Attend(bench, sizes_, streams, length, rows); });
+  void AddAttend(int streams, int length, int rows, Encoding cache = Encoding::kBfloat16) {
+    Add(fmt::format("Attend{}/context:{}", IsQuantized(cache) ? "/fp8" : "", length),
+        streams * rows,
+        [=, this](auto& bench) { return Attend(bench, sizes_, cache, streams, length, rows); });
   }
 
-  void Add(const std::string& name, int rows, const MakeCase& make) {
+  void Add(const std::string& name, int rows, const MakeCase& make) { Add(name, rows, make, {}); }
+
+  void Add(const std::string& name, int rows, const MakeCase& make, Options options) {
     const auto run = [=, this](benchmark::State& state) {
-      const absl::Status status = Run(state, make, rows <= sizes_.streams);
+      const absl::Status status = Run(state, options.by_library ? *float8_device_ : *device_, make,
+                                      options.decodes || rows <= sizes_.streams);
       if (status.ok()) return;
       failed_ = true;
       state.SkipWithError(std::string(Message(status)).c_str());
@@ -266,13 +385,14 @@ class GpuSuite {
         ->Unit(benchmark::kMicrosecond);
   }
 
-  absl::Status Run(benchmark::State& state, const MakeCase& make, bool decodes) {
-    GpuWorkbench bench(*device_);
+  absl::Status Run(benchmark::State& state, CudaDevice& device, const MakeCase& make,
+                   bool decodes) {
+    GpuWorkbench bench(device);
     ASSIGN_OR_RETURN(const Case made, make(bench));
     ASSIGN_OR_RETURN(const double seconds,
                      bench.Time(state, RoundUp(sizes_.turns, made.turns),
                                 [&](int turn) { made.queue(turn % made.turns); }));
-    state.SetLabel(std::string(device_->description()));
+    state.SetLabel(std::string(device.description()));
     if (made.read_bytes == 0) return absl::OkStatus();
     state.counters["read_bytes"] = made.read_bytes;
     state.counters["bytes"] = made.read_bytes / seconds;
@@ -287,6 +407,7 @@ class GpuSuite {
 
   Sizes sizes_;
   std::unique_ptr<CudaDevice> device_;
+  std::unique_ptr<CudaDevice> float8_device_;  // with the libraries' FP8 multiplies
   double copy_bandwidth_ = 0;
   bool failed_ = false;
 };

@@ -29,7 +29,26 @@ add_library(conclave_cuda_headers INTERFACE)
 target_include_directories(conclave_cuda_headers SYSTEM INTERFACE
   ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR} ${CUBLASLT_INCLUDE_DIR})
 
-# conclave_compile_kernels(SOURCE OBJECT) also keeps ptxas's report, as OBJECT.log.
+# scripts/lib/install.sh fetches CUTLASS's headers, which include CuTe's, and names the same release.
+find_path(CUTE_INCLUDE_DIR cute/tensor.hpp
+  HINTS $ENV{XDG_CACHE_HOME}/conclave/cutlass $ENV{HOME}/.cache/conclave/cutlass
+  PATH_SUFFIXES cutlass_library/source/include)
+set(cutlass_version "")
+if(EXISTS ${CUTE_INCLUDE_DIR}/cutlass/version.h)
+  file(STRINGS ${CUTE_INCLUDE_DIR}/cutlass/version.h cutlass_version REGEX "define CUTLASS_M")
+endif()
+if(cutlass_version MATCHES "MAJOR 4;.*MINOR 2$" AND "90a" IN_LIST CONCLAVE_CUDA_ARCHITECTURES)
+  set(CONCLAVE_HAS_CUTLASS ON)
+  file(GLOB cutlass_license ${CUTE_INCLUDE_DIR}/../LICENSE.txt
+    ${CUTE_INCLUDE_DIR}/../../../nvidia_cutlass-*/licenses/LICENSE.txt)
+  install(FILES ${cutlass_license} DESTINATION share/doc/conclave/third-party/cutlass-4.2)
+else()
+  set(CONCLAVE_HAS_CUTLASS OFF)
+  message(STATUS "Building without the experts' FP8 multiply, which needs CUTLASS 4.2 and sm_90a")
+endif()
+
+# conclave_compile_kernels(SOURCE OBJECT [FLAG...]) also keeps ptxas's report, as OBJECT.log.
+# Flags replace the usual ones for rounding and architectures.
 function(conclave_compile_kernels source object)
   # --fmad=false is nvcc's -ffp-contract=off.
   set(flags -std=c++20 -O2 -DNDEBUG --fmad=false --expt-relaxed-constexpr -Xptxas=-v
@@ -40,11 +59,16 @@ function(conclave_compile_kernels source object)
   if(CONCLAVE_WERROR)
     list(APPEND flags -Werror=all-warnings)
   endif()
-  list(GET CONCLAVE_CUDA_ARCHITECTURES 0 oldest)
-  list(APPEND flags -gencode=arch=compute_${oldest},code=compute_${oldest})
-  foreach(architecture IN LISTS CONCLAVE_CUDA_ARCHITECTURES)
-    list(APPEND flags -gencode=arch=compute_${architecture},code=sm_${architecture})
-  endforeach()
+  if(ARGN)
+    list(REMOVE_ITEM flags --fmad=false)
+    list(APPEND flags ${ARGN})
+  else()
+    list(GET CONCLAVE_CUDA_ARCHITECTURES 0 oldest)
+    list(APPEND flags -gencode=arch=compute_${oldest},code=compute_${oldest})
+    foreach(architecture IN LISTS CONCLAVE_CUDA_ARCHITECTURES)
+      list(APPEND flags -gencode=arch=compute_${architecture},code=sm_${architecture})
+    endforeach()
+  endif()
 
   file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR} ${source})
   add_custom_command(OUTPUT ${object} BYPRODUCTS ${object}.log

@@ -1,6 +1,7 @@
 // The comparison with the CPU that a device must pass before it serves.
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include <absl/status/status.h>
@@ -48,5 +49,11 @@ struct SelfCheckShapes {
 // Runs every operation on small inputs, on `device` and on the CPU, at sizes that reach each of the
 // kernels behind it. The error names the first whose results differ by more than rounding explains.
 absl::Status CompareWithCpu(Device& device, const SelfCheckShapes& shapes);
+
+enum class MultiplyKind : uint8_t { kDense, kGrouped };
+
+// The same for multiplies of many rows by FP8 weights in blocks of 128 x 128. Their activations
+// lose nothing in FP8, given a scale for each 128 columns.
+absl::Status CompareFloat8WithCpu(Device& device, MultiplyKind kind);
 
 }  // namespace conclave

@@ -89,13 +89,13 @@ class CodeDecoder {
         row_groups_{matrix.RowGroup(first_row + FragmentRow()),
                     matrix.RowGroup(first_row + 8 + FragmentRow())},
         pieces_(Strip(matrix, min(first_row, matrix.format.rows - 1)) +
-                Step::Offset(FragmentRow(), FragmentRun())) {}
+                Step::Offset(FragmentRow(), FragmentRun(), matrix.format.columns)) {}
 
-  __device__ void Advance(int steps) { pieces_ += steps * Step::kBytes; }
+  __device__ void Advance(int steps) { pieces_ += steps * Step::kStride; }
 
   __device__ const uint4* Address(int ahead, int piece) const {
-    return reinterpret_cast<const uint4*>(pieces_ + ahead * Step::kBytes +
-                                          piece * Step::kPieceStride);
+    return reinterpret_cast<const uint4*>(pieces_ + ahead * Step::kStride +
+                                          piece * matrix_.second_piece);
   }
 
   __device__ Scales LoadScales(int step) const {
@@ -111,7 +111,7 @@ class CodeDecoder {
 
   __device__ WeightRun<kTerms> Decode(const auto& pieces, const Scales& scales, int chunk,
                                       int half) const {
-    const int first_word = (chunk * 2 + half) * kRunColumns / kWordCodes;
+    const int first_word = Step::RunInLane(chunk, half) * kRunColumns / kWordCodes;
     const uint4 piece = pieces[first_word / 4];
     const uint32_t words[] = {piece.x, piece.y, piece.z, piece.w};
     const LoadedGroup group = scales.runs[chunk][half];
@@ -129,8 +129,9 @@ class CodeDecoder {
   }
 
   __device__ static float Value(const WeightView& matrix, int row, int column) {
-    const std::byte* run = Strip(matrix, row) + column / kStepColumns * Step::kBytes +
-                           Step::Offset(row % kStripRows, column % kStepColumns / kRunColumns);
+    const std::byte* run =
+        Strip(matrix, row) + column / kStepColumns * Step::kStride +
+        Step::Offset(row % kStripRows, column % kStepColumns / kRunColumns, matrix.format.columns);
     const uint32_t word = reinterpret_cast<const uint32_t*>(run)[column % kRunColumns / kWordCodes];
     const uint32_t row_group = matrix.RowGroup(row);
     const LoadedGroup group = matrix.LoadGroup<Codes>(row_group, column);
@@ -141,7 +142,7 @@ class CodeDecoder {
 
  private:
   __device__ static const std::byte* Strip(const WeightView& matrix, int row) {
-    return matrix.data + row / kStripRows * Step::StripBytes(matrix.format.columns);
+    return matrix.data + row / kStripRows * StripBytes(Codes::kBits, matrix.format.columns);
   }
 
   const WeightView& matrix_;

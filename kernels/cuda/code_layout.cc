@@ -15,18 +15,20 @@ constexpr int kStepRuns = kStepColumns / kRunColumns;
 template <int kBits>
 void PackStrip(const HostMatrix& from, int first_row, std::byte* strip) {
   using Step = CodeStep<kBits>;
-  const int runs = DivideRoundingUp(from.format.columns, kRunColumns);
+  constexpr int kRunBytes = kRunColumns * kBits / 8;
+  const int columns = from.format.columns;
+  const int runs = DivideRoundingUp(columns, kRunColumns);
   for (int row = 0; row < std::min(kStripRows, from.format.rows - first_row); ++row) {
     const std::byte* codes = &from.values[(first_row + row) * from.format.row_bytes()];
-    std::byte* to = strip + Step::Offset(row, 0);
+    std::byte* to = strip + Step::Offset(row, 0, columns);
     const auto copy = [&](int run) {
-      std::memcpy(to + Step::Offset(0, run), codes + run * Step::kRunBytes, Step::kRunBytes);
+      std::memcpy(to + Step::Offset(0, run, columns), codes + run * kRunBytes, kRunBytes);
     };
     for (int step = 0; step < runs / kStepRuns; ++step) {
 #pragma GCC unroll 8
       for (int run = 0; run < kStepRuns; ++run) copy(run);
-      codes += kStepRuns * Step::kRunBytes;
-      to += Step::kBytes;
+      codes += kStepRuns * kRunBytes;
+      to += Step::kStride;
     }
     for (int run = 0; run < runs % kStepRuns; ++run) copy(run);
   }
@@ -34,7 +36,7 @@ void PackStrip(const HostMatrix& from, int first_row, std::byte* strip) {
 
 template <int kBits>
 void UploadCodes(const HostMatrix& from, const UploadPart& upload) {
-  const size_t strip_bytes = CodeStep<kBits>::StripBytes(from.format.columns);
+  const size_t strip_bytes = StripBytes(kBits, from.format.columns);
   const size_t strips = DivideRoundingUp(from.format.rows, kStripRows);
   const size_t batch_strips = std::min(strips, DivideRoundingUp(kBatchBytes, strip_bytes));
   std::vector<std::byte> batch(batch_strips * strip_bytes);

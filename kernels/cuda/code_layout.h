@@ -1,7 +1,6 @@
 // How a quantized matrix lies in GPU memory. weight_layout.h explains the terms.
 //
-// The codes are in the order in which warps load them: [strip][step][piece][lane], where a lane's
-// 16-byte pieces hold its runs as [chunk][first or second row]. Scales and zero points are
+// Whatever their width, a lane loads its codes in pieces of 16 bytes. Scales and zero points are
 // [column group][row group], so that those of a strip share a sector.
 #pragma once
 
@@ -16,25 +15,47 @@ namespace conclave::cuda {
 
 static_assert(kRunColumns == kCodeRun, "a run has one scale");
 
+// One step of a strip. Each width has:
+//   kPieces                      that a lane loads
+//   kStride                      from a step to the next
+//   Offset(row, run, columns)    of a run, by its row in the strip and its place among the eight
+//   RunInLane(chunk, half)       which of the runs in a lane's pieces that is
 template <int kBits>
-struct CodeStep {
-  static constexpr int kBytes = kStripRows * kStepColumns * kBits / 8;
-  static constexpr int kRunBytes = kRunColumns * kBits / 8;
-  static constexpr int kPieceBytes = 16;
-  static constexpr int kPieceStride = 32 * kPieceBytes;
-  static constexpr int kPieces = kBytes / kPieceStride;
+struct CodeStep;
 
-  // Of a run, by its row within the strip and its place among the step's eight.
-  static constexpr int Offset(int row, int run) {
-    const int lane = row % 8 * 4 + run % 4;
-    const int in_lane = (run / 4 * 2 + row / 8) * kRunBytes;
-    return in_lane / kPieceBytes * kPieceStride + lane * kPieceBytes + in_lane % kPieceBytes;
-  }
+// In the order in which warps load them: [strip][step][lane][chunk][first or second row].
+template <>
+struct CodeStep<4> {
+  static constexpr int kPieces = 1;
+  static constexpr int kStride = kStripRows * kStepColumns / 2;
 
-  static constexpr size_t StripBytes(int columns) {
-    return static_cast<size_t>(DivideRoundingUp(columns, kStepColumns)) * kBytes;
+  static constexpr int RunInLane(int chunk, int half) { return chunk * 2 + half; }
+  static constexpr int Offset(int row, int run, int /*columns*/) {
+    return (row % 8 * 4 + run % 4) * 16 + RunInLane(run / 4, row / 8) * kRunColumns / 2;
   }
 };
+
+// Row-major, so that cuBLASLt and CUTLASS can read FP8 where it lies. Within a step a lane's two
+// runs are neighbours, and a library gets its activations in that order too.
+template <>
+struct CodeStep<8> {
+  static constexpr int kPieces = 2;
+  static constexpr int kStride = kStepColumns;
+
+  static constexpr int RunInLane(int chunk, int half) { return half * 2 + chunk; }
+  static constexpr int Offset(int row, int run, int columns) {
+    return row * PaddedColumns(columns) + (run % 4 * 2 + run / 4) * kRunColumns;
+  }
+  // Of a column, within its row.
+  static constexpr int Place(int column) {
+    return column / kStepColumns * kStride + Offset(0, column % kStepColumns / kRunColumns, 0) +
+           column % kRunColumns;
+  }
+};
+
+constexpr size_t StripBytes(int bits, int columns) {
+  return static_cast<size_t>(PaddedColumns(columns)) * (kStripRows * bits / 8);
+}
 
 // A row's scales all have the same place within a 32-bit word.
 constexpr int PaddedRowGroups(const MatrixFormat& format) {

@@ -6,6 +6,8 @@
 #include "base/status.h"
 #include "kernels/cuda/cublas_kernels.h"
 #include "kernels/cuda/dynamic_library.h"
+#include "kernels/cuda/float8_operands.h"
+#include "kernels/cuda/scratch_cutter.h"
 #include "kernels/cuda/weight_layout.h"
 
 namespace conclave::cuda {
@@ -16,6 +18,9 @@ constexpr int kMostRowsForOwnKernel = 64;
 constexpr size_t kSmallestWeightBytes = 64 << 10;
 // What its fast kernels need of the output.
 constexpr uint32_t kOutputAlignment = 16;
+// Block scaling needs a multiple of 4 rows. A larger one means fewer searches for an algorithm, and
+// the rows left over still take only one pass of the own kernel.
+constexpr int kFloat8RowMultiple = kStreamedRows;
 
 absl::Status Check(cublasStatus_t status, const char* function) {
   if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
@@ -26,17 +31,51 @@ std::span<const Projection> ProjectionsOf(const MultiplyJob& job) {
   return std::span(job.projections).first(job.projection_count);
 }
 
-size_t RoundedRowBytes(const MultiplyJob& job) {
-  return sizeof(uint16_t) * PaddedColumns(job.in.width);
+bool IsFloat8(const MultiplyJob& job) {
+  return job.projections[0].weight.format.encoding == Encoding::kFloat8;
 }
 
-// A multiple of 128, which keeps the gates aligned and wastes no part of a tile. It may be zero.
-int SliceRows(const MultiplyJob& job, Scratch staging) {
-  const size_t gate_bytes = job.gated ? sizeof(float) * job.gate.format.rows : 0;
-  return static_cast<int>(staging.bytes / (RoundedRowBytes(job) + gate_bytes) / 128 * 128);
+MultiplyJob SliceOf(MultiplyJob job, int first_row, int rows) {
+  job.in = job.in.slice(first_row, rows);
+  job.rows = rows;
+  for (Projection& projection : std::span(job.projections).first(job.projection_count)) {
+    projection.out = projection.out.slice(first_row, rows);
+  }
+  return job;
 }
 
 }  // namespace
+
+// Where a slice's operands lie. cuBLASLt wants the scales of FP8 activations as [block][row], and
+// those of a weight as [block of rows][block of columns], each row padded to a multiple of 4.
+struct Cublas::Staging {
+  // A multiple of 128, which keeps the arrays aligned and wastes no part of a tile. It may be zero.
+  int slice_rows = 0;
+  ScaleGrid weight_scales;
+  std::byte* rounded = nullptr;
+  float* rounded_scales = nullptr;
+  float* gates = nullptr;
+
+  Staging(const MultiplyJob& job, Scratch scratch) {
+    const int blocks = IsFloat8(job) ? job.in.width / kScaleBlock : 0;
+    const size_t row_bytes = (IsFloat8(job) ? 1 : sizeof(uint16_t)) * PaddedColumns(job.in.width);
+    const size_t gate_width = job.gated ? job.gate.format.rows : 0;
+    size_t outputs = 0;
+    for (const Projection& projection : ProjectionsOf(job)) {
+      outputs = std::max<size_t>(outputs, projection.out.width);
+    }
+    ScratchCutter cutter(scratch);
+    const int stride = RoundUp(blocks, 4);
+    weight_scales = {cutter.Take<float>(DivideRoundingUp(outputs, kScaleBlock) * stride), stride,
+                     1};
+    const size_t rows =
+        cutter.bytes_left() / (row_bytes + sizeof(float) * (blocks + gate_width)) / 128 * 128;
+    slice_rows = static_cast<int>(rows);
+    rounded = cutter.Take<std::byte>(rows * row_bytes);
+    rounded_scales = cutter.Take<float>(rows * blocks);
+    gates = cutter.Take<float>(rows * gate_width);
+  }
+};
 
 struct Cublas::Functions {
   decltype(&cublasLtCreate) create;
@@ -73,8 +112,9 @@ class Cublas::Layouts {
  public:
   Layouts(const Functions& functions, int rows, MatrixFormat format) : functions_(functions) {
     const int columns = PaddedColumns(format.columns);
-    Create(weight, CUDA_R_16BF, columns, format.rows);
-    Create(in, CUDA_R_16BF, columns, rows);
+    const cudaDataType type = format.is_quantized() ? CUDA_R_8F_E4M3 : CUDA_R_16BF;
+    Create(weight, type, columns, format.rows);
+    Create(in, type, columns, rows);
     Create(out, CUDA_R_32F, format.rows, rows);
   }
   Layouts(const Layouts&) = delete;
@@ -103,7 +143,9 @@ Cublas::Cublas(std::unique_ptr<Functions> functions) : functions_(std::move(func
 
 Cublas::~Cublas() {
   if (preference_ != nullptr) functions_->destroy_preference(preference_);
-  if (operation_ != nullptr) functions_->destroy_operation(operation_);
+  for (cublasLtMatmulDesc_t operation : {bfloat16_operation_, float8_operation_}) {
+    if (operation != nullptr) functions_->destroy_operation(operation);
+  }
   if (handle_ != nullptr) functions_->destroy(handle_);
 }
 
@@ -116,14 +158,20 @@ absl::StatusOr<std::unique_ptr<Cublas>> Cublas::Load() {
   return cublas;
 }
 
+template <typename Value>
+absl::Status Cublas::Set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute,
+                         Value value) {
+  return Check(functions_->set_operation(operation, attribute, &value, sizeof(value)),
+               "cublasLtMatmulDescSetAttribute");
+}
+
 absl::Status Cublas::CreateHandles() {
   RETURN_IF_ERROR(Check(functions_->create(&handle_), "cublasLtCreate"));
-  RETURN_IF_ERROR(Check(functions_->create_operation(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F),
-                        "cublasLtMatmulDescCreate"));
-  const int32_t transpose = CUBLAS_OP_T;
-  RETURN_IF_ERROR(Check(functions_->set_operation(operation_, CUBLASLT_MATMUL_DESC_TRANSA,
-                                                  &transpose, sizeof(transpose)),
-                        "cublasLtMatmulDescSetAttribute"));
+  for (cublasLtMatmulDesc_t* operation : {&bfloat16_operation_, &float8_operation_}) {
+    RETURN_IF_ERROR(Check(functions_->create_operation(operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+                          "cublasLtMatmulDescCreate"));
+    RETURN_IF_ERROR(Set<int32_t>(*operation, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T));
+  }
   RETURN_IF_ERROR(
       Check(functions_->create_preference(&preference_), "cublasLtMatmulPreferenceCreate"));
   for (const auto attribute :
@@ -135,12 +183,30 @@ absl::Status Cublas::CreateHandles() {
   return absl::OkStatus();
 }
 
+absl::Status Cublas::UseScales(const Staging& staging) {
+  RETURN_IF_ERROR(Set<int32_t>(float8_operation_, CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
+                               CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F));
+  RETURN_IF_ERROR(Set<int32_t>(float8_operation_, CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
+                               CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F));
+  RETURN_IF_ERROR(
+      Set(float8_operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, staging.weight_scales.data));
+  return Set(float8_operation_, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, staging.rounded_scales);
+}
+
+cublasLtMatmulDesc_t Cublas::OperationFor(MatrixFormat weight) const {
+  return weight.is_quantized() ? float8_operation_ : bfloat16_operation_;
+}
+
 bool Cublas::Suits(const MultiplyJob& job) {
   if (job.grouped() || job.rows <= kMostRowsForOwnKernel) return false;
-  if (job.gated && job.gate.format.encoding != Encoding::kBfloat16) return false;
+  const auto can_read = [&](const Matrix& weight) {
+    return IsFloat8(job) ? IsBlockFloat8(weight.format) && HasAlignedRuns(job.in)
+                         : weight.format.encoding == Encoding::kBfloat16;
+  };
+  if (job.gated && !can_read(job.gate)) return false;
   size_t weight_bytes = 0;
   for (const Projection& projection : ProjectionsOf(job)) {
-    if (projection.weight.format.encoding != Encoding::kBfloat16 ||
+    if (!can_read(projection.weight) ||
         reinterpret_cast<uintptr_t>(projection.out.data) % kOutputAlignment != 0 ||
         sizeof(float) * projection.out.width % kOutputAlignment != 0) {
       return false;
@@ -152,7 +218,8 @@ bool Cublas::Suits(const MultiplyJob& job) {
 
 const cublasLtMatmulAlgo_t* Cublas::FindAlgorithm(int rows, MatrixFormat weight,
                                                   size_t workspace_bytes) {
-  const auto [entry, is_new] = algorithms_.try_emplace({rows, weight.rows, weight.columns});
+  const auto [entry, is_new] =
+      algorithms_.try_emplace({rows, weight.encoding, weight.rows, weight.columns});
   std::optional<cublasLtMatmulAlgo_t>& algorithm = entry->second;
   if (is_new) {
     const Layouts layouts(*functions_, rows, weight);
@@ -162,8 +229,8 @@ const cublasLtMatmulAlgo_t* Cublas::FindAlgorithm(int rows, MatrixFormat weight,
     if (layouts.status.ok() &&
         functions_->set_preference(preference_, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &limit,
                                    sizeof(limit)) == CUBLAS_STATUS_SUCCESS &&
-        functions_->find_algorithm(handle_, operation_, layouts.weight, layouts.in, layouts.out,
-                                   layouts.out, preference_, 1, &best,
+        functions_->find_algorithm(handle_, OperationFor(weight), layouts.weight, layouts.in,
+                                   layouts.out, layouts.out, preference_, 1, &best,
                                    &found) == CUBLAS_STATUS_SUCCESS &&
         found > 0) {
       algorithm = best.algo;
@@ -174,51 +241,61 @@ const cublasLtMatmulAlgo_t* Cublas::FindAlgorithm(int rows, MatrixFormat weight,
 
 absl::StatusOr<bool> Cublas::Multiply(cudaStream_t stream, Scratch workspace, Scratch staging,
                                       const MultiplyJob& job) {
-  const int slice_rows = SliceRows(job, staging);
-  if (slice_rows == 0) return false;
-  for (int first = 0; first < job.rows; first += slice_rows) {
+  const Staging staged(job, staging);
+  if (staged.slice_rows == 0) return false;
+  // The search for an algorithm looks at them too.
+  if (IsFloat8(job)) RETURN_IF_ERROR(UseScales(staged));
+  const int end = IsFloat8(job) ? job.rows / kFloat8RowMultiple * kFloat8RowMultiple : job.rows;
+  for (int first = 0; first < end; first += staged.slice_rows) {
     for (const Projection& projection : ProjectionsOf(job)) {
-      const int rows = std::min(slice_rows, job.rows - first);
+      const int rows = std::min(staged.slice_rows, end - first);
       if (FindAlgorithm(rows, projection.weight.format, workspace.bytes) == nullptr) return false;
     }
   }
-  for (int first = 0; first < job.rows; first += slice_rows) {
-    RETURN_IF_ERROR(MultiplySlice(stream, workspace, staging, job, first,
-                                  std::min(slice_rows, job.rows - first)));
+  for (int first = 0; first < end; first += staged.slice_rows) {
+    RETURN_IF_ERROR(MultiplySlice(stream, workspace, staged,
+                                  SliceOf(job, first, std::min(staged.slice_rows, end - first))));
   }
+  if (end < job.rows) MultiplyStreamed(stream, SliceOf(job, end, job.rows - end));
   return true;
 }
 
-absl::Status Cublas::MultiplySlice(cudaStream_t stream, Scratch workspace, Scratch staging,
-                                   const MultiplyJob& job, int first_row, int rows) {
-  RoundRows(stream, job.in.slice(first_row, rows), staging.data);
-  for (Projection projection : ProjectionsOf(job)) {
-    projection.out = projection.out.slice(first_row, rows);
-    RETURN_IF_ERROR(Project(stream, workspace, staging.data, projection));
+absl::Status Cublas::MultiplySlice(cudaStream_t stream, Scratch workspace, const Staging& staging,
+                                   const MultiplyJob& slice) {
+  if (IsFloat8(slice)) {
+    Quantize(stream, {.in = slice.in,
+                      .count = slice.rows,
+                      .codes = staging.rounded,
+                      .scales = {staging.rounded_scales, 1, slice.rows}});
+  } else {
+    RoundRows(stream, slice.in, staging.rounded);
   }
-  if (!job.gated) return absl::OkStatus();
-  auto* gates =
-      reinterpret_cast<float*>(staging.data + SliceRows(job, staging) * RoundedRowBytes(job));
-  const Rows out = job.projections[0].out.slice(first_row, rows);
-  RETURN_IF_ERROR(Project(stream, workspace, staging.data,
-                          {.weight = job.gate, .out = {gates, rows, out.width}}));
-  ApplyGates(stream, job.gating, gates, out);
+  for (const Projection& projection : ProjectionsOf(slice)) {
+    RETURN_IF_ERROR(Project(stream, workspace, staging, projection));
+  }
+  if (!slice.gated) return absl::OkStatus();
+  const Rows out = slice.projections[0].out;
+  RETURN_IF_ERROR(Project(stream, workspace, staging,
+                          {.weight = slice.gate, .out = {staging.gates, out.count, out.width}}));
+  ApplyGates(stream, slice.gating, staging.gates, out);
   return absl::OkStatus();
 }
 
-absl::Status Cublas::Project(cudaStream_t stream, Scratch workspace, const std::byte* rounded,
+absl::Status Cublas::Project(cudaStream_t stream, Scratch workspace, const Staging& staging,
                              const Projection& projection) {
   const Rows out = projection.out;
-  const Layouts layouts(*functions_, out.count, projection.weight.format);
+  const Matrix& weight = projection.weight;
+  const Layouts layouts(*functions_, out.count, weight.format);
   RETURN_IF_ERROR(layouts.status);
+  if (weight.format.is_quantized()) WidenScales(stream, weight, staging.weight_scales);
   // Its own bias would be added after the scale.
   if (projection.bias != nullptr) ApplyBias(stream, projection);
   const float kept = projection.bias != nullptr || projection.accumulate ? 1 : 0;
-  return Check(functions_->multiply(
-                   handle_, operation_, &projection.scale, projection.weight.data, layouts.weight,
-                   rounded, layouts.in, &kept, out.data, layouts.out, out.data, layouts.out,
-                   FindAlgorithm(out.count, projection.weight.format, workspace.bytes),
-                   workspace.data, workspace.bytes, stream),
+  return Check(functions_->multiply(handle_, OperationFor(weight.format), &projection.scale,
+                                    weight.data, layouts.weight, staging.rounded, layouts.in, &kept,
+                                    out.data, layouts.out, out.data, layouts.out,
+                                    FindAlgorithm(out.count, weight.format, workspace.bytes),
+                                    workspace.data, workspace.bytes, stream),
                "cublasLtMatmul");
 }
 

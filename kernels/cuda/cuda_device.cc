@@ -1,15 +1,17 @@
 #include "kernels/cuda/cuda_device.h"
 
 #include <algorithm>
+#include <optional>
+#include <set>
 #include <string>
 
 #include "base/status.h"
 #include "kernels/cuda/allocator.h"
 #include "kernels/cuda/attention.h"
 #include "kernels/cuda/code_layout.h"
-#include "kernels/cuda/cublas.h"
 #include "kernels/cuda/experts.h"
 #include "kernels/cuda/latent_gpu.h"
+#include "kernels/cuda/library_multiplies.h"
 #include "kernels/cuda/multiply.h"
 #include "kernels/cuda/rowwise.h"
 #include "kernels/cuda/sampling.h"
@@ -33,22 +35,22 @@ class Gpu final : public CudaDevice {
     ASSIGN_OR_RETURN(transfers_, Transfers::Create(*stream_));
     ASSIGN_OR_RETURN(scratch_, AllocateScratch(kScratchBytes));
     latent_ = MakeLatentOperations(*stream_, scratch_, multiprocessors_);
-    description_ = fmt::format("{}, sm_{}{}, ", card.name, card.major, card.minor);
-    if (deterministic) {
-      description_ += "deterministic";
-    } else if (auto cublas = Cublas::Load(); !cublas.ok()) {
-      description_ += fmt::format("without cuBLASLt: {}", Message(cublas.status()));
-    } else {
-      cublas_ = *std::move(cublas);
-      ASSIGN_OR_RETURN(cublas_staging_, AllocateScratch(Cublas::kStagingBytes));
-      description_ += "with cuBLASLt";
+    card_ = fmt::format("{}, sm_{}{}", card.name, card.major, card.minor);
+    if (!deterministic) {
+      ASSIGN_OR_RETURN(const Scratch staging, AllocateScratch(LibraryMultiplies::kStagingBytes));
+      libraries_.emplace(*stream_, card, scratch_, staging);
     }
     return absl::OkStatus();
   }
 
   std::string_view kind() const override { return "cuda"; }
   std::string_view description() const override {
-    return later_description_.empty() ? description_ : later_description_;
+    const std::string how = libraries_ ? libraries_->Describe() : "deterministic";
+    return *descriptions_.insert(fmt::format("{}, {}", card_, how)).first;
+  }
+
+  std::vector<absl::Status> AdmitFloat8Libraries() override {
+    return libraries_ ? libraries_->AdmitFloat8(*this) : std::vector<absl::Status>();
   }
 
   absl::StatusOr<Memory> memory() const override {
@@ -104,6 +106,7 @@ class Gpu final : public CudaDevice {
 
   Matrix PackMatrix(const HostMatrix& from, std::byte* to) override {
     CONCLAVE_CHECK(IsComplete(from));
+    if (libraries_) libraries_->NotePacked(from.format);
     if (from.format.is_quantized()) {
       PackCodes(from, [&](auto part, size_t offset) { Upload(part, to + offset); });
     } else {
@@ -225,26 +228,15 @@ class Gpu final : public CudaDevice {
 
   void Multiply(const char* operation, const MultiplyJob& job) {
     stream_->Queue(operation, [&] {
-      if (TryCublas(operation, job)) return;
-      const int64_t matrices = job.grouped() ? job.groups.experts : 1;
-      if (job.rows > kStreamedRows * matrices && HasAlignedRuns(job.in)) {
+      const absl::StatusOr<bool> queued = libraries_ ? libraries_->Multiply(job) : false;
+      stream_->Fail(queued.status(), operation);
+      if (queued.value_or(true)) return;
+      if (job.has_many_rows() && HasAlignedRuns(job.in)) {
         MultiplyTiled(stream(), scratch_, multiprocessors_, job);
       } else {
         MultiplyStreamed(stream(), job);
       }
     });
-  }
-
-  // False if the job is left to the own kernels.
-  bool TryCublas(const char* operation, const MultiplyJob& job) {
-    if (cublas_ == nullptr || !Cublas::Suits(job)) return false;
-    const absl::StatusOr<bool> queued = cublas_->Multiply(stream(), scratch_, cublas_staging_, job);
-    stream_->Fail(queued.status(), operation);
-    if (queued.value_or(true)) return true;
-    if (later_description_.empty()) {
-      later_description_ = description_ + ", except for shapes that it has no algorithm for";
-    }
-    return false;
   }
 
   Allocator allocator_;
@@ -253,11 +245,10 @@ class Gpu final : public CudaDevice {
   Scratch scratch_;
   int multiprocessors_ = 0;
   std::unique_ptr<LatentOperations> latent_;
-  std::unique_ptr<Cublas> cublas_;
-  Scratch cublas_staging_;
-  // There are two, so that a view of the first stays valid.
-  std::string description_;
-  std::string later_description_;
+  std::optional<LibraryMultiplies> libraries_;
+  std::string card_;
+  // All that were given out, so that views of them stay valid.
+  mutable std::set<std::string> descriptions_;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
@@ -23,9 +24,10 @@ class CudaGraph {
   virtual void Replay() = 0;
 };
 
-// Every multiply rounds its activations to bfloat16 and accumulates in float32. No operation
-// allocates, waits for the device or reads device memory on the host, and none chooses its launch
-// from anything but its arguments' values, so all of them can be captured.
+// Every multiply rounds its activations to bfloat16, or to FP8 where AdmitFloat8Libraries allows
+// it, and accumulates in float32. No operation allocates, waits for the device or reads device
+// memory on the host, so all of them can be captured. A launch is chosen from the arguments' values
+// and the formats packed so far, so a graph may use only matrices that were packed before it.
 class CudaDevice : public Device {
  public:
   struct Memory {
@@ -33,6 +35,11 @@ class CudaDevice : public Device {
     uint64_t free_bytes = 0;
   };
   virtual absl::StatusOr<Memory> memory() const = 0;
+
+  // On sm_90, unless the device is deterministic, compares cuBLASLt's and CUTLASS's FP8 multiplies
+  // with the CPU's. Each that passes takes the large jobs on FP8 weights from then on. Returns an
+  // error for each that does not, whose jobs stay with the own kernels.
+  virtual std::vector<absl::Status> AdmitFloat8Libraries() = 0;
 
   // Everything is queued on this one stream.
   virtual CUstream_st* stream() = 0;

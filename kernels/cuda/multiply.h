@@ -15,6 +15,8 @@
 namespace conclave::cuda {
 
 inline constexpr int kMaxFusedProjections = 4;
+// Up to so many rows for each matrix, MultiplyStreamed is the fastest.
+inline constexpr int kStreamedRows = 16;
 
 // What a GatedMatrix does with its two products.
 struct Gating {
@@ -44,6 +46,9 @@ struct MultiplyJob {
   constexpr bool grouped() const { return groups.offsets != nullptr; }
   // How many matrices make one output.
   constexpr int factors() const { return gated ? 2 : 1; }
+  constexpr bool has_many_rows() const {
+    return rows > int64_t{kStreamedRows} * (grouped() ? groups.experts : 1);
+  }
 };
 
 // Whether the rows can be read in whole runs of 8 floats, 16 bytes at a time.
@@ -51,8 +56,7 @@ inline bool HasAlignedRuns(Rows rows) {
   return rows.width % 8 == 0 && reinterpret_cast<uintptr_t>(rows.data) % 16 == 0;
 }
 
-// Takes any job, and is the faster up to kStreamedRows rows for each matrix.
-inline constexpr int kStreamedRows = 16;
+// Takes any job.
 void MultiplyStreamed(cudaStream_t stream, const MultiplyJob& job);
 // Needs an input with aligned runs.
 void MultiplyTiled(cudaStream_t stream, Scratch scratch, int multiprocessors,

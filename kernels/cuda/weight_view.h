@@ -47,6 +47,7 @@ struct WeightView : Matrix {
   const uint8_t* zero_points = nullptr;
   uint32_t column_group_stride = 0;
   uint32_t scale_bytes = 0;
+  uint32_t second_piece = 0;  // from a lane's first piece of 8-bit codes
   ScaleWidener widen;
 
   __device__ explicit WeightView(const Matrix& matrix) : Matrix(matrix) {
@@ -60,6 +61,7 @@ struct WeightView : Matrix {
     zero_points = reinterpret_cast<const uint8_t*>(data + sections.zero_points);
     column_group_stride = PaddedRowGroups(format);
     scale_bytes = BytesPerScale(format.group.scale_type);
+    second_piece = CodeStep<8>::Offset(8, 0, format.columns);
     widen = ScaleWidener::For(format.group.scale_type);
   }
 
@@ -78,10 +80,13 @@ struct WeightView : Matrix {
             has_zero ? __ldg(zero_points + index) : 1U << (Codes::kBits - 1)};
   }
 
+  __device__ float StoredScale(uint32_t row_group, LoadedGroup group) const {
+    return widen(group.scale_word << (4 - scale_bytes - row_group * scale_bytes % 4) * 8);
+  }
+
   template <typename Codes>
   __device__ float Scale(uint32_t row_group, LoadedGroup group) const {
-    const float scale =
-        widen(group.scale_word << (4 - scale_bytes - row_group * scale_bytes % 4) * 8);
+    const float scale = StoredScale(row_group, group);
     return Codes::kUnit == 1 ? scale : __fmul_rn(scale, Codes::kUnit);
   }
 };

@@ -22,18 +22,16 @@ std::vector<Value> Distinct(const std::vector<Value>& values) {
 // NaN is never within the tolerance.
 template <typename Value>
 absl::Status Compare(const std::vector<Value>& found, const std::vector<Value>& expected,
-                     double tolerance) {
+                     double tolerance, std::string_view advice) {
   for (size_t index = 0; index < expected.size(); ++index) {
     if (std::fabs(static_cast<double>(found[index]) - expected[index]) <= tolerance) continue;
-    return Internal(
-        "result {} is {}, but the CPU's is {}. The device, its driver or this build is faulty; "
-        "try another card, or --device cpu",
-        index, found[index], expected[index]);
+    return Internal("result {} is {}, but the CPU's is {}{}", index, found[index], expected[index],
+                    advice);
   }
   return absl::OkStatus();
 }
 
-absl::Status RunOnBoth(const Case& check, Device& device, Device& cpu) {
+absl::Status RunOnBoth(const Case& check, Device& device, Device& cpu, std::string_view advice) {
   Probe found(device);
   check.run(found);
   RETURN_IF_ERROR(found.status());
@@ -42,8 +40,19 @@ absl::Status RunOnBoth(const Case& check, Device& device, Device& cpu) {
   RETURN_IF_ERROR(expected.status());
   float largest = 0;
   for (const float value : expected.floats()) largest = std::max(largest, std::fabs(value));
-  RETURN_IF_ERROR(Compare(found.integers(), expected.integers(), 0));
-  return Compare(found.floats(), expected.floats(), check.tolerance * largest);
+  RETURN_IF_ERROR(Compare(found.integers(), expected.integers(), 0, advice));
+  return Compare(found.floats(), expected.floats(), check.tolerance * largest, advice);
+}
+
+// `advice` ends the message of a mismatch.
+absl::Status RunCases(const std::vector<Case>& cases, Device& device, std::string_view advice) {
+  const std::unique_ptr<Device> cpu = MakeCpuDevice(1);
+  for (const Case& check : cases) {
+    if (const absl::Status status = RunOnBoth(check, device, *cpu, advice); !status.ok()) {
+      return WithContext(status, fmt::format("the self-check of {} failed", check.name));
+    }
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -62,13 +71,13 @@ absl::Status CompareWithCpu(Device& device, const SelfCheckShapes& shapes) {
     self_check::AddLatentCases(geometry, shapes.cache_encoding, cases);
   }
   if (shapes.streams > 0) self_check::AddStreamCases(shapes.streams, cases);
-  const std::unique_ptr<Device> cpu = MakeCpuDevice(1);
-  for (const self_check::Case& check : cases) {
-    if (const absl::Status status = self_check::RunOnBoth(check, device, *cpu); !status.ok()) {
-      return WithContext(status, fmt::format("the self-check of {} failed", check.name));
-    }
-  }
-  return absl::OkStatus();
+  return self_check::RunCases(cases, device,
+                              ". The device, its driver or this build is faulty; "
+                              "try another card, or --device cpu");
+}
+
+absl::Status CompareFloat8WithCpu(Device& device, MultiplyKind kind) {
+  return self_check::RunCases(self_check::BlockFloat8Cases(kind), device, "");
 }
 
 }  // namespace conclave

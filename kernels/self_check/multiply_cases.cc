@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "base/status.h"
 #include "kernels/self_check/probe.h"
 
@@ -101,7 +103,85 @@ void RunGroups(Probe& probe, Encoding encoding, Size size, bool gated) {
   probe.Observe(out);
 }
 
+// Five blocks of inputs leave padding among cuBLASLt's scales. The outputs end in part of a third
+// block, which leaves half of one of CUTLASS's clusters idle.
+constexpr int kBlock = 128;
+constexpr int kBlockInputs = 5 * kBlock;
+constexpr int kBlockOutputs = 2 * kBlock + 16;
+
+Matrix BlockMatrix(Probe& probe, ScaleType scale_type, int outputs = kBlockOutputs) {
+  return probe.RandomMatrix(
+      {Encoding::kFloat8, outputs, kBlockInputs, {kBlock, kBlock, scale_type}});
+}
+
+// Each block is integers up to 14 times a power of two of its own. E4M3 ends at 14 * 32, so those
+// are codes under the scale that the block calls for.
+Rows BlockInputs(Probe& probe, int count) {
+  std::vector<float> values;
+  for (int block = 0; block < count * kBlockInputs / kBlock; ++block) {
+    const float unit = std::ldexp(1.0F, -5 - probe.RandomBelow(4));
+    values.push_back(14 * unit);
+    for (int column = 1; column < kBlock; ++column) {
+      values.push_back(static_cast<float>(probe.RandomBelow(29) - 14) * unit);
+    }
+  }
+  return {probe.Upload(values), count, kBlockInputs};
+}
+
+void RunBlockDense(Probe& probe, bool gated) {
+  constexpr int kRows = kBlock + 19;
+  const Rows in = BlockInputs(probe, kRows);
+  const Projection projections[] = {{.weight = BlockMatrix(probe, ScaleType::kFloat32),
+                                     .out = probe.RandomRows(kRows, kBlockOutputs)},
+                                    {.weight = BlockMatrix(probe, ScaleType::kBfloat16, 16),
+                                     .bias = probe.Upload(probe.FineValues(16, 4)),
+                                     .out = probe.RandomRows(kRows, 16),
+                                     .scale = 0.5F,
+                                     .accumulate = true}};
+  if (gated) {
+    probe.Run(&Device::ProjectGated, in,
+              {BlockMatrix(probe, ScaleType::kExponent), projections[0].weight},
+              projections[0].out);
+  } else {
+    probe.Run(&Device::Project, in, projections);
+  }
+  for (const Projection& projection : projections) probe.Observe(projection.out);
+}
+
+// Two of four experts are idle, one has more than a tile of rows, and the last slot is unused.
+void RunBlockGroups(Probe& probe, bool gated) {
+  constexpr int kCapacity = kBlock + 7;
+  std::vector<int32_t> source_rows(kCapacity);
+  for (int32_t& row : source_rows) row = probe.RandomBelow(kCapacity);
+  const ExpertGroups groups{4, probe.Upload<int32_t>({0, 0, 3, 3, kCapacity - 1}),
+                            probe.Upload(source_rows)};
+  const Matrix first = BlockMatrix(probe, ScaleType::kFloat32);
+  const Matrix second = BlockMatrix(probe, ScaleType::kExponent);
+  const Rows in = BlockInputs(probe, kCapacity);
+  const Rows out = probe.RandomRows(kCapacity, kBlockOutputs);
+  if (gated) {
+    const std::vector<GatedMatrix> table{{}, {first, second}, {}, {second, first}};
+    probe.Run(&Device::ProjectGatedGroups, in, probe.Upload(table), groups, out);
+  } else {
+    probe.Run(&Device::ProjectGroups, in, probe.Upload<Matrix>({{}, second, {}, first}), groups,
+              out);
+  }
+  probe.Observe(out);
+}
+
 }  // namespace
+
+std::vector<Case> BlockFloat8Cases(MultiplyKind kind) {
+  const bool grouped = kind == MultiplyKind::kGrouped;
+  std::vector<Case> cases;
+  for (const bool gated : {false, true}) {
+    cases.push_back({fmt::format("Project{}{}", gated ? "Gated" : "", grouped ? "Groups" : ""),
+                     kQuantizedTolerance, [=](Probe& probe) {
+                       (grouped ? RunBlockGroups : RunBlockDense)(probe, gated);
+                     }});
+  }
+  return cases;
+}
 
 void AddMultiplyCases(Encoding encoding, std::vector<Case>& cases) {
   const auto add = [&](const char* operation, Size size, auto run, auto... options) {

@@ -78,6 +78,7 @@ struct Case {
 };
 
 void AddMultiplyCases(Encoding encoding, std::vector<Case>& cases);
+std::vector<Case> BlockFloat8Cases(MultiplyKind kind);
 void AddAttentionCases(AttentionGeometry geometry, Encoding cache, std::vector<Case>& cases);
 void AddLatentCases(const LatentGeometry& geometry, Encoding cache, std::vector<Case>& cases);
 void AddStreamCases(int streams, std::vector<Case>& cases);

@@ -26,6 +26,7 @@ fi
 install_for_build() {
   install_packages "${build_packages[@]}"
   install_xgrammar
+  install_cutlass
 }
 
 install_for_tests() {
@@ -33,7 +34,7 @@ install_for_tests() {
   install_xgrammar
   install_python_packages
   install_quantizers
-  install_cute
+  install_cutlass
   export PATH=$PATH:$tools/bin
   install_prometheus
   install_optional_tools grpcurl:grpcurl helm:kubernetes-helm kube-apiserver:kubernetes-server \
@@ -44,7 +45,7 @@ install_for_lint() {
   install_packages "${build_packages[@]}" "${test_packages[@]}" "${lint_packages[@]}"
   install_xgrammar
   install_python_packages
-  install_cute
+  install_cutlass
 }
 
 install_packages() {
@@ -146,13 +147,28 @@ install_quantizers() {
   ) 9>"$cache/venv.lock"
 }
 
-# Only its headers are used, to check the CUDA harness against.
-install_cute() {
+# Unpacks its headers where cmake/Cuda.cmake looks. The build can do without them.
+install_cutlass() {
+  local version=4.2.0.0 digest=f9599ada45c7bcb6bf53f7d3f0a7d154183e53451c01bfa59eecd37dd4a693f6
   [[ ! -d $cache/cutlass/cutlass_library ]] || return 0
   command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]] || return 0
-  say "installing CUTLASS's headers in $cache/cutlass"
-  python -m pip install --quiet --disable-pip-version-check --no-cache-dir --no-deps \
-    --target "$cache/cutlass" nvidia-cutlass==4.2.0.0 >&2
+  install_packages python3-pip
+  mkdir -p "$cache"
+  (
+    flock 9
+    [[ ! -d $cache/cutlass/cutlass_library ]] || exit 0
+    say "fetching CUTLASS's headers into $cache/cutlass"
+    download=$(mktemp --directory "$cache/download.XXXXXX")
+    trap 'rm -rf "$download"' EXIT
+    echo "nvidia-cutlass==$version --hash=sha256:$digest" >"$download/requirements.txt"
+    if PATH=/usr/bin:$PATH python3 -m pip install --quiet --disable-pip-version-check \
+      --no-cache-dir --no-deps --no-compile --target "$download/cutlass" \
+      --requirement "$download/requirements.txt" >&2; then
+      mv --no-target-directory "$download/cutlass" "$cache/cutlass"
+    else
+      say "pip could not fetch CUTLASS; FP8 experts will use the portable kernel on Hopper"
+    fi
+  ) 9>"$cache/cutlass.lock"
 }
 
 # Installing the package would start a service, so its two programs are only unpacked.

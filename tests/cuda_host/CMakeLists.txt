@@ -24,6 +24,8 @@ conclave_stand_in(conclave_cublas_stand_in cublas_lt.cc)
 set_target_properties(conclave_cublas_stand_in PROPERTIES OUTPUT_NAME cublasLt SOVERSION 13)
 target_link_libraries(conclave_nccl_stand_in PRIVATE conclave_cuda_emulator)
 target_link_libraries(conclave_cublas_stand_in PRIVATE conclave_cuda_emulator)
+conclave_stand_in(conclave_cutlass_stand_in cutlass_multiply.cc)
+target_link_libraries(conclave_cutlass_stand_in PRIVATE conclave_cuda_emulator)
 # AddressSanitizer calls dlopen on the program's behalf, which ignores a RUNPATH but not an RPATH.
 target_link_options(conclave_cuda_emulator INTERFACE LINKER:--disable-new-dtags)
 
@@ -39,7 +41,8 @@ add_dependencies(conclave_host_kernels conclave_nccl_stand_in conclave_cublas_st
 get_target_property(sources conclave_cuda CONCLAVE_SOURCES)
 get_target_property(libraries conclave_cuda CONCLAVE_LIBRARIES)
 conclave_library(cuda_host SOURCES ${sources}
-  PUBLIC ${libraries} conclave_cuda_emulator PRIVATE conclave_host_kernels)
+  PUBLIC ${libraries} conclave_cuda_emulator conclave_cutlass_stand_in
+  PRIVATE conclave_host_kernels)
 list(FILTER sources INCLUDE REGEX "\\.cu$")
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX
   COMPILE_OPTIONS "-O1;-include;${CMAKE_CURRENT_SOURCE_DIR}/intrinsics.h")

@@ -1,4 +1,5 @@
-// The stand-in for libcublasLt: products of bfloat16 matrices, summed and stored in float32.
+// The stand-in for libcublasLt: products of bfloat16 matrices, or of FP8 ones with block scaling,
+// summed and stored in float32.
 
 #include <cublasLt.h>
 
@@ -8,7 +9,9 @@
 #include <cstring>
 #include <vector>
 
+#include "tests/cuda_host/devices.h"
 #include "tests/cuda_host/memory.h"
+#include "tests/cuda_host/products.h"
 #include "tests/cuda_host/stream.h"
 #include "tests/cuda_host/violation.h"
 
@@ -23,7 +26,8 @@ struct Layout {
   int32_t order = CUBLASLT_ORDER_COL;
 
   bool row_major() const { return order == CUBLASLT_ORDER_ROW; }
-  size_t element_bytes() const { return type == CUDA_R_32F ? 4 : 2; }
+  bool is_float8() const { return type == CUDA_R_8F_E4M3; }
+  size_t element_bytes() const { return type == CUDA_R_32F ? 4 : is_float8() ? 1 : 2; }
   size_t Index(size_t row, size_t column) const {
     return row_major() ? row * leading + column : column * leading + row;
   }
@@ -35,9 +39,29 @@ struct Layout {
   }
 };
 
+// Those of op(A), or of the transpose of op(B), whose columns are then the ones summed over.
+struct Scales {
+  int32_t mode = CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+  const float* data = nullptr;
+
+  bool by_row() const { return mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F; }
+  bool by_block() const { return mode == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F; }
+
+  // The manual's "Scaling factors layouts".
+  size_t Index(const Layout& matrix, size_t row, size_t block) const {
+    const size_t padded_blocks = (BlocksIn(matrix.columns) + 3) / 4 * 4;
+    return by_row() ? block * matrix.rows + row : row / kScaleBlock * padded_blocks + block;
+  }
+  size_t bytes(const Layout& matrix) const {
+    return sizeof(float) * (by_row() ? Index(matrix, 0, BlocksIn(matrix.columns))
+                                     : Index(matrix, BlocksIn(matrix.rows) * kScaleBlock, 0));
+  }
+};
+
 struct Descriptor {
   int32_t operation_a = CUBLAS_OP_N;
   int32_t operation_b = CUBLAS_OP_N;
+  std::array<Scales, 2> scales;
 };
 
 // The arrays here are for A, B, C and D.
@@ -84,16 +108,36 @@ cublasStatus_t Set(T& attribute, const void* value, size_t bytes) {
   return CUBLAS_STATUS_SUCCESS;
 }
 
+void CheckBlockScaling(const Descriptor& descriptor, const Layouts& layouts) {
+  const auto& [of_a, of_b] = descriptor.scales;
+  if (!(of_a.by_row() && (of_b.by_row() || of_b.by_block())) &&
+      !(of_a.by_block() && of_b.by_row())) {
+    Violation("FP8 needs scales by rows on one side, and by rows or blocks on the other");
+  }
+  for (const Scales& scales : descriptor.scales) {
+    if (scales.data == nullptr) Violation("block scaling needs its scales");
+    CheckAligned("the scales", scales.data, 16);
+  }
+  const auto& [a, b, c, d] = layouts;
+  if (!a.row_major() || b.row_major()) Violation("FP8 needs A transposed, and B not");
+  if (d.rows % 4 != 0 || d.columns % 4 != 0 || a.columns % 16 != 0 || a.leading % 16 != 0 ||
+      b.leading % 16 != 0 || c.leading % 4 != 0 || d.leading % 4 != 0) {
+    Violation("FP8 needs M and N in fours, and K and the strides in 16 bytes: found {} x {} x {}",
+              d.rows, d.columns, a.columns);
+  }
+}
+
 // The layouts of op(A), op(B), C and D.
 Layouts CheckedLayouts(cublasLtMatmulDesc_t descriptor,
                        std::array<cublasLtMatrixLayout_t, 4> handles) {
   const Layouts layouts = {Of<Layout>(handles[0]).Under(Of<Descriptor>(descriptor).operation_a),
                            Of<Layout>(handles[1]).Under(Of<Descriptor>(descriptor).operation_b),
                            Of<Layout>(handles[2]), Of<Layout>(handles[3])};
+  const cudaDataType factor_type = layouts[0].is_float8() ? CUDA_R_8F_E4M3 : CUDA_R_16BF;
   for (size_t i = 0; i < layouts.size(); ++i) {
     const Layout& layout = layouts[i];
-    if (layout.type != (i < 2 ? CUDA_R_16BF : CUDA_R_32F)) {
-      Violation("the harness multiplies only bfloat16 into float32: see {}", kNames[i]);
+    if (layout.type != (i >= 2 ? CUDA_R_32F : factor_type)) {
+      Violation("the harness multiplies only bfloat16 or E4M3 into float32: see {}", kNames[i]);
     }
     const int64_t extent = layout.row_major() ? layout.columns : layout.rows;
     if (layout.rows == 0 || layout.columns == 0 || layout.leading < extent) {
@@ -106,6 +150,11 @@ Layouts CheckedLayouts(cublasLtMatmulDesc_t descriptor,
       c.columns != d.columns || c.order != d.order) {
     Violation("a product's shapes must agree: {} x {} times {} x {}, plus {} x {}, into {} x {}",
               a.rows, a.columns, b.rows, b.columns, c.rows, c.columns, d.rows, d.columns);
+  }
+  if (a.is_float8()) {
+    CheckBlockScaling(Of<Descriptor>(descriptor), layouts);
+  } else if (std::ranges::any_of(Of<Descriptor>(descriptor).scales, &Scales::data)) {
+    Violation("bfloat16 products have no scales");
   }
   return layouts;
 }
@@ -120,14 +169,15 @@ Algorithm Choose(const Layouts& layouts, const Preference& preference) {
   return algorithm;
 }
 
-void CheckAligned(const char* name, const void* address, size_t alignment) {
-  if (reinterpret_cast<uintptr_t>(address) % alignment != 0) {
-    Violation("{} must be aligned to {} bytes: found {}", name, alignment, address);
+// Widens a matrix into row-major order.
+std::vector<float> Widen(const Layout& layout, const void* data, Scales scales, Fault fault) {
+  if (layout.is_float8()) {
+    const bool is_wrong = fault == Fault::kWrongScales && scales.by_block();
+    return WidenBlocks(data, layout.rows, layout.columns, layout.leading,
+                       [&](size_t row, size_t block) {
+                         return scales.data[scales.Index(layout, is_wrong ? 0 : row, block)];
+                       });
   }
-}
-
-// Widens a bfloat16 matrix into row-major order.
-std::vector<float> Widen(const Layout& layout, const void* data) {
   std::vector<float> values(layout.rows * layout.columns);
   for (size_t row = 0; row < layout.rows; ++row) {
     for (size_t column = 0; column < layout.columns; ++column) {
@@ -138,26 +188,19 @@ std::vector<float> Widen(const Layout& layout, const void* data) {
   return values;
 }
 
-float Dot(const float* a, const float* b, size_t count) {
-  // Separate sums let the compiler use vectors.
-  float sums[8] = {};
-  size_t i = 0;
-  for (; i + 8 <= count; i += 8) {
-    for (size_t lane = 0; lane < 8; ++lane) sums[lane] += a[i + lane] * b[i + lane];
-  }
-  float total = 0;
-  for (; i < count; ++i) total += a[i] * b[i];
-  for (const float sum : sums) total += sum;
-  return total;
-}
-
 struct Product {
   Layouts layouts;
   std::array<const void*, 4> data;
   float alpha;
   float beta;
+  std::array<Scales, 2> scales;
+  Fault fault = FaultOf("CONCLAVE_CUDA_HOST_CUBLAS_FAULT");
 
   void Check(const Algorithm& algorithm) const {
+    if (layouts[0].is_float8()) {
+      CheckAllocated("A's scales", scales[0].data, scales[0].bytes(layouts[0]));
+      CheckAllocated("B's scales", scales[1].data, scales[1].bytes(layouts[1].Under(CUBLAS_OP_T)));
+    }
     for (size_t i = 0; i < data.size(); ++i) {
       if (i == 2 && beta == 0 && data[i] == nullptr) continue;
       CheckAllocated(kNames[i], data[i], layouts[i].bytes());
@@ -171,8 +214,8 @@ struct Product {
 
   void operator()() const {
     const auto& [a, b, c, d] = layouts;
-    const std::vector<float> rows = Widen(a, data[0]);
-    const std::vector<float> columns = Widen(b.Under(CUBLAS_OP_T), data[1]);
+    const std::vector<float> rows = Widen(a, data[0], scales[0], fault);
+    const std::vector<float> columns = Widen(b.Under(CUBLAS_OP_T), data[1], scales[1], fault);
     const size_t depth = a.columns;
     for (size_t row = 0; row < d.rows; ++row) {
       for (size_t column = 0; column < d.columns; ++column) {
@@ -234,9 +277,22 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
                                               cublasLtMatmulDescAttributes_t attribute,
                                               const void* value, size_t bytes) {
   auto& descriptor = Of<Descriptor>(handle);
-  if (attribute == CUBLASLT_MATMUL_DESC_TRANSA) return Set(descriptor.operation_a, value, bytes);
-  if (attribute == CUBLASLT_MATMUL_DESC_TRANSB) return Set(descriptor.operation_b, value, bytes);
-  Violation("the harness has no product attribute {}", static_cast<int>(attribute));
+  switch (attribute) {
+    case CUBLASLT_MATMUL_DESC_TRANSA:
+      return Set(descriptor.operation_a, value, bytes);
+    case CUBLASLT_MATMUL_DESC_TRANSB:
+      return Set(descriptor.operation_b, value, bytes);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_MODE:
+      return Set(descriptor.scales[0].mode, value, bytes);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_MODE:
+      return Set(descriptor.scales[1].mode, value, bytes);
+    case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER:
+      return Set(descriptor.scales[0].data, value, bytes);
+    case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER:
+      return Set(descriptor.scales[1].data, value, bytes);
+    default:
+      Violation("the harness has no product attribute {}", static_cast<int>(attribute));
+  }
 }
 
 cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) {
@@ -275,8 +331,9 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
                                               cublasLtMatmulHeuristicResult_t results[],
                                               int* found) {
   if (wanted < 1) Violation("the heuristic returns at least one algorithm: {} wanted", wanted);
-  const Algorithm algorithm =
-      Choose(CheckedLayouts(descriptor, {a, b, c, d}), Of<Preference>(preference));
+  const Layouts layouts = CheckedLayouts(descriptor, {a, b, c, d});
+  if (layouts[0].is_float8() && !IsHopper()) return CUBLAS_STATUS_NOT_SUPPORTED;
+  const Algorithm algorithm = Choose(layouts, Of<Preference>(preference));
   results[0] = {.workspaceSize = algorithm.workspace_bytes, .state = CUBLAS_STATUS_SUCCESS};
   std::memcpy(&results[0].algo, &algorithm, sizeof(algorithm));
   *found = 1;
@@ -292,7 +349,11 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   const Product product{CheckedLayouts(descriptor, {a_layout, b_layout, c_layout, d_layout}),
                         {a, b, c, d},
                         *static_cast<const float*>(alpha),
-                        *static_cast<const float*>(beta)};
+                        *static_cast<const float*>(beta),
+                        Of<Descriptor>(descriptor).scales};
+  if (product.layouts[0].is_float8() && product.fault == Fault::kError) {
+    return CUBLAS_STATUS_EXECUTION_FAILED;
+  }
   Algorithm algorithm = Choose(product.layouts, {.alignments = {16, 16, 16, 16}});
   if (chosen != nullptr) std::memcpy(&algorithm, chosen, sizeof(algorithm));
   if (algorithm.alignments[0] == 0) Violation("an algorithm must come from the heuristic");

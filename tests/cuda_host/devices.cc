@@ -16,6 +16,8 @@ thread_local cudaError_t last_error = cudaSuccess;
 
 int DeviceCount() { return static_cast<int>(Setting("CONCLAVE_CUDA_HOST_DEVICES", 1)); }
 
+int Capability() { return static_cast<int>(Setting("CONCLAVE_CUDA_HOST_CAPABILITY", 80)); }
+
 cudaError_t CheckOrdinal(int device) {
   if (DeviceCount() == 0) return Fail(cudaErrorNoDevice);
   return device >= 0 && device < DeviceCount() ? cudaSuccess : Fail(cudaErrorInvalidDevice);
@@ -42,6 +44,7 @@ std::pair<const char*, const char*> NameAndText(cudaError_t error) {
 
 int CurrentDevice() { return current_device; }
 size_t DeviceMemoryBytes() { return Setting("CONCLAVE_CUDA_HOST_MEMORY_MIB", 1024) << 20; }
+bool IsHopper() { return Capability() == 90; }
 cudaError_t Fail(cudaError_t error) { return last_error = error; }
 
 // With C linkage these define the functions that the toolkit declares, whatever the namespace.
@@ -81,7 +84,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   std::strcpy(properties->name, "Emulated GPU");
   properties->uuid.bytes[0] = static_cast<char>(device);
   properties->pciBusID = device;
-  properties->major = 8;
+  properties->major = Capability() / 10;
+  properties->minor = Capability() % 10;
   properties->totalGlobalMem = DeviceMemoryBytes();
   properties->multiProcessorCount = static_cast<int>(Setting("CONCLAVE_CUDA_HOST_PROCESSORS", 4));
   properties->warpSize = kWarpSize;

@@ -9,6 +9,7 @@ namespace conclave::cuda_host {
 
 int CurrentDevice();
 size_t DeviceMemoryBytes();
+bool IsHopper();
 
 // Keeps `error` for cudaGetLastError, and returns it.
 cudaError_t Fail(cudaError_t error);

@@ -188,6 +188,42 @@ def config_only(model, folder, **changes):
     return folder
 
 
+def test_hopper_serves_fp8_weights_by_the_libraries_that_pass(
+    conclave, tiny_model, tmp_path, monkeypatch
+):
+    model = config_only(
+        tiny_model("qwen3-moe"),
+        tmp_path / "m",
+        hidden_size=128,
+        moe_intermediate_size=128,
+        head_dim=128,
+        quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]},
+    )
+    prompt = random_tokens(90)
+
+    def score(server):
+        rows = server.complete(prompt, max_tokens=1, prompt_logprobs=0)["prompt_logprobs"][1:]
+        return [row[str(token)]["logprob"] for token, row in zip(prompt[1:], rows, strict=True)]
+
+    def error_and_log():
+        server = serve(conclave, model, "--load-format", "dummy", "--max-num-batched-tokens", 128)
+        errors = [abs(a - b) for a, b in zip(score(server), exact, strict=True)]
+        return statistics.median(errors), server.program.log()
+
+    exact = score(conclave.serve(model, "--load-format", "dummy", "--dtype", "float32"))
+    monkeypatch.setenv("CONCLAVE_CUDA_HOST_CAPABILITY", "90")
+    float8_error, log = error_and_log()
+    assert "FP8 dense layers by cuBLASLt, FP8 experts by CUTLASS" in log
+
+    monkeypatch.setenv("CONCLAVE_CUDA_HOST_CUBLAS_FAULT", "2")
+    monkeypatch.setenv("CONCLAVE_CUDA_HOST_CUTLASS_FAULT", "1")
+    bfloat16_error, log = error_and_log()
+    assert "FP8 dense layers use the portable kernel" in log
+    assert "FP8 experts use the portable kernel" in log
+    # E4M3 keeps 4 bits to bfloat16's 8, so it errs up to 16 times as much.
+    assert 2 * bfloat16_error < float8_error < 16 * bfloat16_error < 16 * MEDIAN_ERROR
+
+
 def test_the_cache_takes_what_the_utilization_leaves(conclave, tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("CONCLAVE_CUDA_HOST_MEMORY_MIB", "256")
     model = config_only(tiny_model("qwen3-moe"), tmp_path / "m", max_position_embeddings=1 << 20)

@@ -1,10 +1,16 @@
-// The CUDA device on hosts unlike the emulated one: with an old card, or with no usable cuBLASLt.
-// The linker sends the device's calls to the wrappers here.
+// The CUDA device on hosts unlike the emulated one: with other cards, or with libraries that are
+// missing or faulty. The linker sends the device's calls to the wrappers here.
 #include <cublasLt.h>
+
+#include <cstdlib>
+#include <numeric>
 
 #include "kernels/cuda/cublas.h"
 #include "kernels/cuda/cuda_device.h"
+#include "kernels/cuda/cutlass_multiply.h"
+#include "kernels/cuda/float8_experts.h"
 #include "kernels/self_check.h"
+#include "tests/cuda_host/products.h"
 #include "tests/kernels/device_fixture.h"
 
 namespace {
@@ -138,6 +144,135 @@ TEST_P(CudaHostsTest, CublasTakesAJobInSlicesIfItsStagingIsSmall) {
   EXPECT_EQ(host.cublas_multiplies, 2);
   EXPECT_TRUE(HasSameBits(multiply(128), whole));
   EXPECT_EQ(host.cublas_multiplies, 6);
+}
+
+class HopperHostsTest : public CudaHostsTest {
+ protected:
+  static constexpr const char* kCapability = "CONCLAVE_CUDA_HOST_CAPABILITY";
+  static constexpr const char* kCublasFault = "CONCLAVE_CUDA_HOST_CUBLAS_FAULT";
+  static constexpr const char* kCutlassFault = "CONCLAVE_CUDA_HOST_CUTLASS_FAULT";
+  static constexpr MatrixFormat kFormat{Encoding::kFloat8, 16, 256, {128, 128}};
+
+  HopperHostsTest() { setenv(kCapability, "90", 1); }
+  ~HopperHostsTest() override {
+    for (const char* name : {kCapability, kCublasFault, kCutlassFault}) unsetenv(name);
+  }
+
+  static void Break(const char* library, cuda_host::Fault fault) {
+    setenv(library, std::to_string(static_cast<int>(fault)).c_str(), 1);
+  }
+
+  // The one refusal of a new device, whose multiplies of that kind must then be right.
+  static absl::Status RefusalOf(MultiplyKind kind) {
+    const std::unique_ptr<CudaDevice> gpu = MakeCudaDevice({}).value();
+    const std::vector<absl::Status> refusals = gpu->AdmitFloat8Libraries();
+    EXPECT_EQ(refusals.size(), 1);
+    EXPECT_TRUE(IsOk(CompareFloat8WithCpu(*gpu, kind)));
+    const auto mentions = [&](const char* words) {
+      return gpu->description().find(words) != std::string_view::npos;
+    };
+    EXPECT_EQ(mentions("FP8 dense layers by cuBLASLt"), kind != MultiplyKind::kDense);
+    EXPECT_EQ(mentions("FP8 experts by CUTLASS"), kind != MultiplyKind::kGrouped);
+    return refusals.at(0);
+  }
+
+  cudaStream_t stream() { return static_cast<CudaDevice&>(device()).stream(); }
+  cuda::Scratch Scratch(size_t bytes) { return {Allocate(bytes), bytes}; }
+};
+
+INSTANTIATE_TEST_SUITE_P(, HopperHostsTest, testing::Values(DevicesUnderTest().front()),
+                         testing::PrintToStringParamName());
+
+TEST_P(HopperHostsTest, Float8LibrariesAreOnlyForSm90AndNeverDeterministic) {
+  for (const auto& [capability, deterministic] :
+       {std::pair{"89", false}, {"100", false}, {"90", true}}) {
+    setenv(kCapability, capability, 1);
+    const std::unique_ptr<CudaDevice> gpu = MakeCudaDevice({0, deterministic}).value();
+    EXPECT_TRUE(gpu->AdmitFloat8Libraries().empty());
+    EXPECT_EQ(gpu->description().find("FP8"), std::string_view::npos) << gpu->description();
+  }
+  EXPECT_EQ(host.cublas_multiplies, 0);
+}
+
+TEST_P(HopperHostsTest, AWrongOrFailingCublasIsReplacedByTheOwnKernels) {
+  Break(kCublasFault, cuda_host::Fault::kWrongScales);
+  EXPECT_TRUE(FailsWith(RefusalOf(MultiplyKind::kDense),
+                        "FP8 dense layers use the portable kernel: the self-check of Project "
+                        "failed: result 128 is"));
+  Break(kCublasFault, cuda_host::Fault::kError);
+  EXPECT_TRUE(FailsWith(RefusalOf(MultiplyKind::kDense), "cublasLtMatmul failed"));
+}
+
+TEST_P(HopperHostsTest, AWrongOrFailingCutlassIsReplacedByTheOwnKernels) {
+  Break(kCutlassFault, cuda_host::Fault::kWrongScales);
+  EXPECT_TRUE(FailsWith(RefusalOf(MultiplyKind::kGrouped),
+                        "FP8 experts use the portable kernel: the self-check of ProjectGroups "
+                        "failed: result"));
+  Break(kCutlassFault, cuda_host::Fault::kError);
+  EXPECT_TRUE(FailsWith(RefusalOf(MultiplyKind::kGrouped), "CUTLASS cannot multiply"));
+}
+
+TEST_P(HopperHostsTest, ACublasThatTookNoPartInTheComparisonIsNotAdmitted) {
+  host.has_algorithms = false;
+  EXPECT_TRUE(FailsWith(RefusalOf(MultiplyKind::kDense), "no algorithm"));
+  host.has_cublas = false;
+  EXPECT_TRUE(FailsWith(RefusalOf(MultiplyKind::kDense), "cannot load libcublasLt"));
+}
+
+TEST_P(HopperHostsTest, CublasTakesAFloat8JobInSlices) {
+  constexpr int kRows = 275;
+  const Rows in = UploadRows(RandomFloats(kRows * kFormat.columns), kFormat.columns);
+  const GatedMatrix weight{Pack(RandomMatrix(kFormat)), Pack(RandomMatrix(kFormat))};
+  const auto multiply = [&](size_t staging_bytes, int expected_multiplies) {
+    const Rows out = AllocateRows(kRows, kFormat.rows);
+    const cuda::MultiplyJob job{.in = in,
+                                .rows = kRows,
+                                .projections = {{.weight = weight.up, .out = out}},
+                                .gated = true,
+                                .gate = weight.gate};
+    host.cublas_multiplies = 0;
+    EXPECT_TRUE(
+        cuda::Cublas::Load().value()->Multiply(stream(), {}, Scratch(staging_bytes), job).value());
+    EXPECT_EQ(host.cublas_multiplies, expected_multiplies);
+    return Download(out);
+  };
+  // The weight's scales, then each row's codes, scales and gates.
+  constexpr size_t kOneSlice = 256 + 128 * (256 + sizeof(float) * (2 + 16));
+  EXPECT_TRUE(HasSameBits(multiply(kOneSlice, 6), multiply(3 * kOneSlice, 2)));
+}
+
+TEST_P(HopperHostsTest, ExpertsGoInSlicesThatCutThroughThem) {
+  constexpr int kSlots = 200;
+  const Rows in = UploadRows(RandomFloats(kSlots * kFormat.columns), kFormat.columns);
+  const Matrix first = Pack(RandomMatrix(kFormat));
+  const Matrix second = Pack(RandomMatrix(kFormat));
+  std::vector<int32_t> source_rows(kSlots);
+  std::iota(source_rows.rbegin(), source_rows.rend(), 0);
+  cuda::MultiplyJob job{
+      .in = in,
+      .rows = kSlots,
+      .groups = {4, Upload<int32_t>({0, 3, 64, 64, 150}), Upload(source_rows)},
+      .table = Upload<Matrix>({first, second, {}, first}),
+      .gated_table = Upload<GatedMatrix>(
+          {{first, second}, {second, first, Activation::kSilu, 0.5F}, {}, {first, first}})};
+  // Returns nothing if the job is declined.
+  const auto multiply = [&](size_t staging_bytes, size_t gate_bytes) {
+    job.projections[0].out = AllocateRows(kSlots, kFormat.rows);
+    const cuda::Scratch staging = Scratch(cuda::kCutlassWorkspaceBytes + staging_bytes);
+    return cuda::MultiplyFloat8Experts(stream(), 4, staging, Scratch(gate_bytes), job).value()
+               ? Download(job.projections[0].out.slice(0, 150))
+               : std::vector<float>();
+  };
+  constexpr size_t kRoomFor64 = 24 << 10;
+  constexpr size_t kPlenty = 128 << 10;
+  for (const bool gated : {false, true}) {
+    job.gated = gated;
+    const std::vector<float> whole = multiply(kPlenty, kPlenty);
+    ASSERT_TRUE(std::ranges::none_of(whole, [](float value) { return std::isnan(value); }));
+    EXPECT_TRUE(HasSameBits(multiply(kRoomFor64, kPlenty), whole));
+    EXPECT_TRUE(HasSameBits(multiply(kPlenty, sizeof(float) * 64 * kFormat.rows), whole));
+    EXPECT_TRUE(multiply(kRoomFor64 / 2, kPlenty).empty());
+  }
 }
 
 }  // namespace

@@ -1,9 +1,11 @@
 // The CUDA multiply against the CPU's, and its kernels against each other.
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <numeric>
 
 #include "kernels/cpu/cpu_device.h"
+#include "kernels/cuda/cuda_device.h"
 #include "tests/kernels/device_fixture.h"
 
 namespace conclave {
@@ -237,6 +239,176 @@ TEST_P(CudaKernelsTest, NanStaysInItsRow) {
       EXPECT_EQ(std::isnan(out[index]), index / 5 == 1) << rows << " rows, value " << index;
     }
   }
+}
+
+// The FP8 multiplies of cuBLASLt and CUTLASS, with the kernels around them.
+class CudaFloat8Test : public CudaMultiplyTest {
+ protected:
+  static constexpr int kBlock = 128;
+  static constexpr int kInputs = 5 * kBlock;
+  static constexpr int kOutputs = kBlock + 16;
+
+  // `given` is 3% off `rounded`, to which FP8 brings it back and bfloat16 does not.
+  struct Activations {
+    std::vector<float> given;
+    std::vector<float> rounded;
+  };
+
+  void SetUp() override {
+    // A real card ignores this.
+    setenv("CONCLAVE_CUDA_HOST_CAPABILITY", "90", 1);
+    CudaMultiplyTest::SetUp();
+    if (IsSkipped()) return;
+    if (device().description().find("sm_90") == std::string_view::npos) {
+      GTEST_SKIP() << "it needs a Hopper card";
+    }
+    for (const absl::Status& refusal : gpu().AdmitFloat8Libraries()) FAIL() << refusal;
+  }
+
+  void TearDown() override {
+    CudaMultiplyTest::TearDown();
+    unsetenv("CONCLAVE_CUDA_HOST_CAPABILITY");
+  }
+
+  CudaDevice& gpu() { return static_cast<CudaDevice&>(device()); }
+
+  HostMatrix BlockMatrix(Grouping group = {kBlock, kBlock}) {
+    return RandomMatrix({Encoding::kFloat8, kOutputs, kInputs, group});
+  }
+
+  // Integers up to 14 are E4M3 codes once the largest is scaled to 448. A block's unit is not a
+  // power of two, but its scale needs few bits.
+  Activations RandomActivations(int rows) {
+    Activations in;
+    for (int block = 0; block < rows * kInputs / kBlock; ++block) {
+      const float unit = static_cast<float>(1 + random()() % 7) / 512;
+      const size_t largest = random()() % kBlock;
+      for (size_t column = 0; column < kBlock; ++column) {
+        const float code = column == largest ? -14 : static_cast<float>(random()() % 27) - 13;
+        in.rounded.push_back(code * unit);
+        in.given.push_back(code * unit * (column == largest ? 1 : 1.03F));
+      }
+    }
+    return in;
+  }
+
+  // FP8 tensor cores keep about 13 bits of each term and sum within a block.
+  static std::vector<reference::Expected> Expect(const HostMatrix& weight, reference::Floats row) {
+    std::vector<reference::Expected> expected(weight.format.rows);
+    for (int output = 0; output < weight.format.rows; ++output) {
+      const std::vector<float> weights = reference::DecodeRow(weight, output);
+      for (size_t column = 0; column < row.size(); ++column) {
+        expected[output].value += double{weights[column]} * row[column];
+        expected[output].tolerance += 0x1p-10 * std::fabs(weights[column] * row[column]);
+      }
+    }
+    return expected;
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(, CudaFloat8Test, testing::Values(DevicesUnderTest().back()),
+                         testing::PrintToStringParamName());
+
+TEST_P(CudaFloat8Test, DenseLayersRoundAllButTheirLastRowsToFloat8) {
+  constexpr int kRows = 83;
+  for (const Grouping group : {Grouping{kBlock, kBlock, ScaleType::kFloat16},
+                               {1 << 20, 1 << 20},
+                               {kBlock, 2 * kBlock, ScaleType::kFloat8}}) {
+    const HostMatrix weight = BlockMatrix(group);
+    SCOPED_TRACE(conclave::Describe(weight.format));
+    const Activations in = RandomActivations(kRows);
+    const std::vector<float> out = Project(weight, in.given);
+    for (const int row : {0, 1, 42, 79}) {
+      EXPECT_TRUE(
+          IsNear(RowOf(out, row, kOutputs), Expect(weight, RowOf(in.rounded, row, kInputs))))
+          << "row " << row;
+    }
+    const std::vector<float> last_rows(in.given.end() - 3 * ptrdiff_t{kInputs}, in.given.end());
+    EXPECT_TRUE(HasSameBits(std::span(out).last(size_t{3} * kOutputs), Project(weight, last_rows)));
+  }
+}
+
+TEST_P(CudaFloat8Test, AReplayedStepOfExpertsFollowsTheCountsOnTheDevice) {
+  constexpr int kSlots = 70;
+  const HostMatrix weights[] = {BlockMatrix(), BlockMatrix({kBlock, kBlock, ScaleType::kBfloat16})};
+  const Matrix packed[] = {Pack(weights[0]), Pack(weights[1])};
+  const std::vector<GatedMatrix> firsts{
+      {packed[0], packed[1], Activation::kSilu}, {}, {packed[1], packed[0], Activation::kGeluTanh}};
+  std::vector<int32_t> source_rows(kSlots);
+  std::iota(source_rows.rbegin(), source_rows.rend(), 0);
+  const ExpertGroups groups{3, Allocate<int32_t>(4), Upload(source_rows)};
+  const Activations in = RandomActivations(kSlots);
+  const Rows given = UploadRows(in.given, kInputs);
+  const Rows gated = AllocateRows(kSlots, kOutputs);
+  const Rows plain = AllocateRows(kSlots, kOutputs);
+  const GatedMatrix* gated_table = Upload(firsts);
+  const Matrix* table = Upload<Matrix>({packed[0], {}, packed[1]});
+  const auto queue = [&] {
+    device().ProjectGatedGroups(given, gated_table, groups, gated);
+    device().ProjectGroups(given, table, groups, plain);
+    return absl::OkStatus();
+  };
+  const std::unique_ptr<CudaGraph> graph = gpu().Capture(queue).value();
+
+  // Each uses more slots than the one before.
+  for (const std::vector<int32_t>& offsets :
+       {std::vector{0, 0, 0, 0}, {0, 0, 0, 2}, {0, 5, 5, 9}, {0, 1, 1, kSlots}}) {
+    device().Upload(std::as_bytes(std::span(offsets)),
+                    reinterpret_cast<std::byte*>(groups.offsets));
+    graph->Replay();
+    const std::vector<float> gated_out = Download(gated);
+    const std::vector<float> plain_out = Download(plain);
+    for (const int slot : {0, 1, 4, 5, 8, 9, kSlots - 1}) {
+      SCOPED_TRACE(testing::Message() << "slot " << slot << " of " << offsets.back());
+      if (slot >= offsets.back()) {
+        EXPECT_TRUE(std::isnan(RowOf(gated_out, slot, kOutputs)[0]));
+        EXPECT_TRUE(std::isnan(RowOf(plain_out, slot, kOutputs)[0]));
+        continue;
+      }
+      const size_t own = slot < offsets[1] ? 0 : 1;
+      const auto source = RowOf(in.rounded, source_rows[slot], kInputs);
+      EXPECT_TRUE(IsNear(RowOf(gated_out, slot, kOutputs),
+                         reference::Gate(firsts[2 * own].activation, Expect(weights[own], source),
+                                         Expect(weights[1 - own], source))));
+      EXPECT_TRUE(IsNear(RowOf(plain_out, slot, kOutputs),
+                         Expect(weights[own], RowOf(in.rounded, slot, kInputs))));
+    }
+  }
+}
+
+TEST_P(CudaFloat8Test, ZerosStayZerosAndWhatIsNotFiniteSpoilsOnlyItsRow) {
+  std::vector<float> in = RandomFloats(80 * kInputs);
+  std::fill_n(in.begin(), kInputs, 0);
+  in[2 * kInputs + 200] = kNan;
+  in[4 * kInputs - 1] = kInfinity;
+  const std::vector<float> out = Project(BlockMatrix(), in);
+  for (size_t index = 0; index < out.size(); ++index) {
+    const size_t row = index / kOutputs;
+    ASSERT_EQ(std::isnan(out[index]), row == 2 || row == 3) << "value " << index;
+    ASSERT_EQ(out[index] == 0, row == 0) << "value " << index;
+  }
+}
+
+TEST_P(CudaFloat8Test, OtherFormatsStayWithTheOwnKernels) {
+  constexpr int kRows = 80;
+  const std::vector<float> in = RandomFloats(kRows * kInputs);
+  // No library takes so few rows, and the own kernels give a row the same bits in any batch.
+  const auto first_row = [&](const HostMatrix& weight) {
+    return Project(weight, {in.begin(), in.begin() + kInputs});
+  };
+  for (const Grouping group :
+       {Grouping{1, kBlock}, {kBlock, 64}, {kBlock, kBlock, ScaleType::kFloat32, false, true}}) {
+    const HostMatrix weight = BlockMatrix(group);
+    EXPECT_TRUE(HasSameBits(RowOf(Project(weight, in), 0, kOutputs), first_row(weight)))
+        << conclave::Describe(weight.format);
+  }
+
+  // One expert of another format is enough, even if a suitable one is packed after it.
+  const HostMatrix odd = BlockMatrix({1, kBlock});
+  const Matrix* table = Upload<Matrix>({Pack(odd), Pack(BlockMatrix())});
+  const Rows out = AllocateRows(kRows, kOutputs);
+  device().ProjectGroups(UploadRows(in, kInputs), table, {2, Upload<int32_t>({0, 1, 40})}, out);
+  EXPECT_TRUE(HasSameBits(RowOf(Download(out), 0, kOutputs), first_row(odd)));
 }
 
 }  // namespace

@@ -1,4 +1,7 @@
+#include <algorithm>
 #include <utility>
+
+#include <spdlog/spdlog.h>
 
 #include "base/arithmetic.h"
 #include "base/printable.h"
@@ -79,7 +82,13 @@ class CudaBackend final : public Backend {
   const Traits& traits() const override { return traits_; }
 
   absl::Status Verify(const Checkpoint& checkpoint, Encoding cache_encoding) override {
-    RETURN_IF_ERROR(CompareWithCpu(*device_, ShapesOf(checkpoint, cache_encoding)));
+    const SelfCheckShapes shapes = ShapesOf(checkpoint, cache_encoding);
+    RETURN_IF_ERROR(CompareWithCpu(*device_, shapes));
+    if (std::ranges::count(shapes.weight_encodings, Encoding::kFloat8) > 0) {
+      for (const absl::Status& refusal : device_->AdmitFloat8Libraries()) {
+        spdlog::warn("{}", Message(refusal));
+      }
+    }
     return exchanges_ ? cuda::CheckExchangeKernels(*device_) : absl::OkStatus();
   }
 

@@ -6,9 +6,6 @@ conclave_test(cuda_host_libraries SOURCES cublas_test.cc nccl_test.cc
   LIBRARIES conclave_cublas_stand_in conclave_nccl_stand_in conclave_cuda_emulator)
 
 conclave_test(cuda_host_fragments SOURCES fragment_test.cc LIBRARIES conclave_host_kernels)
-find_path(CUTE_INCLUDE_DIR cute/tensor.hpp
-  HINTS $ENV{XDG_CACHE_HOME}/conclave/cutlass $ENV{HOME}/.cache/conclave/cutlass
-  PATH_SUFFIXES cutlass_library/source/include)
 if(CUTE_INCLUDE_DIR)
   list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cccl)
   target_include_directories(cuda_host_fragments_test SYSTEM PRIVATE ${CUTE_INCLUDE_DIR} ${cccl})

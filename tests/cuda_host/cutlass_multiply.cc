@@ -1,0 +1,80 @@
+// The stand-in for kernels/cuda/cutlass_multiply.cu.
+
+#include "kernels/cuda/cutlass_multiply.h"
+
+#include "tests/cuda_host/devices.h"
+#include "tests/cuda_host/memory.h"
+#include "tests/cuda_host/products.h"
+#include "tests/cuda_host/stream.h"
+
+namespace conclave::cuda_host {
+namespace {
+
+// The tensor memory accelerator moves these, and needs 16 bytes of alignment.
+void CheckMatrix(const char* name, const void* data, size_t rows, size_t row_bytes,
+                 size_t stride_bytes) {
+  if (stride_bytes % 16 != 0 || row_bytes % 16 != 0 || stride_bytes < row_bytes) {
+    Violation("{} must have rows of whole 16 bytes: found {} bytes, {} apart", name, row_bytes,
+              stride_bytes);
+  }
+  CheckAligned(name, data, 16);
+  CheckAllocated(name, data, (rows - 1) * stride_bytes + row_bytes);
+}
+
+void Solve(const cuda::Float8Problems& problems, int index, Fault fault) {
+  const cuda::ProblemShape shape = problems.shapes[index];
+  if (shape.rows < 0 || shape.outputs <= 0 || shape.inputs <= 0 ||
+      shape.inputs % kScaleBlock != 0) {
+    Violation("a problem has whole blocks of inputs: found {} rows, {} to {}", shape.rows,
+              shape.inputs, shape.outputs);
+  }
+  if (shape.rows == 0) return;
+  const size_t rows = shape.rows;
+  const size_t outputs = shape.outputs;
+  const size_t inputs = shape.inputs;
+  const size_t blocks = BlocksIn(inputs);
+  const size_t stride = problems.code_strides[index];
+  const size_t out_stride = problems.out_strides[index];
+  const float* in_scales = problems.in_scales[index];
+  const float* weight_scales = problems.weight_scales[index];
+  float* out = problems.out[index];
+  CheckMatrix("the activations", problems.in[index], rows, inputs, stride);
+  CheckMatrix("the weights", problems.weights[index], outputs, inputs, stride);
+  CheckMatrix("the output", out, rows, sizeof(float) * outputs, sizeof(float) * out_stride);
+  CheckAllocated("the activations' scales", in_scales, sizeof(float) * rows * blocks);
+  CheckAllocated("the weights' scales", weight_scales, sizeof(float) * BlocksIn(outputs) * blocks);
+
+  const std::vector<float> in =
+      WidenBlocks(problems.in[index], rows, inputs, stride,
+                  [&](size_t row, size_t block) { return in_scales[row * blocks + block]; });
+  const std::vector<float> weights =
+      WidenBlocks(problems.weights[index], outputs, inputs, stride, [&](size_t row, size_t block) {
+        return weight_scales[(fault == Fault::kWrongScales ? 0 : row / kScaleBlock) * blocks +
+                             block];
+      });
+  for (size_t row = 0; row < rows; ++row) {
+    for (size_t output = 0; output < outputs; ++output) {
+      out[row * out_stride + output] = Dot(&in[row * inputs], &weights[output * inputs], inputs);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace conclave::cuda_host
+
+const char* conclave::cuda::MultiplyWithCutlass(cudaStream_t stream, int multiprocessors,
+                                                Scratch workspace, const Float8Problems& problems) {
+  using namespace cuda_host;  // NOLINT(google-build-using-namespace)
+  if (!IsHopper()) Violation("CUTLASS's multiply is compiled only for sm_90a");
+  if (problems.count < 1) Violation("a grouped multiply has at least one problem");
+  const Fault fault = FaultOf("CONCLAVE_CUDA_HOST_CUTLASS_FAULT");
+  if (fault == Fault::kError) return "Error Internal";
+  const size_t descriptor_bytes = size_t{5} * 128 * multiprocessors;
+  if (workspace.bytes < descriptor_bytes) return "it needs more workspace";
+  CheckAligned("the workspace", workspace.data, 128);
+  cudaMemsetAsync(workspace.data, kPoisonByte, descriptor_bytes, stream);
+  Enqueue(stream, [=] {
+    for (int index = 0; index < problems.count; ++index) Solve(problems, index, fault);
+  });
+  return nullptr;
+}
