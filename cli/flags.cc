@@ -26,6 +26,7 @@ namespace {
 
 constexpr int kUsageError = 2;
 constexpr int kMaxTokens = 1 << 30;
+constexpr int kSecondsInADay = 86400;
 
 // As vLLM reads lengths: 32k is 32,000 and 32K is 32,768. "auto" and -1 become 0.
 std::string ExpandTokenCount(std::string& text) {
@@ -95,6 +96,10 @@ CLI::Option* AsList(CLI::Option* option) {
 CLI::Option* AddCount(CLI::App& app, const std::string& name, int& value, int most,
                       const std::string& help) {
   return app.add_option(name, value, help)->check(CLI::Range(1, most).description(""));
+}
+
+void AddTimeout(CLI::App& app, const std::string& name, int& seconds, const std::string& help) {
+  AddCount(app, name, seconds, kSecondsInADay, help)->capture_default_str();
 }
 
 void AddPort(CLI::App& app, const std::string& name, int& port, const std::string& help) {
@@ -214,9 +219,8 @@ void AddAdmissionFlags(CLI::App& app, CoordinatorFlags& flags) {
   };
   app.add_option_function<std::string>("--allowed-origins", set_origins,
                                        R"(Whose pages may call, as JSON; by default ["*"])");
-  AddCount(app, "--client-timeout-seconds", flags.client_timeout_seconds, 86400,
-           "How long a client may stay silent, or leave its reply unread")
-      ->capture_default_str();
+  AddTimeout(app, "--client-timeout-seconds", flags.client_timeout_seconds,
+             "How long a client may stay silent, or leave its reply unread");
   AddCount(app, "--max-queued-requests", flags.max_queued_requests, 1 << 24,
            "Refuse requests while this many are waiting")
       ->capture_default_str();
@@ -260,21 +264,16 @@ void AddFaultFlags(CLI::App& app, CoordinatorFlags& flags) {
   app.add_option_function<std::string>(
       "--spare-ranks", set_spare_ranks,
       "Keep room for the experts of this many lost ranks; by default 1, where that fits");
-  AddCount(app, "--heartbeat-timeout-seconds", flags.heartbeat_timeout_seconds, 86400,
-           "A worker that is silent for this long is dead")
-      ->capture_default_str();
-  AddCount(app, "--stall-timeout-seconds", flags.stall_timeout_seconds, 86400,
-           "A worker that is blocked in a step for this long is hung")
-      ->capture_default_str();
-  AddCount(app, "--drain-timeout-seconds", flags.drain_timeout_seconds, 86400,
-           "How long requests may go on after SIGTERM")
-      ->capture_default_str();
-  AddCount(app, "--distributed-timeout-seconds", flags.exchange_timeout_seconds, 86400,
-           "The longest that a rank waits for another within a step")
-      ->capture_default_str();
-  AddCount(app, "--recovery-timeout-seconds", flags.recovery_timeout_seconds, 86400,
-           "The longest that a request waits when no group can run it")
-      ->capture_default_str();
+  AddTimeout(app, "--heartbeat-timeout-seconds", flags.heartbeat_timeout_seconds,
+             "A worker that is silent for this long is dead");
+  AddTimeout(app, "--stall-timeout-seconds", flags.stall_timeout_seconds,
+             "A worker that is blocked in a step for this long is hung");
+  AddTimeout(app, "--drain-timeout-seconds", flags.drain_timeout_seconds,
+             "How long requests may go on after SIGTERM");
+  AddTimeout(app, "--distributed-timeout-seconds", flags.exchange_timeout_seconds,
+             "The longest that a rank waits for another within a step");
+  AddTimeout(app, "--recovery-timeout-seconds", flags.recovery_timeout_seconds,
+             "The longest that a request waits when no group can run it");
 }
 
 void AddEngineFlags(CLI::App& app, CoordinatorFlags& flags) {
@@ -437,10 +436,9 @@ void AddBenchServerFlags(CLI::App& app, BenchFlags& flags) {
   app.add_flag("--insecure", flags.insecure, "Do not verify the server's certificate");
   app.add_option("--ready-check-timeout-sec", flags.ready_check_timeout_seconds,
                  "Wait this long for the server to serve")
-      ->check(CLI::Range(0, 86400).description(""));
-  AddCount(app, "--request-timeout-sec", flags.request_timeout_seconds, 86400,
-           "A request that takes longer fails")
-      ->capture_default_str();
+      ->check(CLI::Range(0, kSecondsInADay).description(""));
+  AddTimeout(app, "--request-timeout-sec", flags.request_timeout_seconds,
+             "A request that takes longer fails");
   app.parse_complete_callback([&flags] { CheckApiKey(flags.api_key); });
 }
 

@@ -56,7 +56,7 @@ void RequestTable::FailAll(const absl::Status& error) {
 
 void RequestTable::OnReport(const control::StepReport& report, Clock::time_point now) {
   metrics_.OnStep(report);
-  bool suspect_advanced = false;
+  bool suspect_settled = false;
   for (const control::Progress& progress : report.progress()) {
     const auto found = requests_.find(progress.id().request());
     if (found == requests_.end()) continue;
@@ -68,10 +68,16 @@ void RequestTable::OnReport(const control::StepReport& report, Clock::time_point
       --queued_count_;
     }
     request.begun = true;
-    suspect_advanced |= request.suspicion.suspect();
+    const bool was_suspect = request.suspicion.suspect();
     Advance(request, progress, now);
+    suspect_settled |= was_suspect && !IsRunningSuspect(progress.id().request());
   }
-  if (suspect_advanced) AssignSuspects();
+  if (suspect_settled) AssignSuspects();
+}
+
+bool RequestTable::IsRunningSuspect(RequestId id) const {
+  const auto found = requests_.find(id);
+  return found != requests_.end() && found->second.suspicion.suspect() && found->second.rank;
 }
 
 void RequestTable::AssignSuspects() {
@@ -198,9 +204,8 @@ void RequestTable::Assign(Request& request, Candidates candidates) {
   if (request.suspicion.suspect()) {
     std::erase_if(candidates, [&](const Router::Candidate& candidate) {
       const int group = membership_.GroupIndex(candidate.rank);
-      const auto other = requests_.find(latest_suspect_[group]);
-      return other != requests_.end() && other->second.suspicion.suspect() && other->second.rank &&
-             membership_.GroupIndex(*other->second.rank) == group;
+      const RequestId other = latest_suspect_[group];
+      return IsRunningSuspect(other) && membership_.GroupIndex(*requests_.at(other).rank) == group;
     });
   }
   if (candidates.empty()) return;

@@ -80,6 +80,7 @@ class RequestTable {
   bool Place(Request& request, const Candidates& open, const Candidates& running);
   // Gives the request to one of the candidates, unless it is a suspect and their groups have one.
   void Assign(Request& request, Candidates candidates);
+  bool IsRunningSuspect(RequestId id) const;
   // Lets the next suspects run, if their forerunners have been cleared or have ended.
   void AssignSuspects();
   // One for each rank.
