@@ -41,6 +41,7 @@ conclave_library(worker
     model/step_graphs.cc
     model/weight_loader.cc
     model/workspace.cc
+    outbox.cc
     scheduler/scheduler.cc
     scheduler/sequence.cc
     session.cc
@@ -50,12 +51,14 @@ conclave_library(worker
     speculation/verifier.cc
     worker.cc
   PUBLIC
-    absl::flat_hash_map conclave_base conclave_checkpoint conclave_grammar conclave_kernels
+    absl::flat_hash_map absl::hash conclave_base conclave_checkpoint conclave_grammar conclave_kernels
     conclave_proto
   PRIVATE conclave_rpc ${GLOO_LIBRARY} OpenSSL::Crypto spdlog::spdlog Threads::Threads)
 
 if(CONCLAVE_HAS_CUDA)
-  target_sources(conclave_worker PRIVATE backend/cuda_backend.cc exchange/nccl_exchange.cc)
+  target_sources(conclave_worker PRIVATE
+    backend/cuda_backend.cc exchange/nccl_exchange.cc exchange/side_stream.cc)
+  target_link_libraries(conclave_worker PRIVATE conclave_cuda_headers)
 else()
   target_sources(conclave_worker PRIVATE backend/no_cuda_backend.cc)
 endif()

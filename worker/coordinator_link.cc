@@ -1,8 +1,5 @@
 #include "worker/coordinator_link.h"
 
-#include <condition_variable>
-#include <deque>
-#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -11,6 +8,7 @@
 
 #include "base/printable.h"
 #include "conclave/control/control.grpc.pb.h"
+#include "worker/outbox.h"
 
 namespace conclave {
 namespace {
@@ -64,17 +62,15 @@ class GrpcLink final : public CoordinatorLink {
         writer_([this] { Write(); }) {}
 
   void Send(control::WorkerMessage message) override {
-    const std::lock_guard lock(mutex_);
-    outbox_.push_back(std::move(message));
-    changed_.notify_one();
+    outbox_.Push([&](control::WorkerMessage& queued) { queued = std::move(message); });
+  }
+
+  void SendReport(const control::StepReport& report) override {
+    outbox_.Push([&](control::WorkerMessage& queued) { *queued.mutable_report() = report; });
   }
 
   absl::Status Close() override {
-    {
-      const std::lock_guard lock(mutex_);
-      closing_ = true;
-      changed_.notify_one();
-    }
+    outbox_.Close();
     writer_.join();
     reader_.join();
     const grpc::Status status = stream_->Finish();
@@ -90,25 +86,13 @@ class GrpcLink final : public CoordinatorLink {
   }
 
   void Write() {
-    std::unique_lock lock(mutex_);
-    while (true) {
-      changed_.wait(lock, [&] { return closing_ || !outbox_.empty(); });
-      if (outbox_.empty()) break;
-      const control::WorkerMessage message = std::move(outbox_.front());
-      outbox_.pop_front();
-      lock.unlock();
-      // A failure ends the stream, which the reader reports.
-      stream_->Write(message);
-      lock.lock();
-    }
+    // A failure ends the stream, which the reader reports.
+    const auto write = [this](const control::WorkerMessage& message) { stream_->Write(message); };
+    while (outbox_.WriteNext(write)) continue;
     stream_->WritesDone();
   }
 
-  std::mutex mutex_;  // guards `outbox_` and `closing_`
-  std::condition_variable changed_;
-  std::deque<control::WorkerMessage> outbox_;
-  bool closing_ = false;
-
+  Outbox outbox_;
   grpc::ClientContext context_;
   std::unique_ptr<control::Control::Stub> stub_;
   std::unique_ptr<grpc::ClientReaderWriter<control::WorkerMessage, control::CoordinatorMessage>>

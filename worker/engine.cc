@@ -113,48 +113,77 @@ control::Prepared Engine::Describe() const {
   return prepared;
 }
 
-absl::Status Engine::RunAndCommit(const StepPlan& plan, std::span<const StepHeader> headers,
-                                  ExpertExchange& exchange, StepGraphs& graphs) {
-  const auto start = std::chrono::steady_clock::now();
-  const PassRunner run = [&](const StepPlan& pass, StepResult& result) {
-    return RunPass(pass, headers, exchange, graphs, result);
-  };
-  RETURN_IF_ERROR(run(plan, result_));
-  const control::Speculation& speculation = settings_.speculation();
-  const int depth =
-      DraftDepth(speculation, {backend_->traits().spare_rows, max_step_tokens()}, headers);
-  ASSIGN_OR_RETURN(Drafts drafts, MakeDrafts(speculation, depth, plan, result_, run));
-  RETURN_IF_ERROR(exchange.ConfirmStep());
-  scheduler_->Commit(result_, std::move(drafts));
-  step_time_ = std::chrono::steady_clock::now() - start;
-  return absl::OkStatus();
-}
-
-absl::Status Engine::RunPass(const StepPlan& plan, std::span<const StepHeader> headers,
-                             ExpertExchange& exchange, StepGraphs& graphs, StepResult& result) {
+void Engine::BeginPass(const StepPlan& plan, std::span<const StepHeader> headers,
+                       StepGraphs& graphs) {
+  // The host cannot tell a GPU that hangs from one with much to do.
+  if (backend_->traits().asynchronous) watch_.pulse.Begin(Pace::kSlow);
+  if (plan.pass == Pass::kModel) step_start_ = std::chrono::steady_clock::now();
   pass_headers_.assign(headers.begin(), headers.end());
   if (plan.pass == Pass::kLaterDraft) {
     for (StepHeader& header : pass_headers_) header.token_count = header.drafting;
   }
-  // The host cannot tell a GPU that hangs from one with much to do.
-  if (backend_->traits().asynchronous) watch_.pulse.Begin(Pace::kSlow);
-  const Workspace& space = *workspace_;
-  const StepShape shape =
-      UploadStep(plan, graphs.BeginStep(pass_headers_), model_->cache, space, device_);
-  RETURN_IF_ERROR(graphs.Queue(plan.pass, [&] {
-    return QueueLayers(plan.pass, shape, *model_, space, exchange, device_, watch_.pulse);
-  }));
-  const Rows residual{space.residual, shape.rows, model_->description.hidden_size};
+  shape_ = uploader_.Upload(plan, graphs.BeginStep(pass_headers_), *workspace_, device_);
+  if (plan.pass == Pass::kModel && &plan != ahead_) model_->cache.SetPageTables(plan.page_tables);
+}
+
+absl::Status Engine::QueueLayers(ExpertExchange& exchange, StepGraphs& graphs) {
+  // A std::function holds two pointers without allocating.
+  return graphs.Queue(shape_.pass, [this, &exchange] {
+    return conclave::QueueLayers(shape_, *model_, *workspace_, exchange, device_, watch_.pulse);
+  });
+}
+
+void Engine::QueueOutputs(const StepPlan& plan, StepResult& result) {
+  const Rows residual{workspace_->residual, shape_.rows, model_->description.hidden_size};
   head_->Run(plan, model_->weights, residual, result);
-  Download(device_, space.groups.offsets, std::span(expert_offsets_));
+  Download(device_, workspace_->groups.offsets, std::span(expert_offsets_));
+}
+
+absl::Status Engine::FinishStep(const StepPlan& plan, std::span<const StepHeader> headers,
+                                ExpertExchange& exchange, StepGraphs& graphs) {
+  const Backend::Traits& traits = backend_->traits();
+  const control::Speculation& speculation = settings_.speculation();
+  const bool speculates = speculation.method() != control::Speculation::METHOD_NONE;
+  QueueOutputs(plan, result_);
+  ahead_ = traits.asynchronous && !speculates ? scheduler_->PlanAhead() : nullptr;
+  // The device takes them in order, after the layers that read this step's.
+  if (ahead_ != nullptr) model_->cache.SetPageTables(ahead_->page_tables);
   RETURN_IF_ERROR(device_.Synchronize());
-  const int main_layers = model_->description.main_layers();
-  const bool drafting = plan.pass != Pass::kModel;
-  for (int layer = drafting ? main_layers : 0; layer < main_layers + (drafting ? 1 : 0); ++layer) {
-    if (model_->description.layers[layer].moe() == nullptr) continue;
-    watch_.tally.AddExpertRows(layer, ExpertOffsets(layer));
+
+  if (speculates) {
+    const int depth = DraftDepth(speculation, {traits.spare_rows, max_step_tokens()}, headers);
+    const PassRunner run = [&](const StepPlan& pass, StepResult& result) {
+      return RunPass(pass, headers, exchange, graphs, result);
+    };
+    ASSIGN_OR_RETURN(drafts_, MakeDrafts(speculation, depth, plan, result_, run));
   }
+  RETURN_IF_ERROR(exchange.ConfirmStep());
+  step_time_ = std::chrono::steady_clock::now() - step_start_;
   return absl::OkStatus();
+}
+
+const StepPlan* Engine::TakeNextStep() {
+  return ahead_ != nullptr && scheduler_->ResolveAhead(result_) ? ahead_ : nullptr;
+}
+
+void Engine::Commit() {
+  scheduler_->Commit(result_, std::exchange(drafts_, {}));
+  for (int layer = 0; layer < model_->description.main_layers(); ++layer) TallyExperts(layer);
+}
+
+absl::Status Engine::RunPass(const StepPlan& plan, std::span<const StepHeader> headers,
+                             ExpertExchange& exchange, StepGraphs& graphs, StepResult& result) {
+  BeginPass(plan, headers, graphs);
+  RETURN_IF_ERROR(QueueLayers(exchange, graphs));
+  QueueOutputs(plan, result);
+  RETURN_IF_ERROR(device_.Synchronize());
+  if (plan.pass != Pass::kModel) TallyExperts(model_->description.main_layers());
+  return absl::OkStatus();
+}
+
+void Engine::TallyExperts(int layer) {
+  if (model_->description.layers[layer].moe() == nullptr) return;
+  watch_.tally.AddExpertRows(layer, ExpertOffsets(layer));
 }
 
 std::span<const int32_t> Engine::ExpertOffsets(int layer) const {
@@ -163,9 +192,9 @@ std::span<const int32_t> Engine::ExpertOffsets(int layer) const {
                model_->description.layers[layer].moe()->experts + 1);
 }
 
-std::optional<control::StepReport> Engine::TakeReport() {
-  std::optional<control::StepReport> report = scheduler_->TakeReport();
-  if (!report || report->computed_tokens() == 0) return report;
+const control::StepReport* Engine::TakeReport() {
+  control::StepReport* report = scheduler_->TakeReport();
+  if (report == nullptr || report->computed_tokens() == 0) return report;
   report->set_microseconds(step_time_ / std::chrono::microseconds(1));
   for (int layer = 0; layer < std::ssize(model_->description.layers); ++layer) {
     if (model_->description.layers[layer].moe() == nullptr) continue;

@@ -46,16 +46,27 @@ class Engine {
   }
   control::Prepared Describe() const;
 
-  // Runs the scheduler's latest plan in the step that `headers` opened, and drafts for the next. It
-  // commits only if all of that succeeded.
-  absl::Status RunAndCommit(const StepPlan& plan, std::span<const StepHeader> headers,
-                            ExpertExchange& exchange, StepGraphs& graphs);
-  // Runs one pass of that step and waits for it, but commits nothing.
+  // A step is these four calls, in order. `headers` opened it, and must stay valid until it is
+  // finished. The next step may be begun, and its layers queued, before this one is committed.
+  void BeginPass(const StepPlan& plan, std::span<const StepHeader> headers, StepGraphs& graphs);
+  absl::Status QueueLayers(ExpertExchange& exchange, StepGraphs& graphs);
+  // Samples for the scheduler's latest plan, waits for the device, and drafts for the next step. A
+  // device that works on its own leaves time to plan ahead.
+  absl::Status FinishStep(const StepPlan& plan, std::span<const StepHeader> headers,
+                          ExpertExchange& exchange, StepGraphs& graphs);
+  // Only if all of that succeeded.
+  void Commit();
+
+  // Between FinishStep and Commit: the rows of the next step, if they were planned ahead and still
+  // hold. The commit then makes them the scheduler's latest plan.
+  const StepPlan* TakeNextStep();
+
+  // Runs one whole pass of a step and waits for it, but commits nothing.
   absl::Status RunPass(const StepPlan& plan, std::span<const StepHeader> headers,
                        ExpertExchange& exchange, StepGraphs& graphs, StepResult& result);
 
-  // The scheduler's report, with what the engine knows of the latest step.
-  std::optional<control::StepReport> TakeReport();
+  // The scheduler's report, with what the engine knows of the latest step that was finished.
+  const control::StepReport* TakeReport();
 
   const control::EngineSettings& settings() const { return settings_; }
   int max_step_tokens() const { return step_limits_.max_rows; }
@@ -68,6 +79,9 @@ class Engine {
   Engine(control::EngineSettings settings, std::unique_ptr<Checkpoint> checkpoint,
          std::unique_ptr<Backend> backend, MemoryPlan plan, StepWatch& watch);
   absl::Status Allocate();
+  // Queues the head, and the downloads into `result` and `expert_offsets_`.
+  void QueueOutputs(const StepPlan& plan, StepResult& result);
+  void TallyExperts(int layer);
   // Of the latest pass that ran the layer: where each expert's rows start, and the last one's end.
   std::span<const int32_t> ExpertOffsets(int layer) const;
 
@@ -88,9 +102,16 @@ class Engine {
   std::optional<OutputHead> head_;
   std::optional<Scheduler> scheduler_;
 
-  // Of the latest step.
-  StepResult result_;
+  // Of the latest pass that was begun.
   std::vector<StepHeader> pass_headers_;
+  RowUploader uploader_;
+  StepShape shape_;
+  std::chrono::steady_clock::time_point step_start_;
+
+  // Of the latest step that was finished.
+  StepResult result_;
+  Drafts drafts_;
+  const StepPlan* ahead_ = nullptr;  // its page tables are on the device
   std::vector<int32_t> expert_offsets_;
   std::chrono::steady_clock::duration step_time_{};
 };

@@ -76,28 +76,50 @@ absl::Status GroupMember::Connect(const control::Connect& connect) {
   return absl::OkStatus();
 }
 
-absl::Status GroupMember::Step() {
+absl::Status GroupMember::Step(absl::FunctionRef<void()> report) {
   engine_.scheduler().AwaitGuides();
   const StepPlan& plan = engine_.scheduler().Plan();
   if (plan.empty()) {
     ASSIGN_OR_RETURN(const bool opened, communicator_->Sleep());
     if (!opened) return absl::OkStatus();
   }
-  const auto start = std::chrono::steady_clock::now();
-  ++header_.step;
-  header_.token_count = std::ssize(plan.tokens);
-  header_.drafting = std::ranges::count_if(plan.draws, &SequenceDraws::may_draft);
-  ASSIGN_OR_RETURN(const std::span<const StepHeader> headers,
-                   communicator_->ExchangeHeaders(header_));
-  RETURN_IF_ERROR(CheckAgreement(headers));
-  RETURN_IF_ERROR(engine_.RunAndCommit(plan, headers, *exchange_, graphs_));
-  engine_.watch().tally.AddStep(std::chrono::steady_clock::now() - start);
+  RETURN_IF_ERROR(Begin(plan));
+  RETURN_IF_ERROR(engine_.QueueLayers(*exchange_, graphs_));
+  while (true) {
+    RETURN_IF_ERROR(engine_.FinishStep(plan, headers_, *exchange_, graphs_));
+    engine_.watch().tally.AddStep(std::chrono::steady_clock::now() - step_start_);
+    const StepPlan* next = inbox_.has_news() ? nullptr : engine_.TakeNextStep();
+    if (next == nullptr) break;
+    RETURN_IF_ERROR(BeginAndCommit(*next, report));
+  }
+  engine_.Commit();
   return absl::OkStatus();
 }
 
-absl::Status GroupMember::CheckAgreement(std::span<const StepHeader> headers) const {
-  for (size_t rank = 0; rank < headers.size(); ++rank) {
-    const StepHeader& theirs = headers[rank];
+absl::Status GroupMember::Begin(const StepPlan& plan) {
+  step_start_ = std::chrono::steady_clock::now();
+  ++header_.step;
+  header_.token_count = std::ssize(plan.tokens);
+  header_.drafting = std::ranges::count_if(plan.draws, &SequenceDraws::may_draft);
+  ASSIGN_OR_RETURN(headers_, communicator_->ExchangeHeaders(header_));
+  RETURN_IF_ERROR(CheckAgreement());
+  engine_.BeginPass(plan, headers_, graphs_);
+  return absl::OkStatus();
+}
+
+absl::Status GroupMember::BeginAndCommit(const StepPlan& next, absl::FunctionRef<void()> report) {
+  absl::Status status = Begin(next);
+  // Any other way of queuing the layers takes long, and the tokens must not wait for it.
+  const bool replays = status.ok() && graphs_.Replays(Pass::kModel);
+  if (replays) status = engine_.QueueLayers(*exchange_, graphs_);
+  engine_.Commit();
+  report();
+  return status.ok() && !replays ? engine_.QueueLayers(*exchange_, graphs_) : status;
+}
+
+absl::Status GroupMember::CheckAgreement() const {
+  for (size_t rank = 0; rank < headers_.size(); ++rank) {
+    const StepHeader& theirs = headers_[rank];
     if (theirs.incarnation != header_.incarnation || theirs.epoch != header_.epoch ||
         theirs.step != header_.step || theirs.drafting < 0 ||
         theirs.drafting > theirs.token_count || theirs.token_count > engine_.max_step_tokens()) {

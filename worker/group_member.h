@@ -1,10 +1,12 @@
 // A rank's membership of its group, for one epoch.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <span>
 #include <string>
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
@@ -39,12 +41,19 @@ class GroupMember {
 
   // Takes one step with the group. With no work of its own the rank first sleeps until a peer opens
   // a step, and returns without one if a message reaches the inbox sooner.
-  absl::Status Step();
+  //
+  // While the inbox stays empty it goes on to the steps that the engine has planned ahead, and
+  // calls `report` after each commit but the last.
+  absl::Status Step(absl::FunctionRef<void()> report);
 
  private:
   GroupMember(const control::Epoch& epoch, std::unique_ptr<Communicator> communicator,
               std::unique_ptr<ExpertExchange> exchange, Engine& engine, Inbox& inbox);
-  absl::Status CheckAgreement(std::span<const StepHeader> headers) const;
+  // Agrees on the step with the group, and sends its rows to the device.
+  absl::Status Begin(const StepPlan& plan);
+  // Gets `next` running, and commits and reports the step before it, even if that fails.
+  absl::Status BeginAndCommit(const StepPlan& next, absl::FunctionRef<void()> report);
+  absl::Status CheckAgreement() const;
 
   Engine& engine_;
   Inbox& inbox_;
@@ -52,6 +61,9 @@ class GroupMember {
   std::unique_ptr<ExpertExchange> exchange_;
   StepGraphs graphs_;
   StepHeader header_;
+  // Of the latest step that was begun.
+  std::span<const StepHeader> headers_;
+  std::chrono::steady_clock::time_point step_start_;
   bool connected_ = false;
 };
 

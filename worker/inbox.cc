@@ -51,6 +51,11 @@ bool Inbox::closed() const {
   return closed_;
 }
 
+bool Inbox::has_news() const {
+  const std::lock_guard lock(mutex_);
+  return closed_ || !messages_.empty();
+}
+
 bool Inbox::epoch_ended() const {
   const std::lock_guard lock(mutex_);
   return closed_ || epoch_endings_ > 0;

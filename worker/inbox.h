@@ -26,6 +26,8 @@ class Inbox {
   void Nudge();
 
   bool closed() const;
+  // Whether the inbox is closed, or holds a message.
+  bool has_news() const;
   // Whether the inbox is closed, or holds a message that ends the current epoch.
   bool epoch_ended() const;
 

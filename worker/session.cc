@@ -54,7 +54,7 @@ absl::Status Session::Serve() {
     SendReport();
     pulse.Begin(Pace::kPrompt);
     if (member_ && member_->connected()) {
-      RETURN_IF_ERROR(LeaveEpochIfOver(member_->Step()));
+      RETURN_IF_ERROR(LeaveEpochIfOver(member_->Step([this] { SendReport(); })));
     } else {
       inbox_.Wait();
     }
@@ -208,11 +208,7 @@ void Session::ReportInterruption(uint64_t epoch, const absl::Status& reason, boo
 
 void Session::SendReport() {
   if (!state_.engine) return;
-  if (std::optional<control::StepReport> report = state_.engine->TakeReport()) {
-    control::WorkerMessage message;
-    *message.mutable_report() = *std::move(report);
-    link_.Send(std::move(message));
-  }
+  if (const control::StepReport* report = state_.engine->TakeReport()) link_.SendReport(*report);
 }
 
 }  // namespace conclave

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <barrier>
 #include <cstdlib>
+#include <latch>
 #include <random>
 
 #include "tests/worker/loopback_group.h"
@@ -64,11 +65,13 @@ class Rank {
     exchange = MakeNcclExchange(setup, options, *device_).value();
   }
 
-  absl::StatusOr<std::vector<float>> RunLayer(int layer, const Tokens& tokens) {
+  absl::StatusOr<std::vector<float>> RunLayer(
+      int layer, const Tokens& tokens, const std::function<void()>& during_dispatch = [] {}) {
     const int count = static_cast<int>(tokens.values.size() / kWidth);
     Routing routing{Put(tokens.experts), Put(tokens.weights), kPerRow};
     RETURN_IF_ERROR(exchange->BeginDispatch(
         layer, {{Put(tokens.values), count, kWidth}, routing.experts, kPerRow, routing.weights}));
+    during_dispatch();
     ASSIGN_OR_RETURN(const RoutedRows arrived, exchange->FinishDispatch());
     ASSIGN_OR_RETURN(const ExpertOutputs computed, RunExperts(arrived));
     RETURN_IF_ERROR(exchange->BeginCombine(computed));
@@ -78,6 +81,10 @@ class Rank {
     const Rows sums{Put(std::vector<float>(tokens.values.size())), count, kWidth};
     device_->CombineExperts(returned.rows, returned.slots, routing, 1, sums);
     return Get(sums.data, tokens.values.size());
+  }
+
+  absl::StatusOr<std::vector<float>> RoundTrip(const std::vector<float>& values) {
+    return Get<float>(Put(values), values.size());
   }
 
   absl::Status Synchronize() { return device_->Synchronize(); }
@@ -187,6 +194,23 @@ TEST_F(NcclExchangeTest, PaddedAndSummed) { ExpectDirectResults({true, 1 << 20})
 TEST_F(NcclExchangeTest, PaddedOneByOne) { ExpectDirectResults({false, 1 << 20}); }
 TEST_F(NcclExchangeTest, ExactAndSummed) { ExpectDirectResults({true, 0}); }
 TEST_F(NcclExchangeTest, ExactOneByOne) { ExpectDirectResults({false, 0}); }
+
+// The peers begin only once rank 0's device has done the work that was queued behind its dispatch.
+TEST_F(NcclExchangeTest, TheDeviceComputesWhileTheDispatchIsInFlight) {
+  std::latch computed(1);
+  OnEveryRank({true, 1 << 20}, std::chrono::seconds(30), [&](Rank& rank, Communicator& own) {
+    rank.exchange->BeginStep(own.ExchangeHeaders({.token_count = 4}).value());
+    std::minstd_rand random(1 + own.rank());
+    const Tokens tokens(4, 0, random);
+    if (own.rank() != 0) computed.wait();
+    const auto compute = [&] {
+      if (own.rank() != 0) return;
+      EXPECT_EQ(rank.RoundTrip(tokens.values).value_or(std::vector<float>()), tokens.values);
+      computed.count_down();
+    };
+    EXPECT_EQ(rank.RunLayer(0, tokens, compute).value_or(std::vector<float>()), tokens.Combined());
+  });
+}
 
 TEST_F(NcclExchangeTest, ANewEpochEndsAWaitAndLeavesTheDeviceUsable) {
   ExpectWaitToEnd(std::chrono::seconds(120), /*end_epoch=*/true, "the epoch ended");

@@ -74,8 +74,7 @@ absl::Status Step(Engine& engine, const StepPlan& plan, const control::Submit& s
   ASSIGN_OR_RETURN(const Drafts drafts, MakeDrafts(speculation, depth, plan, result, observe));
   engine.scheduler().Commit(result, drafts);
 
-  const control::Progress progress =
-      engine.TakeReport().value_or(control::StepReport()).progress(0);
+  const control::Progress& progress = engine.TakeReport()->progress(0);
   seen.cached += progress.cached_tokens();
   seen.accepted += progress.accepted();
   seen.tokens.insert(seen.tokens.end(), progress.tokens().begin(), progress.tokens().end());

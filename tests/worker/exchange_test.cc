@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <latch>
 #include <numeric>
 #include <random>
 
@@ -108,6 +109,30 @@ TEST(HostExchangeTest, ReturnsWhatADirectComputationGives) {
         RunLayer(*exchange, own.rank(), placement, layer, Tokens(count, random));
       }
     }
+  });
+}
+
+// Rank 0 is busy, as if with its shared experts, from before its peer begins until it has the rows.
+TEST(HostExchangeTest, RowsTravelWhileTheirSenderComputes) {
+  LoopbackGroup group(2, std::chrono::seconds(10));
+  group.Connect();
+  std::latch begun(1);
+  std::latch delivered(1);
+  group.OnEveryRank([&](Communicator& own) {
+    const auto exchange = MakeHostExchange(own, {{0, 1, 0, 1, 0, 1, 0, 1}});
+    std::minstd_rand random(1 + own.rank());
+    Tokens tokens(20, random);
+    exchange->BeginStep(own.ExchangeHeaders({.token_count = 20}).value());
+    if (own.rank() == 1) begun.wait();
+    EXPECT_TRUE(IsOk(exchange->BeginDispatch(0, tokens.Routed())));
+    if (own.rank() == 0) {
+      begun.count_down();
+      delivered.wait();
+    }
+    const absl::StatusOr<RoutedRows> arrived = exchange->FinishDispatch();
+    if (own.rank() == 1) delivered.count_down();
+    ASSERT_TRUE(IsOk(arrived));
+    EXPECT_GT(arrived->rows.count, 20);
   });
 }
 

@@ -145,6 +145,8 @@ TEST(FixedStateTest, SurvivesRejectedDraftsAndAbandonedSteps) {
       std::vector<int32_t> with_drafts(tokens.begin(), tokens.begin() + end);
       with_drafts.resize(end + below(kMaxUncommittedTokens + 1), 1000 + request);
       rank.Step(with_drafts, lease);
+      // Planning ahead must leave the running step's pages where they are.
+      if (with_drafts.size() == static_cast<size_t>(end)) rank.cache().Reserve(end + 1, lease);
       if (below(3) > 0) rank.cache().Commit(std::span(tokens).first(end), lease);
     }
     rank.cache().Release(lease);

@@ -106,6 +106,11 @@ class PagedRunner {
   }
 
   StepResult Run(const StepPlan& plan) {
+    RunLayers(plan);
+    return RunHead(plan);
+  }
+
+  void RunLayers(const StepPlan& plan) {
     if (plan.pass == Pass::kModel) page_tables_ = plan.page_tables;
     std::vector<uint64_t> states;
     for (const SequenceRows& rows : plan.sequences) {
@@ -120,15 +125,18 @@ class PagedRunner {
                                  rows.first_position + row, cell, earlier));
       }
     }
+    states_ = states;
+  }
+
+  StepResult RunHead(const StepPlan& plan) const {
     StepResult result;
     for (size_t index = 0; index < plan.sampled.rows.size(); ++index) {
       const SamplingRow& draw = plan.sampling[index];
       result.sampled_tokens.push_back(
-          Draw(states.at(plan.sampled.rows[index]), draw.seed + draw.position));
+          Draw(states_.at(plan.sampled.rows[index]), draw.seed + draw.position));
     }
-    result.sampled_scores = ScoreRows(states, plan.sampled, result.sampled_tokens);
-    result.prompt_scores = ScoreRows(states, plan.prompt, plan.prompt_targets);
-    states_ = states;
+    result.sampled_scores = ScoreRows(states_, plan.sampled, result.sampled_tokens);
+    result.prompt_scores = ScoreRows(states_, plan.prompt, plan.prompt_targets);
     return result;
   }
 
@@ -160,6 +168,8 @@ struct Coverage {
   int prefix_hit_tokens = 0;
   int accepted = 0;
   int rejected = 0;
+  int steps_ahead = 0;
+  int stopped_ahead = 0;
 };
 
 using Method = control::Speculation::Method;
@@ -287,13 +297,35 @@ class Simulation {
     EXPECT_EQ(plan.empty(), open_.empty()) << "a rank with an empty plan goes to sleep";
     EXPECT_LE(std::ssize(plan.tokens), limits_.max_step_tokens);
     EXPECT_LE(std::ssize(plan.sequences), limits_.max_sequences);
-    const StepResult result = runner_.Run(plan);
+    StepResult result = runner_.Run(plan);
+    while (const StepPlan* next = MaybeNextStep(result)) {
+      // The next step's layers run before the commit, or after it, and its head always after.
+      const bool overlaps = Between(0, 1) == 0;
+      if (overlaps) runner_.RunLayers(*next);
+      scheduler_.Commit(result);
+      Report();
+      if (!overlaps) runner_.RunLayers(plan);
+      result = runner_.RunHead(plan);
+      ++coverage_.steps_ahead;
+    }
     const Drafts drafts = Draft(plan, result);
     // An epoch can end after a step has written its pages.
     if (Between(0, 7) > 0) scheduler_.Commit(result, drafts);
+    Report();
+  }
 
-    const std::optional<control::StepReport> report = scheduler_.TakeReport();
-    if (!report) return;
+  const StepPlan* MaybeNextStep(const StepResult& result) {
+    if (speculation_.method() != control::Speculation::METHOD_NONE) return nullptr;
+    const StepPlan* next = scheduler_.PlanAhead();
+    if (next == nullptr || Between(0, 3) == 0) return nullptr;
+    if (scheduler_.ResolveAhead(result)) return next;
+    ++coverage_.stopped_ahead;
+    return nullptr;
+  }
+
+  void Report() {
+    const control::StepReport* report = scheduler_.TakeReport();
+    if (report == nullptr) return;
     for (const control::Progress& progress : report->progress()) Record(progress);
     load_ = report->load();
     coverage_.preemptions += report->preemptions();
@@ -353,7 +385,11 @@ TEST_P(SchedulerTest, EverySequenceGetsWhatItWouldAlone) {
   EXPECT_GT(coverage.aborted, 100);
   EXPECT_GT(coverage.preemptions, 50);
   EXPECT_GT(coverage.prefix_hit_tokens, 100);
-  if (method == control::Speculation::METHOD_NONE) return;
+  if (method == control::Speculation::METHOD_NONE) {
+    EXPECT_GT(coverage.steps_ahead, 1000);
+    EXPECT_GT(coverage.stopped_ahead, 20);
+    return;
+  }
   EXPECT_GT(coverage.accepted, 1000);
   EXPECT_GT(coverage.rejected, 1000);
 }

@@ -109,7 +109,7 @@ control::Progress Verify(int max_tokens, const Tokens& drafts, Tokens drawn, int
   scheduler.Commit({.sampled_tokens = {9}}, {drafts});
   drawn.resize(scheduler.Plan().sampling.size());
   scheduler.Commit({.sampled_tokens = drawn});
-  return scheduler.TakeReport().value_or(control::StepReport()).progress(1);
+  return scheduler.TakeReport()->progress(1);
 }
 
 Tokens TokensOf(const control::Progress& progress) {

@@ -39,10 +39,11 @@ void CacheManager::ClaimPrefix(std::span<const int32_t> tokens, CacheLease& leas
   while (lease.computed > 0 && !HasWindowsAt(lease.computed, lease))
     lease.computed -= block_tokens_;
 
-  lease.pages.clear();
-  for (Pool& pool : pools_) {
-    std::vector<int32_t>& pages =
-        lease.pages.emplace_back(lease.computed / pool.page_tokens, kNoPage);
+  lease.pages.resize(pools_.size());
+  for (int index = 0; index < pool_count(); ++index) {
+    Pool& pool = pools_[index];
+    std::vector<int32_t>& pages = lease.pages[index];
+    pages.assign(lease.computed / pool.page_tokens, kNoPage);
     for (int page = pool.FirstPageRead(lease.computed); page < std::ssize(pages); ++page) {
       pages[page] = pool.pages.Find(pool.KeyOf(page, lease));
       pool.pages.Hold(pages[page]);
@@ -57,23 +58,35 @@ bool CacheManager::HasRoomFor(const CacheLease& lease, int length) const {
   });
 }
 
-bool CacheManager::Reserve(int length, CacheLease& lease) {
+void CacheManager::Expect(int length, CacheLease& lease) const {
+  const size_t blocks = DivideRoundingUp(length, block_tokens_);
+  if (prefix_caching_) lease.hashes.reserve(blocks);
   for (int index = 0; index < pool_count(); ++index) {
-    Pool& pool = pools_[index];
-    // A step that was abandoned may have ended elsewhere, and so kept other tokens.
-    if (pool.layout.run > 0) {
-      const int in_use = DivideRoundingUp(lease.computed, pool.page_tokens);
-      ReleasePages(std::span(lease.pages[index]).subspan(in_use), pool.pages);
-    }
-    if (pool.pages.available() < std::ssize(MissingPages(index, length, lease))) return false;
+    lease.pages[index].reserve(blocks * pools_[index].layout.pages_per_block);
   }
+}
+
+bool CacheManager::Reserve(int length, CacheLease& lease) {
+  bool is_complete = true;
+  for (int index = 0; index < pool_count(); ++index) {
+    if (pools_[index].layout.run > 0) ReleaseUnneededPages(index, length, lease);
+    const int missing = CountMissingPages(index, length, lease);
+    if (pools_[index].pages.available() < missing) return false;
+    is_complete &= missing == 0;
+  }
+  if (is_complete) return true;
+
   const size_t blocks =
       std::max<size_t>(DivideRoundingUp(length, block_tokens_), lease.pages.front().size());
   for (int index = 0; index < pool_count(); ++index) {
     Pool& pool = pools_[index];
     std::vector<int32_t>& pages = lease.pages[index];
     pages.resize(blocks * pool.layout.pages_per_block, kNoPage);
-    for (const int page : MissingPages(index, length, lease)) pages[page] = pool.pages.Allocate();
+    for (int page = lease.computed / pool.page_tokens; page * pool.page_tokens < length; ++page) {
+      if (pages[page] == kNoPage && pool.Needs(page, length, lease)) {
+        pages[page] = pool.pages.Allocate();
+      }
+    }
   }
   return true;
 }
@@ -97,8 +110,8 @@ void CacheManager::Release(CacheLease& lease) {
     for (auto page = lease.pages[index].rbegin(); page != lease.pages[index].rend(); ++page) {
       if (*page != kNoPage) pools_[index].pages.Release(*page);
     }
+    lease.pages[index].clear();
   }
-  lease.pages.clear();
   lease.computed = 0;
 }
 
@@ -109,6 +122,14 @@ float CacheManager::usage() const {
         fullest, static_cast<float>(pool.pages.held()) / static_cast<float>(pool.pages.capacity()));
   }
   return fullest;
+}
+
+bool CacheManager::Pool::Needs(int page, int length, const CacheLease& lease) const {
+  if (page * page_tokens >= length) return false;
+  return layout.run == 0 || page >= FirstPageRead(length - kMaxUncommittedTokens) ||
+         std::ranges::any_of(lease.snapshots, [&](int snapshot) {
+           return page >= FirstPageRead(snapshot) && page < snapshot / page_tokens;
+         });
 }
 
 BlockHash CacheManager::Pool::KeyOf(int page, const CacheLease& lease) const {
@@ -149,22 +170,24 @@ bool CacheManager::HasWindowsAt(int position, const CacheLease& lease) const {
   return true;
 }
 
-std::vector<int> CacheManager::MissingPages(int pool_index, int length,
-                                            const CacheLease& lease) const {
+int CacheManager::CountMissingPages(int pool_index, int length, const CacheLease& lease) const {
   const Pool& pool = pools_[pool_index];
   const std::vector<int32_t>& pages = lease.pages[pool_index];
-  const auto will_be_read = [&](int page) {
-    return pool.layout.run == 0 || page >= pool.FirstPageRead(length - kMaxUncommittedTokens) ||
-           std::ranges::any_of(lease.snapshots, [&](int snapshot) {
-             return page >= pool.FirstPageRead(snapshot) && page < snapshot / pool.page_tokens;
-           });
-  };
-  std::vector<int> missing;
+  int missing = 0;
   for (int page = lease.computed / pool.page_tokens; page * pool.page_tokens < length; ++page) {
     const bool is_held = page < std::ssize(pages) && pages[page] != kNoPage;
-    if (!is_held && will_be_read(page)) missing.push_back(page);
+    if (!is_held && pool.Needs(page, length, lease)) ++missing;
   }
   return missing;
+}
+
+void CacheManager::ReleaseUnneededPages(int pool_index, int length, CacheLease& lease) {
+  Pool& pool = pools_[pool_index];
+  const std::span<int32_t> pages = lease.pages[pool_index];
+  for (int page = DivideRoundingUp(lease.computed, pool.page_tokens); page < std::ssize(pages);
+       ++page) {
+    if (!pool.Needs(page, length, lease)) ReleasePages(pages.subspan(page, 1), pool.pages);
+  }
 }
 
 void CacheManager::Publish(int pool_index, int before, const CacheLease& lease) {

@@ -39,8 +39,10 @@ class CacheManager {
   void ClaimPrefix(std::span<const int32_t> tokens, CacheLease& lease);
   // Whether a lease could grow to `length` tokens in the pools that keep everything.
   bool HasRoomFor(const CacheLease& lease, int length) const;
+  // Sizes a started lease's own arrays for `length` tokens, so that growing allocates nothing.
+  void Expect(int length, CacheLease& lease) const;
   // Adds pages for the first `length` tokens, or adds none and returns false. The next Commit may
-  // be short of that by up to kMaxUncommittedTokens.
+  // be short of that by up to kMaxUncommittedTokens, and the pages that it needs stay in place.
   bool Reserve(int length, CacheLease& lease);
   // Records that all of `tokens` are computed: publishes the blocks that are now complete, and
   // gives up those that have left a window.
@@ -62,6 +64,8 @@ class CacheManager {
 
     // The first page that the token at `position` reads.
     int FirstPageRead(int position) const { return layout.FirstTokenRead(position) / page_tokens; }
+    // Whether a step from the lease's computed tokens up to `length` needs a page in this place.
+    bool Needs(int page, int length, const CacheLease& lease) const;
     // What a page is published as. The lease must have the hash of its block.
     BlockHash KeyOf(int page, const CacheLease& lease) const;
   };
@@ -72,8 +76,10 @@ class CacheManager {
   int CountMatchingBlocks(std::span<const int32_t> tokens, CacheLease& lease) const;
   // Whether the other pools have what the token at this block boundary reads.
   bool HasWindowsAt(int position, const CacheLease& lease) const;
-  // The places in the lease's table that a step up to `length` must fill.
-  std::vector<int> MissingPages(int pool_index, int length, const CacheLease& lease) const;
+  // Of the places in the lease's table that a step up to `length` needs, how many are empty.
+  int CountMissingPages(int pool_index, int length, const CacheLease& lease) const;
+  // A step that was abandoned may have ended elsewhere, and so kept other tokens.
+  void ReleaseUnneededPages(int pool_index, int length, CacheLease& lease);
   // Publishes what the tokens from `before` on have completed.
   void Publish(int pool_index, int before, const CacheLease& lease);
 

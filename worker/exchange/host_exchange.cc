@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -18,12 +19,25 @@
 namespace conclave {
 namespace {
 
-// Never shrinks, so that steady steps allocate and clear nothing.
+// It never shrinks, and the system commits only what is written. So it is asked for the most that a
+// step of this size may need, whatever the routing, and steady steps allocate nothing.
 template <typename Value>
-std::span<Value> Room(std::vector<Value>& buffer, size_t count) {
-  if (buffer.size() < count) buffer.resize(count);
-  return std::span(buffer).first(count);
-}
+class Buffer {
+ public:
+  // Earlier contents may be lost.
+  std::span<Value> Room(size_t count) {
+    if (count > capacity_) {
+      values_ = std::make_unique_for_overwrite<Value[]>(count);
+      capacity_ = count;
+    }
+    return {data(), count};
+  }
+  Value* data() const { return values_.get(); }
+
+ private:
+  std::unique_ptr<Value[]> values_;
+  size_t capacity_ = 0;
+};
 
 class HostExchange final : public ExpertExchange {
  public:
@@ -43,7 +57,7 @@ class HostExchange final : public ExpertExchange {
       Peer& peer = peers_[rank];
       const size_t expected = rank == self() ? 0 : MessageWords(headers_[rank].token_count);
       transfers_[rank] = {std::as_bytes(PackRowsFor(rank)),
-                          std::as_writable_bytes(Room(peer.incoming, expected))};
+                          std::as_writable_bytes(peer.incoming.Room(expected))};
     }
     return communicator_.BeginAllToAll(transfers_);
   }
@@ -51,17 +65,20 @@ class HostExchange final : public ExpertExchange {
   absl::StatusOr<RoutedRows> FinishDispatch() override {
     RETURN_IF_ERROR(communicator_.FinishAllToAll());
     size_t total = 0;
+    size_t most = 0;
     for (int rank = 0; rank < std::ssize(peers_); ++rank) {
       const int64_t limit = headers_[rank].token_count;
-      const int count = limit == 0 ? 0 : MessageFrom(rank).front();
+      const int count = limit == 0 ? 0 : *MessageFrom(rank);
       if (count < 0 || count > limit) {
         return Internal("group rank {} sent {} rows in a step of {}", rank, count, limit);
       }
       peers_[rank].row_count = count;
       total += count;
+      most += limit;
     }
-    const Rows rows{Room(rows_, total * width()).data(), static_cast<int>(total), width()};
-    const std::span<int32_t> experts = Room(experts_, total * own_.per_row);
+    const Rows rows{rows_.Room(most * width()).data(), static_cast<int>(total), width()};
+    const std::span<int32_t> experts =
+        experts_.Room(most * own_.per_row).first(total * own_.per_row);
     int next = 0;
     for (int rank = 0; rank < std::ssize(peers_); ++rank) {
       for (int index = 0; index < peers_[rank].row_count; ++index, ++next) {
@@ -85,8 +102,9 @@ class HostExchange final : public ExpertExchange {
       slots += peer_slots.size();
       const size_t count = peer_slots.size() - std::ranges::count(peer_slots, kElsewhere);
       const std::span<float> returning = ReturnsFrom(peer);
+      const size_t most = AssignmentsIn(static_cast<int>(headers_[rank].token_count));
       const std::span<float> outputs =
-          rank == self() ? returning : Room(peer.outputs, count * width());
+          rank == self() ? returning : peer.outputs.Room(most * width()).first(count * width());
       float* next = outputs.data();
       for (const int32_t slot : peer_slots) {
         if (slot != kElsewhere) next = std::copy_n(computed.rows.row(slot), width(), next);
@@ -105,9 +123,9 @@ class HostExchange final : public ExpertExchange {
  private:
   // Dispatch messages are 32-bit words, which hold experts and the bits of floats alike.
   struct Peer {
-    std::vector<int32_t> outgoing;
-    std::vector<int32_t> incoming;
-    std::vector<float> outputs;
+    Buffer<int32_t> outgoing;
+    Buffer<int32_t> incoming;
+    Buffer<float> outputs;
     int row_count = 0;     // that it sent in this layer
     int return_count = 0;  // of this rank's assignments that it computes
     int first_return = 0;  // the row of `returned_` where their outputs go
@@ -124,17 +142,17 @@ class HostExchange final : public ExpertExchange {
     return expert >= 0 && expert < std::ssize(owners) && owners[expert] == self();
   }
 
-  const std::vector<int32_t>& MessageFrom(int rank) const {
-    return rank == self() ? peers_[rank].outgoing : peers_[rank].incoming;
+  const int32_t* MessageFrom(int rank) const {
+    return (rank == self() ? peers_[rank].outgoing : peers_[rank].incoming).data();
   }
 
   std::span<float> ReturnsFrom(const Peer& peer) {
-    return std::span(returned_).subspan(static_cast<size_t>(peer.first_return) * width(),
-                                        static_cast<size_t>(peer.return_count) * width());
+    return {returned_.data() + static_cast<size_t>(peer.first_return) * width(),
+            static_cast<size_t>(peer.return_count) * width()};
   }
 
   std::span<const int32_t> PackRowsFor(int rank) {
-    const std::span<int32_t> message = Room(peers_[rank].outgoing, MessageWords(own_.rows.count));
+    const std::span<int32_t> message = peers_[rank].outgoing.Room(MessageWords(own_.rows.count));
     if (message.empty()) return message;
     int count = 0;
     for (int row = 0; row < own_.rows.count; ++row) {
@@ -158,8 +176,8 @@ class HostExchange final : public ExpertExchange {
   void LayOutReturns() {
     const std::span<const int32_t> experts(own_.experts, AssignmentsIn(own_.rows.count));
     const auto owner = [&](int32_t expert) -> Peer& { return peers_[placement_[layer_][expert]]; };
-    const std::span<int32_t> slots = Room(returned_slots_, experts.size());
-    Room(returned_, experts.size() * width());
+    const std::span<int32_t> slots = returned_slots_.Room(experts.size());
+    returned_.Room(experts.size() * width());
 
     for (Peer& peer : peers_) peer.return_count = 0;
     for (size_t index = 0; index < experts.size(); ++index) {
@@ -181,10 +199,10 @@ class HostExchange final : public ExpertExchange {
   int layer_ = 0;
   RoutedRows own_;
 
-  std::vector<float> rows_;
-  std::vector<int32_t> experts_;
-  std::vector<float> returned_;
-  std::vector<int32_t> returned_slots_;
+  Buffer<float> rows_;
+  Buffer<int32_t> experts_;
+  Buffer<float> returned_;
+  Buffer<int32_t> returned_slots_;
 };
 
 }  // namespace

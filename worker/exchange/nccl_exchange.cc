@@ -1,17 +1,21 @@
 // NCCL takes its sizes from the host, but routing happens on the device. A small step therefore
 // sends messages with room for all of a rank's rows, and never waits. A large one reads the real
 // counts back, trades them over the host's communicator, and sends exactly those.
+//
+// The dispatch has a stream of its own, so that the device computes while the rows travel.
 
 #include "worker/exchange/nccl_exchange.h"
 
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <optional>
 #include <vector>
 
 #include "base/status.h"
 #include "kernels/cuda/exchange_kernels.h"
 #include "kernels/cuda/nccl_group.h"
+#include "worker/exchange/side_stream.h"
 #include "worker/health/hang_guard.h"
 #include "worker/model/arena.h"
 
@@ -53,6 +57,7 @@ class NcclExchange final : public ExpertExchange {
     leaving_ = true;
     group_.reset();
     // What was queued behind an aborted transfer still runs, and uses the buffers.
+    if (dispatch_stream_) dispatch_stream_->Join().IgnoreError();
     RestartClock();
     device_.SetWatchdog([this] { return CheckClock(); });
     // The first wait may only hand over an earlier interruption. A broken device fails later waits
@@ -66,6 +71,7 @@ class NcclExchange final : public ExpertExchange {
     if (setup_.communicator.rank() == 0) {
       ASSIGN_OR_RETURN(id_, cuda::NewNcclId());
     }
+    ASSIGN_OR_RETURN(dispatch_stream_, SideStream::Beside(device_.stream()));
     const ExchangeLimits& limits = setup_.limits;
     ASSIGN_OR_RETURN(buffers_, TakeNcclBuffers(limits, options_, memory_));
     Upload(device_, std::vector<float>(static_cast<size_t>(limits.max_rows) * limits.per_row, 1),
@@ -143,10 +149,12 @@ class NcclExchange final : public ExpertExchange {
       transfers_[rank] = {MessageIn(buffers_.outgoing, rank, bytes(sent_[rank])),
                           MessageIn(buffers_.incoming, rank, bytes(received_[rank]))};
     }
-    return group_->AllToAll(transfers_, device_.stream());
+    RETURN_IF_ERROR(dispatch_stream_->Fork());
+    return group_->AllToAll(transfers_, dispatch_stream_->get());
   }
 
   absl::StatusOr<RoutedRows> FinishDispatch() override {
+    RETURN_IF_ERROR(dispatch_stream_->Join());
     const RankRanges records = RangesOf(received_, &DispatchCounts::records);
     cuda::Arrivals& arrivals = buffers_.arrivals;
     arrivals.rows = {arrivals.rows.data, records.first[size()], layout_.width};
@@ -252,6 +260,7 @@ class NcclExchange final : public ExpertExchange {
   Arena memory_;
   NcclBuffers buffers_;
   std::vector<const int32_t*> owners_;
+  std::optional<SideStream> dispatch_stream_;
   std::string id_;
   std::unique_ptr<cuda::NcclGroup> group_;
 

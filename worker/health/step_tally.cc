@@ -4,6 +4,11 @@
 
 namespace conclave {
 
+StepTally::StepTally() {
+  constexpr size_t kStepsBetweenHeartbeats = 4096;
+  step_seconds_.reserve(kStepsBetweenHeartbeats);
+}
+
 void StepTally::AddStep(std::chrono::nanoseconds duration) {
   const std::lock_guard lock(mutex_);
   step_seconds_.push_back(std::chrono::duration<float>(duration).count());

@@ -15,6 +15,8 @@ namespace conclave {
 // Thread-safe.
 class StepTally {
  public:
+  StepTally();
+
   void AddStep(std::chrono::nanoseconds duration);
   void AddWait(std::chrono::nanoseconds duration);
   // Expert e of the layer computed the rows from offsets[e] to offsets[e + 1].

@@ -190,34 +190,35 @@ class ForwardPass {
   const Rows stream_returns_;
 };
 
-}  // namespace
-
-StepShape UploadStep(const StepPlan& plan, int padded_rows, CacheStorage& cache,
-                     const Workspace& space, Device& device) {
-  const auto rows = static_cast<int32_t>(plan.tokens.size());
-  const auto sequences = static_cast<int>(plan.sequences.size());
-  Upload(device, plan.tokens, space.tokens);
-  Upload(device, plan.sequences, space.sequences);
-  Upload(device, std::span(&rows, 1), space.live_rows);
-  if (plan.pass == Pass::kModel) {
-    cache.SetPageTables(plan.page_tables);
-  } else {
-    std::vector<int32_t> state_rows = plan.state_rows;
-    state_rows.resize(std::max(rows, padded_rows));
-    Upload(device, state_rows, space.state_rows);
-  }
-  if (padded_rows == 0) return {rows, sequences};
-
-  Upload(device, std::vector<int32_t>(padded_rows - rows), space.tokens + rows);
-  Upload(device, std::vector<SequenceRows>(padded_rows - sequences, {.first_row = rows}),
-         space.sequences + sequences);
-  return {padded_rows, padded_rows};
+template <typename Value>
+std::span<const Value> Padded(const std::vector<Value>& values, int size, Value padding,
+                              std::vector<Value>& room) {
+  room = values;
+  room.resize(size, padding);
+  return room;
 }
 
-absl::Status QueueLayers(Pass pass, StepShape shape, const ResidentModel& model,
-                         const Workspace& space, ExpertExchange& exchange, Device& device,
-                         Pulse& pulse) {
-  return ForwardPass(shape, model, space, exchange, device).Run(pass, pulse);
+}  // namespace
+
+StepShape RowUploader::Upload(const StepPlan& plan, int padded_rows, const Workspace& space,
+                              Device& device) {
+  using conclave::Upload;
+  const auto rows = static_cast<int32_t>(plan.tokens.size());
+  const StepShape shape{plan.pass, std::max(rows, padded_rows),
+                        std::max(static_cast<int>(plan.sequences.size()), padded_rows)};
+  Upload(device, Padded(plan.tokens, shape.rows, 0, padded_indices_), space.tokens);
+  Upload(device, Padded(plan.sequences, shape.sequences, {.first_row = rows}, padded_sequences_),
+         space.sequences);
+  Upload(device, std::span(&rows, 1), space.live_rows);
+  if (plan.pass != Pass::kModel) {
+    Upload(device, Padded(plan.state_rows, shape.rows, 0, padded_indices_), space.state_rows);
+  }
+  return shape;
+}
+
+absl::Status QueueLayers(StepShape shape, const ResidentModel& model, const Workspace& space,
+                         ExpertExchange& exchange, Device& device, Pulse& pulse) {
+  return ForwardPass(shape, model, space, exchange, device).Run(shape.pass, pulse);
 }
 
 }  // namespace conclave

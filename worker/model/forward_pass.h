@@ -1,6 +1,9 @@
 // The layers of every family, written once for every device.
 #pragma once
 
+#include <cstdint>
+#include <vector>
+
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
@@ -26,19 +29,26 @@ struct ResidentModel {
 
 // All that the queued layers know of a step; the rest they read from device memory.
 struct StepShape {
+  Pass pass = Pass::kModel;
   int rows = 0;
   int sequences = 0;
 };
 
-// Sends a plan's inputs to the device, padded to `padded_rows` unless that is 0.
-StepShape UploadStep(const StepPlan& plan, int padded_rows, CacheStorage& cache,
-                     const Workspace& space, Device& device);
+// Sends the rows of plans to the device. Their page tables go to the CacheStorage.
+class RowUploader {
+ public:
+  // Pads the plan to `padded_rows`, unless that is 0.
+  StepShape Upload(const StepPlan& plan, int padded_rows, const Workspace& space, Device& device);
+
+ private:
+  std::vector<int32_t> padded_indices_;
+  std::vector<SequenceRows> padded_sequences_;
+};
 
 // Queues the pass's layers, which leave their result in the workspace's residual rows. A rank with
 // an empty plan takes the same path, and so serves its experts to the others. `pulse` beats after
 // each layer.
-absl::Status QueueLayers(Pass pass, StepShape shape, const ResidentModel& model,
-                         const Workspace& space, ExpertExchange& exchange, Device& device,
-                         Pulse& pulse);
+absl::Status QueueLayers(StepShape shape, const ResidentModel& model, const Workspace& space,
+                         ExpertExchange& exchange, Device& device, Pulse& pulse);
 
 }  // namespace conclave

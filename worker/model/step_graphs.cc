@@ -42,4 +42,9 @@ absl::Status StepGraphs::Queue(Pass pass, const std::function<absl::Status()>& q
   return absl::OkStatus();
 }
 
+bool StepGraphs::Replays(Pass pass) const {
+  const auto entry = replays_.find({pass, padded_rows_});
+  return entry != replays_.end() && entry->second != nullptr;
+}
+
 }  // namespace conclave

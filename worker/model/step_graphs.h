@@ -29,6 +29,8 @@ class StepGraphs {
 
   // Queues what `queue_layers` does, which must be the same whenever `pass` has this padded size.
   absl::Status Queue(Pass pass, const std::function<absl::Status()>& queue_layers);
+  // Whether that takes a single launch in this step, and so returns long before the device is done.
+  bool Replays(Pass pass) const;
 
  private:
   Backend& backend_;

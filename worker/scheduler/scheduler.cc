@@ -1,6 +1,7 @@
 #include "worker/scheduler/scheduler.h"
 
 #include <algorithm>
+#include <bit>
 #include <span>
 #include <utility>
 
@@ -41,11 +42,26 @@ int UsableDrafts(const Sequence& sequence) {
                         : static_cast<int>(sequence.drafts.size());
 }
 
+// Adds the sequence's page tables, and rows for it that follow the plan's tokens.
+SequenceRows AddRows(const Sequence& sequence, int first_position, int count, StepPlan& plan) {
+  const SequenceRows rows{.first_row = static_cast<int32_t>(plan.tokens.size()),
+                          .row_count = count,
+                          .first_position = first_position,
+                          .table_offset = static_cast<int32_t>(plan.page_tables.front().size())};
+  plan.sequences.push_back(rows);
+  for (size_t pool = 0; pool < plan.page_tables.size(); ++pool) {
+    const std::vector<int32_t>& pages = sequence.cache.pages[pool];
+    plan.page_tables[pool].insert(plan.page_tables[pool].end(), pages.begin(), pages.end());
+  }
+  return rows;
+}
+
 }  // namespace
 
 Scheduler::Scheduler(CacheManager cache, SchedulerLimits limits)
     : cache_(std::move(cache)), limits_(limits) {
   plan_.page_tables.resize(cache_.pool_count());
+  ahead_.page_tables.resize(cache_.pool_count());
 }
 
 void Scheduler::Add(const control::Submit& submit, std::shared_ptr<Guide> guide) {
@@ -73,7 +89,7 @@ void Scheduler::AbortAll() {
   for (const std::unique_ptr<Sequence>& sequence : running_) cache_.Release(sequence->cache);
   running_.clear();
   waiting_.clear();
-  report_.reset();
+  report_ = nullptr;
 }
 
 void Scheduler::AwaitGuides() {
@@ -89,7 +105,60 @@ const StepPlan& Scheduler::Plan() {
   PlanRunning();
   // Room that was just taken from one sequence is not given to another.
   if (running_.size() == were_running) AdmitWaiting();
+  if (running_.size() > were_running) ExpectRunning();
   return plan_;
+}
+
+void Scheduler::ExpectRunning() {
+  for (int pool = 0; pool < cache_.pool_count(); ++pool) {
+    size_t entries = 0;
+    for (const std::unique_ptr<Sequence>& sequence : running_) {
+      entries += sequence->cache.pages[pool].capacity();
+    }
+    plan_.page_tables[pool].reserve(std::bit_ceil(entries));
+    ahead_.page_tables[pool].reserve(std::bit_ceil(entries));
+  }
+}
+
+bool Scheduler::IsSteady() const {
+  const size_t count = running_.size();
+  const bool each_decodes = count > 0 && plan_.tokens.size() == count &&
+                            plan_.sequences.size() == count && plan_.sampling.size() == count;
+  const bool may_admit = !waiting_.empty() && std::ssize(running_) < limits_.max_sequences;
+  return each_decodes && !may_admit && std::ranges::all_of(planned_, [](const Sequence* sequence) {
+           return !sequence->guide && sequence->length() + 1 < sequence->max_length();
+         });
+}
+
+const StepPlan* Scheduler::PlanAhead() {
+  if (!IsSteady()) return nullptr;
+  ahead_.Clear();
+  for (Sequence* sequence : planned_) {
+    if (!cache_.Reserve(sequence->length() + 1, sequence->cache)) return nullptr;
+    AddRows(*sequence, sequence->length(), 1, ahead_);
+    ahead_.tokens.push_back(kNoToken);
+  }
+  return &ahead_;
+}
+
+bool Scheduler::ResolveAhead(const StepResult& result) {
+  for (size_t index = 0; index < planned_.size(); ++index) {
+    const int32_t token = result.sampled_tokens[index];
+    if (token == kNoToken || planned_[index]->StopsAt(token)) return false;
+    ahead_.tokens[index] = token;
+  }
+  return ahead_is_resolved_ = true;
+}
+
+// The draws are planned only now, because penalties depend on the tokens just committed.
+void Scheduler::AdoptAhead() {
+  CONCLAVE_CHECK(running_.size() == planned_.size());
+  plan_.tokens.swap(ahead_.tokens);
+  plan_.sequences.swap(ahead_.sequences);
+  plan_.page_tables.swap(ahead_.page_tables);
+  for (size_t index = 0; index < planned_.size(); ++index) {
+    PlanOutputs(*planned_[index], plan_.sequences[index], /*may_draft=*/false);
+  }
 }
 
 void Scheduler::PlanRunning() {
@@ -119,6 +188,8 @@ void Scheduler::AdmitWaiting() {
       cache_.Release(sequence.cache);
       return;
     }
+    sequence.ExpectOutput();
+    cache_.Expect(sequence.max_length(), sequence.cache);
     running_.push_back(std::move(*next));
     next = waiting_.erase(next);
   }
@@ -137,19 +208,11 @@ bool Scheduler::Schedule(Sequence& sequence) {
     if (!cache_.Reserve(sequence.cache.computed + known, sequence.cache)) return false;
   }
 
-  const SequenceRows rows{.first_row = static_cast<int32_t>(plan_.tokens.size()),
-                          .row_count = known + drafted,
-                          .first_position = sequence.cache.computed,
-                          .table_offset = static_cast<int32_t>(plan_.page_tables.front().size())};
+  const SequenceRows rows = AddRows(sequence, sequence.cache.computed, known + drafted, plan_);
   planned_.push_back(&sequence);
-  plan_.sequences.push_back(rows);
   plan_.tokens.insert(plan_.tokens.end(), tokens.begin(), tokens.end());
   plan_.tokens.insert(plan_.tokens.end(), sequence.drafts.begin(),
                       sequence.drafts.begin() + drafted);
-  for (int pool = 0; pool < cache_.pool_count(); ++pool) {
-    const std::vector<int32_t>& pages = sequence.cache.pages[pool];
-    plan_.page_tables[pool].insert(plan_.page_tables[pool].end(), pages.begin(), pages.end());
-  }
   PlanOutputs(sequence, rows, may_draft);
   return true;
 }
@@ -188,7 +251,6 @@ void Scheduler::PreemptNewest() {
 
 void Scheduler::Commit(const StepResult& result, Drafts drafts) {
   if (plan_.empty()) return;
-  drafts.resize(plan_.sequences.size());
   size_t prompt_row = 0;
   // The plan has the order of `running_`.
   size_t index = 0;
@@ -201,7 +263,7 @@ void Scheduler::Commit(const StepResult& result, Drafts drafts) {
     } else {
       // The last token that a sequence may have is drawn, but needs no row.
       const size_t useful = sequence->max_length() - sequence->length() - 1;
-      sequence->drafts = std::move(drafts[index]);
+      sequence->drafts = drafts.empty() ? std::vector<int32_t>() : std::move(drafts[index]);
       if (sequence->drafts.size() > useful) sequence->drafts.resize(useful);
       if (sequence->guide)
         sequence->guide->Advance(sequence->tokens().subspan(known), sequence->drafts);
@@ -211,6 +273,7 @@ void Scheduler::Commit(const StepResult& result, Drafts drafts) {
   std::erase(running_, nullptr);
   report().set_computed_tokens(report().computed_tokens() + std::ssize(plan_.tokens));
   plan_.Clear();
+  if (std::exchange(ahead_is_resolved_, false)) AdoptAhead();
 }
 
 bool Scheduler::CommitRows(size_t index, const StepResult& result, size_t& prompt_row) {
@@ -288,17 +351,20 @@ void Scheduler::EndFailedGrammars() {
   std::erase_if(waiting_, end_if_failed);
 }
 
-std::optional<control::StepReport> Scheduler::TakeReport() {
+control::StepReport* Scheduler::TakeReport() {
   EndFailedGrammars();
-  if (report_) {
+  if (report_ != nullptr) {
     control::Load& load = *report_->mutable_load();
     load.set_running(static_cast<int32_t>(running_.size()));
     load.set_waiting(static_cast<int32_t>(waiting_.size()));
     load.set_cache_usage(cache_.usage());
   }
-  return std::exchange(report_, std::nullopt);
+  return std::exchange(report_, nullptr);
 }
 
-control::StepReport& Scheduler::report() { return report_ ? *report_ : report_.emplace(); }
+control::StepReport& Scheduler::report() {
+  if (report_ == nullptr) report_ = &report_memory_.Renew();
+  return *report_;
+}
 
 }  // namespace conclave

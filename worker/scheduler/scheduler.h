@@ -3,11 +3,11 @@
 
 #include <deque>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "conclave/control/control.pb.h"
 #include "worker/cache/cache_manager.h"
+#include "worker/reused_message.h"
 #include "worker/scheduler/sequence.h"
 #include "worker/scheduler/step_plan.h"
 
@@ -28,6 +28,11 @@ struct SchedulerLimits {
 //
 // A sequence whose guide is busy is passed over, and keeps its place and its pages. A guide moves
 // only at a commit.
+//
+// In steady decoding the next step's rows and pages do not depend on the tokens that this one
+// draws. A caller that drafts nothing may then start the next step's layers before it commits:
+//
+//   Plan, (PlanAhead, ResolveAhead, Commit)..., Commit
 class Scheduler {
  public:
   Scheduler(CacheManager cache, SchedulerLimits limits);
@@ -39,14 +44,22 @@ class Scheduler {
 
   // Gives the running sequences' guides a few milliseconds to get ready.
   void AwaitGuides();
-  // Plans the next step. Any other call discards the plan, which loses nothing.
+  // Plans the next step. The object is always the same, and holds the latest plan. Add and Abort
+  // discard the plan, which loses nothing.
   const StepPlan& Plan();
+  // While the latest plan runs: the rows and page tables of the step after it, with placeholders
+  // for its tokens and with no draws. Null unless that step would be the same sequences, each with
+  // one token more, no grammar and no need to preempt. Ignoring it loses nothing.
+  const StepPlan* PlanAhead();
+  // Gives what PlanAhead has just returned its tokens, unless one of them ends a sequence. If this
+  // succeeds, Commit must follow, and makes it the latest plan, with its draws.
+  bool ResolveAhead(const StepResult& result);
   // Applies the result of the latest plan, and keeps `drafts`, if there are any, for the next.
   void Commit(const StepResult& result, Drafts drafts = {});
 
-  // What has happened since the last report, if anything has. It first ends the attempts whose
-  // guides have failed.
-  std::optional<control::StepReport> TakeReport();
+  // What has happened since the last report, or null if nothing has. It is valid until the next
+  // call of the scheduler. It first ends the attempts whose guides have failed, which no plan has.
+  control::StepReport* TakeReport();
 
  private:
   void PlanRunning();
@@ -55,6 +68,10 @@ class Scheduler {
   // Reserves pages for as many of the sequence's tokens as the budget allows, and adds them to the
   // plan. Fails if the cache is full.
   bool Schedule(Sequence& sequence);
+  // Makes room in the page tables for all that the running sequences may come to hold.
+  void ExpectRunning();
+  bool IsSteady() const;
+  void AdoptAhead();
   void PlanOutputs(const Sequence& sequence, const SequenceRows& rows, bool may_draft);
   void PreemptNewest();
   void EndFailedGrammars();
@@ -74,7 +91,10 @@ class Scheduler {
   std::deque<std::unique_ptr<Sequence>> waiting_;
   StepPlan plan_;
   std::vector<Sequence*> planned_;  // the plan's sequences
-  std::optional<control::StepReport> report_;
+  StepPlan ahead_;
+  bool ahead_is_resolved_ = false;
+  ReusedMessage<control::StepReport> report_memory_;
+  control::StepReport* report_ = nullptr;  // null until something happens
 };
 
 }  // namespace conclave

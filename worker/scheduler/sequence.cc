@@ -46,11 +46,14 @@ SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed, std::vector<Log
           .allowed = allowed};
 }
 
+bool Sequence::StopsAt(int32_t token) const {
+  const auto found = notable_.find(token);
+  return found != notable_.end() && found->second.stops;
+}
+
 v1::FinishReason Sequence::Append(int32_t token) {
   Record(token);
-  if (const auto found = notable_.find(token); found != notable_.end() && found->second.stops) {
-    return v1::FINISH_REASON_STOP;
-  }
+  if (StopsAt(token)) return v1::FINISH_REASON_STOP;
   return generated() >= decoding_.max_tokens() ? v1::FINISH_REASON_LENGTH
                                                : v1::FINISH_REASON_UNSPECIFIED;
 }

@@ -35,6 +35,9 @@ class Sequence {
   // `allowed` is the grammar's mask there, if it has one, which also sees to min_tokens.
   SamplingRow NextDraw(std::span<const int32_t> assumed, std::vector<LogitEdit>& edits,
                        const uint32_t* allowed = nullptr) const;
+  bool StopsAt(int32_t token) const;
+  // Makes room for all the tokens that are to come.
+  void ExpectOutput() { tokens_.reserve(max_length()); }
   // Adds a generated token, and says whether it is the last.
   v1::FinishReason Append(int32_t token);
 

@@ -75,7 +75,8 @@ struct StepResult {
   std::vector<TokenScore> prompt_scores;
 };
 
-// For each of a step's sequences, guesses at what follows the tokens that the step gives it.
+// For each of a step's sequences, guesses at what follows the tokens that the step gives it. It
+// may be empty if there are none at all.
 using Drafts = std::vector<std::vector<int32_t>>;
 
 }  // namespace conclave

@@ -31,8 +31,8 @@ absl::StatusOr<Drafts> MakeDrafts(const control::Speculation& settings, int dept
   if (settings.method() == control::Speculation::METHOD_MTP) {
     return DraftWithBlock(step, result, depth, run);
   }
-  Drafts drafts(step.draws.size());
-  for (size_t index = 0; depth > 0 && index < drafts.size(); ++index) {
+  Drafts drafts(depth > 0 ? step.draws.size() : 0);
+  for (size_t index = 0; index < drafts.size(); ++index) {
     const SequenceDraws& draws = step.draws[index];
     if (!draws.may_draft) continue;
     drafts[index] = LookUpNgram(draws.sequence->tokens(), VerifiedTokens(draws, step, result),

@@ -1,0 +1,27 @@
+#include "worker/exchange/side_stream.h"
+
+#include "base/status.h"
+
+namespace conclave {
+
+absl::StatusOr<SideStream> SideStream::Beside(cudaStream_t main) {
+  SideStream side(main);
+  cudaStream_t stream = nullptr;
+  RETURN_IF_ERROR(cuda::ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking),
+                                 "cannot create a CUDA stream"));
+  side.side_.reset(stream);
+  for (Event* owner : {&side.forked_, &side.joined_}) {
+    cudaEvent_t event = nullptr;
+    RETURN_IF_ERROR(cuda::ToStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
+                                   "cannot create a CUDA event"));
+    owner->reset(event);
+  }
+  return side;
+}
+
+absl::Status SideStream::Order(cudaStream_t first, cudaStream_t second, cudaEvent_t event) {
+  RETURN_IF_ERROR(cuda::ToStatus(cudaEventRecord(event, first), "cannot record a CUDA event"));
+  return cuda::ToStatus(cudaStreamWaitEvent(second, event, 0), "cannot wait for a CUDA event");
+}
+
+}  // namespace conclave

@@ -1,0 +1,38 @@
+// A second CUDA stream, for work that runs beside the device's own.
+#pragma once
+
+#include <memory>
+
+#include <absl/status/status.h>
+#include <absl/status/statusor.h>
+
+#include "kernels/cuda/stream.h"
+
+namespace conclave {
+
+// Between Fork and Join it is part of any graph that the main stream is capturing. The host never
+// waits for it, but only for the main stream after a Join.
+class SideStream {
+ public:
+  static absl::StatusOr<SideStream> Beside(cudaStream_t main);
+
+  cudaStream_t get() const { return side_.get(); }
+
+  // What is queued here from now on runs after all that the main stream has been given.
+  absl::Status Fork() { return Order(main_, get(), forked_.get()); }
+  // And the other way round.
+  absl::Status Join() { return Order(get(), main_, joined_.get()); }
+
+ private:
+  using Event = cuda::Owned<cudaEvent_t, cudaEventDestroy>;
+
+  explicit SideStream(cudaStream_t main) : main_(main) {}
+  static absl::Status Order(cudaStream_t first, cudaStream_t second, cudaEvent_t event);
+
+  cudaStream_t main_;
+  cuda::Owned<cudaStream_t, cudaStreamDestroy> side_;
+  Event forked_;
+  Event joined_;
+};
+
+}  // namespace conclave
