@@ -32,8 +32,8 @@ class Card:
     network: float
 
 
-H20 = Card("H20", 95.0 * GIB, 4000e9, 148e12, 296e12, 450e9, 25e9)
-H800 = Card("H800", 79.1 * GIB, 3352e9, 989e12, 1979e12, 200e9, 50e9)
+H20 = Card("H20", 96 * GIB, 4000e9, 148e12, 296e12, 450e9, 25e9)
+H800 = Card("H800", 80 * GIB, 3352e9, 989e12, 1979e12, 200e9, 50e9)
 
 
 @dataclass(frozen=True)
@@ -109,6 +109,7 @@ def v4_flash(context: int) -> Model:
     scans = [Scan(min(context, window) + count, 592, heads * 2 * 512) for count in entries]
     scans += [Scan(context // 4, 144, 64 * 128)] * sparse
     cache_bytes = context * (sparse * (592 + 144) / 4 + heavy * 592 / 128)
+    cache_bytes += layers * min(context, window) * 592
     return Model("V4-Flash", hidden, layers, 6, expert, replicated, scans, cache_bytes)
 
 

@@ -20,6 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -50,8 +51,8 @@ LATENT_COPY_SHARE_TARGETS = {"AttendToLatents/heads:16": 0.8, "AttendToLatents/h
 # By whether weights and cache are FP8, then by streams.
 TOKENS_PER_SECOND_TARGETS = {False: {1: 250, 64: 2000}, True: {1: 300, 64: 4300}}
 
-# What the checks so far have measured, under the names that gpu_torch.py uses.
-own_seconds: dict[str, float] = {}
+# What the checks so far have measured, by the names that gpu_torch.py uses and then by format.
+own_seconds: dict[str, dict[str, float]] = defaultdict(dict)
 
 
 @dataclass
@@ -215,7 +216,8 @@ def measure_kernels() -> Iterator[Row]:
         for case in reported
         if "FLOP" in case
     }
-    own_seconds.update({name: case["real_time"] / 1e6 for name, case in cases.items()})
+    for name, case in cases.items():
+        own_seconds[name]["FP8" if "Float8" in name else "bfloat16"] = case["real_time"] / 1e6
     first = next(case for case in cases.values() if "copy_bytes" in case)
     yield Row("copy bandwidth", "ok", f"{first['copy_bytes'] / 1e9:.0f} GB/s, {first['label']}")
     for name, case in cases.items():
@@ -225,7 +227,7 @@ def measure_kernels() -> Iterator[Row]:
             detail = f"{share:.0%} of the copy bandwidth, {rate}"
             yield Row(name, speed_verdict(share, target), detail)
         elif "/library/" in name:
-            gain = own_seconds[name.replace("/library/", "/portable/")] / own_seconds[name]
+            gain = cases[name.replace("/library/", "/portable/")]["real_time"] / case["real_time"]
             detail = f"{rate}, {gain:.2f} times the portable kernel's speed"
             yield Row(name, speed_verdict(gain, 1), detail)
 
@@ -233,8 +235,7 @@ def measure_kernels() -> Iterator[Row]:
 def measure_decode(fp8: bool) -> Iterator[Row]:
     for result in gpu_decode.run(CONCLAVE, REHEARSAL, fp8):
         load, rate = result.load, result.tokens_per_second
-        if fp8:
-            own_seconds[f"step/{load.streams}"] = load.streams / rate
+        own_seconds[f"step/{load.streams}"]["FP8" if fp8 else "bfloat16"] = load.streams / rate
         yield Row(
             f"decode{' in FP8' if fp8 else ''}, {load.streams} streams at {load.context} tokens",
             speed_verdict(rate, TOKENS_PER_SECOND_TARGETS[fp8].get(load.streams, 0)),
@@ -248,11 +249,17 @@ def measure_pytorch() -> Iterator[Row]:
         return
     # It has libraries of its own, which the bundle's must not replace.
     command = [sys.executable, str(BUNDLE / "gpu_torch.py"), *(["--tiny"] if REHEARSAL else [])]
-    report = subprocess.check_output(command, env=HOST_ENVIRONMENT)
-    for name, seconds in json.loads(report).items():
+    baseline = subprocess.run(
+        command, env=HOST_ENVIRONMENT, capture_output=True, text=True, check=False
+    )
+    if baseline.returncode != 0:
+        # Such as a build without CUDA, or too old for the grouped multiply.
+        yield Row("PyTorch", "skip", baseline.stderr.strip().rpartition("\n")[2])
+        return
+    for name, seconds in json.loads(baseline.stdout).items():
         detail = f"{seconds * 1e6:.0f} us in bfloat16"
-        if name in own_seconds:
-            detail += f"; Conclave has {seconds / own_seconds[name]:.2f} times its speed"
+        for stored, own in own_seconds[name].items():
+            detail += f"; Conclave in {stored} has {seconds / own:.2f} times its speed"
         yield Row(f"PyTorch {name}", "ok", detail)
 
 
@@ -268,8 +275,8 @@ def all_checks() -> list[tuple[str, int, Callable[[], Iterator[Row]]]]:
         ("DeepSeek V4", 90, check_deepseek_v4),
         ("kernel benchmarks", 70, measure_kernels),
         ("decode in FP8", 90, partial(measure_decode, fp8=True)),
-        ("PyTorch", 45, measure_pytorch),
         ("decode in bfloat16", 120, partial(measure_decode, fp8=False)),
+        ("PyTorch", 45, measure_pytorch),
         *((tool, 35, partial(run_sanitizer, tool)) for tool in ("memcheck", "racecheck")),
     ]
 

@@ -16,8 +16,8 @@
 #include "base/status.h"
 #include "bench/gpu_workbench.h"
 #include "bench/model_shapes.h"
+#include "kernels/block_float8.h"
 #include "kernels/latent_operations.h"
-#include "kernels/self_check/random_matrix.h"
 
 namespace conclave {
 namespace {
@@ -132,16 +132,14 @@ absl::StatusOr<Case> ProjectExperts(GpuWorkbench& bench, const Sizes& sizes, Sto
   const int inputs = gated ? model.hidden : model.expert_width;
   const int outputs = gated ? model.expert_width : model.hidden;
   const MatrixFormat format = storage.Of(outputs, inputs);
-  // The device learns the experts' format from what it packs.
-  bench->PackMatrix(self_check::RandomHostMatrix(format, 0),
-                    bench.Allocate(bench->PackedBytes(format)));
   const auto make = [&] { return bench.UniformMatrix(format); };
   std::vector<GatedMatrix> firsts(gated ? layers * model.experts : 0);
   std::vector<Matrix> seconds(gated ? 0 : layers * model.experts);
   for (GatedMatrix& first : firsts) first = {make(), make()};
   std::ranges::generate(seconds, make);
 
-  const Assignments assignments = Assign(bench, model, rows);
+  Assignments assignments = Assign(bench, model, rows);
+  assignments.groups.are_block_float8 = IsBlockFloat8(format);
   ASSIGN_OR_RETURN(const int distinct, CountDistinctExperts(bench, assignments.groups));
   const Rows in = bench.UniformRows(gated ? rows : rows * kExpertsPerRow, inputs);
   const Rows out = bench.UniformRows(rows * kExpertsPerRow, outputs);
@@ -282,8 +280,9 @@ class GpuSuite {
     Add("Score", 1, [this](auto& bench) { return Score(bench, sizes_.model); });
 
     ASSIGN_OR_RETURN(float8_device_, MakeCudaDevice({}));
-    for (const absl::Status& refusal : float8_device_->AdmitFloat8Libraries()) {
-      Add("Float8/admission", 0, [=](auto& /*bench*/) { return refusal; });
+    for (const MultiplyKind kind : {MultiplyKind::kDense, MultiplyKind::kGrouped}) {
+      const absl::Status status = float8_device_->AdmitFloat8Library(kind);
+      if (!status.ok()) Add("Float8/admission", 0, [=](auto& /*bench*/) { return status; });
     }
     if (float8_device_->description().find("FP8") == std::string_view::npos)
       return absl::OkStatus();

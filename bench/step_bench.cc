@@ -25,8 +25,9 @@ constexpr int kSteps = 256;
 class SteadyRank {
  public:
   // `context` is the mean over the steps.
-  explicit SteadyRank(int context)
-      : pages_(kSequences * ((context + kSteps) / kBlockTokens + 1)),
+  explicit SteadyRank(int context, float repetition_penalty = 1)
+      : repetition_penalty_(repetition_penalty),
+        pages_(kSequences * ((context + kSteps) / kBlockTokens + 1)),
         scheduler_(CacheManager({.block_tokens = kBlockTokens, .pools = {{.pages = pages_}}},
                                 /*prefix_caching=*/true),
                    {.max_sequences = kSequences, .max_step_tokens = pages_ * kBlockTokens}) {
@@ -74,7 +75,7 @@ class SteadyRank {
       submit.set_prompt_length(length - index % kBlockTokens);
       while (submit.tokens_size() < submit.prompt_length()) submit.add_tokens(RandomToken());
       submit.mutable_decoding()->set_max_tokens(max_tokens);
-      submit.mutable_decoding()->set_repetition_penalty(1);
+      submit.mutable_decoding()->set_repetition_penalty(repetition_penalty_);
       submit.mutable_decoding()->add_stop_tokens(kStopToken);
       scheduler_.Add(submit);
     }
@@ -83,6 +84,7 @@ class SteadyRank {
     CommitAndReport();
   }
 
+  const float repetition_penalty_;
   const int pages_;
   Scheduler scheduler_;
   Outbox outbox_;
@@ -93,8 +95,8 @@ class SteadyRank {
 };
 
 // The order on the CPU, and in any step that was not planned ahead.
-void InTurn(benchmark::State& state) {
-  SteadyRank rank(static_cast<int>(state.range(0)));
+void InTurn(benchmark::State& state, float repetition_penalty) {
+  SteadyRank rank(static_cast<int>(state.range(0)), repetition_penalty);
   for (auto _ : state) {
     const StepPlan& plan = rank.scheduler().Plan();
     rank.UploadRows(plan);
@@ -125,12 +127,18 @@ void Ahead(benchmark::State& state) {
   state.counters["exposed"] = {exposed.count(), benchmark::Counter::kAvgIterations};
 }
 
-void AtBothContexts(benchmark::internal::Benchmark* cases) {
-  cases->ArgName("context")->Arg(1200)->Arg(12000)->Iterations(kSteps);
+void AtUsualContext(benchmark::internal::Benchmark* cases) {
+  cases->ArgName("context")->Arg(1200)->Iterations(kSteps);
   cases->Repetitions(9)->DisplayAggregatesOnly()->Unit(benchmark::kMicrosecond);
 }
 
-BENCHMARK(InTurn)->Apply(AtBothContexts);
+void AtBothContexts(benchmark::internal::Benchmark* cases) {
+  cases->Apply(AtUsualContext)->Arg(12000);
+}
+
+BENCHMARK_CAPTURE(InTurn, plain, 1)->Apply(AtBothContexts);
+// A draw then lists every distinct token of its sequence, and random ones seldom repeat.
+BENCHMARK_CAPTURE(InTurn, penalized, 1.1F)->Apply(AtUsualContext);
 BENCHMARK(Ahead)->Apply(AtBothContexts);
 
 }  // namespace

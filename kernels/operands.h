@@ -115,6 +115,10 @@ struct ExpertGroups {
   int32_t* offsets = nullptr;  // [experts + 1]: expert e has the slots offsets[e]..offsets[e + 1]
   int32_t* source_rows = nullptr;  // [assignments]: the input row of each slot
   int32_t* slots = nullptr;        // [assignments]: the slot of each assignment, or kElsewhere
+
+  // A GPU's host can read neither the offsets nor a table of weights, so it picks kernels by these.
+  bool are_block_float8 = false;  // whether IsBlockFloat8 holds for every weight that has slots
+  int absent_assignments = 0;     // of the step's rows that went only to other ranks
 };
 
 // ---- Sampling

@@ -159,6 +159,7 @@ absl::Status Engine::FinishStep(const StepPlan& plan, std::span<const StepHeader
   }
   RETURN_IF_ERROR(exchange.ConfirmStep());
   step_time_ = std::chrono::steady_clock::now() - step_start_;
+  for (int layer = 0; layer < model_->description.main_layers(); ++layer) TallyExperts(layer);
   return absl::OkStatus();
 }
 
@@ -166,10 +167,7 @@ const StepPlan* Engine::TakeNextStep() {
   return ahead_ != nullptr && scheduler_->ResolveAhead(result_) ? ahead_ : nullptr;
 }
 
-void Engine::Commit() {
-  scheduler_->Commit(result_, std::exchange(drafts_, {}));
-  for (int layer = 0; layer < model_->description.main_layers(); ++layer) TallyExperts(layer);
-}
+void Engine::Commit() { scheduler_->Commit(result_, std::exchange(drafts_, {})); }
 
 absl::Status Engine::RunPass(const StepPlan& plan, std::span<const StepHeader> headers,
                              ExpertExchange& exchange, StepGraphs& graphs, StepResult& result) {

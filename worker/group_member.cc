@@ -87,13 +87,13 @@ absl::Status GroupMember::Step(absl::FunctionRef<void()> report) {
   RETURN_IF_ERROR(engine_.QueueLayers(*exchange_, graphs_));
   while (true) {
     RETURN_IF_ERROR(engine_.FinishStep(plan, headers_, *exchange_, graphs_));
-    engine_.watch().tally.AddStep(std::chrono::steady_clock::now() - step_start_);
     const StepPlan* next = inbox_.has_news() ? nullptr : engine_.TakeNextStep();
-    if (next == nullptr) break;
+    if (next == nullptr) engine_.Commit();
+    engine_.watch().tally.AddStep(std::chrono::steady_clock::now() - step_start_);
+    if (next == nullptr) return absl::OkStatus();
+    engine_.watch().pulse.Begin(Pace::kPrompt);
     RETURN_IF_ERROR(BeginAndCommit(*next, report));
   }
-  engine_.Commit();
-  return absl::OkStatus();
 }
 
 absl::Status GroupMember::Begin(const StepPlan& plan) {

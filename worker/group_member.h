@@ -22,7 +22,8 @@ namespace conclave {
 Placement PlacementOf(const control::Epoch& epoch);
 
 // After any error the epoch is over for this rank: kCancelled if the coordinator ended it, and
-// kUnavailable if the exchange broke. The engine has then committed nothing of the failed step.
+// kUnavailable if the exchange broke. The engine has then committed nothing of the failed step,
+// and all of the one before it.
 class GroupMember {
  public:
   // Listens for the group at `address`. `engine` and `inbox` must outlive the member.

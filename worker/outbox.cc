@@ -9,20 +9,23 @@ constexpr size_t kMostSpareMessages = 4;
 }  // namespace
 
 void Outbox::Push(absl::FunctionRef<void(control::WorkerMessage&)> fill) {
-  {
-    const std::lock_guard lock(mutex_);
-    if (spare_.empty()) spare_.emplace_front();
-    queued_.splice(queued_.end(), spare_, spare_.begin());
-    fill(queued_.back().Renew());
-  }
+  Messages taken;
+  std::unique_lock lock(mutex_);
+  if (!spare_.empty()) taken.splice(taken.begin(), spare_, spare_.begin());
+  // A large heartbeat takes long to copy, and a step's report must not wait for that.
+  lock.unlock();
+  if (taken.empty()) taken.emplace_front();
+  fill(taken.front().Renew());
+  lock.lock();
+  queued_.splice(queued_.end(), taken);
   changed_.notify_one();
 }
 
 bool Outbox::WriteNext(absl::FunctionRef<void(const control::WorkerMessage&)> write) {
+  Messages taken;  // if it is not kept, it is freed after the lock is released
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return closed_ || !queued_.empty(); });
   if (queued_.empty()) return false;
-  Messages taken;
   taken.splice(taken.begin(), queued_, queued_.begin());
   lock.unlock();
   write(taken.front().get());

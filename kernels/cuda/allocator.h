@@ -11,7 +11,7 @@
 
 namespace conclave::cuda {
 
-// Freed memory is reused at once, which is safe because all work is on one stream.
+// Freed memory is reused at once, which is safe because all work is ordered by one stream.
 class Allocator {
  public:
   Allocator() = default;

@@ -49,8 +49,8 @@ class Gpu final : public CudaDevice {
     return *descriptions_.insert(fmt::format("{}, {}", card_, how)).first;
   }
 
-  std::vector<absl::Status> AdmitFloat8Libraries() override {
-    return libraries_ ? libraries_->AdmitFloat8(*this) : std::vector<absl::Status>();
+  absl::Status AdmitFloat8Library(MultiplyKind kind) override {
+    return libraries_ ? libraries_->AdmitFloat8(*this, kind) : absl::OkStatus();
   }
 
   absl::StatusOr<Memory> memory() const override {
@@ -106,7 +106,6 @@ class Gpu final : public CudaDevice {
 
   Matrix PackMatrix(const HostMatrix& from, std::byte* to) override {
     CONCLAVE_CHECK(IsComplete(from));
-    if (libraries_) libraries_->NotePacked(from.format);
     if (from.format.is_quantized()) {
       PackCodes(from, [&](auto part, size_t offset) { Upload(part, to + offset); });
     } else {

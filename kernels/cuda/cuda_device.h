@@ -5,12 +5,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <vector>
 
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
 #include "kernels/device.h"
+#include "kernels/self_check.h"
 
 struct CUstream_st;
 
@@ -24,7 +24,7 @@ class CudaGraph {
   virtual void Replay() = 0;
 };
 
-// Every multiply rounds its activations to bfloat16, or to FP8 where AdmitFloat8Libraries allows
+// Every multiply rounds its activations to bfloat16, or to FP8 where AdmitFloat8Library allows
 // it, and accumulates in float32. No operation allocates, waits for the device or reads device
 // memory on the host, so all of them can be captured. A launch is chosen from the arguments' values
 // and the formats packed so far, so a graph may use only matrices that were packed before it.
@@ -36,12 +36,13 @@ class CudaDevice : public Device {
   };
   virtual absl::StatusOr<Memory> memory() const = 0;
 
-  // On sm_90, unless the device is deterministic, compares cuBLASLt's and CUTLASS's FP8 multiplies
-  // with the CPU's. Each that passes takes the large jobs on FP8 weights from then on. Returns an
-  // error for each that does not, whose jobs stay with the own kernels.
-  virtual std::vector<absl::Status> AdmitFloat8Libraries() = 0;
+  // On sm_90, unless the device is deterministic, compares cuBLASLt's dense or CUTLASS's grouped
+  // FP8 multiply with the CPU's. If it passes, it takes the large jobs on FP8 weights from then on.
+  // After an error they stay with the own kernels, and the device is still usable.
+  virtual absl::Status AdmitFloat8Library(MultiplyKind kind) = 0;
 
-  // Everything is queued on this one stream.
+  // The device queues everything on this one stream. Work on another must be joined to it before
+  // its memory is freed.
   virtual CUstream_st* stream() = 0;
 
   // Records what `queue_work` queues, without running it. It must not upload, download or wait.

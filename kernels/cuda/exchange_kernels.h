@@ -2,7 +2,7 @@
 //
 // A dispatch message is a header with the number of records, then a record for each row that the
 // peer needs. A record holds the row's first return, its experts and their weights, and its values
-// in bfloat16. That loses nothing, since the multiplies round their input in the same way.
+// in bfloat16, since the multiplies round their input at least as coarsely.
 //
 // What comes back is float32 rows: one for each record if outputs are summed, and else one for each
 // assignment that the peer computed.

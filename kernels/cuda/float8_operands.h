@@ -8,19 +8,10 @@
 #include <cstdint>
 
 #include "base/arithmetic.h"
+#include "kernels/block_float8.h"
 #include "kernels/operands.h"
 
 namespace conclave::cuda {
-
-inline constexpr int kScaleBlock = 128;
-
-// Whether the libraries can take the weight. Its groups must be made of whole blocks.
-constexpr bool IsBlockFloat8(const MatrixFormat& format) {
-  return format.encoding == Encoding::kFloat8 && !format.group.is_permuted && format.rows > 0 &&
-         format.rows % 16 == 0 && format.columns > 0 && format.columns % kScaleBlock == 0 &&
-         (format.group.rows % kScaleBlock == 0 || format.row_groups() == 1) &&
-         (format.group.columns % kScaleBlock == 0 || format.column_groups() == 1);
-}
 
 // The scale of a row and a block of columns is at row * row_stride + block * block_stride.
 struct ScaleGrid {

@@ -1,11 +1,9 @@
 // Chooses which multiplies go to cuBLASLt or CUTLASS. Neither is batch-invariant.
 #pragma once
 
-#include <map>
+#include <cstdint>
 #include <memory>
 #include <string>
-#include <utility>
-#include <vector>
 
 #include <absl/status/statusor.h>
 
@@ -26,24 +24,16 @@ class LibraryMultiplies {
   // Such as "with cuBLASLt".
   std::string Describe() const;
 
-  // Must hear of every matrix that is packed. A table of experts is on the device, so the host
-  // knows their format only if all matrices of their shape have a suitable one.
-  void NotePacked(const MatrixFormat& format);
-
-  // For CudaDevice::AdmitFloat8Libraries. `device` must send its multiplies here.
-  std::vector<absl::Status> AdmitFloat8(Device& device);
+  // For CudaDevice::AdmitFloat8Library. `device` must send its multiplies here.
+  absl::Status AdmitFloat8(Device& device, MultiplyKind kind);
 
   // False, with nothing queued, if the job is left to the own kernels.
   absl::StatusOr<bool> Multiply(const MultiplyJob& job);
 
  private:
-  struct Float8Path {
-    bool admitted = false;
-    bool has_declined = false;  // a job of a suitable shape
-  };
-
-  absl::Status Admit(Device& device, MultiplyKind kind, Float8Path& path);
-  bool SuitsCutlass(const MultiplyJob& job) const;
+  absl::Status Compare(Device& device, MultiplyKind kind);
+  absl::StatusOr<bool> MultiplyDense(const MultiplyJob& job);
+  absl::StatusOr<bool> MultiplyExperts(const MultiplyJob& job);
 
   Stream& stream_;
   const bool is_hopper_;
@@ -52,10 +42,9 @@ class LibraryMultiplies {
   const Scratch staging_;
   const absl::StatusOr<std::unique_ptr<Cublas>> cublas_ = Cublas::Load();
   bool lacks_algorithms_ = false;
-  Float8Path dense_;
-  Float8Path experts_;
-  // By rows and columns.
-  std::map<std::pair<int, int>, bool> all_block_float8_;
+  bool takes_float8_dense_ = false;
+  bool takes_float8_experts_ = false;
+  uint64_t declined_jobs_ = 0;
 };
 
 }  // namespace conclave::cuda

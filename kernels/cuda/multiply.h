@@ -47,7 +47,8 @@ struct MultiplyJob {
   // How many matrices make one output.
   constexpr int factors() const { return gated ? 2 : 1; }
   constexpr bool has_many_rows() const {
-    return rows > int64_t{kStreamedRows} * (grouped() ? groups.experts : 1);
+    if (!grouped()) return rows > kStreamedRows;
+    return int64_t{rows} + groups.absent_assignments > int64_t{kStreamedRows} * groups.experts;
   }
 };
 

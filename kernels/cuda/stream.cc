@@ -111,7 +111,7 @@ absl::StatusOr<std::unique_ptr<CudaGraph>> Stream::Capture(
 
   cudaGraphExec_t executable = nullptr;
   RETURN_IF_ERROR(
-      ToStatus(cudaGraphInstantiate(&executable, recorded, 0), "cannot instantiate a CUDA graph"));
+      ToStatus(cudaGraphInstantiate(&executable, recorded, cudaGraphInstantiateFlagUseNodePriority), "cannot instantiate a CUDA graph"));
   return std::make_unique<Graph>(*this, executable);
 }
 

@@ -153,8 +153,10 @@ void RunBlockGroups(Probe& probe, bool gated) {
   constexpr int kCapacity = kBlock + 7;
   std::vector<int32_t> source_rows(kCapacity);
   for (int32_t& row : source_rows) row = probe.RandomBelow(kCapacity);
-  const ExpertGroups groups{4, probe.Upload<int32_t>({0, 0, 3, 3, kCapacity - 1}),
-                            probe.Upload(source_rows)};
+  const ExpertGroups groups{.experts = 4,
+                            .offsets = probe.Upload<int32_t>({0, 0, 3, 3, kCapacity - 1}),
+                            .source_rows = probe.Upload(source_rows),
+                            .are_block_float8 = true};
   const Matrix first = BlockMatrix(probe, ScaleType::kFloat32);
   const Matrix second = BlockMatrix(probe, ScaleType::kExponent);
   const Rows in = BlockInputs(probe, kCapacity);

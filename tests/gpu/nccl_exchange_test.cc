@@ -209,6 +209,8 @@ TEST_F(NcclExchangeTest, TheDeviceComputesWhileTheDispatchIsInFlight) {
       computed.count_down();
     };
     EXPECT_EQ(rank.RunLayer(0, tokens, compute).value_or(std::vector<float>()), tokens.Combined());
+    // Even if the dispatch failed before `compute`.
+    if (!computed.try_wait()) computed.count_down();
   });
 }
 

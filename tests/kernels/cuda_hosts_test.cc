@@ -165,15 +165,16 @@ class HopperHostsTest : public CudaHostsTest {
   // The one refusal of a new device, whose multiplies of that kind must then be right.
   static absl::Status RefusalOf(MultiplyKind kind) {
     const std::unique_ptr<CudaDevice> gpu = MakeCudaDevice({}).value();
-    const std::vector<absl::Status> refusals = gpu->AdmitFloat8Libraries();
-    EXPECT_EQ(refusals.size(), 1);
+    const absl::Status dense = gpu->AdmitFloat8Library(MultiplyKind::kDense);
+    const absl::Status grouped = gpu->AdmitFloat8Library(MultiplyKind::kGrouped);
+    EXPECT_TRUE(IsOk(kind == MultiplyKind::kDense ? grouped : dense));
     EXPECT_TRUE(IsOk(CompareFloat8WithCpu(*gpu, kind)));
     const auto mentions = [&](const char* words) {
       return gpu->description().find(words) != std::string_view::npos;
     };
     EXPECT_EQ(mentions("FP8 dense layers by cuBLASLt"), kind != MultiplyKind::kDense);
     EXPECT_EQ(mentions("FP8 experts by CUTLASS"), kind != MultiplyKind::kGrouped);
-    return refusals.at(0);
+    return kind == MultiplyKind::kDense ? dense : grouped;
   }
 
   cudaStream_t stream() { return static_cast<CudaDevice&>(device()).stream(); }
@@ -188,7 +189,8 @@ TEST_P(HopperHostsTest, Float8LibrariesAreOnlyForSm90AndNeverDeterministic) {
        {std::pair{"89", false}, {"100", false}, {"90", true}}) {
     setenv(kCapability, capability, 1);
     const std::unique_ptr<CudaDevice> gpu = MakeCudaDevice({0, deterministic}).value();
-    EXPECT_TRUE(gpu->AdmitFloat8Libraries().empty());
+    EXPECT_TRUE(IsOk(gpu->AdmitFloat8Library(MultiplyKind::kDense)));
+    EXPECT_TRUE(IsOk(gpu->AdmitFloat8Library(MultiplyKind::kGrouped)));
     EXPECT_EQ(gpu->description().find("FP8"), std::string_view::npos) << gpu->description();
   }
   EXPECT_EQ(host.cublas_multiplies, 0);

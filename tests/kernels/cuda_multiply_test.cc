@@ -262,7 +262,8 @@ class CudaFloat8Test : public CudaMultiplyTest {
     if (device().description().find("sm_90") == std::string_view::npos) {
       GTEST_SKIP() << "it needs a Hopper card";
     }
-    for (const absl::Status& refusal : gpu().AdmitFloat8Libraries()) FAIL() << refusal;
+    ASSERT_TRUE(IsOk(gpu().AdmitFloat8Library(MultiplyKind::kDense)));
+    ASSERT_TRUE(IsOk(gpu().AdmitFloat8Library(MultiplyKind::kGrouped)));
   }
 
   void TearDown() override {
@@ -336,7 +337,7 @@ TEST_P(CudaFloat8Test, AReplayedStepOfExpertsFollowsTheCountsOnTheDevice) {
       {packed[0], packed[1], Activation::kSilu}, {}, {packed[1], packed[0], Activation::kGeluTanh}};
   std::vector<int32_t> source_rows(kSlots);
   std::iota(source_rows.rbegin(), source_rows.rend(), 0);
-  const ExpertGroups groups{3, Allocate<int32_t>(4), Upload(source_rows)};
+  const ExpertGroups groups{3, Allocate<int32_t>(4), Upload(source_rows), nullptr, true};
   const Activations in = RandomActivations(kSlots);
   const Rows given = UploadRows(in.given, kInputs);
   const Rows gated = AllocateRows(kSlots, kOutputs);
@@ -376,6 +377,23 @@ TEST_P(CudaFloat8Test, AReplayedStepOfExpertsFollowsTheCountsOnTheDevice) {
   }
 }
 
+TEST_P(CudaFloat8Test, TheRowsOfTheWholeGroupDecideWhetherExpertsHaveMany) {
+  constexpr int kSlots = 20;
+  const HostMatrix weight = BlockMatrix();
+  const Matrix* table = Upload<Matrix>({Pack(weight), {}});
+  const Activations in = RandomActivations(kSlots);
+  ExpertGroups groups{
+      .experts = 2, .offsets = Upload<int32_t>({0, kSlots, kSlots}), .are_block_float8 = true};
+  const auto rounds_to_float8 = [&] {
+    const Rows out = AllocateRows(kSlots, kOutputs);
+    device().ProjectGroups(UploadRows(in.given, kInputs), table, groups, out);
+    return IsNear(RowOf(Download(out), 0, kOutputs), Expect(weight, RowOf(in.rounded, 0, kInputs)));
+  };
+  EXPECT_FALSE(rounds_to_float8());
+  groups.absent_assignments = kSlots;
+  EXPECT_TRUE(rounds_to_float8());
+}
+
 TEST_P(CudaFloat8Test, ZerosStayZerosAndWhatIsNotFiniteSpoilsOnlyItsRow) {
   std::vector<float> in = RandomFloats(80 * kInputs);
   std::fill_n(in.begin(), kInputs, 0);
@@ -403,7 +421,6 @@ TEST_P(CudaFloat8Test, OtherFormatsStayWithTheOwnKernels) {
         << conclave::Describe(weight.format);
   }
 
-  // One expert of another format is enough, even if a suitable one is packed after it.
   const HostMatrix odd = BlockMatrix({1, kBlock});
   const Matrix* table = Upload<Matrix>({Pack(odd), Pack(BlockMatrix())});
   const Rows out = AllocateRows(kRows, kOutputs);

@@ -316,7 +316,7 @@ class OverlapEqualityTest : public testing::TestWithParam<std::tuple<Kind, const
 
 INSTANTIATE_TEST_SUITE_P(Models, OverlapEqualityTest,
                          testing::Combine(testing::Values(Kind::kGpu, Kind::kEagerGpu),
-                                          testing::Values("{}", kWindows)));
+                                          testing::Values("{}", kWindows, kLatents)));
 
 TEST_P(OverlapEqualityTest, GivesWhatThePlainOrderGivesEachRequestAlone) {
   constexpr int kRequests = 40;

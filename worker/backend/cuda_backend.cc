@@ -6,6 +6,7 @@
 #include "base/arithmetic.h"
 #include "base/printable.h"
 #include "base/status.h"
+#include "kernels/block_float8.h"
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/exchange_check.h"
 #include "kernels/self_check.h"
@@ -52,6 +53,15 @@ SelfCheckShapes ShapesOf(const Checkpoint& checkpoint, Encoding cache_encoding) 
   return shapes;
 }
 
+bool HasBlockFloat8Experts(const Checkpoint& checkpoint) {
+  const std::vector<LayerSpec>& layers = checkpoint.model().layers;
+  for (int layer = 0; layer < std::ssize(layers); ++layer) {
+    if (layers[layer].moe() == nullptr) continue;
+    if (IsBlockFloat8(checkpoint.Format({Role::kUp, layer, 0}))) return true;
+  }
+  return false;
+}
+
 absl::StatusOr<MemoryRules> RulesOf(const CudaDevice& device, int ranks_on_card,
                                     const control::EngineSettings& settings) {
   ASSIGN_OR_RETURN(const CudaDevice::Memory memory, device.memory());
@@ -85,10 +95,9 @@ class CudaBackend final : public Backend {
     const SelfCheckShapes shapes = ShapesOf(checkpoint, cache_encoding);
     RETURN_IF_ERROR(CompareWithCpu(*device_, shapes));
     if (std::ranges::count(shapes.weight_encodings, Encoding::kFloat8) > 0) {
-      for (const absl::Status& refusal : device_->AdmitFloat8Libraries()) {
-        spdlog::warn("{}", Message(refusal));
-      }
+      Admit(MultiplyKind::kDense);
     }
+    if (HasBlockFloat8Experts(checkpoint)) Admit(MultiplyKind::kGrouped);
     return exchanges_ ? cuda::CheckExchangeKernels(*device_) : absl::OkStatus();
   }
 
@@ -104,6 +113,11 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  void Admit(MultiplyKind kind) {
+    const absl::Status status = device_->AdmitFloat8Library(kind);
+    if (!status.ok()) spdlog::warn("{}", Message(status));
+  }
+
   const std::unique_ptr<CudaDevice> device_;
   const Traits traits_;
   const NcclExchangeOptions exchange_options_;

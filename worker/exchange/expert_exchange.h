@@ -23,6 +23,7 @@ struct RoutedRows {
   const int32_t* experts = nullptr;
   int per_row = 0;
   const float* weights = nullptr;  // of the choices; only an exchange that sums outputs reads them
+  int absent_rows = 0;             // of the group's step, that did not come here, if that is known
 };
 
 // The output of assignment a is row slots[a], unless that is kElsewhere.

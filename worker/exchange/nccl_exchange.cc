@@ -160,7 +160,14 @@ class NcclExchange final : public ExpertExchange {
     arrivals.rows = {arrivals.rows.data, records.first[size()], layout_.width};
     cuda::UnpackDispatch(device_.stream(), layout_, buffers_.incoming, records,
                          RangesOf(received_, &DispatchCounts::returns), arrivals);
-    return RoutedRows{arrivals.rows, arrivals.experts, layout_.per_row, arrivals.weights};
+    RoutedRows arrived{arrivals.rows, arrivals.experts, layout_.per_row, arrivals.weights};
+    if (exact_) {
+      arrived.absent_rows = -arrived.rows.count;
+      for (const StepHeader& header : headers_) {
+        arrived.absent_rows += static_cast<int>(header.token_count);
+      }
+    }
+    return arrived;
   }
 
   absl::Status BeginCombine(const ExpertOutputs& computed) override {

@@ -7,8 +7,11 @@ namespace conclave {
 absl::StatusOr<SideStream> SideStream::Beside(cudaStream_t main) {
   SideStream side(main);
   cudaStream_t stream = nullptr;
-  RETURN_IF_ERROR(cuda::ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking),
-                                 "cannot create a CUDA stream"));
+  // The runtime clamps it to the highest that the card has.
+  constexpr int kUrgent = -100;
+  RETURN_IF_ERROR(
+      cuda::ToStatus(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, kUrgent),
+                     "cannot create a CUDA stream"));
   side.side_.reset(stream);
   for (Event* owner : {&side.forked_, &side.joined_}) {
     cudaEvent_t event = nullptr;

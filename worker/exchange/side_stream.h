@@ -11,7 +11,8 @@
 namespace conclave {
 
 // Between Fork and Join it is part of any graph that the main stream is capturing. The host never
-// waits for it, but only for the main stream after a Join.
+// waits for it, but only for the main stream after a Join. Its kernels go first, so a multiply that
+// fills the card does not hold up a transfer.
 class SideStream {
  public:
   static absl::StatusOr<SideStream> Beside(cudaStream_t main);

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/status.h"
+#include "kernels/block_float8.h"
 
 namespace conclave {
 namespace {
@@ -78,11 +79,22 @@ void ExpertShard::Drop(int layer, int expert) {
   layers_[layer].w2[expert] = {};
 }
 
+bool ExpertShard::Layer::HoldsOnlyBlockFloat8() const {
+  for (size_t expert = 0; expert < memory.size(); ++expert) {
+    if (memory[expert] == nullptr) continue;
+    for (const Matrix* matrix : {&w13[expert].gate, &w13[expert].up, &w2[expert]}) {
+      if (!IsBlockFloat8(matrix->format)) return false;
+    }
+  }
+  return true;
+}
+
 absl::Status ExpertShard::UploadTables() {
   table_memory_ = Arena(device_, Device::Usage::kFilledAtOnce);
   for (Layer& layer : layers_) {
     ASSIGN_OR_RETURN(layer.tables.w13, table_memory_.Copy(layer.w13));
     ASSIGN_OR_RETURN(layer.tables.w2, table_memory_.Copy(layer.w2));
+    layer.tables.are_block_float8 = layer.HoldsOnlyBlockFloat8();
   }
   return device_.Synchronize();
 }

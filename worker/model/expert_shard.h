@@ -19,6 +19,7 @@ namespace conclave {
 struct ExpertTables {
   const GatedMatrix* w13 = nullptr;
   const Matrix* w2 = nullptr;
+  bool are_block_float8 = false;  // all the matrices that are held
 };
 
 // Each expert is an allocation of its own behind the tables, so a new placement costs only the
@@ -43,6 +44,8 @@ class ExpertShard {
     std::vector<GatedMatrix> w13;
     std::vector<Matrix> w2;
     ExpertTables tables;
+
+    bool HoldsOnlyBlockFloat8() const;
   };
 
   size_t ExpertBytes(int layer, int expert) const;

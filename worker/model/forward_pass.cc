@@ -170,6 +170,8 @@ class ForwardPass {
     ExpertGroups groups = space_.groups;
     groups.experts = spec.experts;
     groups.offsets += layer * space_.offsets_per_layer;
+    groups.are_block_float8 = tables.are_block_float8;
+    groups.absent_assignments = arrived.absent_rows * arrived.per_row;
 
     device_.GroupByExpert(arrived.experts, arrived.rows.count, arrived.per_row, groups);
     device_.ProjectGatedGroups(arrived.rows, tables.w13, groups, hidden);
