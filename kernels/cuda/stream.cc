@@ -111,7 +111,8 @@ absl::StatusOr<std::unique_ptr<CudaGraph>> Stream::Capture(
 
   cudaGraphExec_t executable = nullptr;
   RETURN_IF_ERROR(
-      ToStatus(cudaGraphInstantiate(&executable, recorded, cudaGraphInstantiateFlagUseNodePriority), "cannot instantiate a CUDA graph"));
+      ToStatus(cudaGraphInstantiate(&executable, recorded, cudaGraphInstantiateFlagUseNodePriority),
+               "cannot instantiate a CUDA graph"));
   return std::make_unique<Graph>(*this, executable);
 }
 

@@ -23,6 +23,12 @@ constexpr const char* kLatents = R"({"architectures": ["DeepseekV3ForCausalLM"],
     "model_type": "deepseek_v3", "num_key_value_heads": 4, "head_dim": 8, "q_lora_rank": 16,
     "kv_lora_rank": 16, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8,
     "n_routed_experts": 5, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0})";
+constexpr const char* kCompressed = R"({"architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4", "num_key_value_heads": 1, "head_dim": 32, "q_lora_rank": 16,
+    "qk_rope_head_dim": 8, "o_groups": 2, "o_lora_rank": 16, "sliding_window": 16,
+    "compress_ratios": [4, 0], "index_n_heads": 2, "index_head_dim": 16, "index_topk": 8,
+    "hc_mult": 2, "hidden_size": 16, "n_routed_experts": 5, "n_shared_experts": 1,
+    "num_hash_layers": 0, "scoring_func": "sqrtsoftplus"})";
 
 // What a rank does, as letters: r replays the layers, f finishes a step, and t reports tokens.
 struct Script {
@@ -316,7 +322,7 @@ class OverlapEqualityTest : public testing::TestWithParam<std::tuple<Kind, const
 
 INSTANTIATE_TEST_SUITE_P(Models, OverlapEqualityTest,
                          testing::Combine(testing::Values(Kind::kGpu, Kind::kEagerGpu),
-                                          testing::Values("{}", kWindows, kLatents)));
+                                          testing::Values("{}", kWindows, kLatents, kCompressed)));
 
 TEST_P(OverlapEqualityTest, GivesWhatThePlainOrderGivesEachRequestAlone) {
   constexpr int kRequests = 40;
@@ -410,7 +416,7 @@ class AllocationTest : public testing::TestWithParam<const char*> {
 };
 
 INSTANTIATE_TEST_SUITE_P(Models, AllocationTest,
-                         testing::Values("{}", kWindows, kSharedExperts, kLatents));
+                         testing::Values("{}", kWindows, kSharedExperts, kLatents, kCompressed));
 
 TEST_P(AllocationTest, SteadyStepsOfOneRankAllocateNothing) {
   for (const Kind kind : {Kind::kCpu, Kind::kEagerGpu, Kind::kGpu}) {
