@@ -68,25 +68,26 @@ void Report(State& state, double bytes, double multiply_adds) {
   state.counters["FLOP"] = Counter(2 * multiply_adds, Counter::kIsIterationInvariantRate);
 }
 
-// The ceiling for decode: one load from each cache line, in several streams.
+// The ceiling for decode: one load from each cache line, fetched as far ahead as the kernels do.
 void PlainRead(State& state) {
-  constexpr size_t kStreams = 4;
-  constexpr size_t kStreamWords = (64 << 10) / sizeof(uint64_t);
+  constexpr size_t kTaskWords = (1 << 20) / sizeof(uint64_t);
+  constexpr size_t kLineWords = 64 / sizeof(uint64_t);
+  constexpr size_t kAheadWords = 4096 / sizeof(uint64_t);
+  constexpr size_t kWords = kColdBytes / sizeof(uint64_t);
   Workbench bench(state);
   cpu::ThreadPool pool(static_cast<int>(state.range(0)));
-  auto* words = bench.Allocate<uint64_t>(kColdBytes / sizeof(uint64_t));
+  auto* words = bench.Allocate<uint64_t>(kWords + kAheadWords);
   std::memset(words, 1, kColdBytes);
   while (state.KeepRunning()) {
-    pool.ForEach(kColdBytes / sizeof(uint64_t) / kStreams / kStreamWords, kStreamWords,
-                 [&](int task) {
-                   const uint64_t* first = words + task * kStreams * kStreamWords;
-                   uint64_t sum = 0;
-                   for (size_t word = 0; word < kStreamWords; word += 8) {
-                     for (size_t stream = 0; stream < kStreams; ++stream)
-                       sum += first[stream * kStreamWords + word];
-                   }
-                   benchmark::DoNotOptimize(sum);
-                 });
+    pool.ForEach(kWords / kTaskWords, kTaskWords, [&](int task) {
+      const uint64_t* first = words + task * kTaskWords;
+      uint64_t sum = 0;
+      for (size_t word = 0; word < kTaskWords; word += kLineWords) {
+        __builtin_prefetch(first + word + kAheadWords);
+        sum += first[word];
+      }
+      benchmark::DoNotOptimize(sum);
+    });
   }
   Report(state, kColdBytes, 0);
 }

@@ -9,7 +9,8 @@ import statistics
 import subprocess
 import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -94,7 +95,19 @@ def rounds_of_series(rows: Sequence[Row], options: argparse.Namespace) -> dict[S
     return wanted
 
 
-def take_turns(wanted: Mapping[Series, int], engines: Mapping[Runner, Engine]) -> Results:
+@contextmanager
+def noting_failure(runner: Runner, failed: set[Runner]) -> Iterator[None]:
+    """A full disk or a refused download costs one runner's rows, and not the whole run."""
+    try:
+        yield
+    except (OSError, RuntimeError, subprocess.CalledProcessError) as error:
+        print(f"compare: {runner}: {error}", file=sys.stderr)
+        failed.add(runner)
+
+
+def take_turns(
+    wanted: Mapping[Series, int], engines: Mapping[Runner, Engine], failed: set[Runner]
+) -> Results:
     """One engine runs at a time, right after its rival, so that a slow spell falls on both."""
     results: dict[Series, list[float]] = defaultdict(list)
     for round_number in range(1, max(wanted.values(), default=0) + 1):
@@ -102,15 +115,15 @@ def take_turns(wanted: Mapping[Series, int], engines: Mapping[Runner, Engine]) -
         for workload in dict.fromkeys(each.workload for each in wanted):
             for runner, engine in engines.items():
                 quantities = {q for q in Quantity if Series(runner, workload, q) in due}
-                if not quantities:
+                if not quantities or runner in failed:
                     continue
-                samples = engine(workload, quantities)
-                for quantity in quantities:
-                    results[Series(runner, workload, quantity)] += samples[quantity]
-                figures = report.figures({each: samples[each] for each in sorted(quantities)})
-                print(
-                    f"round {round_number}, {workload.name}, {runner}: {figures}", file=sys.stderr
-                )
+                with noting_failure(runner, failed):
+                    samples = engine(workload, quantities)
+                    for quantity in quantities:
+                        results[Series(runner, workload, quantity)] += samples[quantity]
+                    figures = report.figures({each: samples[each] for each in sorted(quantities)})
+                    turn = f"round {round_number}, {workload.name}, {runner}"
+                    print(f"{turn}: {figures}", file=sys.stderr)
     return dict(results)
 
 
@@ -129,8 +142,12 @@ def main() -> None:
     rows = [row for row in ROWS if row.name in options.rows]
     wanted = rounds_of_series(rows, options)
     models = Models(provide("models"), options.head)
-    runners = [runner for runner in Runner if any(each.runner == runner for each in wanted)]
-    engines = {runner: prepare(runner, models, options) for runner in runners}
+    engines: dict[Runner, Engine] = {}
+    failed: set[Runner] = set()
+    for runner in Runner:
+        if any(each.runner == runner for each in wanted):
+            with noting_failure(runner, failed):
+                engines[runner] = prepare(runner, models, options)
 
     facts: dict[str, Any] = {"processor": processor_name(), "threads": options.threads}
     facts |= {"head": options.head, "serve_flags": options.serve_flags}
@@ -143,7 +160,7 @@ def main() -> None:
             if row.baseline == Runner.LLAMA
         }
 
-    results = take_turns(wanted, engines)
+    results = take_turns(wanted, engines, failed)
     title = f"{facts['processor']}, {options.threads} threads, {options.head} head"
     print(title, report.table(rows, results), sep="\n")
     if ROUTING in results:
@@ -161,6 +178,8 @@ def main() -> None:
         path.parent.mkdir(exist_ok=True)
         report.plot(rows, results, title, path)
         print(f"the plot is {path}")
+    if failed:
+        raise RuntimeError(f"rows are missing, since these failed: {', '.join(sorted(failed))}")
 
 
 if __name__ == "__main__":

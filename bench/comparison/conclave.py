@@ -48,7 +48,7 @@ class Conclave:
         cache = ("--kv-cache-dtype", "float16", "--kv-cache-tokens", CONTEXT)
         with self._serve(*cache, "--no-enable-prefix-caching") as server:
             server.token_times(rng.choices(vocabulary, k=WARM_UP_TOKENS), 1)
-            for _ in range(workload.repeats):
+            for _ in range(workload.warm_ups + workload.repeats):
                 prompts = [
                     rng.choices(vocabulary, k=workload.prompt) for _ in range(workload.streams)
                 ]
@@ -60,6 +60,7 @@ class Conclave:
                     decode.append(decode_rate(streams))
             peak = sum(map(peak_resident_bytes, server.pids()))
             metrics = server.metrics()
+        del prefill[: workload.warm_ups], decode[: workload.warm_ups]
         token_bytes = bytes_per_token(self.model)
         return {
             Quantity.PREFILL: prefill,

@@ -13,14 +13,17 @@ from server import held_log
 from comparison.report import figures
 from comparison.workloads import CHAT, CONTEXT, LONG, MIB, PROMPT, Quantity, Samples, Workload
 
-# From a setting's name to its flags.
+# From a setting's name to its flags, or to a variable of the environment.
 Settings = dict[str, str]
 
+HUGE_PAGES, SMALL_PAGES = (f"GLIBC_TUNABLES=glibc.malloc.hugetlb={on}" for on in (1, 0))
 ALTERNATIVES = {
     "attention": ["--flash-attn on", "--flash-attn off"],
     "batch": ["--ubatch-size 512", "--ubatch-size 256", "--ubatch-size 2048"],
     "weights": ["--load-mode none", "--load-mode mmap", "--load-mode mmap --no-repack"],
     "cache": ["--no-kv-unified", "--kv-unified"],
+    # Conclave asks for huge pages, which some systems give only on request.
+    "pages": [HUGE_PAGES, SMALL_PAGES],
 }
 FIRST_SETTINGS = {name: choices[0] for name, choices in ALTERNATIVES.items()}
 
@@ -63,11 +66,14 @@ class LlamaCpp:
             names.append("batch")
         if workload.streams > 1:
             names.append("cache")
-        # Long trials take minutes, and the best form of the weights does not depend on the context.
+        # Long trials take minutes, and how best to hold the weights does not depend on the context.
         if workload != LONG:
-            names.append("weights")
+            names += ["weights", "pages"]
         elif short := {Quantity.PREFILL: PROMPT, Quantity.DECODE: CHAT}.get(quantity):
-            start = start | {"weights": self.best_settings(short, quantity)["weights"]}
+            winners = self.best_settings(short, quantity)
+            start = start | {name: winners[name] for name in ("weights", "pages")}
+        else:
+            start = start | {"pages": SMALL_PAGES}
         return search(start, names, merit)
 
     @property
@@ -85,19 +91,24 @@ class LlamaCpp:
         return {Quantity(name): samples for name, samples in trials[key].items()}
 
     def _run(self, workload: Workload, flags: str) -> Samples:
-        command = [self.bench, "--model", self.model, "--output-format", "jsonl", *flags.split()]
+        variables = [word for word in flags.split() if "=" in word]
+        runs = workload.warm_ups + workload.repeats
+        command = ["env", *variables, self.bench, "--model", self.model, "--output-format", "jsonl"]
+        command += [word for word in flags.split() if word not in variables]
         command += ["--threads", self.threads, "--threads-batch", self.threads]
         command += ["--ctx-size", CONTEXT, "--cache-type-k", "f16", "--cache-type-v", "f16"]
-        command += ["-npp", ",".join([str(workload.prompt)] * workload.repeats)]
-        command += ["-ntg", workload.steps, "-npl", workload.streams]
+        command += ["-npp", ",".join([str(workload.prompt)] * runs)]
+        # With no step, it prints a speed of NaN, which is not JSON.
+        command += ["-ntg", max(1, workload.steps), "-npl", workload.streams]
         with (
             held_log() as log,
             subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=log) as bench,
         ):
             results = [json.loads(line) for line in bench.stdout or () if line.startswith(b"{")]
             _, status, usage = os.wait4(bench.pid, 0)
-            if status != 0 or len(results) != workload.repeats:
+            if status != 0 or len(results) != runs:
                 raise RuntimeError(f"llama.cpp failed at the {workload.name} workload with {flags}")
+        del results[: workload.warm_ups]
         return {
             Quantity.PREFILL: [result["speed_pp"] for result in results],
             Quantity.DECODE: [result["speed_tg"] for result in results],

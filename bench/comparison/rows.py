@@ -46,7 +46,7 @@ class Row:
     baseline: Runner = Runner.LLAMA
     least: float = 0
     most: float = math.inf
-    rounds: int = 1  # unless --rounds says otherwise
+    rounds: int = 3  # unless --rounds says otherwise
 
     @property
     def sides(self) -> list[Series]:
@@ -72,17 +72,17 @@ class Row:
 
 
 ROWS = [
-    Row("decode", CHAT, Quantity.DECODE, least=1.1, rounds=3),
-    Row("decode_bandwidth", CHAT, Quantity.READ, baseline=Runner.READER, least=0.8, rounds=3),
+    Row("decode", CHAT, Quantity.DECODE, least=1.1),
+    Row("decode_bandwidth", CHAT, Quantity.READ, baseline=Runner.READER, least=0.8),
     Row("decode_4k", LONG, Quantity.DECODE, least=1.2),
-    Row("prefill_512", PROMPT, Quantity.PREFILL, least=1.5, rounds=3),
+    Row("prefill_512", PROMPT, Quantity.PREFILL, least=1.5),
     Row("prefill_4k", LONG, Quantity.PREFILL, least=1.5),
-    Row("streams_16", STREAMS, Quantity.DECODE, least=1.5, rounds=3),
+    Row("streams_16", STREAMS, Quantity.DECODE, least=1.5),
     Row("two_ranks", STREAMS, Quantity.DECODE, Runner.TWO_RANKS, Runner.OURS, least=0.85),
     Row("fp8_bandwidth", CHAT, Quantity.READ, Runner.FP8, Runner.READER, least=0.65),
     Row("fp4_bandwidth", CHAT, Quantity.READ, Runner.FP4, Runner.READER, least=0.65),
-    Row("memory", LONG, Quantity.MEMORY, most=1),
-    Row("perplexity", TEXT, Quantity.PERPLEXITY, Runner.FAST, Runner.EXACT, 0.99, 1.01),
+    Row("memory", LONG, Quantity.MEMORY, most=1, rounds=1),
+    Row("perplexity", TEXT, Quantity.PERPLEXITY, Runner.FAST, Runner.EXACT, 0.99, 1.01, rounds=1),
 ]
 # Shows that the streams' tokens spread over the experts.
 ROUTING = Series(Runner.OURS, STREAMS, Quantity.EXPERTS)

@@ -21,11 +21,12 @@ class Workload:
     steps: int  # of decoding, after the token that the prompt gives
     streams: int = 1
     repeats: int = 1  # in each turn
+    warm_ups: int = 0  # untimed, before those
 
 
-CHAT = Workload("chat", prompt=32, steps=32, repeats=2)
-# Once is too few: llama.cpp warms up with a short prompt, and a long one first faults in buffers.
-PROMPT = Workload("prompt", prompt=512, steps=0, repeats=2)
+CHAT = Workload("chat", prompt=32, steps=32, repeats=2, warm_ups=1)
+# llama.cpp warms up with a short prompt, and the first long one faults in its buffers.
+PROMPT = Workload("prompt", prompt=512, steps=0, warm_ups=1)
 LONG = Workload("long", prompt=4096, steps=64)
 STREAMS = Workload("streams", prompt=32, steps=32, streams=16)
 # The real model scores a text of its own.

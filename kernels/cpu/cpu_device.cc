@@ -47,7 +47,11 @@ DeviceMemory AllocateMapping(size_t bytes, Device::Usage usage) {
 std::string_view InstructionSetName() {
   const int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
   const int64_t best = targets == 0 ? HWY_STATIC_TARGET : targets & -targets;
-  return best == HWY_AVX3 ? "AVX-512" : hwy::TargetName(best);
+#if HWY_ARCH_X86
+  // VNNI sums FP4 in longer spans, which changes the last bits.
+  if (best == HWY_AVX3) return __builtin_cpu_supports("avx512vnni") ? "AVX-512 VNNI" : "AVX-512";
+#endif
+  return hwy::TargetName(best);
 }
 
 }  // namespace

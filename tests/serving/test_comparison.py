@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 import torch
 from comparison import report
+from comparison.__main__ import take_turns
 from comparison.llama import FIRST_SETTINGS, search
-from comparison.rows import ROWS
+from comparison.rows import ROWS, Runner
 from comparison.to_gguf import write_gguf
 from comparison.to_int4 import round_to_int4
 from dummy_models import TINY_QWEN3
@@ -106,6 +107,22 @@ def test_a_ratio_is_of_medians_and_needs_both_sides():
     assert summary["ratios"] == ratios
     assert [name for name, met in summary["met"].items() if met] == ["decode"]
     assert report.table(ROWS, results).count("MISSED") == 3
+
+
+def test_an_engine_that_fails_costs_only_its_own_rows():
+    def fail(workload, quantities):
+        raise OSError("the disk is full")
+
+    def work(workload, quantities):
+        return {quantity: [5.0] for quantity in quantities}
+
+    rows = [row for row in ROWS if row.name in ("decode", "fp8_bandwidth")]
+    engines = dict.fromkeys(Runner, work) | {Runner.FP8: fail}
+    failed = set()
+    results = take_turns({side: 2 for row in rows for side in row.sides}, engines, failed)
+    assert failed == {Runner.FP8}
+    assert [results[side] for side in rows[0].sides] == [[5, 5], [5, 5]]
+    assert report.summary(rows, results)["ratios"] == {"decode": 1}
 
 
 def test_the_search_for_the_peers_settings_builds_on_each_winner():

@@ -91,6 +91,22 @@ def test_every_format_in_one_checkpoint(conclave, quantize, first):
     assert_same_answers(conclave, *quantize(lambda module: next(packers)), ranks=1 + first % 5)
 
 
+def test_activations_are_rounded_by_default_and_alike_on_any_ranks(conclave, quantize):
+    packed, _ = quantize(for_experts(PACKERS["awq-gemm"]))
+    prompt = random_tokens(60)
+
+    def scores(*flags, ranks=1):
+        server = conclave.serve(packed, "--kv-cache-dtype", "float32", *flags, ranks=ranks)
+        rows = server.complete(prompt, max_tokens=1, prompt_logprobs=0)["prompt_logprobs"]
+        return [row[str(token)]["logprob"] for token, row in zip(prompt[1:], rows[1:], strict=True)]
+
+    rounded, exact = scores(), scores("--dtype", "float32")
+    assert rounded != exact
+    # With one layer, rounding cannot change the routing. It errs by 1 in 254 of a block's largest.
+    assert rounded == pytest.approx(exact, rel=1 / 127)
+    assert scores(ranks=3) == rounded
+
+
 def test_a_rank_reads_only_its_own_experts(conclave, quantize):
     packed, _ = quantize(for_experts(PACKERS["gptq-4-act-order"]))
     stored = load_file(packed / "model.safetensors")
