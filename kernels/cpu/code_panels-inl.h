@@ -21,8 +21,6 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include <hwy/cache_control.h>
-
 #include "kernels/cpu/code_decoders-inl.h"
 #include "kernels/cpu/rounded_inputs.h"
 #include "kernels/cpu/tiles-inl.h"
@@ -211,7 +209,7 @@ class CodeReader {
       for (; column < end; column += kQuadColumns) {
         const std::byte* ahead = codes + column * kColumnBytes + kPrefetchBytes;
         CONCLAVE_UNROLL for (int line = 0; line < kQuadColumns * kColumnBytes; line += kLineBytes) {
-          hwy::Prefetch(ahead + line);
+          FetchFromStream(ahead + line);
         }
         Quad quads[kCodePanelVectors];
         CONCLAVE_UNROLL for (int vector = 0; vector < kCodePanelVectors; ++vector) {

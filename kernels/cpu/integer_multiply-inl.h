@@ -16,6 +16,8 @@
 #include <cstring>
 #include <span>
 
+#include <hwy/cache_control.h>
+
 #include "kernels/cpu/byte_dots-inl.h"
 #include "kernels/cpu/code_panels-inl.h"
 #include "kernels/cpu/rounded_inputs.h"
@@ -137,7 +139,7 @@ class IntegerTile {
     const std::byte* codes = product.codes + first / kCodeRun * kRunBytes;
     const size_t begin = Spans::kColumns == kRoundedColumns ? 0 : first % kRoundedColumns;
     CONCLAVE_UNROLL for (int run = 0; run < Spans::kColumns / kCodeRun; ++run, codes += kRunBytes) {
-      ahead.Fetch<kRunBytes>();
+      ahead.Fetch<kRunBytes, RowCount>();
       AddQuad<0>(product, codes, blocks, begin + run * kCodeRun, totals);
       AddQuad<kQuadColumns>(product, codes, blocks, begin + run * kCodeRun, totals);
     }

@@ -6,9 +6,8 @@
 // The right operand is a `Source`, whose outputs come in groups of Source::kVectors vectors:
 //   source.Group(index)           gives a small reader for one group;
 //   reader.Decode(step, vectors)  gives that group's float32 factors at one step;
-//   source.FetchAhead(reader, groups, turn), if it exists, tells a reader what to prefetch in a
-//   tile
-//                                 of so many groups.
+//   source.FetchAhead(reader, groups, turn), if it exists, says what to prefetch for that reader in
+//                                 a tile of so many groups: Source::kColumnBytes a step, at most.
 //
 // Highway includes this once per instruction set.
 #if defined(CONCLAVE_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -24,6 +23,7 @@
 #include <hwy/cache_control.h>
 
 #include "base/arithmetic.h"
+#include "kernels/cpu/stream_fetch.h"
 #include "kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -65,10 +65,15 @@ struct Lookahead {
             DivideRoundingUp(step_bytes, turn.count)};
   }
 
-  template <int MostStepBytes>
+  // A tall tile waits for arithmetic rather than memory, so it spends nothing on the order.
+  template <int MostStepBytes, int RowCount>
   HWY_INLINE void Fetch() {
     CONCLAVE_UNROLL for (int line = 0; line < MostStepBytes; line += kLineBytes) {
-      hwy::Prefetch(next + line);
+      if constexpr (RowCount <= 3) {
+        FetchFromStream(next + line);
+      } else {
+        hwy::Prefetch(next + line);
+      }
     }
     next += step_bytes;
   }
@@ -100,12 +105,12 @@ HWY_NOINLINE void MultiplyTile(const Source& source, const Product& product, int
            (group(vector / kVectors) * kVectors + vector % kVectors) * kLanes;
   };
 
+  constexpr bool kFetches = requires { &Source::FetchAhead; };
   decltype(source.Group(0)) readers[kGroups];
+  [[maybe_unused]] Lookahead ahead[kGroups];
   CONCLAVE_UNROLL for (int index = 0; index < kGroups; ++index) {
     readers[index] = source.Group(group(index));
-    if constexpr (requires { source.FetchAhead(readers[index], kGroups, turn); }) {
-      source.FetchAhead(readers[index], kGroups, turn);
-    }
+    if constexpr (kFetches) ahead[index] = source.FetchAhead(readers[index], kGroups, turn);
   }
   Vector sums[RowCount][kGroups * kVectors];
   CONCLAVE_UNROLL for (int row = 0; row < RowCount; ++row) {
@@ -117,6 +122,7 @@ HWY_NOINLINE void MultiplyTile(const Source& source, const Product& product, int
   for (ptrdiff_t step = product.steps.begin; step < product.steps.end; ++step) {
     Vector factors[kGroups * kVectors];
     CONCLAVE_UNROLL for (int index = 0; index < kGroups; ++index) {
+      if constexpr (kFetches) ahead[index].template Fetch<Source::kColumnBytes, RowCount>();
       readers[index].Decode(step, &factors[index * kVectors]);
     }
     CONCLAVE_UNROLL for (int row = 0; row < RowCount; ++row) {

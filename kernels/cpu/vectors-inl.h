@@ -34,9 +34,6 @@ using Words = hn::RebindToSigned<Floats>;
 
 inline constexpr int kLanes = hn::MaxLanes(Floats());
 inline constexpr int kRegisters = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 32 : 16;
-inline constexpr int kLineBytes = 64;
-// How far a multiply fetches its weights ahead: more than memory delivers during one miss.
-inline constexpr int kPrefetchBytes = 4096;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 HWY_INLINE Vector Splat(float value) { return hn::Set(Floats(), value); }
