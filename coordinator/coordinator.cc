@@ -1,5 +1,7 @@
 #include "coordinator/coordinator.h"
 
+#include <malloc.h>
+
 #include <csignal>
 #include <utility>
 
@@ -24,6 +26,9 @@ Coordinator::Coordinator(CoordinatorOptions options, ServedModel model)
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Listen(CoordinatorOptions options,
                                                                  ServedModel model) {
+  model.checkpoint.reset();
+  // The allocator would keep the pages of the headers, and of the JSON that was parsed.
+  malloc_trim(0);
   std::unique_ptr<Coordinator> self(new Coordinator(std::move(options), std::move(model)));
   CoordinatorOptions& chosen = self->options_;
   Core& core = self->core_;

@@ -36,18 +36,16 @@ Core::Core(const CoordinatorOptions& options, const ServedModel& model, EventLoo
       model_(model),
       loop_(loop),
       membership_(
-          model.checkpoint->model(), options.engine, options.deadlines, options.rank_count,
-          RandomBits(),
+          model.description, options.engine, options.deadlines, options.rank_count, RandomBits(),
           GrammarVocabulary(*model.tokenizer, model.vocabulary_size(), model.marker_tokens)),
       request_metrics_(options.model_names.front(), options.engine),
-      cluster_metrics_(options.model_names.front(), model.checkpoint->model(), options.rank_count,
+      cluster_metrics_(options.model_names.front(), model.description, options.rank_count,
                        options.engine.expert_parallel_size()),
       requests_(membership_, request_metrics_,
                 Router(options.rank_count,
                        options.engine.prefix_caching() ? options.engine.block_size() : 0),
                 {.patience = options.recovery_timeout, .log_ends = options.log_requests}),
-      keeper_(options, model.checkpoint->model().max_positions, membership_, requests_,
-              cluster_metrics_) {}
+      keeper_(options, model.description.max_positions, membership_, requests_, cluster_metrics_) {}
 
 RequestId Core::Generate(v1::GenerateRequest request, ReplyHandler on_reply) {
   const absl::StatusOr<CallShape> shape = Admit(request);

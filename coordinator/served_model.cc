@@ -67,6 +67,7 @@ absl::StatusOr<ServedModel> ServedModel::Open(const std::filesystem::path& folde
   ASSIGN_OR_RETURN(model.checkpoint, options.dummy_weights
                                          ? Checkpoint::OpenDummy(folder, options.checkpoint)
                                          : Checkpoint::Open(folder, options.checkpoint));
+  model.description = model.checkpoint->model();
   ASSIGN_OR_RETURN(model.tokenizer, Tokenizer::Load(folder / "tokenizer.json"));
   ASSIGN_OR_RETURN(model.tokenizer_settings, ReadTokenizerSettings(folder));
   model.end_tokens = AllEndTokens(model);

@@ -41,11 +41,13 @@ struct ServedModel {
   static absl::StatusOr<ServedModel> Open(const std::filesystem::path& folder,
                                           const Options& options);
 
-  int32_t vocabulary_size() const { return checkpoint->model().vocabulary_size; }
+  int32_t vocabulary_size() const { return description.vocabulary_size; }
   // Looks up "bos_token" or the like.
   std::optional<int32_t> SpecialToken(const std::string& name) const;
 
+  // For the preflight. A coordinator lets go of it, with its open files and a kilobyte a tensor.
   std::unique_ptr<Checkpoint> checkpoint;
+  ModelDescription description;
   // These two are as config.json has them.
   std::string model_type;
   std::vector<std::string> architectures;
