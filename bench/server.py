@@ -87,6 +87,12 @@ def peak_resident_bytes(pid: int) -> int:
     return int(kibibytes[0]) * 1024
 
 
+def private_bytes(pid: int) -> int:
+    """What is resident now, and shared with no other process."""
+    usage = Path(f"/proc/{pid}/smaps_rollup").read_text()
+    return 1024 * sum(map(int, re.findall(r"Private_(?:Clean|Dirty):\s+(\d+)", usage)))
+
+
 def processor_seconds(*pids: int) -> float:
     """Of their living threads, in user and kernel mode, and not of their children."""
     files = [file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat")]

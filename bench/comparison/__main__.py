@@ -154,11 +154,12 @@ def main() -> None:
     if isinstance(llama := engines.get(Runner.LLAMA), LlamaCpp):
         if options.retune:
             llama.trials_file.unlink(missing_ok=True)
-        facts["llama.cpp"] = {
-            row.name: as_flags(llama.best_settings(row.workload, row.quantity))
-            for row in rows
-            if row.baseline == Runner.LLAMA
-        }
+        with noting_failure(Runner.LLAMA, failed):
+            facts["llama.cpp"] = {
+                row.name: as_flags(llama.best_settings(row.workload, row.quantity))
+                for row in rows
+                if row.baseline == Runner.LLAMA
+            }
 
     results = take_turns(wanted, engines, failed)
     title = f"{facts['processor']}, {options.threads} threads, {options.head} head"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from perplexity import PROSE, WORDS, first_words, log_probabilities, perplexity
 from seeded_model import bytes_per_token
-from server import Server, decode_rate, held_log, peak_resident_bytes, serve
+from server import Server, decode_rate, held_log, peak_resident_bytes, private_bytes, serve
 
 from comparison.models import CONFIG
 from comparison.workloads import CONTEXT, GB, MIB, Quantity, Samples, Workload
@@ -58,7 +58,9 @@ class Conclave:
                 prefill.append(workload.streams * workload.prompt / (begun - start))
                 if workload.steps > 0:
                     decode.append(decode_rate(streams))
-            peak = sum(map(peak_resident_bytes, server.pids()))
+            # The workers are now at their largest, and their pages include the shared program.
+            workers = [rank["pid"] for rank in server.ranks()]
+            peak = sum(map(peak_resident_bytes, workers)) + private_bytes(server.pid)
             metrics = server.metrics()
         del prefill[: workload.warm_ups], decode[: workload.warm_ups]
         token_bytes = bytes_per_token(self.model)

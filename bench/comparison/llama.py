@@ -26,6 +26,8 @@ ALTERNATIVES = {
     "pages": [HUGE_PAGES, SMALL_PAGES],
 }
 FIRST_SETTINGS = {name: choices[0] for name, choices in ALTERNATIVES.items()}
+# Flash attention keeps no scores, and weights that are read in are not also mapped.
+LEANEST_SETTINGS = FIRST_SETTINGS | {"batch": "--ubatch-size 256", "pages": SMALL_PAGES}
 
 
 def search(start: Settings, names: Sequence[str], merit: Callable[[Settings], float]) -> Settings:
@@ -58,22 +60,21 @@ class LlamaCpp:
 
     def best_settings(self, workload: Workload, quantity: Quantity) -> Settings:
         def merit(settings: Settings) -> float:
-            best = max(self._trial(workload, as_flags(settings))[quantity])
-            return -best if quantity == Quantity.MEMORY else best
+            return max(self._trial(workload, as_flags(settings))[quantity])
 
+        if quantity == Quantity.MEMORY:
+            return LEANEST_SETTINGS
         start, names = FIRST_SETTINGS, ["attention"]
-        if quantity != Quantity.DECODE:
+        if quantity == Quantity.PREFILL:
             names.append("batch")
         if workload.streams > 1:
             names.append("cache")
         # Long trials take minutes, and how best to hold the weights does not depend on the context.
-        if workload != LONG:
-            names += ["weights", "pages"]
-        elif short := {Quantity.PREFILL: PROMPT, Quantity.DECODE: CHAT}.get(quantity):
-            winners = self.best_settings(short, quantity)
+        if workload == LONG:
+            winners = self.best_settings(PROMPT if quantity == Quantity.PREFILL else CHAT, quantity)
             start = start | {name: winners[name] for name in ("weights", "pages")}
         else:
-            start = start | {"pages": SMALL_PAGES}
+            names += ["weights", "pages"]
         return search(start, names, merit)
 
     @property
