@@ -207,10 +207,8 @@ class CodeReader {
       }
       const int end = (std::min((group + 1) * group_runs_, runs_.end) - runs_.begin) * kCodeRun;
       for (; column < end; column += kQuadColumns) {
-        const std::byte* ahead = codes + column * kColumnBytes + kPrefetchBytes;
-        CONCLAVE_UNROLL for (int line = 0; line < kQuadColumns * kColumnBytes; line += kLineBytes) {
-          FetchFromStream(ahead + line);
-        }
+        FetchFromStream<kQuadColumns * kColumnBytes>(codes + column * kColumnBytes +
+                                                     kPrefetchBytes);
         Quad quads[kCodePanelVectors];
         CONCLAVE_UNROLL for (int vector = 0; vector < kCodePanelVectors; ++vector) {
           quads[vector] = decoder.Decode(codes, column, vector, zeros[vector]);

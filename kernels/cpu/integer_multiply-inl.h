@@ -139,7 +139,7 @@ class IntegerTile {
     const std::byte* codes = product.codes + first / kCodeRun * kRunBytes;
     const size_t begin = Spans::kColumns == kRoundedColumns ? 0 : first % kRoundedColumns;
     CONCLAVE_UNROLL for (int run = 0; run < Spans::kColumns / kCodeRun; ++run, codes += kRunBytes) {
-      ahead.Fetch<kRunBytes, RowCount>();
+      ahead.Fetch<kRunBytes>();
       AddQuad<0>(product, codes, blocks, begin + run * kCodeRun, totals);
       AddQuad<kQuadColumns>(product, codes, blocks, begin + run * kCodeRun, totals);
     }

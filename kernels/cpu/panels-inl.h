@@ -35,9 +35,11 @@ struct FloatPanels {
 
   struct Reader {
     const std::byte* panel;
+    Lookahead ahead = {panel + kPrefetchBytes / 2, kColumnBytes};
 
-    HWY_INLINE void Decode(ptrdiff_t column, Vector* vectors) const {
+    HWY_INLINE void Decode(ptrdiff_t column, Vector* vectors) {
       const std::byte* from = panel + column * kColumnBytes;
+      ahead.Fetch<kColumnBytes>();
       if constexpr (Stored == Encoding::kBfloat16) {
         const hn::RebindToUnsigned<Floats> words;
         const auto pairs = hn::LoadU(words, reinterpret_cast<const uint32_t*>(from));
@@ -54,13 +56,11 @@ struct FloatPanels {
     return {matrix.data + (first_panel + index) * matrix.format.columns * kColumnBytes};
   }
 
-  HWY_INLINE Lookahead FetchAhead(Reader reader, int groups, Turn turn) const {
+  HWY_INLINE void FetchAhead(Reader& reader, int groups, Turn turn) const {
     const ptrdiff_t columns = matrix.format.columns;
     const ptrdiff_t next = reader.panel - matrix.data + groups * columns * kColumnBytes;
-    if (turn.count == 1 || std::cmp_greater_equal(next, matrix.format.value_bytes())) {
-      return {reader.panel + kPrefetchBytes / 2, kColumnBytes};
-    }
-    return Lookahead{matrix.data + next, kColumnBytes}.PartFor(turn, columns);
+    if (turn.count == 1 || std::cmp_greater_equal(next, matrix.format.value_bytes())) return;
+    reader.ahead = Lookahead{matrix.data + next, kColumnBytes}.PartFor(turn, columns);
   }
 
   Matrix matrix;

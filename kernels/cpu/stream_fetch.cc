@@ -17,7 +17,7 @@ bool IsIntel() {
 FetchOrder FetchOrder::AcrossPages() {
   // The first page's last line has its turn almost this late.
   constexpr int kLeadLines = kLines - kPageLines;
-  FetchOrder order;
+  FetchOrder order{.stride = kPageLines * kLineBytes};
   for (int line = 0; line < kLines; ++line) {
     const int fetched = kLeadLines + line % kPages * kPageLines + line / kPages;
     order.offsets[line] = static_cast<uint16_t>((fetched - line) * kLineBytes);

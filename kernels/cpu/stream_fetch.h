@@ -23,15 +23,23 @@ struct FetchOrder {
 
   // From each line of an aligned window to the one that is fetched in its place.
   std::array<uint16_t, kLines> offsets = {};
+  // From that one to the next.
+  ptrdiff_t stride = kLineBytes;
 };
 
 extern const FetchOrder kFetchOrder;
 
-// Prefetches the line at `from`, or a later one. Calls for consecutive lines leave none out, once
-// they are a few pages under way. Unless it is inlined early, GCC finds no effect and drops it.
+// Prefetches as many lines as `Bytes` fill, at `from` or later. Calls for consecutive pieces leave
+// none out, once they are a few pages under way. Unless this is inlined early, GCC finds that it
+// has no effect and drops it.
+template <int Bytes>
 [[gnu::always_inline]] inline void FetchFromStream(const std::byte* from) {
-  const size_t line = reinterpret_cast<uintptr_t>(from) / kLineBytes % FetchOrder::kLines;
-  __builtin_prefetch(from + kFetchOrder.offsets[line]);
+  constexpr int kLines = (Bytes + kLineBytes - 1) / kLineBytes;
+  static_assert(FetchOrder::kPages % kLines == 0);
+  if (kLines > 1) from -= reinterpret_cast<uintptr_t>(from) % Bytes;
+  from += kFetchOrder.offsets[reinterpret_cast<uintptr_t>(from) / kLineBytes % FetchOrder::kLines];
+#pragma GCC unroll 4
+  for (int line = 0; line < kLines; ++line) __builtin_prefetch(from + line * kFetchOrder.stride);
 }
 
 }  // namespace conclave::cpu

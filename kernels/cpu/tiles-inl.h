@@ -6,8 +6,8 @@
 // The right operand is a `Source`, whose outputs come in groups of Source::kVectors vectors:
 //   source.Group(index)           gives a small reader for one group;
 //   reader.Decode(step, vectors)  gives that group's float32 factors at one step;
-//   source.FetchAhead(reader, groups, turn), if it exists, says what to prefetch for that reader in
-//                                 a tile of so many groups: Source::kColumnBytes a step, at most.
+//   source.FetchAhead(reader, groups, turn), if it exists, tells a reader what to prefetch in a
+//                                 tile of so many groups.
 //
 // Highway includes this once per instruction set.
 #if defined(CONCLAVE_TILES_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -19,8 +19,6 @@
 
 #include <algorithm>
 #include <span>
-
-#include <hwy/cache_control.h>
 
 #include "base/arithmetic.h"
 #include "kernels/cpu/stream_fetch.h"
@@ -65,16 +63,9 @@ struct Lookahead {
             DivideRoundingUp(step_bytes, turn.count)};
   }
 
-  // A tall tile waits for arithmetic rather than memory, so it spends nothing on the order.
-  template <int MostStepBytes, int RowCount>
+  template <int MostStepBytes>
   HWY_INLINE void Fetch() {
-    CONCLAVE_UNROLL for (int line = 0; line < MostStepBytes; line += kLineBytes) {
-      if constexpr (RowCount <= 3) {
-        FetchFromStream(next + line);
-      } else {
-        hwy::Prefetch(next + line);
-      }
-    }
+    FetchFromStream<MostStepBytes>(next);
     next += step_bytes;
   }
 };
@@ -86,6 +77,7 @@ inline constexpr int kMaxTileVectors = 4;
 // hide the latency of a multiply-add. More than two streams come from memory more slowly.
 template <typename Source>
 constexpr int TileGroups(int rows) {
+  if (rows > kMaxTileRows) return 1;
   const int vectors = (kRegisters / 8) << std::max(0, 3 - rows);
   return std::min(kMaxTileVectors, vectors) / Source::kVectors;
 }
@@ -105,12 +97,12 @@ HWY_NOINLINE void MultiplyTile(const Source& source, const Product& product, int
            (group(vector / kVectors) * kVectors + vector % kVectors) * kLanes;
   };
 
-  constexpr bool kFetches = requires { &Source::FetchAhead; };
   decltype(source.Group(0)) readers[kGroups];
-  [[maybe_unused]] Lookahead ahead[kGroups];
   CONCLAVE_UNROLL for (int index = 0; index < kGroups; ++index) {
     readers[index] = source.Group(group(index));
-    if constexpr (kFetches) ahead[index] = source.FetchAhead(readers[index], kGroups, turn);
+    if constexpr (requires { source.FetchAhead(readers[index], kGroups, turn); }) {
+      source.FetchAhead(readers[index], kGroups, turn);
+    }
   }
   Vector sums[RowCount][kGroups * kVectors];
   CONCLAVE_UNROLL for (int row = 0; row < RowCount; ++row) {
@@ -122,7 +114,6 @@ HWY_NOINLINE void MultiplyTile(const Source& source, const Product& product, int
   for (ptrdiff_t step = product.steps.begin; step < product.steps.end; ++step) {
     Vector factors[kGroups * kVectors];
     CONCLAVE_UNROLL for (int index = 0; index < kGroups; ++index) {
-      if constexpr (kFetches) ahead[index].template Fetch<Source::kColumnBytes, RowCount>();
       readers[index].Decode(step, &factors[index * kVectors]);
     }
     CONCLAVE_UNROLL for (int row = 0; row < RowCount; ++row) {
@@ -148,6 +139,16 @@ void Multiply(const Source& source, const Product& product) {
       MultiplyTile<1, Source>, MultiplyTile<2, Source>, MultiplyTile<3, Source>,
       MultiplyTile<4, Source>, MultiplyTile<5, Source>, MultiplyTile<6, Source>};
   const int rows = static_cast<int>(product.rows.size());
+  // One narrow tile computes while the weights arrive, which two that take turns do only in part.
+  if constexpr (kRegisters == 32 && requires { &Source::FetchAhead; }) {
+    if (rows == 7 || rows == 8) {
+      const auto tile = rows == 7 ? MultiplyTile<7, Source> : MultiplyTile<8, Source>;
+      for (int group = product.groups.begin; group < product.groups.end; ++group) {
+        tile(source, product, 0, group, {});
+      }
+      return;
+    }
+  }
   const int tiles = DivideRoundingUp(rows, kMaxTileRows);
   const int height = rows / tiles;
   const int taller_tiles = rows % tiles;
