@@ -375,7 +375,7 @@ TEST_F(GuidedSchedulerTest, ADeadEndIsTheClientsErrorAndFreesTheCache) {
   scheduler_.Commit({.sampled_tokens = {'a'}});
   control::StepReport report = *scheduler_.TakeReport();
   while (report.load().running() > 0 && woken_.try_acquire_for(seconds(60))) {
-    report = scheduler_.TakeReport().value_or(report);
+    if (const control::StepReport* taken = scheduler_.TakeReport()) report = *taken;
   }
   EXPECT_TRUE(report.progress().rbegin()->invalid_request());
   EXPECT_EQ(report.load().cache_usage(), 0);

@@ -224,7 +224,7 @@ TEST_P(DeviceTest, ProjectionsDoNotDependOnBatchOrThreads) {
       return Download(out);
     };
     const std::vector<float> alone = run(1, 1);
-    for (const int batch : {1, 2, 3, 4, 5, 6, 7, 11, 49, shape.rows}) {
+    for (const int batch : {1, 2, 3, 4, 5, 6, 7, 8, 11, 49, shape.rows}) {
       EXPECT_TRUE(HasSameBits(run(batch, 2 + batch % 4), alone))
           << EncodingName(encoding) << " in batches of " << batch;
     }
