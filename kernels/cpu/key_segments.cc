@@ -56,6 +56,8 @@ void RunWave(ThreadPool& pool, std::span<const SplitRow> wave, const SegmentedWo
 void RunInSegments(ThreadPool& pool, SequenceBatch batch, const SegmentedWork& work) {
   thread_local std::vector<SplitRow> wave;
   thread_local std::vector<float> results;
+  // They grow with the context. The system commits only what is used.
+  results.reserve(2 * kWaveFloatsPerThread * pool.threads());
   size_t floats = 0;
   const auto run_wave = [&] {
     RunWave(pool, wave, work, {AlignedRoom(results, floats), floats});
