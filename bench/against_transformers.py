@@ -55,7 +55,7 @@ def compare_speed(engines: dict[str, Engine], prompt: list[int], count: int, rou
 def report_memory(server: Server, folder: Path, cached_tokens: int) -> None:
     weights = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     cache = cached_tokens * server.ranks()[0]["kv_bytes_per_token"]
-    peak = sum(map(peak_resident_bytes, processor_seconds, server.pids()))
+    peak = sum(map(peak_resident_bytes, server.pids()))
     print(
         f"{'peak memory ratio':22} {peak / (weights + cache):6.2f} ({peak / MIB:.0f} MiB in all "
         f"processes; weights {weights / MIB:.0f} MiB, cache {cache / MIB:.0f} MiB)"

@@ -385,7 +385,7 @@ class GpuSuite {
   }
 
   absl::Status Run(benchmark::State& state, CudaDevice& device, const MakeCase& make,
-                   bool decodes) {
+                   bool decodes) const {
     GpuWorkbench bench(device);
     ASSIGN_OR_RETURN(const Case made, make(bench));
     ASSIGN_OR_RETURN(const double seconds,

@@ -153,9 +153,14 @@ class HopperHostsTest : public CudaHostsTest {
   static constexpr const char* kCutlassFault = "CONCLAVE_CUDA_HOST_CUTLASS_FAULT";
   static constexpr MatrixFormat kFormat{Encoding::kFloat8, 16, 256, {128, 128}};
 
-  HopperHostsTest() { setenv(kCapability, "90", 1); }
-  ~HopperHostsTest() override {
+  void SetUp() override {
+    setenv(kCapability, "90", 1);
+    CudaHostsTest::SetUp();
+  }
+
+  void TearDown() override {
     for (const char* name : {kCapability, kCublasFault, kCutlassFault}) unsetenv(name);
+    CudaHostsTest::TearDown();
   }
 
   static void Break(const char* library, cuda_host::Fault fault) {
