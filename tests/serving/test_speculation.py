@@ -95,6 +95,8 @@ def test_answers_are_the_same_to_the_bit(conclave, baseline, arrangement):
     folder, expected = baseline
     ranks, flags, counter = ARRANGEMENTS[arrangement]
     server = conclave.serve(folder, *flags, ranks=ranks)
+    # The few prompts that share one of V4's blocks might otherwise all start in one step.
+    assert answer(server, workload()[2]) == expected[2]
     assert in_parallel(lambda request: answer(server, request), workload()) == expected
     assert 20 < server.metric(ACCEPTED) < server.metric(DRAFTED) - 20
     assert counter is None or server.metric(counter) > 0
