@@ -80,6 +80,33 @@ inline void ArrangeInputs(std::span<const float*> rows, const int32_t* order, in
   }
 }
 
+// Points at copies of the first `columns` of `rows`, times `scale`. They last until the thread's
+// next call.
+inline std::span<const float* const> ScaleInputs(std::span<const float* const> rows, int columns,
+                                                 float scale) {
+  thread_local std::vector<float> copies;
+  thread_local std::vector<const float*> pointers;
+  constexpr int kStride = kChunkColumns + kLineFloats;
+  float* copy = AlignedRoom(copies, rows.size() * kStride);
+  const std::span<const float*> scaled = Room(pointers, rows.size());
+  for (size_t row = 0; row < rows.size(); ++row, copy += kStride) {
+    for (int column = 0; column < columns; column += kLanes) {
+      Store(hn::Mul(LoadUpTo(rows[row] + column, columns - column), Splat(scale)), copy + column);
+    }
+    scaled[row] = copy;
+  }
+  return scaled;
+}
+
+// `read` gives a chunk of one panel to a sink.
+template <typename Read>
+HWY_INLINE void MultiplyChunk(Read read, const Product& product, DecodedChunk& chunk) {
+  if (product.rows.size() == 1) return read(RunningSums<1>{product});
+  if (product.rows.size() == 2) return read(RunningSums<2>{product});
+  read(DecodedChunk::Sink{chunk.values});
+  Multiply(chunk, product);
+}
+
 // sums[row * stride + output] = the product of inputs[row] with each output of `panels`. It moves
 // the pointers in `inputs`.
 inline void MultiplyCodes(const Matrix& matrix, Range panels, std::span<const float*> inputs,
@@ -98,13 +125,15 @@ inline void MultiplyCodes(const Matrix& matrix, Range panels, std::span<const fl
                     .stride = stride,
                     .resume = first > 0};
     for (int panel = panels.begin; panel < panels.end; ++panel, product.sums += kCodePanelRows) {
-      if (inputs.size() == 1) {
-        reader.Read(panel, RunningSums<1>{product});
-      } else if (inputs.size() == 2) {
-        reader.Read(panel, RunningSums<2>{product});
+      if (reader.has_block_scales()) {
+        // Decoding FP8 is bound by arithmetic, and a row has far fewer inputs than weights.
+        if (panel == panels.begin || reader.StartsBlock(panel)) {
+          product.rows = ScaleInputs(inputs, product.steps.end, reader.BlockScale(panel));
+        }
+        MultiplyChunk([&](auto sink) HWY_ATTR { reader.ReadUnscaled(panel, sink); }, product,
+                      chunk);
       } else {
-        chunk.Fill(reader, panel);
-        Multiply(chunk, product);
+        MultiplyChunk([&](auto sink) HWY_ATTR { reader.Read(panel, sink); }, product, chunk);
       }
     }
     for (const float*& input : inputs) input += product.steps.end;

@@ -8,7 +8,8 @@
 // Where each row has its own scales and zero points, they are interleaved in the same way. Those
 // that rows share stay as the HostMatrix had them.
 //
-// Every reader of floats gets the same one for a weight: its value, rounded once.
+// Every reader of floats gets the same one for a weight: its value, rounded once. The exception is
+// ReadUnscaled, whose caller applies the scale.
 //
 // Highway includes this once per instruction set.
 #if defined(CONCLAVE_CODE_PANELS_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -130,6 +131,28 @@ class CodeReader {
     }
   }
 
+  // Whether the matrix is FP8 with one scale for each chunk of each panel, as in blocks of 128.
+  bool has_block_scales() const {
+    return format_.encoding == Encoding::kFloat8 && format_.group.rows % kCodePanelRows == 0 &&
+           format_.group.columns % kChunkColumns == 0;
+  }
+
+  bool StartsBlock(int panel) const { return panel * kCodePanelRows % format_.group.rows == 0; }
+
+  // With block scales, ReadUnscaled is Read without this factor.
+  HWY_INLINE float BlockScale(int panel) const {
+    const size_t block = panel * kCodePanelRows / format_.group.rows;
+    float scales[kLanes];
+    int32_t zeros[kLanes];
+    Widen(block * column_groups_ + groups_.begin, 1, scales, zeros);
+    return scales[0] * Float8Decoder::kUnit;
+  }
+
+  template <typename Sink>
+  void ReadUnscaled(int panel, const Sink& sink) const {
+    Decode<Float8Decoder, /*Scales=*/false>(panel, sink);
+  }
+
  private:
   static constexpr int kMaxGroups = kChunkColumns / kCodeRun;
 
@@ -189,7 +212,7 @@ class CodeReader {
     return hn::BitCast(Words(), hn::Set(Bytes(), 1 << (Decoder::kBits - 1)));
   }
 
-  template <typename Decoder, typename Sink>
+  template <typename Decoder, bool Scales = true, typename Sink>
   HWY_NOINLINE void Decode(int panel, const Sink& target) const {
     constexpr ptrdiff_t kColumnBytes = kCodePanelRows * Decoder::kBits / 8;
     const auto decoder = MakeDecoder<Decoder>();
@@ -202,7 +225,8 @@ class CodeReader {
       hn::Vec<Words> zeros[kCodePanelVectors];
       CONCLAVE_UNROLL for (int vector = 0; vector < kCodePanelVectors; ++vector) {
         const int place = (group - groups_.begin) * kCodePanelRows + vector * kLanes;
-        scales[vector] = hn::Mul(Load(scales_ + place), Splat(Decoder::kUnit));
+        scales[vector] = Splat(Decoder::kUnit);
+        if constexpr (Scales) scales[vector] = hn::Mul(Load(scales_ + place), scales[vector]);
         zeros[vector] = Zeros<Decoder>(place);
       }
       const int end = (std::min((group + 1) * group_runs_, runs_.end) - runs_.begin) * kCodeRun;
@@ -216,7 +240,8 @@ class CodeReader {
         CONCLAVE_UNROLL for (int part = 0; part < kQuadColumns * kCodePanelVectors; ++part) {
           const int index = part / kCodePanelVectors;
           const int vector = part % kCodePanelVectors;
-          sink.Take(column + index, vector, hn::Mul(quads[vector].columns[index], scales[vector]));
+          const Vector values = quads[vector].columns[index];
+          sink.Take(column + index, vector, Scales ? hn::Mul(values, scales[vector]) : values);
         }
       }
     }
