@@ -25,7 +25,7 @@ constexpr const char* kLoopback = "127.0.0.1";
 absl::StatusOr<control::EngineSettings> SettingsFor(const CoordinatorFlags& flags,
                                                     const OpenedModel& opened) {
   ASSIGN_OR_RETURN(control::EngineSettings settings,
-                   EngineSettingsFor(flags, opened.model.checkpoint->model()));
+                   EngineSettingsFor(flags, opened.model.description));
   if (const auto notice = BlockSizeNotice(flags, settings)) spdlog::warn("{}", *notice);
   const bool from_hub = !opened.location.commit.empty();
   settings.set_model(from_hub ? flags.model.model : opened.location.folder.string());

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/arithmetic.h"
+
 namespace conclave::cpu {
 
 inline constexpr int kLineBytes = 64;
@@ -34,7 +36,7 @@ extern const FetchOrder kFetchOrder;
 // has no effect and drops it.
 template <int Bytes>
 [[gnu::always_inline]] inline void FetchFromStream(const std::byte* from) {
-  constexpr int kLines = (Bytes + kLineBytes - 1) / kLineBytes;
+  constexpr int kLines = DivideRoundingUp(Bytes, kLineBytes);
   static_assert(FetchOrder::kPages % kLines == 0);
   if (kLines > 1) from -= reinterpret_cast<uintptr_t>(from) % Bytes;
   from += kFetchOrder.offsets[reinterpret_cast<uintptr_t>(from) / kLineBytes % FetchOrder::kLines];

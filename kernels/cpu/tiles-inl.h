@@ -74,7 +74,7 @@ inline constexpr int kMaxTileRows = 6;
 inline constexpr int kMaxTileVectors = 4;
 
 // Tall tiles fill three quarters of the registers with sums. Tiles of one or two rows are wider, to
-// hide the latency of a multiply-add. More than two streams come from memory more slowly.
+// hide the latency of a multiply-add. On AMD, more than two streams come from memory more slowly.
 template <typename Source>
 constexpr int TileGroups(int rows) {
   if (rows > kMaxTileRows) return 1;
