@@ -8,7 +8,8 @@ build_packages=(
   nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
 )
 test_packages=(
-  iproute2 libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev openssl python3-venv
+  iproute2 libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev openssl patchelf
+  python3-venv
 )
 lint_packages=(clang-format-19 clang-tidy-19 clang-tools-19 libclang-rt-19-dev shellcheck)
 

@@ -17,6 +17,7 @@ from tests import tiny_models
 
 ROOT = Path(__file__).resolve().parents[2]
 GLIBC = re.compile(r"(ld-linux.*|libc|libm|libmvec|libdl|libpthread|libresolv|librt)\.so\.\d+")
+VERBS = re.compile(r"(libibverbs|libnl-3|libnl-route-3)\.so")
 
 
 @pytest.fixture(scope="module")
@@ -98,7 +99,7 @@ def test_the_public_proto_compiles_alone(prefix, tmp_path):
     assert (tmp_path / "conclave/v1/inference_pb2.py").exists()
 
 
-def test_every_process_takes_all_but_glibc_from_the_bundle(unpacked, model):
+def test_every_process_takes_all_but_glibc_and_libibverbs_from_the_bundle(unpacked, model):
     with serving(unpacked, model) as (server, _):
         processes = [server, *server.children()]
         assert len(processes) == 3
@@ -107,7 +108,31 @@ def test_every_process_takes_all_but_glibc_from_the_bundle(unpacked, model):
             mapped = [Path(region.path) for region in process.memory_maps()]
             libraries = [path for path in mapped if ".so" in path.suffixes]
             bundled = {path for path in libraries if not GLIBC.fullmatch(path.name)}
-            assert bundled == set((unpacked / "lib/conclave").iterdir())
+            verbs = {path for path in bundled if VERBS.match(path.name)}
+            assert not any(path.is_relative_to(unpacked) for path in verbs)
+            assert bundled - verbs == set((unpacked / "lib/conclave").iterdir())
+
+
+def test_the_hosts_infiniband_drivers_would_call_the_hosts_libibverbs(unpacked):
+    variables = {"LD_DEBUG": "bindings"}
+    result = subprocess.run(
+        [unpacked / "bin/conclave", "--version"], env=variables, capture_output=True, text=True
+    )
+    # They look a name up in the same order as Gloo does.
+    (library,) = re.findall(r"libgloo\S+ \[0\] to (.*) \[0\]: .*`ibv_open_device'", result.stderr)
+    assert Path(library).name == "libibverbs.so.1"
+    assert not Path(library).resolve().is_relative_to(unpacked)
+
+
+def test_the_bundle_runs_on_a_host_with_no_libibverbs(unpacked, tmp_path):
+    # The loader gives up on a library at the first file of that name.
+    (tmp_path / "libibverbs.so.1").write_text("not a library")
+    variables = {"LD_DEBUG": "bindings", "LD_LIBRARY_PATH": str(tmp_path)}
+    result = subprocess.run(
+        [unpacked / "bin/conclave", "--version"], env=variables, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout.split()[0]) == (0, "conclave")
+    assert re.search(r"libibverbs-optional.so \[0\]: .*`ibv_open_device'", result.stderr)
 
 
 def test_the_loader_searches_no_folder_of_the_build_machine(prefix):
