@@ -1,7 +1,7 @@
 find_package(benchmark CONFIG REQUIRED)
 
 add_executable(step_bench step_bench.cc)
-target_link_libraries(step_bench PRIVATE conclave_worker benchmark::benchmark_main)
+target_link_libraries(step_bench PRIVATE conclave_worker conclave_cuda benchmark::benchmark_main)
 
 add_executable(kernel_bench kernel_bench.cc)
 if(NOT CONCLAVE_HAS_CUDA)

@@ -1,6 +1,6 @@
 conclave_library(checkpoint
   SOURCES
-    checkpoint.cc dummy_checkpoint.cc dummy_matrices.cc findings.cc fingerprint.cc format_summary.cc
+    checkpoint.cc dummy_checkpoint.cc dummy_matrices.cc findings.cc fingerprint.cc format_estimate.cc format_summary.cc
     ledger.cc
 
     config.cc describe.cc describe_latents.cc describe_mlps.cc families.cc generation_defaults.cc

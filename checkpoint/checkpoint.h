@@ -56,6 +56,10 @@ class Checkpoint {
   static absl::StatusOr<std::unique_ptr<Checkpoint>> OpenDummy(const std::filesystem::path& folder,
                                                                const OpenOptions& options = {});
 
+  // Reads config.json alone, and estimates each weight's format from it. No matrix can be read.
+  static absl::StatusOr<std::unique_ptr<Checkpoint>> OpenConfig(const std::filesystem::path& folder,
+                                                                const OpenOptions& options = {});
+
   virtual ~Checkpoint() = default;
 
   virtual const ModelDescription& model() const = 0;

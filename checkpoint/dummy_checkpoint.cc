@@ -1,6 +1,8 @@
-// A checkpoint with a config's shapes and made-up weights, for measuring speed and memory.
+// A checkpoint with a config's shapes and no files: with made-up weights, for measuring speed and
+// memory, or with only their sizes, for planning.
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <span>
 #include <utility>
@@ -13,42 +15,74 @@
 #include "checkpoint/families.h"
 #include "checkpoint/findings.h"
 #include "checkpoint/fingerprint.h"
+#include "checkpoint/format_estimate.h"
 #include "checkpoint/prediction_block.h"
 #include "checkpoint/weight_shapes.h"
 
 namespace conclave {
 namespace {
 
+struct Outline {
+  const Family* family = nullptr;
+  ModelDescription model;
+  bool ties_head = false;
+  QuantizationLabels labels;
+  Encoding float_type = Encoding::kBfloat16;  // as the config says
+  std::vector<std::string> notices;
+};
+
+absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& folder,
+                                    const OpenOptions& options) {
+  Findings findings;
+  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json", findings));
+  Outline outline = {.family = FindFamily(config)};
+  if (outline.family == nullptr) return findings.Verdict();
+  const Family& family = *outline.family;
+  outline.model = DescribeModel(
+      family, config, options.prediction_block && FindPredictionBlock(family, nullptr, findings));
+  outline.ties_head = MayTieHead(family, config);
+  outline.labels = ReadQuantizationLabels(folder, findings);
+  const Config text_model = config.TextModel();
+  const std::optional<Encoding> type = FindEncoding(
+      text_model.Text(text_model.IsSet("dtype") ? "dtype" : "torch_dtype").value_or(""));
+  if (type && !IsQuantized(*type)) outline.float_type = *type;
+  RETURN_IF_ERROR(findings.Verdict());
+  outline.notices = findings.Notices();
+  return outline;
+}
+
+enum class Values : uint8_t { kRandom, kNone };
+using FormatRule = std::function<MatrixFormat(WeightId id, int rows, int columns)>;
+
 class DummyCheckpoint final : public Checkpoint {
  public:
-  DummyCheckpoint(ModelDescription model, bool ties_head, QuantizationLabels labels,
-                  std::vector<std::string> notices)
-      : model_(std::move(model)),
-        ties_head_(ties_head),
-        labels_(std::move(labels)),
-        notices_(std::move(notices)) {
+  // `format_of` is used only here.
+  DummyCheckpoint(const Outline& outline, const FormatRule& format_of, Values values)
+      : model_(outline.model),
+        ties_head_(outline.ties_head),
+        values_(values),
+        notices_(outline.notices) {
+    const auto add = [&](std::span<const WeightShape> shapes, int layer = WeightId::kNone,
+                         int experts = 0) { Add(format_of, shapes, layer, experts); };
     WeightShape end = {Role::kEmbedding, WeightKind::kMatrix, model_.vocabulary_size,
                        model_.hidden_size};
-    Add({&end, 1});
+    add({&end, 1});
     end.role = Role::kHead;
-    if (!ties_head_) Add({&end, 1});
-    Add(FinalShapes(model_));
+    if (!ties_head_) add({&end, 1});
+    add(FinalShapes(model_));
     for (int layer = 0; layer < std::ssize(model_.layers); ++layer) {
       const LayerSpec& spec = model_.layers[layer];
-      Add(LayerShapes(model_, spec), layer);
-      if (spec.dense_width() > 0) Add(MlpShapes(model_, spec.dense_width()), layer);
-      if (const MoeSpec* moe = spec.moe()) Add(MlpShapes(model_, moe->width), layer, moe->experts);
+      add(LayerShapes(model_, spec), layer);
+      if (spec.dense_width() > 0) add(MlpShapes(model_, spec.dense_width()), layer);
+      if (const MoeSpec* moe = spec.moe()) add(MlpShapes(model_, moe->width), layer, moe->experts);
     }
     if (model_.has_prediction_block()) {
-      Add(BlockInputShapes(model_), model_.main_layers());
-      Add(FinalShapes(model_), model_.main_layers());
-    }
-    notices_.emplace_back("the weights are random, so the output means nothing");
-    if (!labels_.file.empty() && formats_.size() == 1) {
-      notices_.push_back(fmt::format(
-          "they are bfloat16, since the quantization in {} has no dummy form", labels_.file));
+      add(BlockInputShapes(model_), model_.main_layers());
+      add(FinalShapes(model_), model_.main_layers());
     }
   }
+
+  void AddNotice(std::string notice) { notices_.push_back(std::move(notice)); }
 
   const ModelDescription& model() const override { return model_; }
   const GenerationDefaults& generation_defaults() const override { return defaults_; }
@@ -81,6 +115,7 @@ class DummyCheckpoint final : public Checkpoint {
   }
 
   absl::Status ReadRows(WeightId id, int first, int count, HostMatrix& out) const override {
+    if (values_ == Values::kNone) return FailedPrecondition("a config alone has no weights");
     out.format = Format(id);
     out.format.rows = count;
     matrices_.Fill(id, first, out);
@@ -109,7 +144,8 @@ class DummyCheckpoint final : public Checkpoint {
     return weights_.at({id.role, id.layer, std::min(id.expert, 0)});
   }
 
-  void Add(std::span<const WeightShape> shapes, int layer = WeightId::kNone, int experts = 0) {
+  void Add(const FormatRule& format_of, std::span<const WeightShape> shapes, int layer,
+           int experts) {
     for (const auto& [role, kind, rows, columns] : shapes) {
       const WeightId id = {role, layer, experts > 0 ? 0 : WeightId::kNone};
       if (kind != WeightKind::kMatrix) {
@@ -117,15 +153,16 @@ class DummyCheckpoint final : public Checkpoint {
         replicated_bytes_ += Format(id).bytes();
         continue;
       }
-      const MatrixFormat format = DummyFormat(labels_, id, rows, columns);
+      const MatrixFormat format = format_of(id, rows, columns);
       weights_[id] = {kind, format};
-      matrices_.Prepare(role, format);
+      if (values_ == Values::kRandom) matrices_.Prepare(role, format);
 
       const int copies = std::max(experts, 1);
       (experts > 0 ? expert_bytes_ : replicated_bytes_) += format.bytes() * copies;
       FormatUse& use = formats_[format.encoding];
       use = {.kind = "any",
-             .format = fmt::format("{}, random", EncodingName(format.encoding)),
+             .format = fmt::format("{}, {}", EncodingName(format.encoding),
+                                   values_ == Values::kRandom ? "random" : "estimated"),
              .matrices = use.matrices + copies,
              .bytes = use.bytes + format.bytes() * copies};
     }
@@ -133,7 +170,7 @@ class DummyCheckpoint final : public Checkpoint {
 
   ModelDescription model_;
   bool ties_head_;
-  QuantizationLabels labels_;
+  Values values_;
   GenerationDefaults defaults_;
   std::vector<std::string> warnings_;
   std::vector<std::string> notices_;
@@ -148,17 +185,33 @@ class DummyCheckpoint final : public Checkpoint {
 
 absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::OpenDummy(
     const std::filesystem::path& folder, const OpenOptions& options) {
-  Findings findings;
-  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json", findings));
-  const Family* family = FindFamily(config);
-  if (family == nullptr) return findings.Verdict();
-  ModelDescription model = DescribeModel(
-      *family, config, options.prediction_block && FindPredictionBlock(*family, nullptr, findings));
-  const bool ties_head = MayTieHead(*family, config);
-  QuantizationLabels labels = ReadQuantizationLabels(folder, findings);
-  RETURN_IF_ERROR(findings.Verdict());
-  return std::make_unique<DummyCheckpoint>(std::move(model), ties_head, std::move(labels),
-                                           findings.Notices());
+  ASSIGN_OR_RETURN(const Outline outline, ReadOutline(folder, options));
+  auto checkpoint = std::make_unique<DummyCheckpoint>(
+      outline, std::bind_front(DummyFormat, std::cref(outline.labels)), Values::kRandom);
+  checkpoint->AddNotice("the weights are random, so the output means nothing");
+  if (!outline.labels.file.empty() && checkpoint->formats().size() == 1) {
+    checkpoint->AddNotice(fmt::format(
+        "they are bfloat16, since the quantization in {} has no dummy form", outline.labels.file));
+  }
+  return checkpoint;
+}
+
+absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::OpenConfig(
+    const std::filesystem::path& folder, const OpenOptions& options) {
+  ASSIGN_OR_RETURN(Outline outline, ReadOutline(folder, options));
+  if (outline.float_type == Encoding::kFloat16) outline.model.narrow_type = Encoding::kFloat16;
+  const FormatEstimate estimate(*outline.family, outline.model, outline.labels, outline.float_type);
+  auto checkpoint = std::make_unique<DummyCheckpoint>(
+      outline, std::bind_front(&FormatEstimate::Of, &estimate), Values::kNone);
+  checkpoint->AddNotice(
+      "the sizes are estimated from config.json alone; no weight or tokenizer was checked");
+  if (!estimate.understands_labels()) {
+    checkpoint->AddNotice(
+        fmt::format("they are those of floats, since {} does not give the width "
+                    "of its quantization",
+                    outline.labels.file));
+  }
+  return checkpoint;
 }
 
 }  // namespace conclave

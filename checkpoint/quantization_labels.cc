@@ -106,6 +106,7 @@ void RefuseUnimplemented(const Json& settings, const std::string& file, Findings
 
 QuantizationLabels Interpret(const Json& settings, std::string file) {
   QuantizationLabels labels = {.file = std::move(file), .method = Text(settings, {"quant_method"})};
+  labels.algorithm = Text(settings, {"quant_algo"});
   if (settings.contains("quant_algo") && labels.method.empty()) labels.method = "modelopt";
   if (settings.contains("desc_act") && labels.method.empty()) labels.method = "gptq";
   if (settings.contains("w_bit") && labels.method.empty()) labels.method = "awq";

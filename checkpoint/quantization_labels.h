@@ -13,8 +13,9 @@
 namespace conclave {
 
 struct QuantizationLabels {
-  std::string file;    // where they were found; empty if there are none
-  std::string method;  // in lower case, such as "gptq"; for AutoAWQ, with its layout: "awq gemm"
+  std::string file;       // where they were found; empty if there are none
+  std::string method;     // in lower case, such as "gptq"; for AutoAWQ, with its layout: "awq gemm"
+  std::string algorithm;  // ModelOpt's, in lower case, such as "nvfp4"
   // These have several values when modules differ, and none when the labels do not say.
   std::set<int> bits;
   std::set<int> group_sizes;

@@ -11,8 +11,10 @@ add_library(conclave_cli OBJECT
   check_report.cc
   client_commands.cc
   credentials.cc
+  device_fit.cc
   engine_settings.cc
   flags.cc
+  gpu_models.cc
   logging.cc
   main.cc
   open_model.cc

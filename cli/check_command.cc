@@ -1,65 +1,61 @@
 // `check`: all that `serve` does before it reads a weight or touches a device.
 
 #include <algorithm>
+#include <array>
 #include <cstdio>
+#include <filesystem>
+#include <optional>
 
 #include "base/status.h"
+#include "checkpoint/weight_files.h"
 #include "cli/check_report.h"
 #include "cli/commands.h"
+#include "cli/device_fit.h"
 #include "cli/engine_settings.h"
-#include "cli/gpu_models.h"
 #include "cli/open_model.h"
-#include "worker/memory_plan.h"
 
 namespace conclave {
 namespace {
 
-// Fills in what each rank holds, and how it fares on the named GPU, or else on every device.
-void WeighRanks(const Checkpoint& checkpoint, const control::EngineSettings& settings, int ranks,
-                const std::string& only_gpu, CheckReport& report) {
-  const ModelDescription& model = checkpoint.model();
-  const MemoryPlanner planner(checkpoint);
-  const Encoding cache_encoding = *FindEncoding(settings.cache_type());
-  report.share = {.ranks = ranks,
-                  .group_size = settings.expert_parallel_size(),
-                  .replicated_bytes = planner.ReplicatedBytes(cache_encoding),
-                  .expert_bytes = planner.FullestExpertShare(settings.expert_parallel_size()),
-                  .cache_type = settings.cache_type(),
-                  .cache_bytes_per_token =
-                      LayOutCache(model, cache_encoding, settings.block_size()).BytesPerToken()};
+namespace fs = std::filesystem;
 
-  const auto try_device = [&](std::string_view name, const absl::StatusOr<MemoryRules>& rules) {
-    const MemoryPlan plan = rules.ok() ? planner.Plan(settings, cache_encoding, *rules)
-                                       : MemoryPlan{.cache_tokens = rules.status()};
-    const int longest =
-        settings.max_model_len() > 0 ? settings.max_model_len() : model.max_positions;
-    DeviceFit fit = {.device = std::string(name),
-                     .budget_bytes = rules.ok() ? rules->budget_bytes : 0,
-                     .working_bytes = plan.working_bytes,
-                     .cache_tokens = plan.cache_tokens.value_or(0),
-                     .max_model_len = std::min<int64_t>(plan.cache_tokens.value_or(0), longest),
-                     .spare_ranks = plan.cache_tokens.ok() ? plan.spare_ranks : 0,
-                     .fitting_group = plan.fitting_group};
-    if (!plan.cache_tokens.ok()) fit.obstacle = Message(plan.cache_tokens.status());
-    const auto note_if_lowered = [&](std::string_view flag, int asked, int planned) {
-      if (fit.obstacle || planned >= asked) return;
-      report.diagnosis.notices.push_back(
-          fmt::format("on {}, {} is lowered to {}", name, flag, planned));
-    };
-    note_if_lowered("--max-num-batched-tokens", settings.max_num_batched_tokens(),
-                    plan.step.max_rows);
-    note_if_lowered("--max-num-seqs", settings.max_num_seqs(), plan.max_sequences);
-    report.devices.push_back(std::move(fit));
-  };
-  for (const auto& [name, bytes] : kGpuModels) {
-    if (only_gpu.empty() || only_gpu == name) try_device(name, GpuMemoryRules(bytes, settings));
+// The folder to plan from, if MODEL is a config.json or a folder with little more. One that has a
+// tokenizer, an index or any weights is meant to be served, so what it lacks is a fault.
+std::optional<fs::path> ConfigAlone(const fs::path& model) {
+  std::error_code error;
+  if (model.filename() == "config.json" && fs::is_regular_file(model, error)) {
+    return fs::absolute(model, error).parent_path();
   }
-  if (only_gpu.empty()) try_device("cpu", CpuMemoryRules(ranks));
+  const FileNames names = ListFolder(model).value_or(FileNames());
+  const auto belongs_to_a_checkpoint = [](const std::string& name) {
+    return name == "tokenizer.json" ||
+           std::ranges::any_of(
+               std::array{".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf"},
+               [&](const char* ending) { return name.ends_with(ending); });
+  };
+  if (!names.contains("config.json") || std::ranges::any_of(names, belongs_to_a_checkpoint)) {
+    return std::nullopt;
+  }
+  return model;
+}
+
+absl::StatusOr<OpenedModel> Open(const ModelFlags& flags, CheckReport& report) {
+  OpenedModel opened;
+  if (const std::optional<fs::path> folder = ConfigAlone(flags.model)) {
+    report.from_config_alone = true;
+    ASSIGN_OR_RETURN(const OpenOptions options, OpenOptionsFor(flags));
+    ASSIGN_OR_RETURN(opened.model.checkpoint, flags.dummy_weights
+                                                  ? Checkpoint::OpenDummy(*folder, options)
+                                                  : Checkpoint::OpenConfig(*folder, options));
+    opened.model.notices = opened.model.checkpoint->notices();
+    return opened;
+  }
+  return OpenModel(flags, Files::kAllButTensorData);
 }
 
 // Fills in as much of `report` as it gets to.
 absl::Status Check(const CoordinatorFlags& flags, const std::string& gpu, CheckReport& report) {
-  ASSIGN_OR_RETURN(const OpenedModel opened, OpenModel(flags.model, Files::kAllButTensorData));
+  ASSIGN_OR_RETURN(const OpenedModel opened, Open(flags.model, report));
   const Checkpoint& checkpoint = *opened.model.checkpoint;
   report.commit = opened.location.commit;
   report.description = checkpoint.model();
@@ -71,10 +67,15 @@ absl::Status Check(const CoordinatorFlags& flags, const std::string& gpu, CheckR
   if (const auto notice = BlockSizeNotice(flags, settings)) {
     report.diagnosis.notices.push_back(*notice);
   }
-  WeighRanks(checkpoint, settings, flags.data_parallel_size, gpu, report);
-  const std::optional<std::string>& obstacle = report.devices.front().obstacle;
-  if (gpu.empty() || !obstacle) return absl::OkStatus();
-  return ResourceExhausted("the model does not fit on {}: {}", gpu, *obstacle);
+  WeighRanks(checkpoint, flags, settings, gpu, report);
+  const DeviceFit& fit = report.devices.front();
+  if (gpu.empty() || !fit.obstacle) return absl::OkStatus();
+  return ResourceExhausted("the model does not fit on {}: {}", fit.device, *fit.obstacle);
+}
+
+void Print(const CheckReport& report, const CheckFlags& flags) {
+  fmt::print("{}", flags.json ? ReportAsJson(report) : ReportAsText(report));
+  std::fflush(stdout);  // so that in a log the error comes last
 }
 
 }  // namespace
@@ -87,9 +88,24 @@ absl::Status RunCheck(const CoordinatorFlags& serving, const CheckFlags& flags) 
   } else if (!verdict.ok()) {
     report.diagnosis.faults.emplace_back(Message(verdict));
   }
-  fmt::print("{}", flags.json ? ReportAsJson(report) : ReportAsText(report));
-  std::fflush(stdout);  // so that in a log the error comes last
+  Print(report, flags);
   return verdict;
+}
+
+absl::Status ReportModelBeforeFlags(const ModelFlags& model, const CheckFlags& flags,
+                                    const std::string& usage_error) {
+  // On a command line that is wrong anyway, a model that cannot be found may be a stray word.
+  std::error_code error;
+  const bool is_local = fs::exists(model.model, error);
+  if (!is_local && model.model.find('/') == std::string::npos) return absl::OkStatus();
+  CheckReport report = {.model = model.model};
+  const absl::Status verdict = Open(model, report).status();
+  if (verdict.ok() || !(is_local || absl::IsInvalidArgument(verdict))) return absl::OkStatus();
+
+  report.diagnosis = Diagnose(verdict);
+  report.diagnosis.faults.push_back(usage_error);
+  Print(report, flags);
+  return InvalidArgument("{}\nThe flags are wrong too: {}", Message(verdict), usage_error);
 }
 
 }  // namespace conclave

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <string_view>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
@@ -99,25 +99,36 @@ std::string ShareSection(const RankShare& share) {
 }
 
 Row DeviceRow(const DeviceFit& fit) {
-  Row row = {fit.device == "cpu" ? "cpu (here)" : fit.device, "-", "-", "-", "-", "-", "no"};
-  if (fit.budget_bytes > 0) row[1] = PrintableBytes(fit.budget_bytes);
-  if (fit.working_bytes > 0) row[2] = PrintableBytes(fit.working_bytes);
-  if (!fit.obstacle) {
-    row[3] = Count(fit.cache_tokens);
-    row[4] = Count(fit.max_model_len);
-    row[5] = Counted(fit.spare_ranks, "lost rank");
-    row[6] = "yes";
-  } else if (fit.fitting_group) {
-    row[6] = fmt::format("no; {} such ranks would", *fit.fitting_group);
+  Row row = {fit.device == "cpu" ? "cpu (here)" : fit.device};
+  for (const uint64_t bytes : {fit.budget_bytes, fit.working_bytes}) {
+    row.push_back(bytes > 0 ? PrintableBytes(bytes) : "-");
   }
+  if (fit.obstacle) {
+    row.insert(row.end(), 4, "-");
+    row.emplace_back("no");
+    if (!fit.advice.empty()) {
+      row.back() += fmt::format("; add {}", fmt::join(fit.advice, " "));
+    } else if (fit.fitting_group) {
+      row.back() += fmt::format("; {} such ranks would", *fit.fitting_group);
+    }
+    return row;
+  }
+  std::vector<std::string> requests;
+  requests.reserve(fit.requests.size());
+  for (const auto& [tokens, count] : fit.requests) {
+    requests.push_back(fmt::format("{} of {}", Count(count), Count(tokens)));
+  }
+  row.insert(row.end(), {Count(fit.cache_tokens), Count(fit.max_model_len),
+                         fmt::to_string(fmt::join(requests, "; ")),
+                         Counted(fit.spare_ranks, "lost rank"), "yes"});
   return row;
 }
 
 std::string DeviceSection(const std::vector<DeviceFit>& devices) {
-  std::vector<Row> rows = {
-      {"device", "usable", "activations", "cache tokens", "context", "survives", "fits"}};
+  std::vector<Row> rows = {{"device", "usable", "activations", "cache tokens", "context",
+                            "requests at once", "survives", "fits"}};
   for (const DeviceFit& fit : devices) rows.push_back(DeviceRow(fit));
-  return Section("Memory of a rank", "<>>>><<", rows);
+  return Section("Memory of a rank", "<>>>><<<", rows);
 }
 
 template <typename Value>
@@ -150,15 +161,22 @@ OrderedJson ToJson(const RankShare& share) {
 }
 
 OrderedJson ToJson(const DeviceFit& fit) {
+  OrderedJson requests = OrderedJson::array();
+  for (const auto& [tokens, count] : fit.requests) {
+    requests.push_back({{"tokens", tokens}, {"requests", count}});
+  }
   return {{"device", fit.device},
           {"fits", !fit.obstacle},
           {"usable_bytes", fit.budget_bytes},
           {"activation_bytes", fit.working_bytes},
           {"kv_cache_tokens", fit.cache_tokens},
           {"max_model_len", fit.max_model_len},
+          {"max_num_batched_tokens", fit.step_tokens},
+          {"requests_at_once", requests},
           {"spare_ranks", fit.spare_ranks},
           {"reason", OrNull(fit.obstacle)},
-          {"ranks_that_fit", OrNull(fit.fitting_group)}};
+          {"ranks_that_fit", OrNull(fit.fitting_group)},
+          {"advice", fit.advice}};
 }
 
 template <typename Item>
@@ -179,8 +197,10 @@ std::string ReportAsText(const CheckReport& report) {
   if (report.diagnosis.faults.empty()) {
     const bool fits_nowhere = std::ranges::all_of(
         report.devices, [](const DeviceFit& fit) { return fit.obstacle.has_value(); });
-    text += fmt::format("{} can be loaded{}\n", Printable(report.model),
-                        fits_nowhere ? ", but with these flags it fits none of these devices" : "");
+    text += fmt::format(
+        "{} {}{}\n", Printable(report.model),
+        report.from_config_alone ? "describes a model that can be served" : "can be loaded",
+        fits_nowhere ? ", but with these flags it fits none of these devices" : "");
   }
   return text;
 }
@@ -196,7 +216,8 @@ std::string ReportAsJson(const CheckReport& report) {
       {"architecture", report.description ? ToJson(*report.description) : OrderedJson()},
       {"formats", ToJson(report.formats)},
       {"rank", report.share ? ToJson(*report.share) : OrderedJson()},
-      {"devices", ToJson(report.devices)}};
+      {"devices", ToJson(report.devices)},
+      {"from_config_alone", report.from_config_alone}};
   // A folder's name need not be UTF-8.
   return object.dump(2, ' ', /*ensure_ascii=*/true, OrderedJson::error_handler_t::replace) + '\n';
 }

@@ -11,16 +11,25 @@
 
 namespace conclave {
 
+// How many requests of one length, prompt and output together, a rank can run at once.
+struct RequestsAtOnce {
+  int64_t tokens = 0;
+  int64_t requests = 0;
+};
+
 // How a rank would fare on one kind of device.
 struct DeviceFit {
   std::string device;  // a GPU's name, or "cpu" for this machine
   uint64_t budget_bytes = 0;
   uint64_t working_bytes = 0;
-  int64_t cache_tokens = 0;  // these three are 0 unless it fits
+  int64_t cache_tokens = 0;  // these five are 0 or empty unless it fits
   int64_t max_model_len = 0;
+  int step_tokens = 0;
   int spare_ranks = 0;
-  std::optional<std::string> obstacle;  // why it does not fit
+  std::vector<RequestsAtOnce> requests;
+  std::optional<std::string> obstacle;  // why it does not fit, and what would
   std::optional<int> fitting_group;     // the smallest larger group that would
+  std::vector<std::string> advice;      // the cheapest flags to add that would, with their values
 };
 
 // What the fullest rank holds, on any device.
@@ -37,6 +46,7 @@ struct CheckReport {
   std::string model;
   std::string commit;                           // empty for a folder
   std::optional<ModelDescription> description;  // absent if the checkpoint cannot be opened
+  bool from_config_alone = false;
   std::vector<FormatUse> formats;
   std::optional<RankShare> share;  // absent if, besides, the flags do not suit the model
   std::vector<DeviceFit> devices;

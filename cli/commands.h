@@ -93,7 +93,7 @@ struct CoordinatorFlags {
 };
 
 struct CheckFlags {
-  std::string gpu;  // one of kGpuModels, or empty
+  std::string gpu;  // what FindGpu takes, or empty
   bool json = false;
 };
 
@@ -178,6 +178,11 @@ absl::Status RunServe(const CoordinatorFlags& flags, const DeviceFlags& device);
 absl::Status RunCoordinator(const CoordinatorFlags& flags);
 absl::Status RunWorkerCommand(const WorkerFlags& flags);
 absl::Status RunCheck(const CoordinatorFlags& serving, const CheckFlags& flags);
+// For a command line that is wrong in the way that `usage_error` says. If the model is at fault
+// too, which no flag would mend, this reports both as RunCheck does. Otherwise it is OK, and
+// silent.
+absl::Status ReportModelBeforeFlags(const ModelFlags& model, const CheckFlags& flags,
+                                    const std::string& usage_error);
 absl::Status RunChat(const ChatFlags& flags);
 absl::Status RunStatus(const ClientFlags& flags);
 absl::Status RunBench(const BenchFlags& flags);

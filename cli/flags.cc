@@ -267,7 +267,7 @@ void AddFaultFlags(CLI::App& app, CoordinatorFlags& flags) {
   AddTimeout(app, "--heartbeat-timeout-seconds", flags.heartbeat_timeout_seconds,
              "A worker that is silent for this long is dead");
   AddTimeout(app, "--stall-timeout-seconds", flags.stall_timeout_seconds,
-             "A worker that is blocked in a step for this long is hung");
+             "A worker that is blocked in a step, or a GPU in one layer, for this long is hung");
   AddTimeout(app, "--drain-timeout-seconds", flags.drain_timeout_seconds,
              "How long requests may go on after SIGTERM");
   AddTimeout(app, "--distributed-timeout-seconds", flags.exchange_timeout_seconds,
@@ -366,11 +366,8 @@ void AddControlFlags(CLI::App& app, CoordinatorFlags& flags) {
 }
 
 void AddCheckFlags(CLI::App& app, CheckFlags& flags) {
-  std::vector<std::string> gpus;
-  gpus.reserve(kGpuModels.size());
-  for (const GpuModel& gpu : kGpuModels) gpus.emplace_back(gpu.name);
-  app.add_option("--gpu", flags.gpu, "Fail unless the model fits, with one such card for each rank")
-      ->transform(CLI::IsMember(gpus, CLI::ignore_case));
+  app.add_option("--gpu", flags.gpu, "A card such as h100, or its GiB. Fail unless the model fits")
+      ->check([](const std::string& text) { return std::string(Message(FindGpu(text).status())); });
   app.add_flag("--json", flags.json, "Print one JSON object, whatever the verdict");
 }
 
@@ -570,43 +567,86 @@ std::vector<OwnFlag> FlagsOf(const CLI::App& command) {
   return flags;
 }
 
-absl::StatusOr<Rewritten> Rewrite(const CLI::App& app, std::vector<std::string> words) {
-  std::vector<std::string> commands;
-  for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
-  ASSIGN_OR_RETURN(const Invocation invocation, ReadInvocation(std::move(words), commands));
-  if (invocation.command.empty()) return Rewritten{.arguments = invocation.arguments};
-  return RewriteArguments(invocation, FlagsOf(*app.get_subcommand(invocation.command)));
+// One reading of a command line.
+struct Parser {
+  Parser() {
+    app.set_version_flag("--version", "conclave " CONCLAVE_VERSION);
+    app.require_subcommand(0, 1);
+    app.get_formatter()->column_width(40);
+    AddCommands(app, flags, run);
+  }
+
+  std::vector<OwnFlag> FlagsFor(const Invocation& invocation) const {
+    return FlagsOf(*app.get_subcommand(invocation.command));
+  }
+
+  // Throws CLI::ParseError.
+  void Parse(const Rewritten& rewritten) {
+    // CLI11 takes them backwards.
+    app.parse(std::vector(rewritten.arguments.rbegin(), rewritten.arguments.rend()));
+  }
+
+  CLI::App app{"Conclave serves mixture-of-experts language models.", "conclave"};
+  AllFlags flags;
+  Runner run = nullptr;
+};
+
+void SetVariables(const Rewritten& rewritten) {
+  for (const auto& [name, value] : rewritten.variables) setenv(name.c_str(), value.c_str(), 1);
+}
+
+absl::Status ModelFaultsBefore(const std::string& usage_error, const Invocation& invocation) {
+  Parser parser;
+  const absl::StatusOr<Rewritten> kept =
+      RewriteModelArguments(invocation, parser.FlagsFor(invocation));
+  if (!kept.ok()) return absl::OkStatus();
+  try {
+    parser.Parse(*kept);
+  } catch (const CLI::ParseError&) {
+    return absl::OkStatus();
+  }
+  SetLogFormat("text");
+  SetVariables(*kept);
+  return ReportModelBeforeFlags(parser.flags.coordinator.model, parser.flags.check, usage_error);
+}
+
+std::variant<Command, int> Refuse(const std::string& usage_error, const Invocation& invocation) {
+  if (invocation.command == "check") {
+    const absl::Status faults = ModelFaultsBefore(usage_error, invocation);
+    if (!faults.ok()) return [faults] { return absl::Status(faults); };
+  }
+  std::cerr << usage_error << "\nRun with --help for more information.\n";
+  return kUsageError;
 }
 
 }  // namespace
 
 std::variant<Command, int> ParseCommandLine(std::vector<std::string> words) {
-  CLI::App app("Conclave serves mixture-of-experts language models.", "conclave");
-  app.set_version_flag("--version", "conclave " CONCLAVE_VERSION);
-  app.require_subcommand(0, 1);
-  app.get_formatter()->column_width(40);
-  AllFlags flags;
-  Runner run = nullptr;
-  AddCommands(app, flags, run);
+  Parser parser;
+  CLI::App& app = parser.app;
+  std::vector<std::string> commands;
+  for (const CLI::App* command : app.get_subcommands({})) commands.push_back(command->get_name());
+  const absl::StatusOr<Invocation> invocation = ReadInvocation(std::move(words), commands);
+  if (!invocation.ok()) return Refuse(std::string(Message(invocation.status())), {});
 
-  absl::StatusOr<Rewritten> rewritten = Rewrite(app, std::move(words));
-  if (!rewritten.ok()) {
-    std::cerr << Message(rewritten.status()) << "\nRun with --help for more information.\n";
-    return kUsageError;
-  }
+  absl::StatusOr<Rewritten> rewritten =
+      invocation->command.empty() ? Rewritten{.arguments = invocation->arguments}
+                                  : RewriteArguments(*invocation, parser.FlagsFor(*invocation));
+  if (!rewritten.ok()) return Refuse(std::string(Message(rewritten.status())), *invocation);
   try {
-    std::ranges::reverse(rewritten->arguments);  // as CLI11 takes them
-    app.parse(rewritten->arguments);
+    parser.Parse(*rewritten);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : kUsageError;
+    if (error.get_exit_code() == 0) return app.exit(error);
+    return Refuse(error.what(), *invocation);
   }
-  if (run == nullptr) {
+  if (parser.run == nullptr) {
     std::cerr << app.help();
     return kUsageError;
   }
-  return [flags, run, rewritten = *std::move(rewritten), is_worker = app.got_subcommand("worker")] {
+  return [flags = parser.flags, run = parser.run, rewritten = *std::move(rewritten),
+          is_worker = app.got_subcommand("worker")] {
     SetLogFormat(is_worker ? flags.worker.log_format : flags.coordinator.log_format);
-    for (const auto& [name, value] : rewritten.variables) setenv(name.c_str(), value.c_str(), 1);
+    SetVariables(rewritten);
     for (const std::string& notice : rewritten.notices) LogNotice(notice);
     return run(flags);
   };

@@ -30,23 +30,31 @@ absl::StatusOr<LocatedModel> Locate(const ModelFlags& flags, Files wanted) {
 
 }  // namespace
 
+absl::StatusOr<OpenOptions> OpenOptionsFor(const ModelFlags& flags) {
+  ASSIGN_OR_RETURN(const control::Speculation speculation,
+                   ParseSpeculativeConfig(flags.speculative_config));
+  return OpenOptions{.quantization = flags.quantization,
+                     .prediction_block = speculation.method() == control::Speculation::METHOD_MTP};
+}
+
 absl::StatusOr<OpenedModel> OpenModel(const ModelFlags& flags, Files wanted) {
   ServedModel::Options options = {
-      .checkpoint = {.quantization = flags.quantization},
       .dummy_weights = flags.dummy_weights,
       .default_chat_template_kwargs = flags.default_chat_template_kwargs,
       .tool_call_parser = flags.tool_call_parser,
       .reasoning_parser = flags.reasoning_parser,
       .generation_config = flags.generation_config,
       .override_generation_config = flags.override_generation_config};
-  ASSIGN_OR_RETURN(const control::Speculation speculation,
-                   ParseSpeculativeConfig(flags.speculative_config));
-  options.checkpoint.prediction_block = speculation.method() == control::Speculation::METHOD_MTP;
-  ASSIGN_OR_RETURN(options.chat_template, ReadChatTemplate(flags.chat_template));
+  ASSIGN_OR_RETURN(options.checkpoint, OpenOptionsFor(flags));
+  // A fault of the model's goes before this flag's.
+  const absl::StatusOr<std::optional<std::string>> chat_template =
+      ReadChatTemplate(flags.chat_template);
+  options.chat_template = chat_template.value_or(std::nullopt);
 
   const auto open = [&](LocatedModel location) -> absl::StatusOr<OpenedModel> {
     options.checkpoint.headers_only = location.headers_only != nullptr;
     ASSIGN_OR_RETURN(ServedModel model, ServedModel::Open(location.folder, options));
+    RETURN_IF_ERROR(chat_template.status());
     return OpenedModel{std::move(location), std::move(model)};
   };
   if (wanted == Files::kAll) {

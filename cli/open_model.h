@@ -13,6 +13,8 @@ struct OpenedModel {
   ServedModel model;
 };
 
+absl::StatusOr<OpenOptions> OpenOptionsFor(const ModelFlags& flags);
+
 // Downloads the model if it must, showing progress on standard error, and runs the preflight.
 absl::StatusOr<OpenedModel> OpenModel(const ModelFlags& flags, Files wanted = Files::kAll);
 

@@ -117,7 +117,7 @@ absl::Status RunWorkerCommand(const WorkerFlags& flags) {
   std::string device;
   if (flags.local_ranks == 0) {
     ASSIGN_OR_RETURN(device, ResolveDevice(flags.device.device));
-    if (device == "cuda") PrepareToShareCards(local);
+    if (device == "cuda") PrepareForCuda(local);
   }
 
   ASSIGN_OR_RETURN(const std::unique_ptr<VitalsBoard> board,

@@ -5,18 +5,21 @@
 # builds it, which clang-tidy can read.
 
 option(CONCLAVE_CUDA "Build the CUDA back end if the toolkit is installed" ON)
-set(CONCLAVE_CUDA_ARCHITECTURES "80;90a" CACHE STRING
+set(CONCLAVE_CUDA_ARCHITECTURES "80;90a;100;120" CACHE STRING
   "GPU architectures to compile for. Later cards run the PTX of the first.")
 
 set(CONCLAVE_HAS_CUDA OFF)
 if(CONCLAVE_CUDA)
-  find_package(CUDAToolkit 13.0 QUIET)
+  find_package(CUDAToolkit 12.9 QUIET)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
   find_path(CUBLASLT_INCLUDE_DIR cublasLt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
   if(CUDAToolkit_FOUND AND NCCL_INCLUDE_DIR AND CUBLASLT_INCLUDE_DIR)
     set(CONCLAVE_HAS_CUDA ON)
+  elseif(CUDAToolkit_NVCC_EXECUTABLE)
+    message(WARNING "Building for CPUs only: CUDA needs nvcc 12.9 or later, nccl.h and cublasLt.h, "
+      "and ${CUDAToolkit_NVCC_EXECUTABLE} is older or lacks one of them")
   else()
-    message(STATUS "Building without CUDA, which needs nvcc 13, nccl.h and cublasLt.h")
+    message(STATUS "Building without CUDA, which needs nvcc 12.9 or later, nccl.h and cublasLt.h")
   endif()
 endif()
 if(NOT CONCLAVE_HAS_CUDA)

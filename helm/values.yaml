@@ -47,7 +47,8 @@ listenAddress: 0.0.0.0
 # `conclave check` runs before the coordinator, with the same flags.
 check:
   enabled: true
-  # h20, h20-141g, h800, h100 or h200. Unless the model fits that card, the coordinator never starts.
+  # h20, h20-141g, h800, h100, h200, a100, a100-40g, or a size such as 48GiB. Unless the model fits
+  # that card, the coordinator never starts.
   gpu: ""
 
 coordinator:

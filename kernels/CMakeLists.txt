@@ -15,7 +15,7 @@ conclave_library(kernels
           cpu/entry_selection.cc cpu/hyper_connections.cc cpu/key_segments.cc
           cpu/latent_attention.cc cpu/latent_rows.cc cpu/multiply.cc cpu/packing.cc
           cpu/routing.cc cpu/row_operations.cc cpu/sampling.cc cpu/stream_fetch.cc
-          cpu/thread_pool.cc
+          cpu/thread_pool.cc device_watch.cc
           self_check/attention_cases.cc self_check/compare.cc self_check/latent_cases.cc
           self_check/multiply_cases.cc self_check/probe.cc self_check/random_matrix.cc
           self_check/row_cases.cc

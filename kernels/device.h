@@ -55,6 +55,9 @@ class Device {
   virtual void Download(const std::byte* from, std::span<std::byte> to) = 0;
   // Waits for everything queued, and reports the first failure among it.
   virtual absl::Status Synchronize() = 0;
+  // Follows each layer. A device that works on its own shows a watcher that it has come this far,
+  // so that a long step is not taken for a hang.
+  virtual void EndLayer() {}
 
   // Copies a weight, at its stored width, into the layout that this device multiplies fastest.
   // `to` is aligned to kDeviceAlignment and has room for PackedBytes. Plain floats may be packed in

@@ -117,3 +117,64 @@ def v2_marlin_shards():
     ends = _under("model.", _floats("F16", embed_tokens=[102400, 5120], norm=[5120]))
     ends += _floats("F16", lm_head=[102400, 5120])
     return [ends, *(_under(f"model.layers.{number}.", layer(number)) for number in range(60))]
+
+
+V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "max_position_embeddings": 163840,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+
+
+def v3_shards():
+    hidden = V3["hidden_size"]
+
+    def floats(name, *shape):
+        return [(f"{name}.weight", "BF16", list(shape))]
+
+    def fp8(name, *shape):
+        blocks = [math.ceil(size / 128) for size in shape]
+        return [(f"{name}.weight", "F8_E4M3", shape), (f"{name}.weight_scale_inv", "F32", blocks)]
+
+    def mlp(name, width):
+        inward = fp8(f"{name}.gate_proj", width, hidden) + fp8(f"{name}.up_proj", width, hidden)
+        return inward + fp8(f"{name}.down_proj", hidden, width)
+
+    def layer(number):
+        tensors = floats("input_layernorm", hidden) + floats("post_attention_layernorm", hidden)
+        tensors += floats("self_attn.q_a_layernorm", 1536) + floats("self_attn.kv_a_layernorm", 512)
+        tensors += fp8("self_attn.q_a_proj", 1536, hidden) + fp8("self_attn.q_b_proj", 24576, 1536)
+        tensors += fp8("self_attn.kv_a_proj_with_mqa", 576, hidden)
+        tensors += fp8("self_attn.kv_b_proj", 32768, 512) + fp8("self_attn.o_proj", hidden, 16384)
+        if number < V3["first_k_dense_replace"]:
+            tensors += mlp("mlp", 18432)
+        else:
+            tensors += floats("mlp.gate", 256, hidden) + mlp("mlp.shared_experts", 2048)
+            tensors += [("mlp.gate.e_score_correction_bias", "F32", [256])]
+            for expert in range(256):
+                tensors += mlp(f"mlp.experts.{expert}", 2048)
+        if number == V3["num_hidden_layers"]:
+            tensors += floats("enorm", hidden) + floats("hnorm", hidden)
+            tensors += floats("eh_proj", hidden, 2 * hidden) + floats("shared_head.norm", hidden)
+            tensors += floats("embed_tokens", *table) + floats("shared_head.head", *table)
+        return [(f"model.layers.{number}.{name}", *rest) for name, *rest in tensors]
+
+    table = (V3["vocab_size"], hidden)
+    ends = floats("model.embed_tokens", *table) + floats("lm_head", *table)
+    return [ends + floats("model.norm", hidden), *map(layer, range(62))]

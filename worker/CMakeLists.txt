@@ -4,6 +4,7 @@ conclave_library(worker
     backend/backend.cc
     backend/cpu_backend.cc
     backend/memory_rules.cc
+    backend/nvidia_driver.cc
     cache/block_hash.cc
     cache/cache_budget.cc
     cache/cache_layout.cc
@@ -15,18 +16,19 @@ conclave_library(worker
     exchange/host_exchange.cc
     exchange/local_exchange.cc
     exchange/nccl_buffers.cc
+    exchange/nccl_environment.cc
     exchange/solo_communicator.cc
     group_member.cc
     guidance/grammar_service.cc
     guidance/guide.cc
     guidance/task_queue.cc
-    health/hang_guard.cc
     health/monitor.cc
     health/peer_probe.cc
     health/pulse.cc
     health/step_tally.cc
     host.cc
     inbox.cc
+    memory_advice.cc
     memory_plan.cc
     model/cache_storage.cc
     model/expert_shard.cc
@@ -53,7 +55,7 @@ conclave_library(worker
   PUBLIC
     absl::flat_hash_map absl::hash conclave_base conclave_checkpoint conclave_grammar conclave_kernels
     conclave_proto
-  PRIVATE conclave_rpc ${GLOO_LIBRARY} OpenSSL::Crypto spdlog::spdlog Threads::Threads)
+  PRIVATE conclave_rpc ${CMAKE_DL_LIBS} ${GLOO_LIBRARY} OpenSSL::Crypto spdlog::spdlog Threads::Threads)
 
 if(CONCLAVE_HAS_CUDA)
   target_sources(conclave_worker PRIVATE

@@ -6,9 +6,9 @@
 #include <google/protobuf/util/message_differencer.h>
 #include <spdlog/spdlog.h>
 
-#include "base/arithmetic.h"
 #include "base/printable.h"
 #include "base/status.h"
+#include "worker/memory_advice.h"
 #include "worker/speculation/drafter.h"
 
 namespace conclave {
@@ -21,6 +21,8 @@ Engine::Engine(control::EngineSettings settings, std::unique_ptr<Checkpoint> che
       device_(backend_->device()),
       watch_(watch),
       step_limits_(plan.step),
+      max_step_tokens_(plan.step.max_rows),
+      table_blocks_(plan.table_blocks),
       max_sequences_(plan.max_sequences),
       spare_ranks_(plan.spare_ranks),
       cache_layout_(std::move(plan.cache)),
@@ -38,10 +40,17 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const control::EngineSettin
   const std::optional<Encoding> encoding = FindEncoding(settings.cache_type());
   if (!encoding) return Unimplemented("unknown cache type {}", Printable(settings.cache_type()));
 
-  MemoryPlan plan = MemoryPlanner(*checkpoint).Plan(settings, *encoding, backend->traits().memory);
+  const MemoryPlanner planner(*checkpoint);
+  const MemoryRules& rules = backend->traits().memory;
+  MemoryPlan plan = planner.Plan(settings, rules);
+  if (absl::IsResourceExhausted(plan.cache_tokens.status())) {
+    const int ranks = settings.expert_parallel_size();
+    return ResourceExhausted("{}; {}", Message(plan.cache_tokens.status()),
+                             AdviseOnMemory(planner, settings, rules, ranks).ToString());
+  }
   RETURN_IF_ERROR(plan.cache_tokens.status());
-  if (plan.step.max_rows < settings.max_num_batched_tokens()) {
-    spdlog::warn("--max-num-batched-tokens is lowered to {}, since larger steps do not fit",
+  if (plan.step.max_rows < WantedStepTokens(settings, rules)) {
+    spdlog::warn("--max-num-batched-tokens is lowered to {}, to leave room for the cache",
                  plan.step.max_rows);
   }
   if (plan.max_sequences < settings.max_num_seqs()) {
@@ -59,7 +68,13 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const control::EngineSettin
 ExchangeLimits Engine::LimitsInGroup(int group_size) const {
   ExchangeLimits limits = step_limits_;
   limits.group_size = group_size;
+  limits.max_rows = max_step_tokens_;
   return limits;
+}
+
+void Engine::LimitSteps(int tokens) {
+  max_step_tokens_ = std::clamp(tokens, 1, step_limits_.max_rows);
+  scheduler_->LimitSteps(max_step_tokens_);
 }
 
 absl::Status Engine::Allocate() {
@@ -67,16 +82,8 @@ absl::Status Engine::Allocate() {
   const SchedulerLimits limits{.max_sequences = max_sequences_,
                                .max_step_tokens = max_step_tokens(),
                                .draft_room = DraftRoom(settings_.speculation())};
-  // Sequences that share a prefix each list its pages, so the pools' size is no bound on the
-  // tables.
-  const int64_t longest =
-      std::min<int64_t>(cache_tokens_, settings_.max_model_len() > 0 ? settings_.max_model_len()
-                                                                     : description.max_positions);
-  const size_t max_table_entries = DivideRoundingUp(longest, settings_.block_size()) *
-                                   std::min(limits.max_sequences, limits.max_step_tokens);
-
   ASSIGN_OR_RETURN(CacheStorage cache,
-                   CacheStorage::Allocate(description, cache_layout_, max_table_entries, device_));
+                   CacheStorage::Allocate(description, cache_layout_, table_blocks_, device_));
   ASSIGN_OR_RETURN(workspace_, Workspace::Allocate(description, limits.max_step_tokens,
                                                    settings_.expert_parallel_size(),
                                                    Arena(device_, Device::Usage::kGrowing)));
@@ -109,13 +116,13 @@ control::Prepared Engine::Describe() const {
   prepared.set_kv_bytes_per_token(cache_layout_.BytesPerToken());
   prepared.set_kv_cache_tokens(cache_tokens_);
   prepared.set_spare_ranks(spare_ranks_);
-  prepared.set_max_step_tokens(max_step_tokens());
+  prepared.set_max_step_tokens(step_limits_.max_rows);
   return prepared;
 }
 
 void Engine::BeginPass(const StepPlan& plan, std::span<const StepHeader> headers,
                        StepGraphs& graphs) {
-  // The host cannot tell a GPU that hangs from one with much to do.
+  // A GPU is watched apart.
   if (backend_->traits().asynchronous) watch_.pulse.Begin(Pace::kSlow);
   if (plan.pass == Pass::kModel) step_start_ = std::chrono::steady_clock::now();
   pass_headers_.assign(headers.begin(), headers.end());

@@ -45,6 +45,8 @@ class Engine {
     return model_->experts.Hold(placement, rank, interrupted);
   }
   control::Prepared Describe() const;
+  // Between steps. The group's may be smaller than this rank has room for.
+  void LimitSteps(int tokens);
 
   // A step is these four calls, in order. `headers` opened it, and must stay valid until it is
   // finished. The next step may be begun, and its layers queued, before this one is committed.
@@ -69,7 +71,7 @@ class Engine {
   const control::StepReport* TakeReport();
 
   const control::EngineSettings& settings() const { return settings_; }
-  int max_step_tokens() const { return step_limits_.max_rows; }
+  int max_step_tokens() const { return max_step_tokens_; }
   ExchangeLimits LimitsInGroup(int group_size) const;
   Backend& backend() { return *backend_; }
   StepWatch& watch() { return watch_; }
@@ -90,7 +92,9 @@ class Engine {
   const std::unique_ptr<Backend> backend_;
   Device& device_;
   StepWatch& watch_;
-  const ExchangeLimits step_limits_;
+  const ExchangeLimits step_limits_;  // what there is room for
+  int max_step_tokens_;
+  const size_t table_blocks_;
   const int max_sequences_;
   const int spare_ranks_;
   const CacheLayout cache_layout_;

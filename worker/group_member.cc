@@ -33,8 +33,7 @@ absl::StatusOr<std::unique_ptr<GroupMember>> GroupMember::Listen(
   const ExchangeSetup setup{.communicator = *communicator,
                             .placement = PlacementOf(epoch),
                             .limits = engine.LimitsInGroup(options.size),
-                            .timeout = options.timeout,
-                            .epoch_ended = [&inbox] { return inbox.epoch_ended(); }};
+                            .timeout = options.timeout};
   ASSIGN_OR_RETURN(std::unique_ptr<ExpertExchange> exchange,
                    options.size == 1 ? MakeLocalExchange() : engine.backend().MakeExchange(setup));
   return std::unique_ptr<GroupMember>(
@@ -49,13 +48,14 @@ GroupMember::GroupMember(const control::Epoch& epoch, std::unique_ptr<Communicat
       exchange_(std::move(exchange)),
       graphs_(engine.backend(), *exchange_, engine.max_step_tokens()),
       header_{.incarnation = epoch.incarnation(), .epoch = epoch.number()} {
-  inbox_.Attach(communicator_.get());
+  inbox_.Attach(communicator_.get(), exchange_.get());
 }
 
 GroupMember::~GroupMember() {
   inbox_.Attach(nullptr);
   // It goes first, because it may have receives posted into the exchange's buffers.
   communicator_.reset();
+  exchange_->Drain();
 }
 
 control::Loaded GroupMember::Introduce() const {

@@ -1,5 +1,6 @@
 #include "worker/host.h"
 
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <sched.h>
 #include <sys/socket.h>
@@ -7,6 +8,8 @@
 
 #include <algorithm>
 #include <array>
+#include <csignal>
+#include <cstdlib>
 #include <fstream>
 #include <memory>
 #include <thread>
@@ -15,6 +18,27 @@
 #include "base/status.h"
 
 namespace conclave {
+namespace {
+
+using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+AddressList LookUp(const std::string& host, const char* port) {
+  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
+  addrinfo* found = nullptr;
+  getaddrinfo(host.c_str(), port, &hints, &found);
+  return {found, freeaddrinfo};
+}
+
+// Empty unless it is an internet address.
+std::string InNumbers(const sockaddr* address) {
+  const socklen_t length =
+      address->sa_family == AF_INET6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(address, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+}  // namespace
 
 std::string HostName() {
   std::array<char, 256> name{};
@@ -50,28 +74,43 @@ absl::StatusOr<std::string> LocalAddressTowards(const std::string& host_and_port
   std::string host = host_and_port.substr(0, colon);
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
 
-  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
-  addrinfo* found = nullptr;
-  getaddrinfo(host.c_str(), host_and_port.c_str() + colon + 1, &hints, &found);
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> candidates(found, freeaddrinfo);
-
-  for (const addrinfo* remote = found; remote != nullptr; remote = remote->ai_next) {
+  const AddressList found = LookUp(host, host_and_port.c_str() + colon + 1);
+  for (const addrinfo* remote = found.get(); remote != nullptr; remote = remote->ai_next) {
     // Connecting a datagram socket only looks the route up.
     const int probe = socket(remote->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     if (probe < 0) continue;
     sockaddr_storage storage{};
     auto* local = reinterpret_cast<sockaddr*>(&storage);
     socklen_t length = sizeof(storage);
-    std::array<char, NI_MAXHOST> text{};
-    const bool routed =
-        connect(probe, remote->ai_addr, remote->ai_addrlen) == 0 &&
-        getsockname(probe, local, &length) == 0 &&
-        getnameinfo(local, length, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) == 0;
+    const bool routed = connect(probe, remote->ai_addr, remote->ai_addrlen) == 0 &&
+                        getsockname(probe, local, &length) == 0;
     close(probe);
-    if (routed) return std::string(text.data());
+    if (routed) return InNumbers(local);
   }
   return FailedPrecondition("cannot tell which local address reaches {}; set --advertise-address",
                             Printable(host_and_port));
+}
+
+std::optional<std::string> InterfaceWithAddress(const std::string& address) {
+  ifaddrs* first = nullptr;
+  if (getifaddrs(&first) != 0) return std::nullopt;
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> interfaces(first, freeifaddrs);
+  const AddressList found = LookUp(address, nullptr);
+  for (const addrinfo* wanted = found.get(); wanted != nullptr; wanted = wanted->ai_next) {
+    for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
+      if (each->ifa_addr != nullptr && InNumbers(each->ifa_addr) == InNumbers(wanted->ai_addr)) {
+        return each->ifa_name;
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+void KillThisProcess() {
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));
+  std::raise(SIGKILL);
+  // The first process of a container is deaf to its own signals.
+  std::_Exit(128 + SIGKILL);
 }
 
 }  // namespace conclave

@@ -61,9 +61,10 @@ bool Inbox::epoch_ended() const {
   return closed_ || epoch_endings_ > 0;
 }
 
-void Inbox::Attach(Communicator* communicator) {
+void Inbox::Attach(Communicator* communicator, ExpertExchange* exchange) {
   const std::lock_guard lock(mutex_);
   communicator_ = communicator;
+  exchange_ = exchange;
   // The epoch may have ended while its communicator was being made.
   Notify();
 }
@@ -72,7 +73,9 @@ void Inbox::Notify() {
   changed_.notify_one();
   if (communicator_ == nullptr) return;
   if (closed_ || epoch_endings_ > 0) {
+    // In this order, so that no rank confirms a step whose transfers were cut short.
     communicator_->Cancel();
+    if (exchange_ != nullptr) exchange_->Cancel();
   } else {
     communicator_->Wake();
   }

@@ -8,11 +8,12 @@
 
 #include "conclave/control/control.pb.h"
 #include "worker/exchange/communicator.h"
+#include "worker/exchange/expert_exchange.h"
 
 namespace conclave {
 
 // The stepping thread may be waiting on its group and not on the inbox, so a message also wakes the
-// attached communicator, and one that ends the epoch cancels it. Thread-safe.
+// attached communicator, and one that ends the epoch cancels it and the exchange. Thread-safe.
 class Inbox {
  public:
   void Push(control::CoordinatorMessage message);
@@ -31,8 +32,8 @@ class Inbox {
   // Whether the inbox is closed, or holds a message that ends the current epoch.
   bool epoch_ended() const;
 
-  // Null detaches, after which the inbox no longer uses the previous communicator.
-  void Attach(Communicator* communicator);
+  // Null detaches, after which the inbox no longer uses the previous ones.
+  void Attach(Communicator* communicator, ExpertExchange* exchange = nullptr);
 
  private:
   void Notify();
@@ -44,6 +45,7 @@ class Inbox {
   bool closed_ = false;
   bool nudged_ = false;
   Communicator* communicator_ = nullptr;
+  ExpertExchange* exchange_ = nullptr;
 };
 
 }  // namespace conclave

@@ -15,6 +15,9 @@
 namespace conclave {
 namespace {
 
+// Below this, a step's activations are too few to matter.
+constexpr int kSmallestStep = 16;
+
 // 0 for a dense model.
 int LargestOverMoeLayers(const ModelDescription& model, int MoeSpec::* field) {
   int largest = 0;
@@ -22,15 +25,6 @@ int LargestOverMoeLayers(const ModelDescription& model, int MoeSpec::* field) {
     if (layer.moe() != nullptr) largest = std::max(largest, layer.moe()->*field);
   }
   return largest;
-}
-
-ExchangeLimits LargestStep(const ModelDescription& model, const control::EngineSettings& settings,
-                           const MemoryRules& rules, int group_size) {
-  const int asked = settings.max_num_batched_tokens();
-  return {.group_size = group_size,
-          .max_rows = asked > 0 ? asked : rules.default_step_tokens(group_size),
-          .per_row = LargestOverMoeLayers(model, &MoeSpec::experts_per_token),
-          .width = model.hidden_size};
 }
 
 absl::StatusOr<uint64_t> WorkingBytes(const ModelDescription& model, const MemoryRules& rules,
@@ -54,6 +48,11 @@ int SequencesWithState(const CacheLayout& cache, int max_sequences, int max_step
 }
 
 }  // namespace
+
+int WantedStepTokens(const control::EngineSettings& settings, const MemoryRules& rules) {
+  const int asked = settings.max_num_batched_tokens();
+  return asked > 0 ? asked : rules.default_step_tokens(settings.expert_parallel_size());
+}
 
 MemoryPlanner::MemoryPlanner(const Checkpoint& checkpoint) : checkpoint_(checkpoint) {
   const std::vector<LayerSpec>& layers = checkpoint.model().layers;
@@ -103,9 +102,9 @@ uint64_t MemoryPlanner::ExpertBytesAfterLosing(int lost, int group_size) const {
   return bytes;
 }
 
-MemoryPlan MemoryPlanner::Plan(const control::EngineSettings& settings, Encoding cache_encoding,
+MemoryPlan MemoryPlanner::Plan(const control::EngineSettings& settings,
                                const MemoryRules& rules) const {
-  MemoryPlan plan = PlanReserving(settings.spare_ranks(), settings, cache_encoding, rules);
+  MemoryPlan plan = ChooseStep(settings, rules);
   if (settings.has_spare_ranks()) {
     if (plan.spare_ranks > 0) {
       const absl::Status status = WithContext(
@@ -118,14 +117,11 @@ MemoryPlan MemoryPlanner::Plan(const control::EngineSettings& settings, Encoding
   if (!plan.cache_tokens.ok() || group_size == 1) return plan;
 
   // A spare is not worth smaller steps, nor both half of the cache and part of the context.
-  MemoryPlan spared = PlanReserving(1, settings, cache_encoding, rules);
-  const int64_t enough = std::min<int64_t>(
-      *plan.cache_tokens / 2,
-      settings.max_model_len() > 0 ? settings.max_model_len() : checkpoint_.model().max_positions);
-  if (spared.cache_tokens.value_or(-1) < enough || spared.step.max_rows < plan.step.max_rows) {
-    return plan;
-  }
-  const uint64_t other_bytes = ReplicatedBytes(cache_encoding) + spared.working_bytes +
+  MemoryPlan spared = PlanWith(plan.step.max_rows, 1, settings, rules);
+  const int64_t enough =
+      std::min(*plan.cache_tokens / 2, ContextLimit(settings, model().max_positions));
+  if (spared.cache_tokens.value_or(-1) < enough) return plan;
+  const uint64_t other_bytes = ReplicatedBytes(spared.cache.encoding) + spared.working_bytes +
                                *spared.cache_tokens * spared.cache.BytesPerToken();
   while (spared.spare_ranks + 1 < group_size &&
          other_bytes + ExpertBytesAfterLosing(spared.spare_ranks + 1, group_size) <=
@@ -135,55 +131,76 @@ MemoryPlan MemoryPlanner::Plan(const control::EngineSettings& settings, Encoding
   return spared;
 }
 
-MemoryPlan MemoryPlanner::PlanReserving(int spare_ranks, const control::EngineSettings& settings,
-                                        Encoding cache_encoding, const MemoryRules& rules) const {
-  const ModelDescription& model = checkpoint_.model();
-  MemoryPlan plan = {.step = LargestStep(model, settings, rules, settings.expert_parallel_size()),
-                     .spare_ranks = std::min(spare_ranks, settings.expert_parallel_size() - 1),
-                     .cache = LayOutCache(model, cache_encoding, settings.block_size())};
-  const absl::StatusOr<uint64_t> working_bytes = WorkingBytes(model, rules, plan.step);
+MemoryPlan MemoryPlanner::ChooseStep(const control::EngineSettings& settings,
+                                     const MemoryRules& rules) const {
+  const auto plan_with = [&](int tokens) {
+    return PlanWith(tokens, settings.spare_ranks(), settings, rules);
+  };
+  const int wanted = WantedStepTokens(settings, rules);
+  MemoryPlan plan = plan_with(std::min(wanted, kSmallestStep));
+  if (!plan.cache_tokens.ok()) return plan;
+
+  const int usual = rules.default_step_tokens(settings.expert_parallel_size());
+  const int64_t context = ContextLimit(settings, model().max_positions);
+  for (plan = plan_with(wanted); plan.step.max_rows > kSmallestStep;) {
+    const int tokens = plan.step.max_rows;
+    const absl::Status& status = plan.cache_tokens.status();
+    if (!absl::IsResourceExhausted(status) &&
+        (!status.ok() || tokens == settings.max_num_batched_tokens())) {
+      break;
+    }
+    MemoryPlan smaller = plan_with(tokens > usual ? usual : std::max(tokens / 2, kSmallestStep));
+    // A step that fits still gives way to a cache that is short of one context, for as long as that
+    // makes the cache half as large again.
+    if (status.ok() && (*plan.cache_tokens >= context ||
+                        2 * smaller.cache_tokens.value_or(0) < 3 * *plan.cache_tokens)) {
+      break;
+    }
+    plan = std::move(smaller);
+  }
+  return plan;
+}
+
+MemoryPlan MemoryPlanner::PlanWith(int step_tokens, int spare_ranks,
+                                   const control::EngineSettings& settings,
+                                   const MemoryRules& rules) const {
+  const int group_size = settings.expert_parallel_size();
+  MemoryPlan plan = {
+      .step = {.group_size = group_size,
+               .max_rows = step_tokens,
+               .per_row = LargestOverMoeLayers(model(), &MoeSpec::experts_per_token),
+               .width = model().hidden_size},
+      .spare_ranks = std::min(spare_ranks, group_size - 1),
+      .cache = LayOutCache(model(), *FindEncoding(settings.cache_type()), settings.block_size())};
+  const absl::StatusOr<uint64_t> working_bytes = WorkingBytes(model(), rules, plan.step);
   if (!working_bytes.ok()) {
     plan.cache_tokens = working_bytes.status();
     return plan;
   }
-  const uint64_t replicated_bytes = ReplicatedBytes(cache_encoding);
   const uint64_t weight_bytes =
-      replicated_bytes + ExpertBytesAfterLosing(spare_ranks, plan.step.group_size);
+      ReplicatedBytes(plan.cache.encoding) + ExpertBytesAfterLosing(spare_ranks, group_size);
   const uint64_t room =
       rules.budget_bytes - std::min(rules.budget_bytes, weight_bytes + *working_bytes);
-  plan.max_sequences = SequencesWithState(plan.cache, settings.max_num_seqs(), plan.step.max_rows,
+  plan.max_sequences = SequencesWithState(plan.cache, settings.max_num_seqs(), step_tokens,
                                           static_cast<double>(room) * rules.cache_fraction);
-  plan.working_bytes =
-      *working_bytes + plan.cache.FixedBytes(plan.max_sequences, plan.step.max_rows);
+  plan.working_bytes = *working_bytes + plan.cache.FixedBytes(plan.max_sequences, step_tokens);
 
-  const auto bytes_in_group = [&](int size) {
-    const ExchangeLimits step = LargestStep(model, settings, rules, size);
-    // A group that can have no workspace at all leaves no room.
-    return replicated_bytes + ExpertBytesAfterLosing(spare_ranks, size) +
-           WorkingBytes(model, rules, step).value_or(rules.budget_bytes) +
-           plan.cache.FixedBytes(plan.max_sequences, step.max_rows);
-  };
-  const RankMemory memory = {
-      .share_bytes = rules.budget_bytes,
-      .weight_bytes = bytes_in_group(plan.step.group_size),
-      .bytes_per_token = plan.cache.BytesPerToken(),
-      .cache_fraction = rules.cache_fraction,
-      .weight_bytes_in_group = bytes_in_group,
-      .largest_group =
-          std::min(rules.largest_group, LargestOverMoeLayers(model, &MoeSpec::experts))};
-  plan.cache_tokens = ChooseCacheTokens(settings, model.max_positions, memory);
-  if (plan.cache_tokens.ok()) {
-    plan.cache.Resize(*plan.cache_tokens, plan.max_sequences, plan.step.max_rows);
-    return plan;
-  }
-  // The settings give only a limit, and the size of a step changes no token.
-  if (plan.step.max_rows > rules.default_step_tokens(plan.step.group_size)) {
-    control::EngineSettings with_usual_steps = settings;
-    with_usual_steps.clear_max_num_batched_tokens();
-    MemoryPlan smaller = PlanReserving(spare_ranks, with_usual_steps, cache_encoding, rules);
-    if (smaller.cache_tokens.ok()) return smaller;
-  }
-  plan.fitting_group = SmallestFittingGroup(settings, model.max_positions, memory);
+  // Sequences that share a prefix each list its pages, so the pools' size is no bound on the
+  // tables.
+  const size_t tables = std::min(plan.max_sequences, step_tokens);
+  plan.cache_tokens =
+      ChooseCacheTokens(settings, model().max_positions,
+                        {.share_bytes = rules.budget_bytes,
+                         .weight_bytes = weight_bytes + plan.working_bytes,
+                         .bytes_per_token = plan.cache.BytesPerToken(),
+                         .table_bytes_per_block = tables * plan.cache.TableBytesPerBlock(),
+                         .cache_fraction = rules.cache_fraction});
+  if (!plan.cache_tokens.ok()) return plan;
+  const int64_t longest =
+      std::min(*plan.cache_tokens, ContextLimit(settings, model().max_positions));
+  plan.table_blocks = tables * DivideRoundingUp(longest, settings.block_size());
+  plan.working_bytes += plan.table_blocks * plan.cache.TableBytesPerBlock();
+  plan.cache.Resize(*plan.cache_tokens, plan.max_sequences, step_tokens);
   return plan;
 }
 

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include <absl/status/statusor.h>
@@ -15,23 +14,28 @@
 
 namespace conclave {
 
-// It is the same for all ranks of a group, since any of them may be given the most experts.
+// It is the same for all like ranks of a group, since any of them may be given the most experts.
 struct MemoryPlan {
-  ExchangeLimits step;         // the largest that a step can be
-  uint64_t working_bytes = 0;  // for the activations, the logits, the exchange and fixed state
-  int max_sequences = 0;       // fewer than were asked for, if their fixed state does not fit
-  int spare_ranks = 0;         // how many the group can lose, with room for their experts
+  ExchangeLimits step;  // the largest that a step can be
+  // For the activations, the logits, the exchange, the page tables and fixed state.
+  uint64_t working_bytes = 0;
+  size_t table_blocks = 0;  // how many blocks the sequences of a step may list in all
+  int max_sequences = 0;    // fewer than were asked for, if their fixed state does not fit
+  int spare_ranks = 0;      // how many the group can lose, with room for their experts
   CacheLayout cache;
-  // An error says what does not fit. The cache then has no pages, and `fitting_group` is the
-  // smallest larger group that would do, if there is one.
+  // An error says what does not fit even with the smallest step. The cache then has no pages.
   absl::StatusOr<int64_t> cache_tokens = 0;
-  std::optional<int> fitting_group;
 };
+
+// What the settings ask for, or else the device's default.
+int WantedStepTokens(const control::EngineSettings& settings, const MemoryRules& rules);
 
 class MemoryPlanner {
  public:
   // `checkpoint` must outlive the planner. No weight is read.
   explicit MemoryPlanner(const Checkpoint& checkpoint);
+
+  const ModelDescription& model() const { return checkpoint_.model(); }
 
   // What the weights that every rank holds take once they are loaded.
   uint64_t ReplicatedBytes(Encoding cache_encoding) const;
@@ -42,13 +46,15 @@ class MemoryPlanner {
   // The most that a rank holds once its group has lost `lost` ranks, in whatever order.
   uint64_t ExpertBytesAfterLosing(int lost, int group_size) const;
 
-  MemoryPlan Plan(const control::EngineSettings& settings, Encoding cache_encoding,
-                  const MemoryRules& rules) const;
+  // The settings' cache type must be one that exists. Steps are made smaller if that lets the model
+  // fit, since their size changes no token.
+  MemoryPlan Plan(const control::EngineSettings& settings, const MemoryRules& rules) const;
 
  private:
+  MemoryPlan ChooseStep(const control::EngineSettings& settings, const MemoryRules& rules) const;
   // With room for the experts of `spare_ranks`, which a group may be too small to lose.
-  MemoryPlan PlanReserving(int spare_ranks, const control::EngineSettings& settings,
-                           Encoding cache_encoding, const MemoryRules& rules) const;
+  MemoryPlan PlanWith(int step_tokens, int spare_ranks, const control::EngineSettings& settings,
+                      const MemoryRules& rules) const;
 
   const Checkpoint& checkpoint_;
   // For each MoE layer, entry n is the size of its n largest experts together.

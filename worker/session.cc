@@ -10,6 +10,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 #include "checkpoint/hub.h"
+#include "worker/exchange/nccl_environment.h"
 #include "worker/host.h"
 
 namespace conclave {
@@ -98,6 +99,7 @@ absl::Status Session::Prepare(const control::Welcome& welcome) {
   if (address_.empty()) {
     ASSIGN_OR_RETURN(address_, LocalAddressTowards(options_.coordinator));
   }
+  if (options_.device == "cuda") ChooseNcclInterface(address_);
   ASSIGN_OR_RETURN(monitor_, Monitor::Start(welcome, address_,
                                             {state_.watch, link_, inbox_, options_.on_stall}));
   grammars_.emplace(std::vector(welcome.vocabulary().begin(), welcome.vocabulary().end()),
@@ -135,8 +137,9 @@ absl::Status Session::LoadEngine(const control::EngineSettings& settings) {
                    settings.dummy_weights() ? Checkpoint::OpenDummy(model.folder, open)
                                             : Checkpoint::Open(model.folder, open));
   ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend,
-                   options_.device == "cuda" ? MakeCudaBackend(options_.local, settings)
-                                             : MakeCpuBackend(options_.local, settings));
+                   options_.device == "cuda"
+                       ? MakeCudaBackend(options_.local, settings, state_.watch.device)
+                       : MakeCpuBackend(options_.local, settings));
   ASSIGN_OR_RETURN(engine,
                    Engine::Load(settings, std::move(checkpoint), std::move(backend), state_.watch));
   return absl::OkStatus();
@@ -147,6 +150,7 @@ absl::Status Session::BeginEpoch(const control::Epoch& epoch) {
   state_.last_epoch.emplace().set_incarnation(epoch.incarnation());
   state_.last_epoch->set_number(epoch.number());
   Engine& engine = *state_.engine;
+  engine.LimitSteps(epoch.max_step_tokens());
   const absl::Status held = [&]() -> absl::Status {
     RETURN_IF_ERROR(engine.HoldExperts(PlacementOf(epoch), epoch.group_rank(), [&] {
       state_.watch.pulse.Beat();

@@ -11,7 +11,7 @@
 #include "worker/backend/backend.h"
 #include "worker/coordinator_link.h"
 #include "worker/exchange/communicator.h"
-#include "worker/health/hang_guard.h"
+#include "worker/host.h"
 
 namespace conclave {
 

@@ -226,4 +226,35 @@ absl::StatusOr<Rewritten> RewriteArguments(const Invocation& invocation,
   return Spell(invocation.command, std::move(settings), own);
 }
 
+absl::StatusOr<Rewritten> RewriteModelArguments(const Invocation& invocation,
+                                                const std::vector<OwnFlag>& own) {
+  const FlagCatalog catalog(own, PeerTableOf(invocation.command));
+  // What is left can be read strictly. A word behind an unknown flag is taken for its value.
+  std::vector<std::string> legible;
+  for (std::span<const std::string> words = invocation.arguments; !words.empty();) {
+    const std::span<const std::string> before = words;
+    if (!LooksLikeFlag(words.front())) {
+      words = words.subspan(1);
+    } else if (!TakeFlag(catalog, words).ok()) {
+      const bool has_value = before.front().find('=') != std::string::npos;
+      while (!has_value && !words.empty() && !LooksLikeFlag(words.front()))
+        words = words.subspan(1);
+      continue;
+    }
+    legible.insert(legible.end(), before.begin(), before.end() - std::ssize(words));
+  }
+  ASSIGN_OR_RETURN(const auto command_line, ReadWords(catalog, legible, /*takes_model=*/true));
+
+  std::map<std::string, Given> latest;
+  RETURN_IF_ERROR(Overlay(ReadFiles(catalog, command_line).value_or(std::vector<Given>()), latest));
+  RETURN_IF_ERROR(Overlay(command_line, latest));
+  std::erase_if(latest, [](const auto& entry) {
+    const std::string& name = entry.first;
+    return name != "--model" && name != "--revision" && name != "--load-format" &&
+           name != "--json" && !name.starts_with('$');
+  });
+  ASSIGN_OR_RETURN(Settings settings, Sift(latest));
+  return Spell(invocation.command, std::move(settings), own);
+}
+
 }  // namespace conclave

@@ -24,4 +24,8 @@ struct Rewritten {
 absl::StatusOr<Rewritten> RewriteArguments(const Invocation& invocation,
                                            const std::vector<OwnFlag>& own);
 
+// For a command line that is wrong: only the flags that say where the model is, and --json.
+absl::StatusOr<Rewritten> RewriteModelArguments(const Invocation& invocation,
+                                                const std::vector<OwnFlag>& own);
+
 }  // namespace conclave

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <utility>
 
-#include "base/status.h"
 #include "coordinator/cluster/roster.h"
 
 namespace conclave {
@@ -28,22 +28,15 @@ void Group::Vacate(int seat) {
   IntroducePeers();
 }
 
-absl::Status Group::OnPrepared(int seat, const control::Prepared& prepared) {
-  for (const Seat& peer : seats_) {
-    if (!peer.prepared || peer.prepared->max_step_tokens() == prepared.max_step_tokens()) continue;
-    return FailedPrecondition(
-        "its steps have up to {} tokens, and its peers' {}; set a --max-num-batched-tokens that "
-        "fits every rank",
-        prepared.max_step_tokens(), peer.prepared->max_step_tokens());
-  }
+void Group::OnPrepared(int seat, const control::Prepared& prepared) {
   seats_[seat].prepared = prepared;
   seats_[seat].spare_ranks = prepared.spare_ranks();
   seats_[seat].loaded.set_expert_bytes(prepared.expert_bytes());
-  return absl::OkStatus();
 }
 
 bool Group::OnHeartbeat(int seat, const control::Heartbeat& heartbeat) {
   control::Heartbeat& known = seats_[seat].heartbeat;
+  known.set_gpu(heartbeat.gpu());
   if (known.probe_address() != heartbeat.probe_address()) {
     known.set_probe_address(heartbeat.probe_address());
     IntroducePeers();
@@ -114,9 +107,22 @@ bool Group::OnInterrupted(int seat, const control::Interrupted& interrupted) {
     seats_[seat].spare_ranks = std::max(0, size() - member_count() - 1);
     ReturnAdopted(seat, home_, placement_);
   }
-  if (std::exchange(phase_, Phase::kWaiting) != Phase::kReady) ++failed_epochs_;
-  for (Seat& peer : seats_) Suspend(peer);
+  Interrupt();
   return true;
+}
+
+void Group::Interrupt() {
+  if (std::exchange(phase_, Phase::kWaiting) != Phase::kReady) ++failed_epochs_;
+  for (Seat& seat : seats_) Suspend(seat);
+}
+
+bool Group::IsStuck() const {
+  const auto some_member_is = [&](control::GpuActivity activity) {
+    return std::ranges::any_of(
+        seats_, [&](const Seat& seat) { return seat.member && seat.heartbeat.gpu() == activity; });
+  };
+  return phase_ == Phase::kReady && some_member_is(control::GPU_ACTIVITY_STUCK) &&
+         !some_member_is(control::GPU_ACTIVITY_ADVANCING);
 }
 
 int Group::member_count() const {
@@ -199,12 +205,17 @@ void Group::BeginEpoch(const std::vector<int>& members) {
   phase_ = Phase::kLoading;
   epoch_ = ++epochs_.latest;
   placement_ = PlaceOnMembers(home_, placement_, members);
+  max_step_tokens_ = std::numeric_limits<int>::max();
+  for (const int member : members) {
+    max_step_tokens_ = std::min(max_step_tokens_, seats_[member].prepared->max_step_tokens());
+  }
 
   control::CoordinatorMessage message;
   control::Epoch& epoch = *message.mutable_epoch();
   epoch.set_incarnation(epochs_.incarnation);
   epoch.set_number(epoch_);
   epoch.set_group_size(static_cast<int32_t>(members.size()));
+  epoch.set_max_step_tokens(max_step_tokens_);
   *epoch.mutable_layers() = placement_;
   for (control::Epoch::LayerPlacement& layer : *epoch.mutable_layers()) {
     for (int32_t& owner : *layer.mutable_owners()) {

@@ -57,8 +57,7 @@ class Group {
   control::Epoch Occupy(int seat, const control::Hello& hello, WorkerLink& link);
   // Call Reconcile next, as after each of the three below.
   void Vacate(int seat);
-  // Fails if the worker cannot step with those that came before it.
-  absl::Status OnPrepared(int seat, const control::Prepared& prepared);
+  void OnPrepared(int seat, const control::Prepared& prepared);
   // Returns whether the worker reaches other peers than it did.
   bool OnHeartbeat(int seat, const control::Heartbeat& heartbeat);
   void OnDraining(int seat) { seats_[seat].draining = true; }
@@ -70,14 +69,21 @@ class Group {
   // Messages about an earlier epoch are ignored.
   void OnLoaded(int seat, const control::Loaded& loaded);
   void OnReady(int seat, const control::Ready& ready);
-  // Suspends the group until the next Reconcile. Returns false if the message was ignored.
+  // Interrupts the group. Returns false if the message was ignored.
   bool OnInterrupted(int seat, const control::Interrupted& interrupted);
+  // Suspends the group until the next Reconcile.
+  void Interrupt();
   void OnLoad(int seat, const control::Load& load) { seats_[seat].load = load; }
 
   const Seat& seat(int index) const { return seats_[index]; }
   Phase phase() const { return phase_; }
   uint64_t epoch() const { return epoch_; }
   int member_count() const;
+  // Of each member, in the latest epoch.
+  int max_step_tokens() const { return max_step_tokens_; }
+  // Whether it is ready, but a member waits for its GPU and no member's GPU advances. One that does
+  // advance may have a long layer, which the others rightly wait for.
+  bool IsStuck() const;
   // How many epochs in a row were interrupted before they were ready.
   int failed_epochs() const { return failed_epochs_; }
   // Whether a member is draining, which it is only if the group cannot do without it.
@@ -104,6 +110,7 @@ class Group {
   std::vector<Seat> seats_;
   Phase phase_ = Phase::kWaiting;
   uint64_t epoch_ = 0;
+  int max_step_tokens_ = 0;
   int failed_epochs_ = 0;
 };
 

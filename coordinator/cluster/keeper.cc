@@ -101,6 +101,7 @@ void ClusterKeeper::Tick() {
   for (int rank = 0; rank < membership_.rank_count(); ++rank) {
     if (membership_.seat(rank).link != nullptr) WatchRank(rank);
   }
+  for (int index = 0; index < membership_.group_count(); ++index) WatchGroup(index);
   if (returning_for_ && !membership_.started()) {
     *returning_for_ += kTickPeriod;
     if (returning_for_->count() > kTimeoutsToReturn * options_.deadlines.heartbeat_timeout_ms()) {
@@ -166,6 +167,22 @@ void ClusterKeeper::WatchRank(int rank) {
   const LogScope scope({.rank = rank});
   spdlog::info("{} has drained", membership_.Name(rank));
   Remove(rank, RankLoss::kDrained, absl::OkStatus());
+}
+
+// A GPU that has hung looks like those that wait for it. Ending the epoch releases them all, and
+// the worker whose GPU then stays stuck reports itself.
+void ClusterKeeper::WatchGroup(int index) {
+  GroupRecord& record = groups_[index];
+  const Group& group = membership_.group(index);
+  // A rank that is alone waits for nobody, and so needs no help.
+  const bool stuck = group.member_count() > 1 && group.IsStuck();
+  record.stuck_for = stuck ? record.stuck_for + kTickPeriod : milliseconds(0);
+  if (!stuck || record.stuck_for.count() < options_.deadlines.stall_timeout_ms()) return;
+  last_fault_ = fmt::format("no GPU of group {} has made progress for {} ms", index,
+                            record.stuck_for.count());
+  spdlog::warn("{}; ending its epoch, to find the one that has hung", last_fault_);
+  record.faulted = true;
+  membership_.Interrupt(index);
 }
 
 bool ClusterKeeper::HasDrained(int rank) const {

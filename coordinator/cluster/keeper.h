@@ -53,8 +53,9 @@ class ClusterKeeper {
     bool cut_off = false;
   };
 
-  // What has been logged and counted of a group.
+  // What has been seen, logged and counted of a group.
   struct GroupRecord {
+    std::chrono::milliseconds stuck_for{};
     uint64_t epoch = 0;
     bool ready = false;
     std::optional<Clock::time_point> paused_at;
@@ -64,6 +65,7 @@ class ClusterKeeper {
   void OnInterrupted(int rank, const control::Interrupted& interrupted);
   void OnReachChanged(int rank);
   void WatchRank(int rank);
+  void WatchGroup(int index);
   bool HasDrained(int rank) const;
   // Records the fault of a worker that cannot go on, and ends its stream with `farewell`.
   void Fail(int rank, std::string_view reason, const absl::Status& farewell);

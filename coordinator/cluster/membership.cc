@@ -103,7 +103,7 @@ absl::Status Membership::OnPrepared(int rank, const control::Prepared& prepared)
     return FailedPrecondition("its cache holds {} tokens, and the cluster's context is {}",
                               prepared.kv_cache_tokens(), max_model_len_);
   }
-  RETURN_IF_ERROR(MutableGroupOf(rank).OnPrepared(SeatIndex(rank), prepared));
+  MutableGroupOf(rank).OnPrepared(SeatIndex(rank), prepared);
   Reconcile(MutableGroupOf(rank));
   return absl::OkStatus();
 }

@@ -37,13 +37,15 @@ class Membership {
   absl::StatusOr<int> Join(const control::Hello& hello, WorkerLink& link);
   void Leave(int rank);
 
-  // As in Group.
+  // Fails if the worker's cache is too small for the cluster.
   absl::Status OnPrepared(int rank, const control::Prepared& prepared);
+  // As in Group.
   bool OnHeartbeat(int rank, const control::Heartbeat& heartbeat);
   void OnDraining(int rank);
   void OnLoaded(int rank, const control::Loaded& loaded);
   void OnReady(int rank, const control::Ready& ready);
   bool OnInterrupted(int rank, const control::Interrupted& interrupted);
+  void Interrupt(int group) { groups_[group].Interrupt(); }
   void OnLoad(int rank, const control::Load& load);
 
   // Called now and then. Begins an epoch in each interrupted group, after as many calls as it has

@@ -139,9 +139,8 @@ std::vector<BatchBound> RequestTable::BoundBatches() const {
   }
   std::vector<BatchBound> bounds;
   for (int rank = 0; rank < membership_.rank_count(); ++rank) {
-    const std::optional<control::Prepared>& prepared = membership_.seat(rank).prepared;
     bounds.emplace_back(membership_.max_num_seqs() - begun[rank],
-                        prepared ? prepared->max_step_tokens() : 0);
+                        membership_.GroupOf(rank).max_step_tokens());
   }
   return bounds;
 }

@@ -6,10 +6,10 @@ endif()
 # tests/cuda_host builds the same sources with the same libraries.
 set(sources
   allocator.cc attention.cu cache_writing.cu code_layout.cc cublas.cc cublas_kernels.cu
-  cuda_device.cc dynamic_library.cc embed.cu entry_selection.cu exchange_check.cc
+  cuda_device.cc device_count.cc dynamic_library.cc embed.cu entry_selection.cu exchange_check.cc
   exchange_kernels.cu experts.cu float8_experts.cu float8_operands.cu hyper_connections.cu
   latent_attention.cu latent_gpu.cc latent_writing.cu library_multiplies.cc multiply_streamed.cu
-  multiply_tiled.cu nccl_group.cc rowwise.cu sampling.cu stream.cc transfers.cc)
+  multiply_tiled.cu nccl_group.cc progress_mark.cu rowwise.cu sampling.cu stream.cc transfers.cc)
 set(libraries conclave_kernels ${CMAKE_DL_LIBS})
 
 conclave_cuda_library(cuda SOURCES ${sources} PUBLIC ${libraries})

@@ -150,7 +150,8 @@ Cublas::~Cublas() {
 }
 
 absl::StatusOr<std::unique_ptr<Cublas>> Cublas::Load() {
-  ASSIGN_OR_RETURN(const DynamicLibrary library, DynamicLibrary::Open("libcublasLt.so.13"));
+  static const std::string soname = fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
+  ASSIGN_OR_RETURN(const DynamicLibrary library, DynamicLibrary::Open(soname.c_str()));
   auto functions = std::make_unique<Functions>();
   RETURN_IF_ERROR(functions->FindIn(library));
   std::unique_ptr<Cublas> cublas(new Cublas(std::move(functions)));

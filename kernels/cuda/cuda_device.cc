@@ -13,6 +13,7 @@
 #include "kernels/cuda/latent_gpu.h"
 #include "kernels/cuda/library_multiplies.h"
 #include "kernels/cuda/multiply.h"
+#include "kernels/cuda/progress_mark.h"
 #include "kernels/cuda/rowwise.h"
 #include "kernels/cuda/sampling.h"
 #include "kernels/cuda/stream.h"
@@ -23,15 +24,22 @@ namespace conclave {
 namespace cuda {
 namespace {
 
+// A graph's layers have few rows, so they are short, and a launch for each would be felt.
+constexpr int kCapturedLayersPerMark = 8;
+
 class Gpu final : public CudaDevice {
  public:
+  explicit Gpu(DeviceWatch* watch) : watch_(watch != nullptr ? *watch : unobserved_) {}
+
   ~Gpu() override {
     if (stream_ != nullptr) cudaStreamSynchronize(stream_->get());
+    watch_.Attach(nullptr);
   }
 
   absl::Status Start(const cudaDeviceProp& card, bool deterministic) {
     multiprocessors_ = card.multiProcessorCount;
-    ASSIGN_OR_RETURN(stream_, Stream::Create());
+    ASSIGN_OR_RETURN(stream_, Stream::Create(watch_));
+    RETURN_IF_ERROR(ShowProgress());
     ASSIGN_OR_RETURN(transfers_, Transfers::Create(*stream_));
     ASSIGN_OR_RETURN(scratch_, AllocateScratch(kScratchBytes));
     latent_ = MakeLatentOperations(*stream_, scratch_, multiprocessors_);
@@ -69,11 +77,16 @@ class Gpu final : public CudaDevice {
 
   bool capturing() const override { return stream_->capturing(); }
 
+  void EndLeg() override { stream_->EndLeg(); }
+
+  DeviceWatch& watch() override { return watch_; }
+
   void SetWatchdog(std::function<absl::Status()> watchdog) override {
     stream_->SetWatchdog(std::move(watchdog));
   }
 
   absl::StatusOr<DeviceMemory> Allocate(size_t bytes, Usage /*usage*/) override {
+    const DeviceWatch::Call call(watch_);
     absl::StatusOr<std::byte*> memory = allocator_.Allocate(bytes);
     if (!memory.ok() && allocator_.empty_slab_bytes() > 0 && stream_->WaitUntilIdle()) {
       allocator_.ReleaseEmptySlabs();
@@ -93,9 +106,15 @@ class Gpu final : public CudaDevice {
   }
 
   absl::Status Synchronize() override {
+    const DeviceWatch::Call call(watch_);
     transfers_->Finish();
     if (stream_->ok()) allocator_.ReleaseEmptySlabs();
     return stream_->TakeStatus();
+  }
+
+  void EndLayer() override {
+    if (++layers_ended_ % kCapturedLayersPerMark != 0 && capturing()) return;
+    Queue("EndLayer", SetProgressMark, mark_.get(), layers_ended_);
   }
 
   size_t PackedBytes(const MatrixFormat& format) const override {
@@ -215,6 +234,15 @@ class Gpu final : public CudaDevice {
   }
 
  private:
+  absl::Status ShowProgress() {
+    void* pinned = nullptr;
+    RETURN_IF_ERROR(ToStatus(cudaMallocHost(&pinned, sizeof(uint32_t)), "cannot pin host memory"));
+    mark_.reset(static_cast<uint32_t*>(pinned));
+    *mark_ = layers_ended_;
+    watch_.Attach(mark_.get());
+    return absl::OkStatus();
+  }
+
   // It lasts as long as the device.
   absl::StatusOr<Scratch> AllocateScratch(size_t bytes) {
     ASSIGN_OR_RETURN(std::byte * data, allocator_.Allocate(bytes));
@@ -238,6 +266,10 @@ class Gpu final : public CudaDevice {
     });
   }
 
+  DeviceWatch unobserved_;
+  DeviceWatch& watch_;
+  Owned<uint32_t*, cudaFreeHost> mark_;
+  uint32_t layers_ended_ = 0;
   Allocator allocator_;
   std::unique_ptr<Stream> stream_;
   std::unique_ptr<Transfers> transfers_;
@@ -253,25 +285,6 @@ class Gpu final : public CudaDevice {
 }  // namespace
 }  // namespace cuda
 
-absl::StatusOr<int> CountCudaDevices() {
-  int count = 0;
-  const cudaError_t error = cudaGetDeviceCount(&count);
-  cudaGetLastError();
-  if (error == cudaSuccess && count > 0) return count;
-  if (error == cudaSuccess || error == cudaErrorNoDevice) {
-    return Unavailable("the NVIDIA driver shows no GPU; check CUDA_VISIBLE_DEVICES");
-  }
-  if (error != cudaErrorInsufficientDriver) {
-    return Unavailable("CUDA cannot start: {}", cudaGetErrorString(error));
-  }
-  int version = 0;
-  if (cudaDriverGetVersion(&version) != cudaSuccess || version == 0) {
-    return Unavailable("no NVIDIA driver is installed");
-  }
-  return Unavailable("the NVIDIA driver supports CUDA {}.{}, but CUDA {} is needed; update it",
-                     version / 1000, version % 1000 / 10, CUDART_VERSION / 1000);
-}
-
 absl::StatusOr<std::unique_ptr<CudaDevice>> MakeCudaDevice(const CudaOptions& options) {
   ASSIGN_OR_RETURN(const int count, CountCudaDevices());
   if (options.ordinal < 0 || options.ordinal >= count) {
@@ -281,11 +294,13 @@ absl::StatusOr<std::unique_ptr<CudaDevice>> MakeCudaDevice(const CudaOptions& op
   cudaDeviceProp card{};
   RETURN_IF_ERROR(cuda::ToStatus(cudaGetDeviceProperties(&card, options.ordinal), what));
   if (card.major < 8) {
-    return FailedPrecondition("{}: {} is sm_{}{}, but sm_80 (Ampere) or later is needed", what,
-                              card.name, card.major, card.minor);
+    return FailedPrecondition(
+        "{}: {} is sm_{}{}, but sm_80 (Ampere) or later is needed; choose other cards "
+        "with CUDA_VISIBLE_DEVICES, or pass --device cpu",
+        what, card.name, card.major, card.minor);
   }
   RETURN_IF_ERROR(cuda::ToStatus(cudaSetDevice(options.ordinal), what));
-  auto gpu = std::make_unique<cuda::Gpu>();
+  auto gpu = std::make_unique<cuda::Gpu>(options.watch);
   RETURN_IF_ERROR(WithContext(gpu->Start(card, options.deterministic), what));
   return gpu;
 }

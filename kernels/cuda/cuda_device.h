@@ -10,13 +10,14 @@
 #include <absl/status/statusor.h>
 
 #include "kernels/device.h"
+#include "kernels/device_watch.h"
 #include "kernels/self_check.h"
 
 struct CUstream_st;
 
 namespace conclave {
 
-// Queued work that can be queued again at the cost of one launch.
+// Queued work that can be queued again at the cost of one launch for each of its legs.
 class CudaGraph {
  public:
   virtual ~CudaGraph() = default;
@@ -48,11 +49,24 @@ class CudaDevice : public Device {
   // Records what `queue_work` queues, without running it. It must not upload, download or wait.
   virtual absl::StatusOr<std::unique_ptr<CudaGraph>> Capture(
       const std::function<absl::Status()>& queue_work) = 0;
+  // May be called from any thread.
   virtual bool capturing() const = 0;
 
-  // Work on the stream may be waiting for a peer that is dead, so the device never blocks on it:
-  // each wait polls, calls `watchdog` in between, and gives up with its error. That error does not
-  // stay with the device; the caller unblocks the stream, and synchronises again. Null removes it.
+  // Ends a leg of the queued work, and waits until the one before it has run. At most two legs are
+  // then ever pending. A graph that records this does the same in each replay. Other streams must
+  // have been joined.
+  virtual void EndLeg() = 0;
+
+  // Whoever queues work on stream() without the device does so inside a DeviceWatch::Call.
+  virtual DeviceWatch& watch() = 0;
+
+  // Work on the stream may be waiting for a peer that is dead, so each wait polls, calls `watchdog`
+  // in between, and gives up with its error. A capture or a replay does not begin against it. That
+  // error does not stay with the device; the caller unblocks the stream, and synchronises again.
+  // Null removes it.
+  //
+  // The driver may still block in any launch until earlier work has run. Only another thread can
+  // end that, by unblocking the stream.
   virtual void SetWatchdog(std::function<absl::Status()> watchdog) = 0;
 };
 
@@ -61,10 +75,11 @@ struct CudaOptions {
   // Keeps Device's batch invariance. Without it, a multiply may choose its reduction order by the
   // number of rows.
   bool deterministic = false;
+  // If given, it must outlive the device.
+  DeviceWatch* watch = nullptr;
 };
 
-// At least one, or else an error that says why there is none: no CUDA in this build, no driver, or
-// no GPU.
+// At least one, or else an error that says why none can be used, and what to do about it.
 absl::StatusOr<int> CountCudaDevices();
 
 // It must be used on the thread that made it.

@@ -93,8 +93,8 @@ constexpr int kAssignmentsPerLane = 4;
 // Each expert has a block that reads all the assignments, which fit in the L2 cache. That needs no
 // communication, so even the largest step is one launch. One more block takes those that are
 // kElsewhere, which as an unsigned number sorts last.
-__global__ void GroupByExpertKernel(const int32_t* experts, int assignments, int per_row,
-                                    ExpertGroups out) {
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    GroupByExpertKernel(const int32_t* experts, int assignments, int per_row, ExpertGroups out) {
   const bool elsewhere = static_cast<int>(blockIdx.x) == out.experts;
   const uint32_t own = elsewhere ? static_cast<uint32_t>(kElsewhere) : blockIdx.x;
   const int share = RoundUp(DivideRoundingUp(assignments, WarpCount()), kLanes);

@@ -50,7 +50,10 @@ __global__ void QuantizeKernel(Quantizing job) {
   }
 }
 
-__global__ void WidenScalesKernel(Matrix weight, ScaleGrid out) { WidenBlockScales(weight, out); }
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    WidenScalesKernel(Matrix weight, ScaleGrid out) {
+  WidenBlockScales(weight, out);
+}
 
 }  // namespace
 

@@ -2,8 +2,12 @@
 
 #include <nccl.h>
 
+#include <atomic>
 #include <cstring>
+#include <future>
+#include <mutex>
 #include <thread>
+#include <utility>
 
 #include "base/printable.h"
 #include "base/status.h"
@@ -12,8 +16,9 @@
 namespace conclave::cuda {
 namespace {
 
-// Non-blocking communicators came with 2.14.3.
-constexpr int kOldestVersion = NCCL_VERSION(2, 14, 3);
+// Before 2.26 a kernel looks for an abort only once in a million spins, and a step has a hundred
+// kernels. A healthy card would take so long to drain that it seemed to hang.
+constexpr int kOldestVersion = NCCL_VERSION(2, 26, 0);
 
 struct Api {
   decltype(ncclGetVersion)* get_version;
@@ -61,12 +66,34 @@ absl::Status Check(ncclResult_t result, std::string_view doing) {
                      Printable(Nccl()->last_error(nullptr)));
 }
 
+absl::Status StartAllToAll(std::span<const DeviceTransfer> transfers, ncclComm* communicator,
+                           CUstream_st* stream) {
+  const Api& nccl = *Nccl();
+  RETURN_IF_ERROR(Check(nccl.group_start(), "exchanging"));
+  // The group must be ended even if one of its calls fails.
+  absl::Status status;
+  for (int rank = 0; rank < std::ssize(transfers); ++rank) {
+    const auto [send, receive] = transfers[rank];
+    if (!send.empty()) {
+      status.Update(Check(
+          nccl.send(send.data(), send.size(), ncclUint8, rank, communicator, stream), "sending"));
+    }
+    if (!receive.empty()) {
+      status.Update(
+          Check(nccl.receive(receive.data(), receive.size(), ncclUint8, rank, communicator, stream),
+                "receiving"));
+    }
+  }
+  status.Update(Check(nccl.group_end(), "exchanging"));
+  return status;
+}
+
 }  // namespace
 
 absl::Status LoadNccl() {
   if (Nccl().ok()) return absl::OkStatus();
   return FailedPrecondition(
-      "a group of several GPU ranks needs NCCL 2.14.3 or later; install it, or add its folder to "
+      "a group of several GPU ranks needs NCCL 2.26 or later; install it, or add its folder to "
       "LD_LIBRARY_PATH ({})",
       Message(Nccl().status()));
 }
@@ -80,61 +107,81 @@ absl::StatusOr<std::string> NewNcclId() {
   return std::string(id.internal, sizeof(id.internal));
 }
 
-absl::StatusOr<std::unique_ptr<NcclGroup>> NcclGroup::Join(const std::string& id, int rank,
-                                                           int size, Watchdog watchdog) {
+// What the group shares with the thread that aborts it.
+struct NcclGroup::Handle {
+  std::atomic<bool> aborted = false;
+  std::promise<void> abort_returns;
+  const std::future<void> abort_returned = abort_returns.get_future();
+  // NCCL lets one thread at a time use a communicator. No call made under this waits for a peer.
+  std::mutex mutex;
+  ncclComm* communicator = nullptr;
+};
+
+NcclGroup::NcclGroup(Watchdog watchdog)
+    : watchdog_(std::move(watchdog)), handle_(std::make_shared<Handle>()) {}
+
+absl::Status NcclGroup::Join(const std::string& id, int rank, int size) {
   RETURN_IF_ERROR(LoadNccl());
   ncclUniqueId unique_id;
   if (id.size() != sizeof(unique_id)) return Internal("an NCCL id has {} bytes", id.size());
   std::memcpy(&unique_id, id.data(), id.size());
 
-  std::unique_ptr<NcclGroup> group(new NcclGroup(std::move(watchdog)));
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
-  RETURN_IF_ERROR(Check(Nccl()->init_rank(&group->communicator_, size, unique_id, rank, &config),
-                        "connecting"));
-  RETURN_IF_ERROR(group->WaitUntilQueued());
-  return group;
-}
-
-NcclGroup::~NcclGroup() {
-  if (communicator_ != nullptr) Nccl()->abort(communicator_);
-}
-
-absl::Status NcclGroup::AllToAll(std::span<const DeviceTransfer> transfers, CUstream_st* stream) {
-  const Api& nccl = *Nccl();
-  RETURN_IF_ERROR(Check(nccl.group_start(), "exchanging"));
-  // The group must be ended even if one of its calls fails.
-  absl::Status status;
-  for (int rank = 0; rank < std::ssize(transfers); ++rank) {
-    const auto [send, receive] = transfers[rank];
-    if (!send.empty()) {
-      status.Update(Check(
-          nccl.send(send.data(), send.size(), ncclUint8, rank, communicator_, stream), "sending"));
-    }
-    if (!receive.empty()) {
-      status.Update(Check(
-          nccl.receive(receive.data(), receive.size(), ncclUint8, rank, communicator_, stream),
-          "receiving"));
-    }
-  }
-  status.Update(Check(nccl.group_end(), "exchanging"));
-  RETURN_IF_ERROR(status);
+  RETURN_IF_ERROR(Use([&](ncclComm*& communicator) {
+    return Check(Nccl()->init_rank(&communicator, size, unique_id, rank, &config), "connecting");
+  }));
   return WaitUntilQueued();
 }
 
-absl::Status NcclGroup::Health() const {
+absl::Status NcclGroup::AllToAll(std::span<const DeviceTransfer> transfers, CUstream_st* stream) {
+  RETURN_IF_ERROR(watchdog_());
+  RETURN_IF_ERROR(Health());
+  RETURN_IF_ERROR(
+      Use([&](ncclComm* communicator) { return StartAllToAll(transfers, communicator, stream); }));
+  call_unfinished_ = true;
+  RETURN_IF_ERROR(WaitUntilQueued());
+  call_unfinished_ = false;
+  return absl::OkStatus();
+}
+
+absl::Status NcclGroup::Health() const { return IsInProgress("exchanging").status(); }
+
+void NcclGroup::Abort() {
+  if (handle_->aborted.exchange(true)) return;
+  std::thread([handle = handle_] {
+    std::unique_lock lock(handle->mutex);
+    ncclComm* const communicator = handle->communicator;
+    lock.unlock();
+    if (communicator != nullptr) Nccl()->abort(communicator);
+    handle->abort_returns.set_value();
+  }).detach();
+}
+
+bool NcclGroup::AwaitAborted(std::chrono::milliseconds patience) const {
+  return handle_->abort_returned.wait_for(patience) == std::future_status::ready;
+}
+
+absl::Status NcclGroup::Use(absl::FunctionRef<absl::Status(ncclComm*&)> calls) const {
+  const std::lock_guard lock(handle_->mutex);
+  return handle_->aborted ? Cancelled("the epoch ended") : calls(handle_->communicator);
+}
+
+absl::StatusOr<bool> NcclGroup::IsInProgress(std::string_view doing) const {
   ncclResult_t state = ncclSuccess;
-  RETURN_IF_ERROR(Check(Nccl()->get_async_error(communicator_, &state), "reporting its state"));
-  return Check(state, "exchanging");
+  RETURN_IF_ERROR(Use([&](ncclComm* communicator) {
+    RETURN_IF_ERROR(Check(Nccl()->get_async_error(communicator, &state), "reporting its state"));
+    return Check(state, doing);
+  }));
+  return state == ncclInProgress;
 }
 
 // Until a non-blocking call has completed, its kernels are not on the stream, and whatever is
 // queued next would overtake them.
 absl::Status NcclGroup::WaitUntilQueued() const {
   while (true) {
-    ncclResult_t state = ncclSuccess;
-    RETURN_IF_ERROR(Check(Nccl()->get_async_error(communicator_, &state), "reporting its state"));
-    if (state != ncclInProgress) return Check(state, "reaching the other ranks");
+    ASSIGN_OR_RETURN(const bool in_progress, IsInProgress("reaching the other ranks"));
+    if (!in_progress) return absl::OkStatus();
     RETURN_IF_ERROR(watchdog_());
     std::this_thread::yield();
   }

@@ -7,7 +7,8 @@ namespace conclave {
 
 absl::StatusOr<int> CountCudaDevices() {
   return Unavailable(
-      "this build has no CUDA support; install the CUDA 13 toolkit and NCCL, and build again");
+      "this build has no CUDA support; install NCCL and the CUDA 12.9 or 13 toolkit, and build "
+      "again in an empty folder");
 }
 
 absl::StatusOr<std::unique_ptr<CudaDevice>> MakeCudaDevice(const CudaOptions& /*options*/) {

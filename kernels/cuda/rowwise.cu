@@ -32,7 +32,8 @@ __global__ void CopyRunsKernel(Runs from, RunCounts counts, int pieces, Runs to)
   }
 }
 
-__global__ void GatherRowsKernel(Rows in, const int32_t* indices, Rows out) {
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    GatherRowsKernel(Rows in, const int32_t* indices, Rows out) {
   const float* from = in.row(indices[blockIdx.x]);
   float* to = out.row(static_cast<int>(blockIdx.x));
 #pragma unroll 4
@@ -42,7 +43,7 @@ __global__ void GatherRowsKernel(Rows in, const int32_t* indices, Rows out) {
 }
 
 template <bool kAccumulates>
-__global__ void RmsNormKernel(Rows in, Norm norm, Rows out) {
+__global__ void __launch_bounds__(kMaxBlockThreads) RmsNormKernel(Rows in, Norm norm, Rows out) {
   const float* from = in.row(static_cast<int>(blockIdx.x));
   float* to = out.row(static_cast<int>(blockIdx.x));
   const float squares = SumOfSquares(from, in.width, ThreadIndex(), ThreadCount());

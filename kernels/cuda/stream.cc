@@ -13,37 +13,58 @@ namespace {
 constexpr std::chrono::milliseconds kSpinTime{100};
 constexpr std::chrono::microseconds kSleepTime{200};
 
-class Graph final : public CudaGraph {
+}  // namespace
+
+class Stream::Graph final : public CudaGraph {
  public:
-  Graph(Stream& stream, cudaGraphExec_t executable) : stream_(stream), executable_(executable) {}
+  Graph(Stream& stream, std::vector<Executable> legs) : stream_(stream), legs_(std::move(legs)) {}
 
   void Replay() override {
-    stream_.Queue("Replay", [&] { cudaGraphLaunch(executable_.get(), stream_.get()); });
+    for (const Executable& leg : legs_) {
+      if (&leg != &legs_.front()) stream_.EndLeg();
+      if (!stream_.ConsultWatchdog()) return;
+      stream_.Queue("Replay", [&] { cudaGraphLaunch(leg.get(), stream_.get()); });
+    }
   }
 
  private:
   Stream& stream_;
-  Owned<cudaGraphExec_t, cudaGraphExecDestroy> executable_;
+  const std::vector<Executable> legs_;
 };
-
-}  // namespace
 
 absl::Status ToStatus(cudaError_t error, std::string_view what) {
   if (error == cudaSuccess) return absl::OkStatus();
   cudaGetLastError();
+  if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorUnsupportedPtxVersion) {
+    return FailedPrecondition(
+        "{}: {}; build with this card among CONCLAVE_CUDA_ARCHITECTURES, or update the driver",
+        what, cudaGetErrorString(error));
+  }
   const ErrorFactory& make = error == cudaErrorMemoryAllocation ? ResourceExhausted : Internal;
   return make("{}: {}", what, cudaGetErrorString(error));
 }
 
-absl::StatusOr<std::unique_ptr<Stream>> Stream::Create() {
-  cudaStream_t stream = nullptr;
-  RETURN_IF_ERROR(ToStatus(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking),
+absl::StatusOr<Event> CreateEvent() {
+  cudaEvent_t event = nullptr;
+  RETURN_IF_ERROR(ToStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
+                           "cannot create a CUDA event"));
+  return Event(event);
+}
+
+absl::StatusOr<std::unique_ptr<Stream>> Stream::Create(DeviceWatch& watch) {
+  cudaStream_t handle = nullptr;
+  RETURN_IF_ERROR(ToStatus(cudaStreamCreateWithFlags(&handle, cudaStreamNonBlocking),
                            "cannot create a CUDA stream"));
-  return std::unique_ptr<Stream>(new Stream(stream));
+  std::unique_ptr<Stream> stream(new Stream(handle, watch));
+  for (Event& event : stream->leg_ends_) {
+    ASSIGN_OR_RETURN(event, CreateEvent());
+  }
+  return stream;
 }
 
 void Stream::Queue(const char* operation, absl::FunctionRef<void()> queue) {
   if (!ok()) return;
+  const DeviceWatch::Call call(watch_);
   queue();
   last_operation_ = operation;
   Fail(ToStatus(cudaGetLastError(), "CUDA error"), operation);
@@ -69,7 +90,25 @@ bool Stream::WaitUntilIdle() {
   return Poll([&] { return cudaStreamQuery(get()); });
 }
 
+void Stream::EndLeg() {
+  if (capturing_) {
+    if (!ok()) return;
+    EndCapturedLeg();
+    return BeginCapturedLeg();
+  }
+  std::swap(leg_ends_.front(), leg_ends_.back());
+  Queue("EndLeg", [&] { cudaEventRecord(leg_ends_.front().get(), get()); });
+  // An event that was never recorded counts as complete.
+  WaitFor(leg_ends_.back().get());
+}
+
+bool Stream::ConsultWatchdog() {
+  if (ok() && watchdog_) interruption_ = watchdog_();
+  return ok();
+}
+
 bool Stream::Poll(absl::FunctionRef<cudaError_t()> query) {
+  const DeviceWatch::Call call(watch_);
   const auto start = std::chrono::steady_clock::now();
   while (ok()) {
     const cudaError_t state = query();
@@ -78,7 +117,7 @@ bool Stream::Poll(absl::FunctionRef<cudaError_t()> query) {
       Fail(ToStatus(state, "CUDA error"), fmt::format("{} or work before it", last_operation_));
       break;
     }
-    if (watchdog_) interruption_ = watchdog_();
+    ConsultWatchdog();
     if (std::chrono::steady_clock::now() - start < kSpinTime) {
       std::this_thread::yield();
     } else {
@@ -96,24 +135,41 @@ absl::Status Stream::TakeStatus() {
 absl::StatusOr<std::unique_ptr<CudaGraph>> Stream::Capture(
     const std::function<absl::Status()>& queue_work) {
   if (!AllowsHostAccess("Capture")) return TakeStatus();
-  // In the default mode, calls that other threads make meanwhile would spoil the capture.
-  RETURN_IF_ERROR(ToStatus(cudaStreamBeginCapture(get(), cudaStreamCaptureModeThreadLocal),
-                           "cannot begin a CUDA graph"));
+  // In this order, so that a thread that alarms the watchdog and then sees no capture is right.
   capturing_ = true;
-  absl::Status status = queue_work();
+  if (!ConsultWatchdog()) {
+    capturing_ = false;
+    return TakeStatus();
+  }
+  BeginCapturedLeg();
+  absl::Status status = ok() ? queue_work() : absl::OkStatus();
+  EndCapturedLeg();
   capturing_ = false;
+  std::vector<Executable> legs = std::exchange(captured_legs_, {});
   status.Update(std::exchange(failure_, absl::OkStatus()));
-  status.Update(ToStatus(cudaGetLastError(), "cannot capture a CUDA graph"));
-  cudaGraph_t recorded = nullptr;
-  status.Update(ToStatus(cudaStreamEndCapture(get(), &recorded), "cannot end a CUDA graph"));
-  const Owned<cudaGraph_t, cudaGraphDestroy> graph(recorded);
   RETURN_IF_ERROR(status);
+  return std::make_unique<Graph>(*this, std::move(legs));
+}
 
+void Stream::BeginCapturedLeg() {
+  const DeviceWatch::Call call(watch_);
+  // In the default mode, calls that other threads make meanwhile would spoil the capture.
+  failure_.Update(ToStatus(cudaStreamBeginCapture(get(), cudaStreamCaptureModeThreadLocal),
+                           "cannot begin a CUDA graph"));
+}
+
+void Stream::EndCapturedLeg() {
+  const DeviceWatch::Call call(watch_);
+  failure_.Update(ToStatus(cudaGetLastError(), "cannot capture a CUDA graph"));
+  cudaGraph_t recorded = nullptr;
+  failure_.Update(ToStatus(cudaStreamEndCapture(get(), &recorded), "cannot end a CUDA graph"));
+  const Owned<cudaGraph_t, cudaGraphDestroy> graph(recorded);
+  if (!failure_.ok()) return;
   cudaGraphExec_t executable = nullptr;
-  RETURN_IF_ERROR(
+  failure_ =
       ToStatus(cudaGraphInstantiate(&executable, recorded, cudaGraphInstantiateFlagUseNodePriority),
-               "cannot instantiate a CUDA graph"));
-  return std::make_unique<Graph>(*this, executable);
+               "cannot instantiate a CUDA graph");
+  captured_legs_.emplace_back(executable);
 }
 
 }  // namespace conclave::cuda

@@ -1,12 +1,16 @@
-// The device's one stream: its first failure, its waits and its captures.
+// The device's one stream: its first failure, its waits and its captures. Every call that may wait
+// for the driver is shown to a DeviceWatch.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
+#include <array>
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 #include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
@@ -28,11 +32,16 @@ struct Destroyer {
 template <typename Handle, auto Destroy>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Destroy>>;
 
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+// For ordering and waiting. It keeps no time.
+absl::StatusOr<Event> CreateEvent();
+
 // After a failure nothing more is queued, since it would read what the failed work did not write.
 // The same holds from a wait that the watchdog ended until Synchronize has reported that.
 class Stream {
  public:
-  static absl::StatusOr<std::unique_ptr<Stream>> Create();
+  // `watch` must outlive the stream.
+  static absl::StatusOr<std::unique_ptr<Stream>> Create(DeviceWatch& watch);
 
   cudaStream_t get() const { return stream_.get(); }
   bool ok() const { return failure_.ok() && interruption_.ok(); }
@@ -49,6 +58,8 @@ class Stream {
   // Both return ok().
   bool WaitFor(cudaEvent_t event);
   bool WaitUntilIdle();
+  // As in CudaDevice.
+  void EndLeg();
   // The failure, which stays, or else the watchdog's error, which does not.
   absl::Status TakeStatus();
   // For after a trial whose results are not needed. If the card itself has faulted, the next
@@ -60,16 +71,26 @@ class Stream {
       const std::function<absl::Status()>& queue_work);
 
  private:
-  explicit Stream(cudaStream_t stream) : stream_(stream) {}
+  class Graph;
+  using Executable = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
+  Stream(cudaStream_t stream, DeviceWatch& watch) : stream_(stream), watch_(watch) {}
+
+  // Returns ok(), which the watchdog's error makes false.
+  bool ConsultWatchdog();
   bool Poll(absl::FunctionRef<cudaError_t()> query);
+  void BeginCapturedLeg();
+  void EndCapturedLeg();
 
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
+  DeviceWatch& watch_;
   std::function<absl::Status()> watchdog_;
   absl::Status failure_;
   absl::Status interruption_;
   const char* last_operation_ = "start-up";
-  bool capturing_ = false;
+  std::array<Event, 2> leg_ends_;  // of the latest leg, and of the one before
+  std::atomic<bool> capturing_ = false;
+  std::vector<Executable> captured_legs_;
 };
 
 }  // namespace conclave::cuda

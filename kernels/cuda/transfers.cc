@@ -19,11 +19,8 @@ absl::StatusOr<std::unique_ptr<Transfers>> Transfers::Create(Stream& stream) {
   RETURN_IF_ERROR(ToStatus(cudaMallocHost(&pinned, kBytes),
                            fmt::format("cannot pin {} MiB of host memory", kBytes >> 20)));
   transfers->pinned_.reset(static_cast<std::byte*>(pinned));
-  for (auto& owner : transfers->slot_copied_) {
-    cudaEvent_t event = nullptr;
-    RETURN_IF_ERROR(ToStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
-                             "cannot create a CUDA event"));
-    owner.reset(event);
+  for (Event& event : transfers->slot_copied_) {
+    ASSIGN_OR_RETURN(event, CreateEvent());
   }
   return transfers;
 }

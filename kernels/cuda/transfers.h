@@ -43,7 +43,7 @@ class Transfers {
 
   Stream& stream_;
   Owned<std::byte*, cudaFreeHost> pinned_;  // the ring's slots, then the downloads
-  std::array<Owned<cudaEvent_t, cudaEventDestroy>, kSlots> slot_copied_;
+  std::array<Event, kSlots> slot_copied_;
   size_t slot_ = 0;
   size_t slot_used_ = 0;
   std::vector<std::span<std::byte>> destinations_;  // of the downloads, in their order

@@ -181,10 +181,37 @@ TEST(RecoveryTest, AWorkerThatDoesNotSuitItsGroupIsToldWhy) {
   EXPECT_TRUE(FailsWith(cluster.membership.Join(hello, cluster.workers[1]), "from epoch 1"));
 
   cluster.Welcome(1);
-  cluster.workers[1].step_tokens = 256;
-  EXPECT_TRUE(FailsWith(cluster.Prepare(1), "up to 256 tokens, and its peers' 512"));
   cluster.workers[1].cache_tokens = 640;
   EXPECT_TRUE(FailsWith(cluster.Prepare(1), "640 tokens, and the cluster's context is 1000"));
+}
+
+TEST(RecoveryTest, AGroupTakesTheStepsOfItsTightestMember) {
+  FakeCluster cluster(2, 2, /*spare_ranks=*/1);
+  cluster.workers[1].step_tokens = 256;
+  cluster.Start();
+  EXPECT_EQ(cluster.workers[0].epoch.max_step_tokens(), 256);
+  cluster.membership.Leave(1);
+  EXPECT_EQ(cluster.workers[0].epoch.max_step_tokens(), 512);
+}
+
+TEST(RecoveryTest, AGroupIsStuckOnlyWhileNoGpuOfItAdvances) {
+  FakeCluster cluster(2, 2);
+  cluster.Start();
+  const auto is_stuck_with = [&](control::GpuActivity first, control::GpuActivity second) {
+    control::Heartbeat heartbeat;
+    heartbeat.set_gpu(first);
+    cluster.membership.OnHeartbeat(0, heartbeat);
+    heartbeat.set_gpu(second);
+    cluster.membership.OnHeartbeat(1, heartbeat);
+    return cluster.membership.group(0).IsStuck();
+  };
+  EXPECT_FALSE(is_stuck_with(control::GPU_ACTIVITY_IDLE, control::GPU_ACTIVITY_IDLE));
+  EXPECT_FALSE(is_stuck_with(control::GPU_ACTIVITY_STUCK, control::GPU_ACTIVITY_ADVANCING));
+  EXPECT_TRUE(is_stuck_with(control::GPU_ACTIVITY_STUCK, control::GPU_ACTIVITY_IDLE));
+  EXPECT_TRUE(is_stuck_with(control::GPU_ACTIVITY_STUCK, control::GPU_ACTIVITY_STUCK));
+  cluster.membership.Interrupt(0);
+  EXPECT_FALSE(cluster.membership.group(0).IsStuck());
+  EXPECT_FALSE(cluster.membership.serving());
 }
 
 }  // namespace

@@ -13,15 +13,17 @@ function(conclave_stand_in target)
 endfunction()
 
 conclave_stand_in(conclave_cuda_emulator
-  block.cc devices.cc grid.cc memory.cc memory_api.cc stream.cc violation.cc warp.cc work_queue.cc)
+  block.cc devices.cc grid.cc hangs.cc memory.cc memory_api.cc stream.cc violation.cc warp.cc
+  work_queue.cc)
 target_compile_options(conclave_cuda_emulator PRIVATE -ftls-model=initial-exec)
 target_link_libraries(conclave_cuda_emulator PRIVATE Boost::context)
 
 # These have the real libraries' file names, so the product's own dlopen finds them.
-conclave_stand_in(conclave_nccl_stand_in nccl.cc nccl_group.cc nccl_mesh.cc)
+conclave_stand_in(conclave_nccl_stand_in nccl.cc nccl_group.cc nccl_mesh.cc nccl_proxy.cc)
 set_target_properties(conclave_nccl_stand_in PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
 conclave_stand_in(conclave_cublas_stand_in cublas_lt.cc)
-set_target_properties(conclave_cublas_stand_in PROPERTIES OUTPUT_NAME cublasLt SOVERSION 13)
+set_target_properties(conclave_cublas_stand_in PROPERTIES OUTPUT_NAME cublasLt
+  SOVERSION ${CUDAToolkit_VERSION_MAJOR})
 target_link_libraries(conclave_nccl_stand_in PRIVATE conclave_cuda_emulator)
 target_link_libraries(conclave_cublas_stand_in PRIVATE conclave_cuda_emulator)
 conclave_stand_in(conclave_cutlass_stand_in cutlass_multiply.cc)

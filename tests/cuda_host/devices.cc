@@ -19,6 +19,9 @@ int DeviceCount() { return static_cast<int>(Setting("CONCLAVE_CUDA_HOST_DEVICES"
 int Capability() { return static_cast<int>(Setting("CONCLAVE_CUDA_HOST_CAPABILITY", 80)); }
 
 cudaError_t CheckOrdinal(int device) {
+  if (const uint64_t error = Setting("CONCLAVE_CUDA_HOST_START_ERROR", 0); error != 0) {
+    return Fail(static_cast<cudaError_t>(error));
+  }
   if (DeviceCount() == 0) return Fail(cudaErrorNoDevice);
   return device >= 0 && device < DeviceCount() ? cudaSuccess : Fail(cudaErrorInvalidDevice);
 }

@@ -1,9 +1,11 @@
 // Checks a launch, and runs its blocks in a shuffled order.
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <numeric>
 #include <string_view>
+#include <thread>
 
 #include <sanitizer/asan_interface.h>
 
@@ -37,6 +39,8 @@ void RunGrid(const cuda::LaunchShape& shape, const std::function<void()>& thread
   // Each stream has its own OS thread, so its orders depend only on the seed and its launches.
   thread_local Block block;
   thread_local std::minstd_rand random(Setting("CONCLAVE_CUDA_HOST_SEED", 1));
+  std::this_thread::sleep_for(
+      std::chrono::milliseconds(Setting("CONCLAVE_CUDA_HOST_KERNEL_MS", 0)));
   std::vector<unsigned> order(Volume(shape.grid));
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), random);
@@ -66,7 +70,7 @@ bool PointsToPageableMemory(uintptr_t word) {
 
 void LaunchGrid(cuda::LaunchShape shape, cudaStream_t stream, std::function<void()> thread) {
   CheckLimits(shape);
-  Enqueue(stream, [shape, thread = std::move(thread)] { RunGrid(shape, thread); });
+  EnqueueLaunch(stream, [shape, thread = std::move(thread)] { RunGrid(shape, thread); });
 }
 
 void CheckArgument(const void* argument, size_t bytes) {

@@ -2,7 +2,11 @@
 
 #include <nccl.h>
 
+#include <algorithm>
+#include <chrono>
 #include <deque>
+#include <fstream>
+#include <future>
 #include <iterator>
 #include <memory>
 #include <mutex>
@@ -12,8 +16,10 @@
 #include <utility>
 
 #include "tests/cuda_host/devices.h"
+#include "tests/cuda_host/hangs.h"
 #include "tests/cuda_host/memory.h"
 #include "tests/cuda_host/nccl_group.h"
+#include "tests/cuda_host/nccl_proxy.h"
 #include "tests/cuda_host/stream.h"
 #include "tests/cuda_host/violation.h"
 
@@ -21,6 +27,27 @@ namespace conclave::cuda_host {
 namespace {
 
 constexpr std::string_view kIdPrefix = "conclave-nccl-";
+// A transfer over the network takes an entry of the proxy's pool for each of its channels.
+constexpr int kProxyPoolOperations = 2048;
+constexpr int kChannelsPerRemotePeer = 2;
+
+std::string Variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+// Whether NCCL would choose the one interface that reaches the peers, if the test has named one.
+bool UsesReachableInterface() {
+  const std::string reachable = Variable("CONCLAVE_CUDA_HOST_INTERFACE");
+  const char* const variable = std::getenv("NCCL_SOCKET_IFNAME");
+  std::string chosen = variable == nullptr ? "" : variable;
+  // The file counts only if the variable is unset, not if it is empty. Here it has one line.
+  if (std::ifstream file(Variable("NCCL_CONF_FILE"));
+      variable == nullptr && std::getline(file, chosen, '=')) {
+    file >> chosen;
+  }
+  return reachable.empty() || chosen == reachable || chosen == "=" + reachable;
+}
 
 struct Group {
   ncclComm_t communicator = nullptr;
@@ -31,13 +58,17 @@ struct Group {
 // Used by one thread at a time, as NCCL requires.
 class Communicator {
  public:
-  Communicator(std::shared_ptr<Mesh> mesh, bool blocking)
-      : mesh_(std::move(mesh)), blocking_(blocking) {}
+  Communicator(const std::string& name, int rank, int size, bool blocking)
+      : mesh_(std::make_shared<Mesh>(name, rank, size)),
+        proxy_mesh_(std::make_unique<Mesh>(name + "-proxy", rank, size)),
+        blocking_(blocking) {}
 
   ncclResult_t Start() {
-    const char* host = std::getenv("NCCL_HOSTID");
-    std::string card = fmt::format("device {} of host '{}'", device_, host == nullptr ? "" : host);
-    connector_ = std::thread([this, card = std::move(card)] { connected_ = Connect(card); });
+    std::string host = Variable("NCCL_HOSTID");
+    if (Setting("CONCLAVE_CUDA_HOST_APART", 0) != 0) host += std::to_string(device_);
+    connector_ = std::thread([this, host = std::move(host), reachable = UsesReachableInterface()] {
+      connected_ = reachable ? Connect(host) : ncclSystemError;
+    });
     if (!blocking_) return ncclInProgress;
     connector_.join();
     return Poll();
@@ -49,6 +80,12 @@ class Communicator {
     if (state_ != ncclInProgress) return state_;
     if (!pending_) return state_ = connected_;
     if (!std::exchange(polled_, true)) return state_;
+    if (registration_.valid()) {
+      if (registration_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
+        return state_;
+      }
+      registration_.get();
+    }
     SetAwaitingNccl(pending_->stream, false);
     Queue(*std::exchange(pending_, std::nullopt));
     return state_ = ncclSuccess;
@@ -75,8 +112,12 @@ class Communicator {
     if (connects && IsCapturing(group.stream)) {
       Violation("peers connect on first use, which cannot be during a capture");
     }
+    if (IsCapturing(group.stream) && Variable("NCCL_GRAPH_REGISTER") != "0") {
+      registration_ = std::async(std::launch::async, [this] { proxy_->AskLocalPeers(); });
+      if (blocking_) registration_.get();
+    }
     // Callers must cope with both answers, so they get both.
-    if (blocking_ || (!connects && ++groups_ % 2 == 0)) {
+    if (blocking_ || (!connects && !registration_.valid() && ++groups_ % 2 == 0)) {
       Queue(std::move(group));
       return ncclSuccess;
     }
@@ -86,14 +127,19 @@ class Communicator {
     return state_ = ncclInProgress;
   }
 
+  // In NCCL's order: it releases the kernels, and waits for its own calls, for the graphs, and for
+  // the peers on this machine.
   void Abort() {
     CheckAlive();
-    if (graph_token_.use_count() > 1) {
-      Violation("graphs must be destroyed before their communicator, or NCCL waits for ever");
-    }
+    aborted_ = true;
     mesh_->Abort();
+    proxy_mesh_->Abort();
     if (connector_.joinable()) connector_.join();
+    if (registration_.valid()) registration_.get();
     if (pending_) SetAwaitingNccl(pending_->stream, false);
+    while (graph_token_.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    proxy_.reset();
+    proxy_mesh_ = nullptr;
     mesh_ = nullptr;
   }
 
@@ -101,23 +147,32 @@ class Communicator {
 
  private:
   void CheckAlive() const {
-    if (mesh_ == nullptr) Violation("a communicator cannot be used after it is aborted");
+    if (aborted_) Violation("a communicator cannot be used after it is aborted");
   }
 
-  ncclResult_t Connect(const std::string& card) {
-    if (!mesh_->Connect()) return ncclInternalError;
+  ncclResult_t Connect(const std::string& host) {
+    if (!mesh_->Connect() || !proxy_mesh_->Connect()) return ncclInternalError;
+    const std::string of_host = fmt::format(" of host '{}'", host);
+    const std::string card = fmt::format("device {}{}", device_, of_host);
     Mesh::Messages introductions;
     for (int peer = 0; peer < mesh_->size(); ++peer) introductions[peer] = card;
     const std::optional<Mesh::Messages> cards = mesh_->Swap(introductions);
     if (!cards) return ncclInternalError;
     std::map<std::string, int> owners;
+    std::vector<int> local_peers;
     for (const auto& [peer, peer_card] : *cards) {
+      if (!peer_card.ends_with(of_host)) {
+        remote_peers_.insert(peer);
+      } else if (peer != mesh_->rank()) {
+        local_peers.push_back(peer);
+      }
       const int owner = owners.emplace(peer_card, peer).first->second;
       if (owner == peer) continue;
       error_text_ = fmt::format("Duplicate GPU detected : rank {} and rank {} both on {}", owner,
                                 peer, peer_card);
       return ncclInvalidUsage;
     }
+    proxy_.emplace(*proxy_mesh_, std::move(local_peers));
     return ncclSuccess;
   }
 
@@ -127,13 +182,28 @@ class Communicator {
     // NCCL selects the communicator's device itself.
     const int callers_device = CurrentDevice();
     cudaSetDevice(device_);
-    Enqueue(group.stream, [mesh = mesh_, transfers = std::move(group.transfers), captured] {
-      RunGroup(*mesh, transfers, captured);
-    });
+    const auto operations =
+        kChannelsPerRemotePeer * std::ranges::count_if(group.transfers, [&](const Transfer& each) {
+          return remote_peers_.contains(each.peer);
+        });
+    Enqueue(group.stream,
+            [this, mesh = mesh_, transfers = std::move(group.transfers), captured, operations] {
+              RunGroup(*mesh, transfers, captured);
+              // After an abort nothing empties the pool, and a post to a full one ignores the
+              // abort.
+              if (mesh->aborted() && (stranded_operations_ += operations) > kProxyPoolOperations) {
+                HangForEver();
+              }
+            });
     cudaSetDevice(callers_device);
   }
 
   std::shared_ptr<Mesh> mesh_;
+  std::unique_ptr<Mesh> proxy_mesh_;
+  std::optional<Proxy> proxy_;
+  std::set<int> remote_peers_;
+  std::atomic<int64_t> stranded_operations_ = 0;
+  std::atomic<bool> aborted_ = false;
   const bool blocking_;
   const int device_ = CurrentDevice();
   // The last state that the caller was told.
@@ -146,6 +216,7 @@ class Communicator {
   // Each direction to each peer connects separately.
   std::set<std::pair<int, bool>> used_;
   std::optional<Group> pending_;
+  std::future<void> registration_;  // of the pending group's buffers
   bool polled_ = false;
   int groups_ = 0;
   const std::shared_ptr<int> graph_token_ = std::make_shared<int>();
@@ -179,7 +250,7 @@ ncclResult_t Add(const Transfer& transfer, ncclComm_t communicator, cudaStream_t
 extern "C" {
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  *version = static_cast<int>(Setting("CONCLAVE_CUDA_HOST_NCCL_VERSION", NCCL_VERSION_CODE));
   return ncclSuccess;
 }
 
@@ -221,8 +292,8 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int ranks, ncclUni
     Violation("a configuration must start as NCCL_CONFIG_INITIALIZER");
   }
   std::unique_lock lock(communicators_mutex);
-  Communicator& created = communicators.emplace_back(std::make_shared<Mesh>(name, rank, ranks),
-                                                     config == nullptr || config->blocking != 0);
+  Communicator& created =
+      communicators.emplace_back(name, rank, ranks, config == nullptr || config->blocking != 0);
   lock.unlock();
   *communicator = reinterpret_cast<ncclComm_t>(&created);
   return created.Start();

@@ -26,7 +26,9 @@ class Mesh {
 
   // May be called from any thread.
   void Abort() { aborted_ = true; }
+  bool aborted() const { return aborted_; }
 
+  int socket_to(int peer) const { return sockets_[peer]; }
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(sockets_.size()); }
 

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "tests/cuda_host/devices.h"
+#include "tests/cuda_host/hangs.h"
 #include "tests/cuda_host/violation.h"
 #include "tests/cuda_host/work_queue.h"
 
@@ -63,7 +64,10 @@ struct CUgraph_st {
   std::shared_ptr<const std::vector<conclave::cuda_host::Work>> work;
   std::vector<std::shared_ptr<void>> tokens;
 };
-struct CUgraphExec_st : CUgraph_st {};
+struct CUgraphExec_st : CUgraph_st {
+  // Each launch holds it until it has run.
+  std::shared_ptr<int> in_flight = std::make_shared<int>();
+};
 // NOLINTEND(readability-identifier-naming)
 
 namespace conclave::cuda_host {
@@ -75,6 +79,7 @@ struct Streams {
   std::mutex mutex;
   std::set<cudaStream_t> live;
   std::map<int, cudaStream_t> default_of_device;
+  std::vector<std::shared_ptr<void>> stranded_tokens;
 }& streams = *new Streams;
 
 CUstream_st& Find(cudaStream_t stream) {
@@ -96,6 +101,7 @@ CUstream_st& Use(cudaStream_t handle) {
 }
 
 Mark MarkForHost(cudaStream_t handle) {
+  StopIfDriverHangs();
   const std::lock_guard lock(streams.mutex);
   const CUstream_st& stream = Use(handle);
   if (stream.capture) Violation("the host cannot query or wait for a stream during its capture");
@@ -103,6 +109,7 @@ Mark MarkForHost(cudaStream_t handle) {
 }
 
 const Mark& MarkForHost(cudaEvent_t event) {
+  StopIfDriverHangs();
   if (event->capture) Violation("the host cannot query or wait for an event that was captured");
   return event->mark;
 }
@@ -118,6 +125,14 @@ void Enqueue(cudaStream_t stream, Work work) {
   }
   if (state.capture) return state.capture->work.push_back(std::move(work));
   state.queue->Push(std::move(work));
+}
+
+void EnqueueLaunch(cudaStream_t stream, Work work) {
+  StopIfDriverHangs();
+  Enqueue(stream, std::move(work));
+  if (Setting("CONCLAVE_CUDA_HOST_BLOCKING_LAUNCHES", 0) != 0 && !IsCapturing(stream)) {
+    MarkForHost(stream).Wait();
+  }
 }
 
 bool IsCapturing(cudaStream_t stream) {
@@ -291,8 +306,11 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   if (IsCapturing(stream)) Violation("a graph cannot be launched during a capture");
-  Enqueue(stream, [all_work = executable->work] {
-    for (const Work& work : *all_work) work();
+  EnqueueLaunch(stream, [all_work = executable->work, in_flight = executable->in_flight] {
+    for (const Work& work : *all_work) {
+      StopIfCardHangs();
+      work();
+    }
   });
   return cudaSuccess;
 }
@@ -302,7 +320,13 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
   return cudaSuccess;
 }
 
+// CUDA frees a graph that is in flight at some later time, and promises none. Here it is never.
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  if (executable->in_flight.use_count() > 1) {
+    const std::lock_guard lock(streams.mutex);
+    streams.stranded_tokens.insert(streams.stranded_tokens.end(), executable->tokens.begin(),
+                                   executable->tokens.end());
+  }
   delete executable;
   return cudaSuccess;
 }

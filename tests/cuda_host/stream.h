@@ -17,8 +17,11 @@ using Work = std::function<void()>;
 
 // Queues `work`, or records it if the stream is being captured.
 void Enqueue(cudaStream_t stream, Work work);
+// The same for a kernel or a graph, whose launch the driver may block until the stream has run it.
+void EnqueueLaunch(cudaStream_t stream, Work work);
 bool IsCapturing(cudaStream_t stream);
-// The graph being captured, and its instances, hold `token` until the host destroys them.
+// The graph being captured, and its instances, hold `token` until the host destroys them, and for
+// ever if one of them is then in flight.
 void KeepWithGraph(cudaStream_t stream, std::shared_ptr<void> token);
 
 // While a non-blocking NCCL call has yet to queue its work, any use of its stream is a violation.

@@ -1,5 +1,6 @@
 #include "tests/cuda_host/work_queue.h"
 
+#include "tests/cuda_host/hangs.h"
 #include "tests/cuda_host/memory.h"
 #include "tests/cuda_host/violation.h"
 
@@ -71,6 +72,7 @@ void WorkQueue::RunReleased(std::unique_lock<std::mutex>& lock) {
     Work work = std::move(entries_.front().work);
     entries_.pop_front();
     lock.unlock();
+    StopIfCardHangs();
     work();
     work = nullptr;
     lock.lock();

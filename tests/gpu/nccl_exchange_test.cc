@@ -2,13 +2,13 @@
 
 #include "worker/exchange/nccl_exchange.h"
 
-#include <atomic>
 #include <barrier>
 #include <cstdlib>
 #include <latch>
 #include <random>
 
 #include "tests/worker/loopback_group.h"
+#include "worker/exchange/nccl_environment.h"
 #include "worker/model/arena.h"
 
 namespace conclave {
@@ -55,14 +55,30 @@ struct Tokens {
 class Rank {
  public:
   Rank(Communicator& communicator, const NcclExchangeOptions& options,
-       std::chrono::milliseconds timeout, const std::atomic<bool>& epoch_ended)
+       std::chrono::milliseconds timeout)
       : device_(MakeCudaDevice({.ordinal = communicator.rank()}).value()),
         memory_(*device_, Device::Usage::kGrowing) {
     const ExchangeSetup setup{
-        communicator, TwoLayers(), {kRanks, kMaxRows, kPerRow, kWidth}, timeout, [&] {
-          return epoch_ended.load();
-        }};
+        communicator, TwoLayers(), {kRanks, kMaxRows, kPerRow, kWidth}, timeout};
     exchange = MakeNcclExchange(setup, options, *device_).value();
+  }
+
+  // Records layers of one row that chooses no expert, so that they do nothing but exchange.
+  absl::StatusOr<std::unique_ptr<CudaGraph>> RecordLayers(
+      int count, const std::function<void()>& before_each = [] {}) {
+    const Rows row{Put(std::vector<float>(kWidth)), 1, kWidth};
+    const int32_t* nowhere = Put(std::vector<int32_t>(size_t{kRanks} * kPerRow, kElsewhere));
+    const float* weights = Put(std::vector<float>(kPerRow));
+    return device_->Capture([&]() -> absl::Status {
+      for (int layer = 0; layer < count; ++layer) {
+        before_each();
+        RETURN_IF_ERROR(exchange->BeginDispatch(0, {row, nowhere, kPerRow, weights}));
+        RETURN_IF_ERROR(exchange->FinishDispatch().status());
+        RETURN_IF_ERROR(exchange->BeginCombine({row, nowhere}));
+        RETURN_IF_ERROR(exchange->FinishCombine().status());
+      }
+      return absl::OkStatus();
+    });
   }
 
   absl::StatusOr<std::vector<float>> RunLayer(
@@ -88,6 +104,17 @@ class Rank {
   }
 
   absl::Status Synchronize() { return device_->Synchronize(); }
+
+  // A number on the device: how to read it, and how to queue adding one to it.
+  std::pair<std::function<float()>, std::function<void()>> MakeCounter() {
+    float* const sum = Put(std::vector<float>{0});
+    float* const one = Put(std::vector<float>{1});
+    int32_t* const first = Put(std::vector<int32_t>{0});
+    return {[=, this] { return Get<float>(sum, 1).value().front(); },
+            [=, this] {
+              device_->CombineExperts({one, 1, 1}, first, {first, one, 1}, 1, {sum, 1, 1});
+            }};
+  }
 
  private:
   template <typename Value>
@@ -133,7 +160,17 @@ class Rank {
 
 class NcclExchangeTest : public testing::Test {
  protected:
-  NcclExchangeTest() { setenv("CONCLAVE_CUDA_HOST_DEVICES", "3", 1); }
+  NcclExchangeTest() {
+    setenv("CONCLAVE_CUDA_HOST_DEVICES", "3", 1);
+    setenv("CONCLAVE_CUDA_HOST_APART", "0", 1);
+    setenv("CONCLAVE_CUDA_HOST_BLOCKING_LAUNCHES", "0", 1);
+    PrepareNcclEnvironment(/*shares_card=*/false);
+  }
+
+  void PutEachRankOnItsOwnMachine() {
+    setenv("CONCLAVE_CUDA_HOST_APART", "1", 1);
+    apart_ = true;
+  }
 
   // Runs `work` on every rank of a connected group. No rank leaves before all are done.
   void OnEveryRank(const NcclExchangeOptions& options, std::chrono::milliseconds timeout,
@@ -143,7 +180,9 @@ class NcclExchangeTest : public testing::Test {
     std::barrier together(kRanks);
     std::string id;
     group.OnEveryRank([&](Communicator& communicator) {
-      Rank rank(communicator, options, timeout, epoch_ended);
+      NcclExchangeOptions own = options;
+      if (apart_) own.host = std::to_string(communicator.rank());
+      Rank rank(communicator, own, timeout);
       if (communicator.rank() == 0) id = rank.exchange->rendezvous();
       together.arrive_and_wait();
       EXPECT_TRUE(IsOk(rank.exchange->Connect(id)));
@@ -171,24 +210,43 @@ class NcclExchangeTest : public testing::Test {
     });
   }
 
-  // The last rank agrees to a step and then takes no part in it.
-  void ExpectWaitToEnd(std::chrono::milliseconds timeout, bool end_epoch, std::string_view words) {
+  // The last rank agrees to a step and then hangs: it neither takes part nor leaves the group,
+  // until the others have done both `wait` and that.
+  void WhileAPeerHangs(std::chrono::milliseconds timeout, const std::function<void(Rank&)>& wait) {
     OnEveryRank({.max_padded_bytes = 1 << 20}, timeout, [&](Rank& rank, Communicator& own) {
       rank.exchange->BeginStep(own.ExchangeHeaders({.token_count = 1}).value());
-      if (own.rank() == kRanks - 1) {
-        std::this_thread::sleep_for(std::chrono::milliseconds(200));
-        epoch_ended = end_epoch;
-        return;
-      }
-      std::minstd_rand random(1);
-      EXPECT_TRUE(FailsWith(rank.RunLayer(0, Tokens(1, 0, random)), words));
+      if (own.rank() == kRanks - 1) return;
+      wait(rank);
       rank.exchange.reset();
       EXPECT_TRUE(IsOk(rank.Synchronize()));
     });
   }
 
-  std::atomic<bool> epoch_ended = false;
+ private:
+  bool apart_ = false;
 };
+
+// As the thread that hears the coordinator does.
+std::jthread EndEpochSoon(Rank& rank) {
+  return std::jthread([&rank] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    rank.exchange->Cancel();
+  });
+}
+
+void ExpectLayerToFail(Rank& rank, std::string_view words) {
+  std::minstd_rand random(1);
+  EXPECT_TRUE(FailsWith(rank.RunLayer(0, Tokens(1, 0, random)), words));
+}
+
+void ExpectReplayToBeCancelled(Rank& rank, int layers) {
+  const std::unique_ptr<CudaGraph> graph = rank.RecordLayers(layers).value();
+  const std::jthread coordinator = EndEpochSoon(rank);
+  graph->Replay();
+  rank.Synchronize().IgnoreError();
+  rank.exchange->Drain();
+  EXPECT_TRUE(IsOk(rank.Synchronize()));
+}
 
 TEST_F(NcclExchangeTest, PaddedAndSummed) { ExpectDirectResults({true, 1 << 20}); }
 TEST_F(NcclExchangeTest, PaddedOneByOne) { ExpectDirectResults({false, 1 << 20}); }
@@ -214,12 +272,53 @@ TEST_F(NcclExchangeTest, TheDeviceComputesWhileTheDispatchIsInFlight) {
   });
 }
 
+// A fault in any of these shows as a test that never ends.
+constexpr std::chrono::hours kNoDeadline{1};
+
 TEST_F(NcclExchangeTest, ANewEpochEndsAWaitAndLeavesTheDeviceUsable) {
-  ExpectWaitToEnd(std::chrono::seconds(120), /*end_epoch=*/true, "the epoch ended");
+  WhileAPeerHangs(kNoDeadline, [](Rank& rank) {
+    const std::jthread coordinator = EndEpochSoon(rank);
+    ExpectLayerToFail(rank, "the epoch ended");
+  });
 }
 
 TEST_F(NcclExchangeTest, AWaitForASilentPeerHasADeadline) {
-  ExpectWaitToEnd(std::chrono::seconds(5), /*end_epoch=*/false, "did not finish");
+  WhileAPeerHangs(std::chrono::seconds(5),
+                  [](Rank& rank) { ExpectLayerToFail(rank, "did not finish"); });
+}
+
+TEST_F(NcclExchangeTest, ANewEpochReleasesALaunchThatTheDriverBlocks) {
+  setenv("CONCLAVE_CUDA_HOST_BLOCKING_LAUNCHES", "1", 1);
+  WhileAPeerHangs(kNoDeadline, [](Rank& rank) { ExpectReplayToBeCancelled(rank, 2); });
+}
+
+// 300 layers with 2 remote peers are more than twice what NCCL's pool holds.
+TEST_F(NcclExchangeTest, ALongReplayAcrossMachinesDrainsAfterAnAbort) {
+  PutEachRankOnItsOwnMachine();
+  WhileAPeerHangs(kNoDeadline, [](Rank& rank) { ExpectReplayToBeCancelled(rank, 300); });
+}
+
+TEST_F(NcclExchangeTest, AReplayInSeveralLegsRunsEveryLayer) {
+  PutEachRankOnItsOwnMachine();
+  OnEveryRank({true, 1 << 20}, kNoDeadline, [](Rank& rank, Communicator& own) {
+    const std::span<const StepHeader> headers = own.ExchangeHeaders({.token_count = 1}).value();
+    rank.exchange->BeginStep(headers);
+    const auto [count, add_one] = rank.MakeCounter();
+    const std::unique_ptr<CudaGraph> graph = rank.RecordLayers(150, add_one).value();
+    graph->Replay();
+    graph->Replay();
+    EXPECT_EQ(count(), 300);
+  });
+}
+
+TEST_F(NcclExchangeTest, AnEpochThatEndsDuringACaptureLetsItFinishAndKeepsItFromRunning) {
+  WhileAPeerHangs(kNoDeadline, [](Rank& rank) {
+    const auto end_epoch = [&] { rank.exchange->Cancel(); };
+    const std::unique_ptr<CudaGraph> graph = rank.RecordLayers(3, end_epoch).value();
+    graph->Replay();
+    EXPECT_TRUE(FailsWith(rank.Synchronize(), "the epoch ended"));
+    EXPECT_TRUE(FailsWith(rank.RecordLayers(1), "the epoch ended"));
+  });
 }
 
 }  // namespace

@@ -108,7 +108,7 @@ TEST_P(CudaHostsTest, CublasIsUsedUnlessResultsMustBeDeterministic) {
 
 TEST_P(CudaHostsTest, WithoutCublasTheOwnKernelsRun) {
   host.has_cublas = false;
-  EXPECT_NE(DescribeAfterSelfCheck({}).find("without cuBLASLt: cannot load libcublasLt.so.13"),
+  EXPECT_NE(DescribeAfterSelfCheck({}).find("without cuBLASLt: cannot load libcublasLt.so.1"),
             std::string::npos);
 }
 

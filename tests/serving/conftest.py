@@ -59,7 +59,7 @@ def conclave(new_launcher):
 def check(conclave):
     """Runs `conclave check`, and gives its report."""
     fields = ["model", "commit", "loadable", "faults", "warnings", "notices"]
-    fields += ["architecture", "formats", "rank", "devices"]
+    fields += ["architecture", "formats", "rank", "devices", "from_config_alone"]
 
     def run(*arguments):
         result = conclave.run("check", *arguments, "--json")

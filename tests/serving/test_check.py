@@ -46,7 +46,7 @@ def test_describes_the_model_and_its_formats(check, large):
     assert report["rank"]["weight_bytes"] == MODEL_BYTES
     assert report["rank"]["kv_bytes_per_token"] == 48 * 2 * 4 * 128 * 2
     names = [device["device"] for device in report["devices"]]
-    assert names == ["h20", "h20-141g", "h800", "h100", "h200", "cpu"]
+    assert names == ["h20", "h20-141g", "h800", "h100", "h200", "a100", "a100-40g", "cpu"]
 
 
 @pytest.mark.parametrize(("ranks", "group", "experts"), [(8, 8, 768), (8, 2, 3072), (7, 7, 878)])
@@ -62,6 +62,42 @@ def test_the_cache_takes_what_the_weights_leave(check, large):
     left = h100["usable_bytes"] - MODEL_BYTES - h100["activation_bytes"]
     assert h100["kv_cache_tokens"] == left // (16 * 98304) * 16
     assert h100["max_model_len"] == 40960
+    assert h100["requests_at_once"] == [
+        {"tokens": length, "requests": h100["kv_cache_tokens"] // length}
+        for length in (40960, 4096)
+    ]
+
+
+def test_counts_the_page_tables(check, large):
+    def working_bytes(sequences):
+        report = check(large, "--gpu", "h200", "--max-num-seqs", sequences)
+        return report["devices"][0]["activation_bytes"]
+
+    # A sequence lists a page of 16 tokens in 4 bytes.
+    assert working_bytes(2000) - working_bytes(1000) == 1000 * 40960 // 16 * 4
+
+
+@pytest.mark.parametrize(
+    ("gpu", "name", "gib"),
+    [
+        ("A100", "a100", 79.09),
+        ("a100-40g", "a100-40g", 39.36),
+        ("48", "48 GiB", 48),
+        ("44.5GiB", "44.5 GiB", 44.5),
+        ("24 GB", "24 GiB", 24),
+    ],
+)
+def test_takes_a_card_by_name_or_by_size(check, small, gpu, name, gib):
+    (device,) = check(small, "--gpu", gpu)["devices"]
+    assert device["device"] == name
+    assert device["usable_bytes"] == pytest.approx((0.9 * gib - 1) * 2**30, rel=1e-3)
+
+
+@pytest.mark.parametrize("gpu", ["b200", "0", "-4", "nan", "inf", "1e9", "48MiB", ""])
+def test_says_which_cards_it_knows(conclave, small, gpu):
+    result = conclave.run("check", small, f"--gpu={gpu}")
+    assert result.returncode == 2
+    assert "a100-40g, or a size in GiB" in result.stderr
 
 
 def test_spare_ranks_take_their_room_from_the_cache(check, large):
@@ -106,12 +142,89 @@ def test_advises_the_smallest_rank_count_that_fits(check, large, flags, words):
     assert not on_ranks(count - 1)["loadable"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        # 56.9 GiB of weights, and 96 KiB for each token.
+        ("--gpu 48 --data-parallel-size 4 --expert-parallel-size 1", "--expert-parallel-size 2"),
+        ("--gpu 63", "--gpu-memory-utilization 0.95"),
+        ("--gpu h100 --kv-cache-tokens 600k", "--kv-cache-tokens auto"),
+        ("--gpu 64 --gpu-memory-utilization 0.95 --max-model-len 40K", "--kv-cache-dtype fp8"),
+        ("--gpu 64 --max-model-len 40K", "--gpu-memory-utilization 0.95 --kv-cache-dtype fp8"),
+        ("--gpu 48 --data-parallel-size 2 --spare-ranks 1", "--spare-ranks auto"),
+        ("--gpu 62 --gpu-memory-utilization 0.95 --max-model-len 40K", "--max-model-len auto"),
+        ("--gpu 24", "--data-parallel-size 4"),
+        ("--gpu 24 --expert-parallel-size 1", "--data-parallel-size 4 --expert-parallel-size 4"),
+    ],
+)
+def test_advises_the_cheapest_change_and_it_fits(check, large, flags, advice):
+    report = check(large, *flags.split())
+    assert not report["loadable"]
+    assert report["devices"][0]["advice"] == advice.split()
+    (followed,) = check(large, *flags.split(), *advice.split())["devices"]
+    assert followed["max_model_len"] >= 4096
+    cache, step = followed["kv_cache_tokens"], followed["max_num_batched_tokens"]
+    assert f"(a cache of {cache} tokens, in steps of {step})" in report["faults"][0]
+
+
+def test_a_step_that_was_asked_for_is_lowered_only_if_it_does_not_fit(check, large):
+    def step(gib, *flags):
+        return check(large, "--gpu", gib, *flags)["devices"][0]["max_num_batched_tokens"]
+
+    assert step(80) == 4096
+    assert step(65.3) < 4096 == step(65.3, "--max-num-batched-tokens", 4096)
+    assert step(64.7, "--max-num-batched-tokens", 4096) < 4096
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--enable-lora",
+        "--no-such-flag 3",
+        "--block-size 17",
+        "--gpu b200",
+        '--speculative-config {"method":"eagle3"}',
+    ],
+)
+def test_reports_a_models_faults_before_a_flags(check, conclave, small, flags):
+    assert conclave.run("check", small, *flags.split()).returncode == 2
+    edit_config(small, architectures=["NewForCausalLM"], model_type="new")
+    for words in ([small, *flags.split()], [*flags.split(), "--model", small]):
+        of_model, of_flag = check(*words)["faults"]
+        assert "NewForCausalLM" in of_model
+        assert flags.split()[0] in of_flag
+
+
+def test_reports_a_models_faults_before_a_missing_template(check, small):
+    (small / "model-00002-of-00003.safetensors").unlink()
+    assert "model-00002" in check(small, "--chat-template", "/nowhere")["faults"][0]
+
+
+@pytest.mark.parametrize("awq", [False, True])
+def test_plans_from_a_config_alone_as_from_the_checkpoint(check, tmp_path, awq):
+    whole, alone = tmp_path / "whole", tmp_path / "alone"
+    HollowModel(awq=awq).write(whole)
+    alone.mkdir()
+    shutil.copy(whole / "config.json", alone)
+    flags = ("--gpu", "h100", "--data-parallel-size", 2)
+    expected = check(whole, *flags)
+    assert not expected["from_config_alone"]
+    for model in (alone, alone / "config.json", whole / "config.json"):
+        report = check(model, *flags)
+        assert (report["from_config_alone"], report["loadable"]) == (True, True)
+        assert "no weight or tokenizer was checked" in "".join(report["notices"])
+        for size in ("weight_bytes", "expert_bytes", "kv_bytes_per_token"):
+            assert report["rank"][size] == pytest.approx(expected["rank"][size], rel=1e-3)
+
+    # With a tokenizer, it is a download that has stopped short.
+    shutil.copy(whole / "tokenizer.json", alone)
+    assert "found none" in check(alone)["faults"][0]
+
+
 def test_only_a_named_gpu_can_fail_it(check, small):
     assert check(small, "--dtype", "float32")["loadable"]
     assert "no float32" in check(small, "--dtype", "float32", "--gpu", "h20")["faults"][0]
-    assert "no number of such ranks" in "".join(
-        check(small, "--gpu", "h20", "--gpu-memory-utilization", 0.01)["faults"]
-    )
+    assert "no number of such ranks" in "".join(check(small, "--gpu", 1)["faults"])
 
 
 def test_refuses_the_flags_that_serve_would(check, small):
@@ -150,7 +263,7 @@ def test_the_text_has_every_part(conclave, small):
         "set aside spare.safetensors",
         "Each of 2 ranks",
         "up to 72 MiB of experts",
-        "10,485,760 40,960 1 lost rank yes",
+        "10,485,760 40,960 256 of 40,960; 256 of 4,096 1 lost rank yes",
     ):
         assert words in text
     assert text.endswith("can be loaded")

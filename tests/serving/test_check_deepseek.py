@@ -7,7 +7,7 @@ import pytest
 
 from bench.hollow_checkpoint import tensor_bytes, write_hollow
 from tests import tiny_models
-from tests.deepseek_releases import V4_FLASH, v2_marlin_shards, v4_flash_shards
+from tests.deepseek_releases import V3, V4_FLASH, v2_marlin_shards, v3_shards, v4_flash_shards
 
 
 def total_bytes(shards, is_wanted=lambda name: True):
@@ -58,6 +58,19 @@ def test_steps_that_do_not_fit_beside_flash_base_are_lowered(check, tmp_path):
         "on h20, --max-num-batched-tokens is lowered to 4096"
     ]
     assert [device["max_model_len"] for device in report["devices"][:3]] == [2**20, 2**20, 0]
+
+
+def test_v3_fits_16_h800s_at_the_default_flags(check, tmp_path):
+    write_hollow(tmp_path, V3, v3_shards())
+    flags = ("--gpu", "h800", "--data-parallel-size", 16)
+    report = check(tmp_path, *flags)
+    (h800,) = report["devices"]
+    assert "on h800, --max-num-batched-tokens is lowered to 512" in report["notices"]
+    assert h800["max_model_len"] > 100_000
+    cache = h800["kv_cache_tokens"] * 61 * 576 * 2
+    assert report["rank"]["weight_bytes"] + h800["activation_bytes"] + cache <= h800["usable_bytes"]
+    estimated = check(tmp_path / "config.json", *flags)["rank"]["weight_bytes"]
+    assert estimated == pytest.approx(report["rank"]["weight_bytes"], rel=1e-3)
 
 
 MTP = ("--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}')
@@ -156,6 +169,46 @@ def test_a_published_config_calls_for_the_tensors_of_transformers(
     assert (
         report["architecture"]["max_positions"] == config.get_text_config().max_position_embeddings
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "shards"),
+    [
+        ("DeepSeek-V2-AWQ-Marlin", v2_marlin_shards),
+        ("DeepSeek-V3", v3_shards),
+        ("DeepSeek-V4-Flash", lambda: v4_flash_shards(is_base=False)),
+    ],
+)
+def test_a_published_config_alone_gives_the_size_of_its_tensors(
+    check, real_files, tmp_path, name, shards
+):
+    write_hollow(tmp_path, read_config(real_files / name), shards())
+    whole, alone = (
+        check(model, "--data-parallel-size", 8) for model in (tmp_path, real_files / name)
+    )
+    for size in ("weight_bytes", "expert_bytes", "kv_bytes_per_token"):
+        assert alone["rank"][size] == pytest.approx(whole["rank"][size], rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("name", "bits", "is_attention_quantized"),
+    [
+        ("DeepSeek-V3.1-NVFP4", 4 + 8 / 16, False),
+        ("Kimi-K2.5", 4 + 16 / 32, False),
+        ("DeepSeek-R1", 8, True),
+    ],
+)
+def test_a_config_alone_gives_each_module_its_own_width(
+    check, real_files, name, bits, is_attention_quantized
+):
+    report = check(real_files / name)
+    model = report["architecture"]
+    layers = 60 if "Kimi" in name else 58
+    experts = layers * model["experts"] * 3 * 2048 * 7168
+    assert report["rank"]["expert_bytes"] == pytest.approx(experts * bits / 8, rel=1e-3)
+    # The embedding, the head and the routers are never quantized.
+    (floats,) = (use for use in report["formats"] if use["format"].startswith("bfloat16"))
+    assert (floats["matrices"] == 2 + layers) == is_attention_quantized
 
 
 def test_kimi_k2_is_a_v3(check, real_files, tmp_path):

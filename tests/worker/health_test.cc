@@ -1,5 +1,6 @@
 #include <thread>
 
+#include "kernels/device_watch.h"
 #include "tests/status_expectations.h"
 #include "worker/health/peer_probe.h"
 #include "worker/health/pulse.h"
@@ -10,14 +11,14 @@ namespace {
 using std::chrono::seconds;
 
 // How many looks, a second apart, it takes to find a stall, or 0 if a hundred find none.
-int LooksUntilStall(Pace pace, bool computes, bool beats) {
+int LooksUntilStall(Pace pace, bool computes, bool beats, bool gpu_stuck = false) {
   StallDetector detector({.blocked = seconds(3), .beatless = seconds(20)});
   Pulse pulse;
   pulse.Begin(pace);
-  detector.Look(pulse, {}, {});
+  detector.Look(pulse, {}, gpu_stuck, {});
   for (int look = 1; look <= 100; ++look) {
     if (beats && look % 19 == 0) pulse.Beat();
-    if (detector.Look(pulse, seconds(computes ? look : 0), seconds(1))) return look;
+    if (detector.Look(pulse, seconds(computes ? look : 0), gpu_stuck, seconds(1))) return look;
   }
   return 0;
 }
@@ -32,6 +33,29 @@ TEST(StallDetectorTest, LongWorkIsNoStall) {
   EXPECT_EQ(LooksUntilStall(Pace::kPrompt, /*computes=*/true, /*beats=*/true), 0);
   EXPECT_EQ(LooksUntilStall(Pace::kSlow, /*computes=*/false, /*beats=*/true), 0);
   EXPECT_EQ(LooksUntilStall(Pace::kUnwatched, /*computes=*/false, /*beats=*/false), 0);
+}
+
+TEST(StallDetectorTest, AStuckGpuIsFoundSoonThoughItsThreadSpinsButNotAtStartUp) {
+  EXPECT_EQ(LooksUntilStall(Pace::kSlow, /*computes=*/true, /*beats=*/true, /*gpu_stuck=*/true), 3);
+  EXPECT_EQ(
+      LooksUntilStall(Pace::kUnwatched, /*computes=*/true, /*beats=*/false, /*gpu_stuck=*/true), 0);
+}
+
+TEST(DeviceWatchTest, AWaitIsStuckOnlyWhileTheCardPassesNoMark) {
+  using Activity = DeviceWatch::Activity;
+  DeviceWatch watch;
+  uint32_t mark = 0;
+  watch.Attach(&mark);
+  EXPECT_EQ(watch.Look(), Activity::kIdle);
+  {
+    const DeviceWatch::Call wait(watch);
+    EXPECT_EQ(watch.Look(), Activity::kStuck);
+    ++mark;
+    EXPECT_EQ(watch.Look(), Activity::kAdvancing);
+    EXPECT_EQ(watch.Look(), Activity::kStuck);
+  }
+  EXPECT_EQ(watch.Look(), Activity::kAdvancing);
+  EXPECT_EQ(watch.Look(), Activity::kIdle);
 }
 
 class PeerProbeTest : public testing::Test {

@@ -15,6 +15,7 @@ struct CacheRequest {
   int max_model_len = 0;
   int max_num_seqs = 100;
   uint64_t weight_bytes = 1000;
+  uint64_t table_bytes_per_block = 0;
 };
 
 // The default weights leave room for 1,000 tokens, and the model has 500 positions.
@@ -24,9 +25,11 @@ absl::StatusOr<int64_t> Choose(const CacheRequest& request) {
   settings.set_kv_cache_tokens(request.kv_cache_tokens);
   settings.set_max_model_len(request.max_model_len);
   settings.set_max_num_seqs(request.max_num_seqs);
-  return ChooseCacheTokens(
-      settings, 500,
-      {.share_bytes = 11000, .weight_bytes = request.weight_bytes, .bytes_per_token = 10});
+  return ChooseCacheTokens(settings, 500,
+                           {.share_bytes = 11000,
+                            .weight_bytes = request.weight_bytes,
+                            .bytes_per_token = 10,
+                            .table_bytes_per_block = request.table_bytes_per_block});
 }
 
 TEST(CacheBudgetTest, TakesHalfOfTheRoomButNoMoreThanSequencesCanFill) {
@@ -46,6 +49,15 @@ TEST(CacheBudgetTest, SaysWhatDoesNotFit) {
   EXPECT_TRUE(FailsWith(Choose({.max_model_len = 400, .weight_bytes = 8000}),
                         "--max-model-len to at most 288"));
   EXPECT_TRUE(FailsWith(Choose({.kv_cache_tokens = 32, .max_model_len = 33}), "does not fit"));
+}
+
+TEST(CacheBudgetTest, PageTablesGrowWithTheCacheUpToTheLongestSequence) {
+  // The longest has 32 blocks. Their tables leave 8,400 bytes, for 52 blocks of 160.
+  EXPECT_TRUE(
+      FailsWith(Choose({.kv_cache_tokens = 900, .table_bytes_per_block = 50}), "at most 832"));
+  // Each of 25 blocks takes 400 bytes with its share of the tables.
+  EXPECT_TRUE(
+      FailsWith(Choose({.kv_cache_tokens = 900, .table_bytes_per_block = 240}), "at most 400"));
 }
 
 TEST(MemoryPlannerTest, BoundsTheShareOfUnequalExperts) {

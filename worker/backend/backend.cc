@@ -1,27 +1,32 @@
 #include "worker/backend/backend.h"
 
-#include <unistd.h>
-
-#include <cstdlib>
+#include <spdlog/spdlog.h>
 
 #include "base/status.h"
 #include "kernels/cuda/cuda_device.h"
-#include "worker/host.h"
+#include "worker/backend/nvidia_driver.h"
+#include "worker/exchange/nccl_environment.h"
 
 namespace conclave {
 
 absl::StatusOr<std::string> ResolveDevice(const std::string& requested) {
   if (requested == "cpu") return requested;
-  const absl::StatusOr<int> cards = CountCudaDevices();
-  if (requested == "auto") return cards.ok() ? "cuda" : "cpu";
-  RETURN_IF_ERROR(WithContext(cards.status(), "--device cuda"));
-  return requested;
+  const absl::Status obstacle = CountCudaDevices().status();
+  if (obstacle.ok()) return "cuda";
+  const std::optional<std::string> absence = WhyNoGpu();
+  if (requested == "cuda") {
+    return Unavailable("--device cuda: {}", absence.value_or(std::string(Message(obstacle))));
+  }
+  if (!absence) {
+    return Unavailable("this machine's GPU cannot be used: {}. --device cpu serves without it",
+                       Message(obstacle));
+  }
+  spdlog::info("using the CPU, since {}", *absence);
+  return "cpu";
 }
 
-void PrepareToShareCards(const LocalRank& local) {
-  if (local.count <= CountCudaDevices().value_or(local.count)) return;
-  setenv("NCCL_HOSTID", fmt::format("{}-{}", HostName(), getpid()).c_str(), /*overwrite=*/1);
-  setenv("NCCL_NET", "Socket", /*overwrite=*/0);
+void PrepareForCuda(const LocalRank& local) {
+  PrepareNcclEnvironment(/*shares_card=*/local.count > CountCudaDevices().value_or(local.count));
 }
 
 }  // namespace conclave

@@ -11,6 +11,7 @@
 #include "checkpoint/checkpoint.h"
 #include "conclave/control/control.pb.h"
 #include "kernels/device.h"
+#include "kernels/device_watch.h"
 #include "worker/backend/memory_rules.h"
 #include "worker/exchange/expert_exchange.h"
 
@@ -52,17 +53,19 @@ struct LocalRank {
   int threads = 0;  // 0 divides the cores among the ranks
 };
 
-// Turns "auto" into "cpu" or "cuda", and fails if "cuda" cannot be had.
+// Turns "auto" into "cuda", or into "cpu" on a machine with no NVIDIA GPU. One that cannot be used
+// is an error, which gives the remedy.
 absl::StatusOr<std::string> ResolveDevice(const std::string& requested);
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const LocalRank& local,
                                                         const control::EngineSettings& settings);
 
-// Ranks take the machine's GPUs in turn. Those that share a card divide its memory.
+// Ranks take the machine's GPUs in turn. Those that share a card divide its memory. `watch` must
+// outlive the back end.
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const LocalRank& local,
-                                                         const control::EngineSettings& settings);
-// NCCL refuses two ranks on one card unless they seem to be on different hosts. If cards are
-// shared, this arranges that in the environment, so call it before starting threads.
-void PrepareToShareCards(const LocalRank& local);
+                                                         const control::EngineSettings& settings,
+                                                         DeviceWatch& watch);
+// Changes the environment, so call it before starting threads.
+void PrepareForCuda(const LocalRank& local);
 
 }  // namespace conclave

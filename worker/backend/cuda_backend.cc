@@ -73,6 +73,7 @@ absl::StatusOr<MemoryRules> RulesOf(const CudaDevice& device, int ranks_on_card,
         settings.gpu_memory_utilization(), PrintableBytes(rules.budget_bytes),
         PrintableBytes(memory.free_bytes), PrintableBytes(memory.total_bytes));
   }
+  rules.free_bytes = memory.free_bytes;
   return rules;
 }
 
@@ -127,12 +128,15 @@ class CudaBackend final : public Backend {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const LocalRank& local,
-                                                         const control::EngineSettings& settings) {
+                                                         const control::EngineSettings& settings,
+                                                         DeviceWatch& watch) {
   ASSIGN_OR_RETURN(const int cards, CountCudaDevices());
   const int ordinal = local.index % cards;
   const int ranks_on_card = DivideRoundingUp(local.count - ordinal, cards);
-  ASSIGN_OR_RETURN(std::unique_ptr<CudaDevice> device,
-                   MakeCudaDevice({.ordinal = ordinal, .deterministic = settings.deterministic()}));
+  ASSIGN_OR_RETURN(
+      std::unique_ptr<CudaDevice> device,
+      MakeCudaDevice(
+          {.ordinal = ordinal, .deterministic = settings.deterministic(), .watch = &watch}));
   ASSIGN_OR_RETURN(MemoryRules memory, RulesOf(*device, ranks_on_card, settings));
   return std::make_unique<CudaBackend>(std::move(device), std::move(memory), settings);
 }

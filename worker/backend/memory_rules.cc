@@ -47,6 +47,7 @@ absl::StatusOr<MemoryRules> GpuMemoryRules(uint64_t card_bytes,
   // Activations are sized for every rank's rows arriving at one.
   const auto step_tokens = [](int group_size) { return std::clamp(32768 / group_size, 256, 4096); };
   return MemoryRules{.budget_bytes = budget,
+                     .card_bytes = card_bytes,
                      .largest_group = cuda::kMaxGroupSize,
                      .default_step_tokens = step_tokens,
                      .exchange_bytes = exchange_bytes};

@@ -16,6 +16,10 @@ namespace conclave {
 struct MemoryRules {
   // For the weights, the activations and the cache together.
   uint64_t budget_bytes = 0;
+  // Of a GPU: what --gpu-memory-utilization is a share of, and the most that the budget could be
+  // beside whatever else is using the card.
+  uint64_t card_bytes = 0;
+  uint64_t free_bytes = std::numeric_limits<uint64_t>::max();
   // How much of what the rest leaves goes to a cache whose size was not given.
   double cache_fraction = 1;
   int largest_group = std::numeric_limits<int>::max();

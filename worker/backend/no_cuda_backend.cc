@@ -6,7 +6,8 @@
 namespace conclave {
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(
-    const LocalRank& /*local*/, const control::EngineSettings& /*settings*/) {
+    const LocalRank& /*local*/, const control::EngineSettings& /*settings*/,
+    DeviceWatch& /*watch*/) {
   return CountCudaDevices().status();
 }
 

@@ -92,6 +92,12 @@ size_t CacheLayout::BytesPerToken() const {
   return DivideRoundingUp(block_bytes, block_tokens);
 }
 
+size_t CacheLayout::TableBytesPerBlock() const {
+  size_t pages = 0;
+  for (const PoolLayout& pool : pools) pages += pool.pages_per_block;
+  return pages * sizeof(int32_t);
+}
+
 uint64_t CacheLayout::FixedBytes(int max_sequences, int max_step_tokens) const {
   uint64_t bytes = 0;
   for (const PoolLayout& pool : pools) {

@@ -77,6 +77,8 @@ struct CacheLayout {
 
   // What a token takes, apart from fixed state, while it is within every window.
   size_t BytesPerToken() const;
+  // What one sequence's block takes in the page tables of a step.
+  size_t TableBytesPerBlock() const;
   // The most that Resize gives to fixed state.
   uint64_t FixedBytes(int max_sequences, int max_step_tokens) const;
 

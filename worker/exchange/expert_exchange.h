@@ -3,7 +3,6 @@
 
 #include <chrono>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -46,9 +45,8 @@ struct ExchangeSetup {
   Communicator& communicator;
   Placement placement;
   ExchangeLimits limits;
-  // For waits that do not go through the communicator: their deadline, and what cancels them.
+  // The deadline of waits that do not go through the communicator.
   std::chrono::milliseconds timeout{};
-  std::function<bool()> epoch_ended;
 };
 
 // In every MoE layer each rank of the group makes the four calls in order, even with no rows. All
@@ -81,6 +79,13 @@ class ExpertExchange {
   // Called once the device has finished the step without an error. If this fails, what arrived from
   // the other ranks cannot be trusted, and the step must not be committed.
   virtual absl::Status ConfirmStep() { return {}; }
+
+  // The epoch is over: ends every wait for a peer, the device's too. This alone may be called from
+  // any thread, and it does not block.
+  virtual void Cancel() {}
+  // Cancels, and waits until the device has run what was queued. Recordings of the exchange must be
+  // destroyed after this, and before the exchange.
+  virtual void Drain() {}
 };
 
 // For a rank that holds every expert. It copies nothing.

@@ -4,12 +4,14 @@
 
 #include "base/status.h"
 #include "conclave/control/control.pb.h"
+#include "worker/exchange/nccl_environment.h"
 
 namespace conclave {
 
 NcclExchangeOptions NcclOptionsOf(const control::EngineSettings& settings) {
   return {.sums_outputs = !settings.deterministic(),
-          .max_padded_bytes = settings.max_padded_exchange_bytes()};
+          .max_padded_bytes = settings.max_padded_exchange_bytes(),
+          .host = NcclHost()};
 }
 
 absl::Status CheckNcclGroupSize(int group_size) {

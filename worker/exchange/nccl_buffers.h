@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
@@ -24,6 +25,8 @@ struct NcclExchangeOptions {
   // A step that would send more than this from one rank in one layer with fixed-size messages
   // exchanges exact counts first, which takes a wait for the device in every layer.
   uint64_t max_padded_bytes = 0;
+  // NCCL reaches a rank with another host's name over the network.
+  std::string host;
 };
 
 NcclExchangeOptions NcclOptionsOf(const control::EngineSettings& settings);

@@ -9,14 +9,17 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <functional>
+#include <limits>
 #include <optional>
 #include <vector>
+
+#include <spdlog/spdlog.h>
 
 #include "base/status.h"
 #include "kernels/cuda/exchange_kernels.h"
 #include "kernels/cuda/nccl_group.h"
 #include "worker/exchange/side_stream.h"
-#include "worker/health/hang_guard.h"
 #include "worker/model/arena.h"
 
 namespace conclave {
@@ -25,11 +28,19 @@ namespace {
 using cuda::DispatchCounts;
 using cuda::RankRanges;
 
-// Once about a thousand launches are pending, the next blocks in the driver, out of the watchdog's
-// reach. Behind a dead peer that would be for ever, so the host runs only so far ahead.
-constexpr int kMaxLayersAhead = 16;
-// An abort waits for NCCL's own threads and kernels, with no deadline.
-constexpr std::chrono::seconds kLongestDeparture{60};
+// NCCL posts each transfer over the network to a pool. An abort or a network error stops the thread
+// that empties it, and a post to a full pool then spins for ever, with the stream behind it. So no
+// more is ever queued than the pool can hold.
+constexpr int kProxyPoolOperations = 2048;
+// For a peer in a layer: a send and a receive, on two channels each, in dispatch and in combine.
+constexpr int kProxyOperationsPerPeer = 8;
+// An abort takes about a second, unless it is waiting for a peer.
+constexpr std::chrono::seconds kAbortPatience{2};
+
+int LayersInALeg(int remote_peers) {
+  if (remote_peers == 0) return std::numeric_limits<int>::max();
+  return std::max(1, kProxyPoolOperations / 2 / (kProxyOperationsPerPeer * remote_peers));
+}
 
 RankRanges RangesOf(const std::vector<DispatchCounts>& counts, int32_t DispatchCounts::* field) {
   RankRanges ranges;
@@ -43,27 +54,47 @@ class NcclExchange final : public ExpertExchange {
  public:
   NcclExchange(const ExchangeSetup& setup, const NcclExchangeOptions& options, CudaDevice& device)
       : setup_(setup),
-        guard_("leaving the group of GPUs", kLongestDeparture,
-               [this] { return leaving_ || setup_.epoch_ended(); }),
         options_(options),
         device_(device),
         memory_(device, Device::Usage::kGrowing),
+        // NCCL's own thread adds to a graph that is being captured, so the capture must not end
+        // before that wait does. With buffer registration off, it needs no peer.
+        group_([this] { return device_.capturing() ? absl::OkStatus() : CheckEpoch(); }),
         sent_(size()),
         received_(size()),
         transfers_(size()),
         host_transfers_(size()) {}
 
   ~NcclExchange() override {
-    leaving_ = true;
-    group_.reset();
-    // What was queued behind an aborted transfer still runs, and uses the buffers.
-    if (dispatch_stream_) dispatch_stream_->Join().IgnoreError();
-    RestartClock();
-    device_.SetWatchdog([this] { return CheckClock(); });
-    // The first wait may only hand over an earlier interruption. A broken device fails later waits
-    // too, so its error is not lost.
-    if (!device_.Synchronize().ok()) device_.Synchronize().IgnoreError();
+    Drain();
+    // The next epoch's communicator has a use for this one's memory.
+    if (!group_.AwaitAborted(kAbortPatience)) {
+      spdlog::warn("NCCL keeps the last epoch's buffers until a hung peer exits; going on");
+    }
+  }
+
+  void Cancel() override {
+    cancelled_ = true;
+    device_.watch().set_waits_for_peers(false);
+    // Nothing waits for a peer during a capture, and the watchdog keeps its graph from running.
+    if (!device_.capturing()) group_.Abort();
+  }
+
+  // It has no deadline. A card that does not drain once it is released has hung, and the worker's
+  // monitor says so.
+  void Drain() override {
+    Cancel();
     device_.SetWatchdog(nullptr);
+    // The abort begins by joining the thread that may yet queue that call.
+    if (group_.left_call_unfinished()) group_.AwaitAborted(kAbortPatience);
+    // What was queued behind an aborted transfer still runs, and uses the buffers. The first wait
+    // may only hand over an earlier interruption. A broken device fails later waits too, so its
+    // error is not lost.
+    for (int wait = 0; wait < 2; ++wait) {
+      const DeviceWatch::Call call(device_.watch());
+      if (dispatch_stream_) dispatch_stream_->Join().IgnoreError();
+      device_.Synchronize().IgnoreError();
+    }
   }
 
   absl::Status Allocate() {
@@ -79,21 +110,21 @@ class NcclExchange final : public ExpertExchange {
     for (const std::vector<int32_t>& owners : setup_.placement) {
       ASSIGN_OR_RETURN(owners_.emplace_back(), memory_.Copy(owners));
     }
-    return absl::OkStatus();
+    // A card that has hung shows it here, where no peer can be the cause.
+    return device_.Synchronize();
   }
 
   std::string rendezvous() const override { return id_; }
 
   absl::Status Connect(const std::string& leader_rendezvous) override {
     RestartClock();
-    // NCCL's own thread adds to a graph that is being captured, so that wait, which needs no peer,
-    // must not be cut short by the end of the epoch.
-    const auto watchdog = [this] { return device_.capturing() ? CheckClock() : CheckEpoch(); };
-    ASSIGN_OR_RETURN(group_, cuda::NcclGroup::Join(leader_rendezvous, setup_.communicator.rank(),
-                                                   size(), watchdog));
+    ASSIGN_OR_RETURN(const int remote_peers, CountRemotePeers());
+    layers_in_leg_ = LayersInALeg(remote_peers);
+    RETURN_IF_ERROR(group_.Join(leader_rendezvous, setup_.communicator.rank(), size()));
+    device_.watch().set_waits_for_peers(true);
     device_.SetWatchdog([this] {
       RETURN_IF_ERROR(CheckEpoch());
-      return group_->Health();
+      return group_.Health();
     });
     // NCCL connects two ranks when they first exchange, which must not be during a capture. This
     // also finds an unreachable peer before any request does.
@@ -101,13 +132,13 @@ class NcclExchange final : public ExpertExchange {
       transfers_[rank] = {MessageIn(buffers_.outgoing, rank, cuda::kMessageHeaderBytes),
                           MessageIn(buffers_.incoming, rank, cuda::kMessageHeaderBytes)};
     }
-    RETURN_IF_ERROR(group_->AllToAll(transfers_, device_.stream()));
+    RETURN_IF_ERROR(group_.AllToAll(transfers_, device_.stream()));
     return device_.Synchronize();
   }
 
   void BeginStep(std::span<const StepHeader> headers) override {
     headers_ = headers;
-    layers_ahead_ = 0;
+    layers_begun_ = 0;
     RestartClock();
     const ExchangeLimits& limits = setup_.limits;
     const uint64_t most_rows = std::ranges::max(headers, {}, &StepHeader::token_count).token_count;
@@ -119,6 +150,9 @@ class NcclExchange final : public ExpertExchange {
   bool waits_for_device() const override { return exact_; }
 
   absl::Status BeginDispatch(int layer, const RoutedRows& own) override {
+    const DeviceWatch::Call call(device_.watch());
+    if (layers_begun_ > 0 && layers_begun_ % layers_in_leg_ == 0) device_.EndLeg();
+    ++layers_begun_;
     own_ = own;
     layout_ = {.owners = owners_[layer],
                .experts = static_cast<int>(setup_.placement[layer].size()),
@@ -136,9 +170,6 @@ class NcclExchange final : public ExpertExchange {
       RETURN_IF_ERROR(TradeCounts());
     } else {
       AssumeFullMessages();
-      if (!device_.capturing() && ++layers_ahead_ % kMaxLayersAhead == 0) {
-        RETURN_IF_ERROR(device_.Synchronize());
-      }
     }
     const auto bytes = [&](const DispatchCounts& counts) {
       return counts.records == 0
@@ -150,10 +181,11 @@ class NcclExchange final : public ExpertExchange {
                           MessageIn(buffers_.incoming, rank, bytes(received_[rank]))};
     }
     RETURN_IF_ERROR(dispatch_stream_->Fork());
-    return group_->AllToAll(transfers_, dispatch_stream_->get());
+    return group_.AllToAll(transfers_, dispatch_stream_->get());
   }
 
   absl::StatusOr<RoutedRows> FinishDispatch() override {
+    const DeviceWatch::Call call(device_.watch());
     RETURN_IF_ERROR(dispatch_stream_->Join());
     const RankRanges records = RangesOf(received_, &DispatchCounts::records);
     cuda::Arrivals& arrivals = buffers_.arrivals;
@@ -171,6 +203,7 @@ class NcclExchange final : public ExpertExchange {
   }
 
   absl::Status BeginCombine(const ExpertOutputs& computed) override {
+    const DeviceWatch::Call call(device_.watch());
     cuda::PackReturns(device_.stream(), layout_, buffers_.arrivals, computed.rows, computed.slots,
                       buffers_.returns);
     const RankRanges leaving = RangesOf(received_, &DispatchCounts::returns);
@@ -179,10 +212,11 @@ class NcclExchange final : public ExpertExchange {
       transfers_[rank] = {RangeIn(buffers_.returns, leaving, rank),
                           RangeIn(buffers_.returned, arriving, rank)};
     }
-    return group_->AllToAll(transfers_, device_.stream());
+    return group_.AllToAll(transfers_, device_.stream());
   }
 
   absl::StatusOr<ExpertOutputs> FinishCombine() override {
+    const DeviceWatch::Call call(device_.watch());
     const RankRanges returned = RangesOf(sent_, &DispatchCounts::returns);
     cuda::LocateReturns(device_.stream(), layout_, own_.rows.count, own_.experts, buffers_.plan,
                         returned, buffers_.returned_slots);
@@ -193,7 +227,7 @@ class NcclExchange final : public ExpertExchange {
 
   // A rank that has aborted, or whose kernels failed, may still have sent something. Only one that
   // finished its step takes part in this round, whose contents do not matter.
-  absl::Status ConfirmStep() override { return TradeOnHost(); }
+  absl::Status ConfirmStep() override { return TradeOnHost(sent_, received_); }
 
  private:
   int size() const { return setup_.communicator.size(); }
@@ -221,21 +255,30 @@ class NcclExchange final : public ExpertExchange {
     }
   }
 
-  // Gives each rank its entry of `sent_`, and fills `received_`.
-  absl::Status TradeOnHost() {
+  // Gives each rank its entry of `sent`, and fills `received`.
+  template <typename Value>
+  absl::Status TradeOnHost(const std::vector<Value>& sent, std::vector<Value>& received) {
     for (int rank = 0; rank < size(); ++rank) {
-      host_transfers_[rank] = {std::as_bytes(std::span(&sent_[rank], 1)),
-                               std::as_writable_bytes(std::span(&received_[rank], 1))};
+      host_transfers_[rank] = {std::as_bytes(std::span(&sent[rank], 1)),
+                               std::as_writable_bytes(std::span(&received[rank], 1))};
     }
-    received_[layout_.rank] = sent_[layout_.rank];
+    received[setup_.communicator.rank()] = sent[setup_.communicator.rank()];
     RETURN_IF_ERROR(setup_.communicator.BeginAllToAll(host_transfers_));
     return setup_.communicator.FinishAllToAll();
+  }
+
+  absl::StatusOr<int> CountRemotePeers() {
+    const size_t own = std::hash<std::string>()(options_.host);
+    std::vector<size_t> hosts(size());
+    const std::vector<size_t> own_for_each(size(), own);
+    RETURN_IF_ERROR(TradeOnHost(own_for_each, hosts));
+    return size() - static_cast<int>(std::ranges::count(hosts, own));
   }
 
   absl::Status TradeCounts() {
     Download(device_, buffers_.plan.totals, std::span(sent_));
     RETURN_IF_ERROR(device_.Synchronize());
-    RETURN_IF_ERROR(TradeOnHost());
+    RETURN_IF_ERROR(TradeOnHost(sent_, received_));
     for (int rank = 0; rank < size(); ++rank) {
       const auto [records, returns] = received_[rank];
       if (records < 0 || records > MostFrom(rank).records || returns < records ||
@@ -249,19 +292,14 @@ class NcclExchange final : public ExpertExchange {
 
   void RestartClock() { deadline_ = std::chrono::steady_clock::now() + setup_.timeout; }
 
-  absl::Status CheckClock() const {
+  absl::Status CheckEpoch() const {
+    if (cancelled_) return Cancelled("the epoch ended");
     if (std::chrono::steady_clock::now() < deadline_) return absl::OkStatus();
     return Unavailable("the exchange between GPUs did not finish within {} ms",
                        setup_.timeout.count());
   }
 
-  absl::Status CheckEpoch() const {
-    return setup_.epoch_ended() ? Cancelled("the epoch ended") : CheckClock();
-  }
-
   const ExchangeSetup setup_;
-  std::atomic<bool> leaving_ = false;
-  HangGuard guard_;
   const NcclExchangeOptions options_;
   CudaDevice& device_;
   Arena memory_;
@@ -269,12 +307,14 @@ class NcclExchange final : public ExpertExchange {
   std::vector<const int32_t*> owners_;
   std::optional<SideStream> dispatch_stream_;
   std::string id_;
-  std::unique_ptr<cuda::NcclGroup> group_;
+  std::atomic<bool> cancelled_ = false;
+  cuda::NcclGroup group_;
+  int layers_in_leg_ = 1;
 
   std::span<const StepHeader> headers_;
   std::chrono::steady_clock::time_point deadline_;
   bool exact_ = false;
-  int layers_ahead_ = 0;
+  int layers_begun_ = 0;
 
   RoutedRows own_;
   cuda::ExchangeLayout layout_;

@@ -12,7 +12,8 @@
 namespace conclave {
 
 // `device` must outlive the exchange, and the setup's communicator its last step. It guards the
-// device's waits for as long as it lives, and leaves the stream drained even if a peer has died.
+// device's waits for as long as it lives, and leaves the stream drained even if a peer has died or
+// hung. PrepareNcclEnvironment must have been called.
 absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeNcclExchange(const ExchangeSetup& setup,
                                                                  const NcclExchangeOptions& options,
                                                                  CudaDevice& device);

@@ -13,12 +13,8 @@ absl::StatusOr<SideStream> SideStream::Beside(cudaStream_t main) {
       cuda::ToStatus(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, kUrgent),
                      "cannot create a CUDA stream"));
   side.side_.reset(stream);
-  for (Event* owner : {&side.forked_, &side.joined_}) {
-    cudaEvent_t event = nullptr;
-    RETURN_IF_ERROR(cuda::ToStatus(cudaEventCreateWithFlags(&event, cudaEventDisableTiming),
-                                   "cannot create a CUDA event"));
-    owner->reset(event);
-  }
+  ASSIGN_OR_RETURN(side.forked_, cuda::CreateEvent());
+  ASSIGN_OR_RETURN(side.joined_, cuda::CreateEvent());
   return side;
 }
 

@@ -25,15 +25,13 @@ class SideStream {
   absl::Status Join() { return Order(get(), main_, joined_.get()); }
 
  private:
-  using Event = cuda::Owned<cudaEvent_t, cudaEventDestroy>;
-
   explicit SideStream(cudaStream_t main) : main_(main) {}
   static absl::Status Order(cudaStream_t first, cudaStream_t second, cudaEvent_t event);
 
   cudaStream_t main_;
   cuda::Owned<cudaStream_t, cudaStreamDestroy> side_;
-  Event forked_;
-  Event joined_;
+  cuda::Event forked_;
+  cuda::Event joined_;
 };
 
 }  // namespace conclave

@@ -22,6 +22,12 @@ constexpr milliseconds kLongestStatisticsPeriod{250};
 // A wait for a peer must get to fail by its own deadline, and to clean up.
 constexpr std::chrono::seconds kGraceAfterExchangeTimeout{60};
 
+control::GpuActivity ToMessage(DeviceWatch::Activity activity) {
+  if (activity == DeviceWatch::Activity::kIdle) return control::GPU_ACTIVITY_IDLE;
+  return activity == DeviceWatch::Activity::kStuck ? control::GPU_ACTIVITY_STUCK
+                                                   : control::GPU_ACTIVITY_ADVANCING;
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Monitor>> Monitor::Start(const control::Welcome& welcome,
@@ -63,10 +69,7 @@ void Monitor::Run(const std::stop_token& stop) {
     if (stop.stop_requested()) return;
     const bool beat = tick % ticks_per_beat == 0;
     if (beat) {
-      if (const auto stall =
-              stalls_.Look(around_.watch.pulse, WatchedProcessorTime(), beat_period_)) {
-        return ReportStall(*stall);
-      }
+      if (const std::optional<std::string> stall = LookForStall()) return ReportStall(*stall);
       around_.inbox.Nudge();
       unreachable_ = probe_->Beat();
     }
@@ -74,11 +77,20 @@ void Monitor::Run(const std::stop_token& stop) {
   }
 }
 
+std::optional<std::string> Monitor::LookForStall() {
+  DeviceWatch& device = around_.watch.device;
+  gpu_ = ToMessage(device.Look());
+  // Whether a GPU that waits for its peers should give up is for the coordinator to say.
+  const bool stuck_by_itself = gpu_ == control::GPU_ACTIVITY_STUCK && !device.waits_for_peers();
+  return stalls_.Look(around_.watch.pulse, WatchedProcessorTime(), stuck_by_itself, beat_period_);
+}
+
 void Monitor::SendHeartbeat() {
   control::WorkerMessage message;
   control::Heartbeat& heartbeat = *message.mutable_heartbeat();
   heartbeat.set_probe_address(probe_->address());
   for (const std::string& address : unreachable_) heartbeat.add_unreachable(address);
+  heartbeat.set_gpu(gpu_);
   *heartbeat.mutable_statistics() = around_.watch.tally.Take();
   around_.link.Send(std::move(message));
 }

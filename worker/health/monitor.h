@@ -7,6 +7,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <thread>
 
@@ -20,8 +21,8 @@
 
 namespace conclave {
 
-// Sends heartbeats, probes the peers, and watches the thread that started it. If that stalls, the
-// monitor tells the coordinator, calls `on_stall`, and falls silent.
+// Sends heartbeats, probes the peers, and watches the thread that started it and its GPU. If either
+// stalls, the monitor tells the coordinator, calls `on_stall`, and falls silent.
 class Monitor {
  public:
   // These must outlive the monitor.
@@ -43,6 +44,7 @@ class Monitor {
   Monitor(const control::Welcome& welcome, std::unique_ptr<PeerProbe> probe,
           Surroundings surroundings);
   void Run(const std::stop_token& stop);
+  std::optional<std::string> LookForStall();
   void SendHeartbeat();
   void ReportStall(const std::string& reason) const;
   std::chrono::nanoseconds WatchedProcessorTime() const;
@@ -51,6 +53,7 @@ class Monitor {
   const std::chrono::milliseconds beat_period_;
   clockid_t watched_clock_{};
   StallDetector stalls_;
+  control::GpuActivity gpu_ = control::GPU_ACTIVITY_IDLE;
   std::vector<std::string> unreachable_;
   std::mutex mutex_;  // guards `probe_`
   const std::unique_ptr<PeerProbe> probe_;

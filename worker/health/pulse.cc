@@ -8,6 +8,7 @@ namespace conclave {
 
 std::optional<std::string> StallDetector::Look(const Pulse& pulse,
                                                std::chrono::nanoseconds processor_time,
+                                               bool gpu_stuck,
                                                std::chrono::milliseconds since_last_look) {
   const Pace pace = pulse.pace();
   const uint64_t beats = pulse.beats();
@@ -15,9 +16,17 @@ std::optional<std::string> StallDetector::Look(const Pulse& pulse,
   const bool computed = std::exchange(processor_time_, processor_time) != processor_time;
   beatless_for_ += since_last_look;
   blocked_for_ += since_last_look;
+  gpu_stuck_for_ += since_last_look;
+  if (!gpu_stuck || pace == Pace::kUnwatched) gpu_stuck_for_ = {};
   if (beat) beatless_for_ = {};
   if (beat || computed || pace == Pace::kSlow) blocked_for_ = {};
 
+  if (gpu_stuck_for_ >= limits_.blocked) {
+    return fmt::format(
+        "its GPU has hung: with no other rank to wait for, it made no progress for {} ms; look "
+        "for Xid errors in dmesg",
+        gpu_stuck_for_.count());
+  }
   if (blocked_for_ >= limits_.blocked) {
     return fmt::format("it stopped making steps, and has been blocked for {} ms",
                        blocked_for_.count());

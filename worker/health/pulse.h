@@ -39,15 +39,18 @@ class Pulse {
 class StallDetector {
  public:
   struct Limits {
-    std::chrono::milliseconds blocked;  // at a prompt pace, with neither a beat nor processor time
+    // At a prompt pace, with neither a beat nor processor time; or on a GPU that is stuck by
+    // itself.
+    std::chrono::milliseconds blocked;
     std::chrono::milliseconds beatless;
   };
 
   explicit StallDetector(Limits limits) : limits_(limits) {}
 
-  // `processor_time` is the thread's so far. Returns what is wrong, if the thread has stalled.
+  // `processor_time` is the thread's so far, and `gpu_stuck` whether its GPU has stood still with
+  // no peer to wait for. Returns what is wrong, if the thread has stalled.
   std::optional<std::string> Look(const Pulse& pulse, std::chrono::nanoseconds processor_time,
-                                  std::chrono::milliseconds since_last_look);
+                                  bool gpu_stuck, std::chrono::milliseconds since_last_look);
 
  private:
   Limits limits_;
@@ -55,6 +58,7 @@ class StallDetector {
   std::chrono::nanoseconds processor_time_{};
   std::chrono::milliseconds blocked_for_{};
   std::chrono::milliseconds beatless_for_{};
+  std::chrono::milliseconds gpu_stuck_for_{};
 };
 
 }  // namespace conclave

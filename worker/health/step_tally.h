@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "conclave/control/control.pb.h"
+#include "kernels/device_watch.h"
 #include "worker/health/pulse.h"
 
 namespace conclave {
@@ -35,6 +36,7 @@ class StepTally {
 // All that the thread that steps tells the one that watches it.
 struct StepWatch {
   Pulse pulse;
+  DeviceWatch device;
   StepTally tally;
 };
 

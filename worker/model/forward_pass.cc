@@ -36,6 +36,7 @@ class ForwardPass {
     if (pass == Pass::kModel) {
       for (int layer = 0; layer < description_.main_layers(); ++layer) {
         RETURN_IF_ERROR(AddLayer(layer));
+        device_.EndLayer();
         pulse.Beat();
       }
     } else {

@@ -41,6 +41,8 @@ class Scheduler {
   // Does nothing if the attempt has already ended.
   void Abort(const control::AttemptId& id);
   void AbortAll();
+  // For the plans that follow.
+  void LimitSteps(int tokens) { limits_.max_step_tokens = tokens; }
 
   // Gives the running sequences' guides a few milliseconds to get ready.
   void AwaitGuides();

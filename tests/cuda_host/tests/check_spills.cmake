@@ -1,5 +1,6 @@
 # cmake -DLOGS=... -DARCHITECTURES=... -P check_spills.cmake
-# Fails if, by ptxas's reports, a kernel spills registers or an architecture was not compiled.
+# Fails if, by ptxas's reports, a kernel spills registers or an architecture was not compiled. The
+# kernels are sized for Ampere and Hopper, so a spill on a later card is only shown.
 
 set(unseen ${ARCHITECTURES})
 set(kernels 0)
@@ -14,7 +15,12 @@ foreach(log IN LISTS LOGS)
     elseif(line MATCHES "([0-9]+) bytes spill stores")
       list(REMOVE_ITEM unseen ${architecture})
       if(CMAKE_MATCH_1 GREATER 0)
-        message(SEND_ERROR "sm_${architecture} spills ${CMAKE_MATCH_1} bytes in ${function}")
+        set(spill "sm_${architecture} spills ${CMAKE_MATCH_1} bytes in ${function}")
+        if(architecture MATCHES "^[89]")
+          message(SEND_ERROR ${spill})
+        else()
+          message(STATUS ${spill})
+        endif()
       endif()
     endif()
   endforeach()

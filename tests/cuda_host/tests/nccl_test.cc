@@ -2,6 +2,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <chrono>
+#include <csignal>
+#include <future>
 #include <thread>
 #include <utility>
 
@@ -79,6 +82,15 @@ struct Rank {
   int* received = nullptr;
 };
 
+template <typename Value>
+bool KeepsWaiting(const std::future<Value>& call) {
+  return call.wait_for(std::chrono::milliseconds(200)) == std::future_status::timeout;
+}
+
+std::future<ncclResult_t> StartAbort(Rank& rank) {
+  return std::async(std::launch::async, ncclCommAbort, std::exchange(rank.communicator, nullptr));
+}
+
 class NcclTest : public HarnessTest {
  protected:
   NcclTest() { ncclGetUniqueId(&id); }
@@ -132,6 +144,56 @@ TEST_F(NcclTest, ProcessesShareACardAndADeadOneBlocksTheStreamUntilAbort) {
   EXPECT_EQ(cudaStreamSynchronize(rank.stream), cudaSuccess);
 }
 
+TEST_F(NcclTest, AnAbortWaitsForItsGraphs) {
+  OnRanks(1, [](Rank& rank) {
+    cudaGraphExec_t graph = Capture(rank.stream, [&] { rank.AllToAll(); });
+    std::future<ncclResult_t> abort = StartAbort(rank);
+    EXPECT_TRUE(KeepsWaiting(abort));
+    cudaGraphExecDestroy(graph);
+    EXPECT_EQ(abort.get(), ncclSuccess);
+  });
+}
+
+TEST_F(NcclTest, AGraphThatIsDestroyedInFlightHoldsTheAbortForEver) {
+  const auto destroy_in_flight = [](Rank& rank) {
+    cudaGraphExec_t graph = Capture(rank.stream, [&] { rank.AllToAll(); });
+    cudaGraphLaunch(graph, rank.stream);
+    cudaGraphExecDestroy(graph);
+    cudaStreamSynchronize(rank.stream);
+    const std::future<ncclResult_t> abort = StartAbort(rank);
+    _exit(KeepsWaiting(abort) ? 0 : 1);
+  };
+  EXPECT_EXIT(OnRanks(1, destroy_in_flight), testing::ExitedWithCode(0), "");
+}
+
+TEST_F(NcclTest, ACaptureAndAnAbortWaitForAFrozenPeerOnTheSameMachine) {
+  cudaStreamSynchronize(stream());
+  const pid_t child = fork();
+  ASSERT_GE(child, 0);
+  if (child == 0) alarm(60);
+  Rank rank(id, child == 0 ? 1 : 0, 2, /*device=*/child == 0 ? 1 : 0);
+  const bool delivered = rank.Settle() == ncclSuccess && rank.Delivers(0, [&] { rank.AllToAll(); });
+  if (child == 0) _exit(raise(SIGSTOP));
+  EXPECT_TRUE(delivered);
+  waitpid(child, nullptr, WUNTRACED);
+
+  setenv("NCCL_GRAPH_REGISTER", "0", 1);
+  cudaGraphExecDestroy(Capture(rank.stream, [&] { rank.AllToAll(); }));
+  unsetenv("NCCL_GRAPH_REGISTER");
+  cudaGraphExecDestroy(Capture(rank.stream, [&] {
+    rank.StartAllToAll();
+    for (int i = 0; i < 50; ++i) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+      EXPECT_EQ(rank.State(), ncclInProgress);
+    }
+    std::future<ncclResult_t> abort = StartAbort(rank);
+    EXPECT_TRUE(KeepsWaiting(abort));
+    kill(child, SIGKILL);
+    EXPECT_EQ(abort.get(), ncclSuccess);
+  }));
+  waitpid(child, nullptr, 0);
+}
+
 TEST_F(NcclTest, AMissingRankKeepsTheOthersConnecting) {
   const Rank rank(id, 1, 3, /*device=*/0);
   EXPECT_EQ(rank.State(), ncclInProgress);
@@ -176,8 +238,6 @@ TEST_F(NcclTest, ReportsCallsAtTheWrongTime) {
   EXPECT_VIOLATION(OnRanks(1, overtake), "after ncclInProgress");
   EXPECT_VIOLATION(OnRanks(1, [](Rank& rank) { rank.StartAllToAll(), rank.StartAllToAll(); }),
                    "communicator must wait");
-  EXPECT_VIOLATION(OnRanks(1, [](Rank& rank) { Capture(rank.stream, [&] { rank.AllToAll(); }); }),
-                   "graphs must be destroyed before");
   EXPECT_VIOLATION(OnRanks(1, [](Rank& rank) { ncclCommAbort(rank.communicator); }),
                    "after it is aborted");
   EXPECT_VIOLATION(OnRanks(1, [](Rank& rank) { rank.AllToAll(kRow + 1); }), "an NCCL buffer");

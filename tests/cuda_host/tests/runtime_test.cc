@@ -145,7 +145,9 @@ TEST_F(RuntimeTest, ReportsMisusedMemory) {
 // This program does not link them, as the product does not.
 TEST(StandIns, AreFoundBeforeTheRealLibraries) {
   for (const auto& [name, symbol] :
-       {std::pair{"libnccl.so.2", "ncclSend"}, std::pair{"libcublasLt.so.13", "cublasLtMatmul"}}) {
+       {std::pair{"libnccl.so.2", "ncclSend"},
+        std::pair{CUDART_VERSION < 13000 ? "libcublasLt.so.12" : "libcublasLt.so.13",
+                  "cublasLtMatmul"}}) {
     void* library = dlopen(name, RTLD_NOW);
     ASSERT_NE(library, nullptr) << dlerror();
     Dl_info found{};

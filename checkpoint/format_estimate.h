@@ -1,0 +1,38 @@
+// How a checkpoint's matrices are probably stored, going by its config alone.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/matrix_format.h"
+#include "checkpoint/exclusions.h"
+#include "checkpoint/families.h"
+#include "checkpoint/model_description.h"
+#include "checkpoint/quantization_labels.h"
+
+namespace conclave {
+
+// Only a format's size is to be relied on. Where the labels leave a doubt, it is the larger.
+class FormatEstimate {
+ public:
+  // The first three must outlive it. What is not quantized is stored as `floats`.
+  FormatEstimate(const Family& family, const ModelDescription& model,
+                 const QuantizationLabels& labels, Encoding floats);
+
+  // False if the labels name a quantization, and not its width.
+  bool understands_labels() const { return labels_.method.empty() || codes_.has_value(); }
+
+  MatrixFormat Of(WeightId id, int rows, int columns) const;
+
+ private:
+  std::string ModuleName(WeightId id) const;
+
+  const Family& family_;
+  const ModelDescription& model_;
+  const QuantizationLabels& labels_;
+  const Encoding floats_;
+  const std::optional<Encoding> codes_;
+  const Exclusions exclusions_;
+};
+
+}  // namespace conclave

@@ -1,0 +1,98 @@
+#include "cli/device_fit.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "base/status.h"
+#include "cli/gpu_models.h"
+#include "worker/cache/cache_budget.h"
+#include "worker/memory_advice.h"
+#include "worker/memory_plan.h"
+
+namespace conclave {
+namespace {
+
+// Of the longest length, and of a short one. None shares a prefix with another.
+std::vector<RequestsAtOnce> CountRequests(const MemoryPlan& plan, int64_t longest) {
+  constexpr int64_t kShortRequest = 4096;
+  const auto of_length = [&](int64_t tokens) {
+    const int64_t in_cache = *plan.cache_tokens / RoundUp(tokens, plan.cache.block_tokens);
+    return RequestsAtOnce{tokens,
+                          std::min<int64_t>({in_cache, plan.max_sequences, plan.step.max_rows})};
+  };
+  if (longest <= kShortRequest) return {of_length(longest)};
+  return {of_length(longest), of_length(kShortRequest)};
+}
+
+std::vector<std::string> FlagsOf(const MemoryAdvice::Change& change,
+                                 const CoordinatorFlags& flags) {
+  std::vector<std::string> words;
+  if (change.more_ranks) {
+    const std::string size = std::to_string(*change.more_ranks);
+    words = {"--data-parallel-size", size};
+    if (flags.expert_parallel_size > 0) words.insert(words.end(), {"--expert-parallel-size", size});
+  }
+  words.insert(words.end(), change.flags.begin(), change.flags.end());
+  return words;
+}
+
+DeviceFit Fit(const MemoryPlanner& planner, const CoordinatorFlags& flags,
+              const control::EngineSettings& settings, const std::string& device,
+              const absl::StatusOr<MemoryRules>& rules, std::vector<std::string>& notices) {
+  if (!rules.ok()) return {.device = device, .obstacle = std::string(Message(rules.status()))};
+  const MemoryPlan plan = planner.Plan(settings, *rules);
+  DeviceFit fit = {
+      .device = device, .budget_bytes = rules->budget_bytes, .working_bytes = plan.working_bytes};
+  if (!plan.cache_tokens.ok()) {
+    fit.obstacle = Message(plan.cache_tokens.status());
+    if (!absl::IsResourceExhausted(plan.cache_tokens.status())) return fit;
+    const MemoryAdvice advice = AdviseOnMemory(planner, settings, *rules, flags.data_parallel_size);
+    *fit.obstacle += "; " + advice.ToString();
+    fit.fitting_group = advice.fitting_group;
+    // More ranks on the CPU would only divide this machine's memory further.
+    if (advice.cheapest && (rules->card_bytes > 0 || !advice.cheapest->more_ranks)) {
+      fit.advice = FlagsOf(*advice.cheapest, flags);
+    }
+    return fit;
+  }
+  fit.cache_tokens = *plan.cache_tokens;
+  fit.max_model_len =
+      std::min(fit.cache_tokens, ContextLimit(settings, planner.model().max_positions));
+  fit.step_tokens = plan.step.max_rows;
+  fit.spare_ranks = plan.spare_ranks;
+  fit.requests = CountRequests(plan, fit.max_model_len);
+  const auto note_if_lowered = [&](std::string_view flag, int wanted, int planned) {
+    if (planned >= wanted) return;
+    notices.push_back(fmt::format("on {}, {} is lowered to {}", device, flag, planned));
+  };
+  note_if_lowered("--max-num-batched-tokens", WantedStepTokens(settings, *rules), fit.step_tokens);
+  note_if_lowered("--max-num-seqs", settings.max_num_seqs(), plan.max_sequences);
+  return fit;
+}
+
+}  // namespace
+
+void WeighRanks(const Checkpoint& checkpoint, const CoordinatorFlags& flags,
+                const control::EngineSettings& settings, const std::string& only_gpu,
+                CheckReport& report) {
+  const MemoryPlanner planner(checkpoint);
+  const Encoding cache_encoding = *FindEncoding(settings.cache_type());
+  const CacheLayout cache = LayOutCache(checkpoint.model(), cache_encoding, settings.block_size());
+  report.share = {.ranks = flags.data_parallel_size,
+                  .group_size = settings.expert_parallel_size(),
+                  .replicated_bytes = planner.ReplicatedBytes(cache_encoding),
+                  .expert_bytes = planner.FullestExpertShare(settings.expert_parallel_size()),
+                  .cache_type = settings.cache_type(),
+                  .cache_bytes_per_token = cache.BytesPerToken()};
+
+  const auto try_device = [&](const std::string& name, const absl::StatusOr<MemoryRules>& rules) {
+    report.devices.push_back(Fit(planner, flags, settings, name, rules, report.diagnosis.notices));
+  };
+  for (const auto& [name, bytes] :
+       only_gpu.empty() ? KnownGpus() : std::vector{*FindGpu(only_gpu)}) {
+    try_device(name, GpuMemoryRules(bytes, settings));
+  }
+  if (only_gpu.empty()) try_device("cpu", CpuMemoryRules(flags.data_parallel_size));
+}
+
+}  // namespace conclave

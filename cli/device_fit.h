@@ -1,0 +1,19 @@
+// How a checkpoint's ranks would fare on each device that `check` knows.
+#pragma once
+
+#include <string>
+
+#include "checkpoint/checkpoint.h"
+#include "cli/check_report.h"
+#include "cli/commands.h"
+#include "conclave/control/control.pb.h"
+
+namespace conclave {
+
+// Fills in what each rank holds, and how it fares on `only_gpu`, or if that is empty, on every
+// device. `settings` are what `flags` come to.
+void WeighRanks(const Checkpoint& checkpoint, const CoordinatorFlags& flags,
+                const control::EngineSettings& settings, const std::string& only_gpu,
+                CheckReport& report);
+
+}  // namespace conclave
