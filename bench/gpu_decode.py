@@ -65,9 +65,9 @@ def measure(server: Server, load: Load, vocabulary_size: int) -> Result:
     )
 
 
-def run(binary: Path, tiny: bool, fp8: bool) -> Iterator[Result]:
+def run(binary: Path, tiny: bool, fp8: bool, *more_flags: object) -> Iterator[Result]:
     config = {**(TINY_QWEN3 if tiny else QWEN3_30B_A3B), **(FP8_WEIGHTS if fp8 else {})}
-    flags = ("--load-format", "dummy", "--device", "cuda")
+    flags = ("--load-format", "dummy", "--device", "cuda", *more_flags)
     with (
         model_folder(config) as folder,
         serve(binary, folder, *flags, "--kv-cache-dtype", "fp8" if fp8 else "auto") as server,

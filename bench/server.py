@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from typing import IO, Any
 
 DEFAULT_BINARY = Path(__file__).resolve().parent.parent / "build" / "conclave"
 START_SECONDS = 900
+STOP_SECONDS = 10
 
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -54,6 +56,16 @@ class Server:
     def complete(self, prompt: str | Sequence[int], **fields: object) -> dict[str, Any]:
         with self._post(prompt, {**fields, "return_token_ids": True}) as reply:
             return dict(json.load(reply)["choices"][0])
+
+    def stream(self, prompt: Sequence[int], **fields: object) -> Iterator[list[int]]:
+        """Yields each step's tokens as they come."""
+        with self._post(prompt, {**fields, "return_token_ids": True, "stream": True}) as reply:
+            for line in reply:
+                if line.startswith(b"data: {"):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
+                        raise RuntimeError(event["error"]["message"])
+                    yield event["choices"][0]["token_ids"]
 
     def event_times(self, prompt: Sequence[int], count: int, **fields: float) -> list[float]:
         """Generates `count` tokens, greedily by default, and returns when each step's arrived."""
@@ -137,4 +149,9 @@ def serve(binary: Path, *arguments: object, log: IO[bytes] | None = None) -> Ite
             _wait_until_healthy(server, process)
             yield server
         finally:
-            process.terminate()
+            # Unlike SIGTERM, it waits for no stream that has hung.
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()

@@ -5,26 +5,37 @@ import random
 import sys
 from pathlib import Path
 
+import torch
+from gpu_checks.parity import NEW_TOKENS, PROMPT_LENGTHS, Errors, distances, judge
+
 from tests import tiny_models
 
-PROMPT_LENGTHS = (1, 17, 150)
-NEW_TOKENS = 12
+
+def logprobs_of(model: Path, tokens: list[int], in_bfloat16: bool = False) -> list[float]:
+    with torch.autocast("cpu", torch.bfloat16, enabled=in_bfloat16):
+        rows = tiny_models.reference_logits(model, tokens).float().log_softmax(-1)
+    return [float(rows[row, token]) for row, token in enumerate(tokens[1:])]
 
 
-def reference_case(model: Path, length: int) -> dict[str, list[int] | list[float]]:
-    tokens = random.Random(length).choices(range(tiny_models.TOKENIZER_SIZE), k=length)
-    for _ in range(NEW_TOKENS):
-        tokens.append(int(tiny_models.reference_logprobs(model, tokens)[-1].argmax()))
-    rows = tiny_models.reference_logprobs(model, tokens)
-    logprobs = [float(rows[row, token]) for row, token in enumerate(tokens[1:])]
-    return {"prompt": tokens[:length], "greedy": tokens[length:], "logprobs": logprobs}
+def write_model(name: str, folder: Path) -> Path:
+    tiny_models.build(name, folder)
+    cases, rounding = [], []
+    for length in PROMPT_LENGTHS:
+        tokens = random.Random(length).choices(range(tiny_models.TOKENIZER_SIZE), k=length)
+        for _ in range(NEW_TOKENS):
+            tokens.append(int(tiny_models.reference_logprobs(folder, tokens)[-1].argmax()))
+        exact = logprobs_of(folder, tokens)
+        cases.append({"prompt": tokens[:length], "greedy": tokens[length:], "logprobs": exact})
+        errors = distances(logprobs_of(folder, tokens, in_bfloat16=True), exact)
+        rounding.append(Errors(errors, errors[-NEW_TOKENS:]))
+    expected = {"cases": cases, "high_error_in_bfloat16": judge(rounding).high}
+    (folder / "expected.json").write_text(json.dumps(expected))
+    return folder
 
 
 def main() -> None:
     for name in [*tiny_models.CASES, "deepseek-v2", "deepseek-v4-fused"]:
-        model = tiny_models.build(name, Path(sys.argv[1], name))
-        cases = [reference_case(model, length) for length in PROMPT_LENGTHS]
-        (model / "expected.json").write_text(json.dumps(cases))
+        write_model(name, Path(sys.argv[1], name))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,145 @@
+"""Whether a healthy card computes what it should."""
+
+import json
+import os
+import random
+import re
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dummy_models import CUT_V4_FLASH, TINY_V4, model_folder
+from gpu_decode import FP8_WEIGHTS
+from server import serve
+
+from gpu_checks import parity
+from gpu_checks.bundle import BUNDLE, CONCLAVE, MODELS, ON_GPU, REHEARSAL, run_program
+from gpu_checks.runner import Check, Row, failure, ok_if
+
+KERNEL_TESTS = BUNDLE / "bin/kernel_tests"
+PASSED = re.compile(r"\[  PASSED  \] [1-9]")
+FLASH_BASE_FORMATS = {**FP8_WEIGHTS, "expert_dtype": "fp8"}
+PROCESSES_AT_ONCE = 4
+# It measures the free memory of the whole card.
+RUNS_ALONE = "AllocationsWasteLittle"
+SANITIZER_SECONDS = 55
+
+
+def run_kernel_test(name: str) -> Row:
+    # An illegal access spoils a process's GPU for good, so each test has a process of its own.
+    output = run_program(KERNEL_TESTS, f"--gtest_filter=*.{name}:*.{name}/*", seconds=60)
+    if "it needs a Hopper card" in output:
+        return Row(f"kernel test {name}", "skip", "it needs a Hopper card")
+    passed = PASSED.search(output) and "FAILED" not in output
+    return Row(f"kernel test {name}", ok_if(passed), "its output is in the log")
+
+
+def run_kernel_tests() -> Iterator[Row]:
+    listing = run_program(KERNEL_TESTS, "--gtest_list_tests", seconds=30)
+    names = dict.fromkeys(re.findall(r"^  (\w+)", listing, re.M))
+
+    def results() -> Iterator[Row]:
+        yield from (run_kernel_test(name) for name in names if RUNS_ALONE in name)
+        pool = ThreadPoolExecutor(PROCESSES_AT_ONCE)
+        tests = [pool.submit(run_kernel_test, name) for name in names if RUNS_ALONE not in name]
+        yield from (test.result() for test in as_completed(tests))
+
+    verdicts = []
+    for row in results():
+        verdicts.append(row.verdict)
+        if row.verdict != "ok":
+            yield row
+    passed = verdicts.count("ok")
+    yield Row("kernel tests", ok_if(passed and "FAIL" not in verdicts), f"{passed} of {len(names)}")
+
+
+def run_sanitizer(tool: str) -> Iterator[Row]:
+    name = f"compute-sanitizer {tool}"
+    program = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
+    if program is None or REHEARSAL:
+        yield Row(name, "skip", "it needs the program and a real GPU")
+        return
+    # The start-up comparison runs every kernel on small inputs.
+    flags = ("--tool", tool, "--kernel-name", "kns=conclave")
+    output = run_program(
+        program, *flags, KERNEL_TESTS, "--gtest_filter=*SelfCheck*", seconds=SANITIZER_SECONDS
+    )
+    summary = "".join(re.findall(r"SUMMARY: (.*)", output)[-1:])
+    if "Device not supported" in output:
+        yield Row(name, "skip", "this host does not support it")
+    else:
+        clean = summary.startswith("0 ") and PASSED.search(output) and "FAILED" not in output
+        yield Row(name, ok_if(clean), summary or "it gave no summary")
+
+
+def parity_of(model: Path, *flags: object) -> Row:
+    name = " ".join(map(str, ["parity", model.name, *flags]))
+    share = ("--gpu-memory-utilization", 0.8 / PROCESSES_AT_ONCE)
+    try:
+        judgement = parity.check(CONCLAVE, model, *ON_GPU, *share, *flags)
+    except Exception as error:
+        return failure(name, error)
+    return Row(name, ok_if(judgement.passed), str(judgement))
+
+
+def check_parity() -> Iterator[Row]:
+    pool = ThreadPoolExecutor(PROCESSES_AT_ONCE)
+    models = [pool.submit(parity_of, model) for model in sorted(MODELS.iterdir())]
+    yield from (model.result() for model in as_completed(models))
+
+
+def check_deepseek_v4() -> Iterator[Row]:
+    config = {**(TINY_V4 if REHEARSAL else CUT_V4_FLASH), **FLASH_BASE_FORMATS}
+    # Past this, the indexer has to choose among the compressed entries.
+    selective = 4 * config["index_topk"]
+    prompts = [
+        random.Random(n).choices(range(config["vocab_size"]), k=n) for n in (5, selective + 12)
+    ]
+    count = 8 if REHEARSAL else 160
+
+    def generate(*more: object) -> tuple[list[Any], float]:
+        """The tokens and log-probabilities for each prompt, and how many tokens were drafted."""
+        flags = ("--load-format", "dummy", *ON_GPU, "--deterministic")
+        cache = (
+            "--kv-cache-dtype",
+            "fp8",
+            "--block-size",
+            256,
+            "--max-model-len",
+            2 * selective + 256,
+        )
+        limits = ("--max-num-seqs", 2, "--max-num-batched-tokens", selective // 2)
+        with (
+            model_folder(config) as folder,
+            serve(CONCLAVE, folder, *flags, *cache, *limits, *more) as server,
+        ):
+            complete = partial(server.complete, max_tokens=count, logprobs=0)
+            answers = [
+                (choice["token_ids"], choice["logprobs"]["token_logprobs"])
+                for choice in ThreadPoolExecutor().map(complete, prompts)
+            ]
+            return answers, server.metrics()["vllm:spec_decode_num_draft_tokens_total"]
+
+    mtp = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
+    answers, drafted = generate("--data-parallel-size", 2, "--speculative-config", mtp)
+    generated = sum(len(tokens) for tokens, _ in answers)
+    yield Row(
+        "DeepSeek V4, two ranks, FP8 cache, MTP",
+        ok_if(generated == count * len(prompts) and drafted > 0),
+        f"{generated} tokens generated, {drafted:.0f} drafted",
+    )
+    same = answers == generate()[0]
+    detail = "the same bits" if same else "the answers differ"
+    yield Row("DeepSeek V4 against one rank without MTP", ok_if(same), detail)
+
+
+CHECKS = [
+    Check("kernel tests", 170, run_kernel_tests),
+    Check("parity", 140, check_parity),
+    Check("DeepSeek V4", 140, check_deepseek_v4),
+    Check("memcheck", SANITIZER_SECONDS + 5, partial(run_sanitizer, "memcheck")),
+    Check("racecheck", SANITIZER_SECONDS + 5, partial(run_sanitizer, "racecheck")),
+]

@@ -1,0 +1,121 @@
+"""How fast the card runs the kernels and whole steps, beside targets for an H100."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import gpu_decode
+
+from gpu_checks.bundle import (
+    BUNDLE,
+    CONCLAVE,
+    HOST_ENVIRONMENT,
+    ON_GPU,
+    REHEARSAL,
+    SLOWNESS,
+    run_program,
+)
+from gpu_checks.runner import Check, Row, Verdict
+
+COPY_SHARE_TARGET = 0.7
+# With 128 heads, arithmetic is the limit.
+LATENT_COPY_SHARE_TARGETS = {"AttendToLatents/heads:16": 0.8, "AttendToLatents/heads:128": 0}
+# By whether weights and cache are FP8, then by streams.
+TOKENS_PER_SECOND_TARGETS = {False: {1: 250, 64: 2000}, True: {1: 300, 64: 4300}}
+
+KERNEL_SECONDS = 120
+PYTORCH_SECONDS = 90
+
+
+def record_time(times: Path, name: str, stored: str, seconds: float) -> None:
+    """Keeps a time for a later check's process. `name` is that of gpu_torch.py."""
+    with times.open("a") as file:
+        print(json.dumps([name, stored, seconds]), file=file)
+
+
+def speed_verdict(value: float, target: float) -> Verdict:
+    return "ok" if REHEARSAL or value >= target else "slow"
+
+
+def measure_kernels(times: Path) -> Iterator[Row]:
+    with tempfile.NamedTemporaryFile("r") as report:
+        flags = ["--benchmark_filter=^cuda/", f"--benchmark_out={report.name}"]
+        flags += ["--tiny"] if REHEARSAL else []
+        run_program(BUNDLE / "bin/kernel_bench", *flags, seconds=KERNEL_SECONDS)
+        reported = json.load(report)["benchmarks"]
+    for case in reported:
+        if case.get("error_occurred"):
+            yield Row(case["name"], "FAIL", case["error_message"])
+    cases = {
+        case["name"].removeprefix("cuda/").split("/iterations")[0]: case
+        for case in reported
+        if "FLOP" in case
+    }
+    for name, case in cases.items():
+        record_time(times, name, "FP8" if "Float8" in name else "bfloat16", case["real_time"] / 1e6)
+    first = next(case for case in cases.values() if "copy_bytes" in case)
+    yield Row("copy bandwidth", "ok", f"{first['copy_bytes'] / 1e9:.0f} GB/s, {first['label']}")
+    for name, case in cases.items():
+        rate = f"{case['FLOP'] / 1e12:.0f} TFLOP/s"
+        if share := case.get("copy_share"):
+            target = LATENT_COPY_SHARE_TARGETS.get(name.split("/rows")[0], COPY_SHARE_TARGET)
+            detail = f"{share:.0%} of the copy bandwidth, {rate}"
+            yield Row(name, speed_verdict(share, target), detail)
+        elif "/library/" in name:
+            gain = cases[name.replace("/library/", "/portable/")]["real_time"] / case["real_time"]
+            detail = f"{rate}, {gain:.2f} times the portable kernel's speed"
+            yield Row(name, speed_verdict(gain, 1), detail)
+
+
+def measure_decode(times: Path, fp8: bool) -> Iterator[Row]:
+    for result in gpu_decode.run(CONCLAVE, REHEARSAL, fp8, *ON_GPU):
+        load, rate = result.load, result.tokens_per_second
+        record_time(
+            times, f"step/{load.streams}", "FP8" if fp8 else "bfloat16", load.streams / rate
+        )
+        yield Row(
+            f"decode{' in FP8' if fp8 else ''}, {load.streams} streams at {load.context} tokens",
+            speed_verdict(rate, TOKENS_PER_SECOND_TARGETS[fp8].get(load.streams, 0)),
+            f"{rate:.0f} tokens/s, {result.distinct_experts:.1f} distinct experts a layer",
+        )
+
+
+def measure_pytorch(times: Path) -> Iterator[Row]:
+    if importlib.util.find_spec("torch") is None:
+        yield Row("PyTorch", "skip", "it is not installed")
+        return
+    # It has libraries of its own, which the bundle's must not replace.
+    command = [sys.executable, str(BUNDLE / "gpu_torch.py"), *(["--tiny"] if REHEARSAL else [])]
+    baseline = subprocess.run(
+        command,
+        env=HOST_ENVIRONMENT,
+        capture_output=True,
+        text=True,
+        timeout=PYTORCH_SECONDS * SLOWNESS,
+        check=False,
+    )
+    if baseline.returncode != 0:
+        # Such as a build without CUDA, or too old for the grouped multiply.
+        yield Row("PyTorch", "skip", baseline.stderr.strip().rpartition("\n")[2])
+        return
+    own_times = [json.loads(line) for line in times.read_text().splitlines()]
+    for name, seconds in json.loads(baseline.stdout).items():
+        detail = f"{seconds * 1e6:.0f} us in bfloat16"
+        for _, stored, own in (time for time in own_times if time[0] == name):
+            detail += f"; Conclave in {stored} has {seconds / own:.2f} times its speed"
+        yield Row(f"PyTorch {name}", "ok", detail)
+
+
+def checks(times: Path) -> list[Check]:
+    """`times` is an empty file."""
+    return [
+        Check("kernel benchmarks", KERNEL_SECONDS + 5, partial(measure_kernels, times)),
+        Check("decode in FP8", 160, partial(measure_decode, times, fp8=True)),
+        Check("decode in bfloat16", 190, partial(measure_decode, times, fp8=False)),
+        Check("PyTorch", PYTORCH_SECONDS + 5, partial(measure_pytorch, times)),
+    ]
