@@ -204,7 +204,8 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::OpenConfig(
   auto checkpoint = std::make_unique<DummyCheckpoint>(
       outline, std::bind_front(&FormatEstimate::Of, &estimate), Values::kNone);
   checkpoint->AddNotice(
-      "the sizes are estimated from config.json alone; no weight or tokenizer was checked");
+      "the sizes are estimated from config.json alone; no weight, tokenizer or chat flag was "
+      "checked");
   if (!estimate.understands_labels()) {
     checkpoint->AddNotice(
         fmt::format("they are those of floats, since {} does not give the width "

@@ -34,7 +34,9 @@ Grouping GroupingOf(Encoding codes, const QuantizationLabels& labels, int column
   return {.rows = 1,
           .columns = labels.group_sizes.empty() ? columns : *labels.group_sizes.begin(),
           .scale_type = ScaleType::kBfloat16,
-          .has_zero_points = codes != Encoding::kFloat8 && labels.symmetric != true};
+          .has_zero_points = codes != Encoding::kFloat8 && labels.symmetric != true &&
+                             labels.method != "awq marlin",
+          .is_permuted = labels.reorders_inputs};
 }
 
 }  // namespace

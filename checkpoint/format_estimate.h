@@ -12,7 +12,7 @@
 
 namespace conclave {
 
-// Only a format's size is to be relied on. Where the labels leave a doubt, it is the larger.
+// Only a format's size is to be relied on. Of several widths in the labels, it takes the largest.
 class FormatEstimate {
  public:
   // The first three must outlive it. What is not quantized is stored as `floats`.

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <optional>
 
+#include "base/printable.h"
 #include "base/status.h"
 #include "checkpoint/weight_files.h"
 #include "cli/check_report.h"
@@ -50,11 +51,17 @@ absl::StatusOr<OpenedModel> Open(const ModelFlags& flags, CheckReport& report) {
     opened.model.notices = opened.model.checkpoint->notices();
     return opened;
   }
+  if (std::error_code error;
+      flags.model.ends_with(".json") && fs::is_regular_file(flags.model, error)) {
+    return InvalidArgument(
+        "expected a model's folder or its config.json, found {}. A config must have that name",
+        Printable(flags.model));
+  }
   return OpenModel(flags, Files::kAllButTensorData);
 }
 
 // Fills in as much of `report` as it gets to.
-absl::Status Check(const CoordinatorFlags& flags, const std::string& gpu, CheckReport& report) {
+absl::Status Check(const CoordinatorFlags& flags, const CheckFlags& own, CheckReport& report) {
   ASSIGN_OR_RETURN(const OpenedModel opened, Open(flags.model, report));
   const Checkpoint& checkpoint = *opened.model.checkpoint;
   report.commit = opened.location.commit;
@@ -67,9 +74,9 @@ absl::Status Check(const CoordinatorFlags& flags, const std::string& gpu, CheckR
   if (const auto notice = BlockSizeNotice(flags, settings)) {
     report.diagnosis.notices.push_back(*notice);
   }
-  WeighRanks(checkpoint, flags, settings, gpu, report);
+  WeighRanks(checkpoint, flags, settings, own, report);
   const DeviceFit& fit = report.devices.front();
-  if (gpu.empty() || !fit.obstacle) return absl::OkStatus();
+  if (own.gpu.empty() || !fit.obstacle) return absl::OkStatus();
   return ResourceExhausted("the model does not fit on {}: {}", fit.device, *fit.obstacle);
 }
 
@@ -82,7 +89,7 @@ void Print(const CheckReport& report, const CheckFlags& flags) {
 
 absl::Status RunCheck(const CoordinatorFlags& serving, const CheckFlags& flags) {
   CheckReport report = {.model = serving.model.model};
-  absl::Status verdict = Check(serving, flags.gpu, report);
+  absl::Status verdict = Check(serving, flags, report);
   if (!report.description) {
     report.diagnosis = Diagnose(verdict);
   } else if (!verdict.ok()) {

@@ -118,9 +118,11 @@ Row DeviceRow(const DeviceFit& fit) {
   for (const auto& [tokens, count] : fit.requests) {
     requests.push_back(fmt::format("{} of {}", Count(count), Count(tokens)));
   }
-  row.insert(row.end(), {Count(fit.cache_tokens), Count(fit.max_model_len),
-                         fmt::to_string(fmt::join(requests, "; ")),
-                         Counted(fit.spare_ranks, "lost rank"), "yes"});
+  row.insert(
+      row.end(),
+      {Count(fit.cache_tokens), Count(fit.max_model_len), fmt::to_string(fmt::join(requests, "; ")),
+       Counted(fit.spare_ranks, "lost rank"),
+       fit.advice.empty() ? "yes" : fmt::format("barely; add {}", fmt::join(fit.advice, " "))});
   return row;
 }
 

@@ -29,7 +29,7 @@ struct DeviceFit {
   std::vector<RequestsAtOnce> requests;
   std::optional<std::string> obstacle;  // why it does not fit, and what would
   std::optional<int> fitting_group;     // the smallest larger group that would
-  std::vector<std::string> advice;      // the cheapest flags to add that would, with their values
+  std::vector<std::string> advice;      // the cheapest words to add, if it fits barely or not
 };
 
 // What the fullest rank holds, on any device.

@@ -95,6 +95,9 @@ struct CoordinatorFlags {
 struct CheckFlags {
   std::string gpu;  // what FindGpu takes, or empty
   bool json = false;
+  // The words that cancel whichever of vLLM's and SGLang's parallel sizes were given, and so leave
+  // --data-parallel-size as the number of ranks.
+  std::vector<std::string> layout_resets;
 };
 
 struct WorkerFlags {

@@ -24,35 +24,46 @@ std::vector<RequestsAtOnce> CountRequests(const MemoryPlan& plan, int64_t longes
   return {of_length(longest), of_length(kShortRequest)};
 }
 
-std::vector<std::string> FlagsOf(const MemoryAdvice::Change& change,
-                                 const CoordinatorFlags& flags) {
+std::vector<std::string> FlagsOf(const MemoryAdvice::Change& change, const CoordinatorFlags& flags,
+                                 const CheckFlags& own) {
   std::vector<std::string> words;
-  if (change.more_ranks) {
-    const std::string size = std::to_string(*change.more_ranks);
-    words = {"--data-parallel-size", size};
-    if (flags.expert_parallel_size > 0) words.insert(words.end(), {"--expert-parallel-size", size});
+  if (change.group_size) {
+    const std::string size = std::to_string(*change.group_size);
+    words = own.layout_resets;
+    const bool resets = !words.empty();
+    if (change.needs_more_ranks || resets) {
+      words.insert(words.end(),
+                   {"--data-parallel-size",
+                    change.needs_more_ranks ? size : std::to_string(flags.data_parallel_size)});
+    }
+    if (flags.expert_parallel_size > 0 || resets)
+      words.insert(words.end(), {"--expert-parallel-size", size});
   }
   words.insert(words.end(), change.flags.begin(), change.flags.end());
   return words;
 }
 
-DeviceFit Fit(const MemoryPlanner& planner, const CoordinatorFlags& flags,
+DeviceFit Fit(const MemoryPlanner& planner, const CoordinatorFlags& flags, const CheckFlags& own,
               const control::EngineSettings& settings, const std::string& device,
               const absl::StatusOr<MemoryRules>& rules, std::vector<std::string>& notices) {
   if (!rules.ok()) return {.device = device, .obstacle = std::string(Message(rules.status()))};
   const MemoryPlan plan = planner.Plan(settings, *rules);
   DeviceFit fit = {
       .device = device, .budget_bytes = rules->budget_bytes, .working_bytes = plan.working_bytes};
+  const auto advise = [&] {
+    MemoryAdvice advice = AdviseOnMemory(planner, settings, *rules, flags.data_parallel_size);
+    // More ranks on the CPU would only divide this machine's memory further.
+    if (advice.cheapest && (rules->card_bytes > 0 || !advice.cheapest->needs_more_ranks)) {
+      fit.advice = FlagsOf(*advice.cheapest, flags, own);
+    }
+    return advice;
+  };
   if (!plan.cache_tokens.ok()) {
     fit.obstacle = Message(plan.cache_tokens.status());
     if (!absl::IsResourceExhausted(plan.cache_tokens.status())) return fit;
-    const MemoryAdvice advice = AdviseOnMemory(planner, settings, *rules, flags.data_parallel_size);
+    const MemoryAdvice advice = advise();
     *fit.obstacle += "; " + advice.ToString();
     fit.fitting_group = advice.fitting_group;
-    // More ranks on the CPU would only divide this machine's memory further.
-    if (advice.cheapest && (rules->card_bytes > 0 || !advice.cheapest->more_ranks)) {
-      fit.advice = FlagsOf(*advice.cheapest, flags);
-    }
     return fit;
   }
   fit.cache_tokens = *plan.cache_tokens;
@@ -67,13 +78,16 @@ DeviceFit Fit(const MemoryPlanner& planner, const CoordinatorFlags& flags,
   };
   note_if_lowered("--max-num-batched-tokens", WantedStepTokens(settings, *rules), fit.step_tokens);
   note_if_lowered("--max-num-seqs", settings.max_num_seqs(), plan.max_sequences);
+  if (IsCramped(planner, plan, settings, *rules)) {
+    notices.push_back(fmt::format("on {}, {}", device, advise().ForCrampedPlan()));
+  }
   return fit;
 }
 
 }  // namespace
 
 void WeighRanks(const Checkpoint& checkpoint, const CoordinatorFlags& flags,
-                const control::EngineSettings& settings, const std::string& only_gpu,
+                const control::EngineSettings& settings, const CheckFlags& own,
                 CheckReport& report) {
   const MemoryPlanner planner(checkpoint);
   const Encoding cache_encoding = *FindEncoding(settings.cache_type());
@@ -86,13 +100,13 @@ void WeighRanks(const Checkpoint& checkpoint, const CoordinatorFlags& flags,
                   .cache_bytes_per_token = cache.BytesPerToken()};
 
   const auto try_device = [&](const std::string& name, const absl::StatusOr<MemoryRules>& rules) {
-    report.devices.push_back(Fit(planner, flags, settings, name, rules, report.diagnosis.notices));
+    report.devices.push_back(
+        Fit(planner, flags, own, settings, name, rules, report.diagnosis.notices));
   };
-  for (const auto& [name, bytes] :
-       only_gpu.empty() ? KnownGpus() : std::vector{*FindGpu(only_gpu)}) {
+  for (const auto& [name, bytes] : own.gpu.empty() ? KnownGpus() : std::vector{*FindGpu(own.gpu)}) {
     try_device(name, GpuMemoryRules(bytes, settings));
   }
-  if (only_gpu.empty()) try_device("cpu", CpuMemoryRules(flags.data_parallel_size));
+  if (own.gpu.empty()) try_device("cpu", CpuMemoryRules(flags.data_parallel_size));
 }
 
 }  // namespace conclave

@@ -1,8 +1,6 @@
 // How a checkpoint's ranks would fare on each device that `check` knows.
 #pragma once
 
-#include <string>
-
 #include "checkpoint/checkpoint.h"
 #include "cli/check_report.h"
 #include "cli/commands.h"
@@ -10,10 +8,10 @@
 
 namespace conclave {
 
-// Fills in what each rank holds, and how it fares on `only_gpu`, or if that is empty, on every
+// Fills in what each rank holds, and how it fares on the card that `own` names, or else on every
 // device. `settings` are what `flags` come to.
 void WeighRanks(const Checkpoint& checkpoint, const CoordinatorFlags& flags,
-                const control::EngineSettings& settings, const std::string& only_gpu,
+                const control::EngineSettings& settings, const CheckFlags& own,
                 CheckReport& report);
 
 }  // namespace conclave

@@ -643,6 +643,7 @@ std::variant<Command, int> ParseCommandLine(std::vector<std::string> words) {
     std::cerr << app.help();
     return kUsageError;
   }
+  parser.flags.check.layout_resets = rewritten->layout_resets;
   return [flags = parser.flags, run = parser.run, rewritten = *std::move(rewritten),
           is_worker = app.got_subcommand("worker")] {
     SetLogFormat(is_worker ? flags.worker.log_format : flags.coordinator.log_format);

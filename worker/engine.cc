@@ -43,12 +43,15 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const control::EngineSettin
   const MemoryPlanner planner(*checkpoint);
   const MemoryRules& rules = backend->traits().memory;
   MemoryPlan plan = planner.Plan(settings, rules);
+  // A worker does not know how many other groups there are.
+  const auto advise = [&] {
+    return AdviseOnMemory(planner, settings, rules, settings.expert_parallel_size());
+  };
   if (absl::IsResourceExhausted(plan.cache_tokens.status())) {
-    const int ranks = settings.expert_parallel_size();
-    return ResourceExhausted("{}; {}", Message(plan.cache_tokens.status()),
-                             AdviseOnMemory(planner, settings, rules, ranks).ToString());
+    return ResourceExhausted("{}; {}", Message(plan.cache_tokens.status()), advise().ToString());
   }
   RETURN_IF_ERROR(plan.cache_tokens.status());
+  if (IsCramped(planner, plan, settings, rules)) spdlog::warn("{}", advise().ForCrampedPlan());
   if (plan.step.max_rows < WantedStepTokens(settings, rules)) {
     spdlog::warn("--max-num-batched-tokens is lowered to {}, to leave room for the cache",
                  plan.step.max_rows);

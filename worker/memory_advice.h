@@ -12,24 +12,28 @@
 
 namespace conclave {
 
-// To fit is to have room for the cache that the settings ask for, or else for a modest one.
+// Whether a plan that fits is of little use all the same: it has had to take very small steps, or
+// a cache of a few thousand tokens that nobody asked for.
+bool IsCramped(const MemoryPlanner& planner, const MemoryPlan& plan,
+               const control::EngineSettings& settings, const MemoryRules& rules);
+
 struct MemoryAdvice {
   struct Change {
     std::vector<std::string> flags;  // names and values in turn
-    std::optional<int> more_ranks;   // the size of a group, if the ranks at hand are too few
+    std::optional<int> group_size;   // if it should be another
+    bool needs_more_ranks = false;   // than are at hand, to make one such group
     int64_t cache_tokens = 0;        // these two are what it comes to
     int step_tokens = 0;
   };
 
-  // From the cheapest: larger groups of the same ranks, more of each card, a smaller cache, an FP8
-  // one, no spare ranks, a shorter context, more ranks. Any number of cheap ones go before a dear
-  // one.
+  // The cheapest whose plan is not cramped. docs/check.md has the order.
   std::optional<Change> cheapest;
-  // The smallest larger group that fits with no other change.
+  // The smallest larger group that fits with no other change, and with a cache of some use.
   std::optional<int> fitting_group;
 
   // A clause, to follow what does not fit.
   std::string ToString() const;
+  std::string ForCrampedPlan() const;
 };
 
 // There are `ranks` in all, in groups of the settings' size.

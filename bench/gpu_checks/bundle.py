@@ -17,6 +17,8 @@ REHEARSAL = (BUNDLE / "rehearsal").exists()
 SLOWNESS = 20 if REHEARSAL else 1
 ON_GPU = ("--device", "cuda", *(("--stall-timeout-seconds", 600) if REHEARSAL else ()))
 HOST_ENVIRONMENT = dict(os.environ)
+# Begins the last line of a program that ran out of time.
+KILLED = "killed after"
 
 
 def set_library_path() -> None:
@@ -40,7 +42,7 @@ def run_program(*command: object, seconds: float) -> str:
             check=False,
         ).stdout
     except subprocess.TimeoutExpired as late:
-        output = (late.stdout or b"") + f"\nFAILED: killed after {late.timeout} s".encode()
+        output = (late.stdout or b"") + f"\n{KILLED} {late.timeout} s".encode()
     text = output.decode(errors="replace")
     print(text, file=sys.stderr)
     return text

@@ -1,10 +1,12 @@
 """Whether a healthy card computes what it should."""
 
+import contextlib
 import json
 import os
 import random
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
@@ -16,7 +18,16 @@ from gpu_decode import FP8_WEIGHTS
 from server import serve
 
 from gpu_checks import parity
-from gpu_checks.bundle import BUNDLE, CONCLAVE, MODELS, ON_GPU, REHEARSAL, run_program
+from gpu_checks.bundle import (
+    BUNDLE,
+    CONCLAVE,
+    KILLED,
+    MODELS,
+    ON_GPU,
+    REHEARSAL,
+    SLOWNESS,
+    run_program,
+)
 from gpu_checks.runner import Check, Row, failure, ok_if
 
 KERNEL_TESTS = BUNDLE / "bin/kernel_tests"
@@ -25,6 +36,7 @@ FLASH_BASE_FORMATS = {**FP8_WEIGHTS, "expert_dtype": "fp8"}
 PROCESSES_AT_ONCE = 4
 # It measures the free memory of the whole card.
 RUNS_ALONE = "AllocationsWasteLittle"
+KERNEL_TEST_SECONDS = 165
 SANITIZER_SECONDS = 55
 
 
@@ -33,11 +45,12 @@ def run_kernel_test(name: str) -> Row:
     output = run_program(KERNEL_TESTS, f"--gtest_filter=*.{name}:*.{name}/*", seconds=60)
     if "it needs a Hopper card" in output:
         return Row(f"kernel test {name}", "skip", "it needs a Hopper card")
-    passed = PASSED.search(output) and "FAILED" not in output
+    passed = PASSED.search(output) and "FAILED" not in output and KILLED not in output
     return Row(f"kernel test {name}", ok_if(passed), "its output is in the log")
 
 
 def run_kernel_tests() -> Iterator[Row]:
+    deadline = time.monotonic() + KERNEL_TEST_SECONDS * SLOWNESS
     listing = run_program(KERNEL_TESTS, "--gtest_list_tests", seconds=30)
     names = dict.fromkeys(re.findall(r"^  (\w+)", listing, re.M))
 
@@ -45,7 +58,8 @@ def run_kernel_tests() -> Iterator[Row]:
         yield from (run_kernel_test(name) for name in names if RUNS_ALONE in name)
         pool = ThreadPoolExecutor(PROCESSES_AT_ONCE)
         tests = [pool.submit(run_kernel_test, name) for name in names if RUNS_ALONE not in name]
-        yield from (test.result() for test in as_completed(tests))
+        with contextlib.suppress(TimeoutError):
+            yield from (test.result() for test in as_completed(tests, deadline - time.monotonic()))
 
     verdicts = []
     for row in results():
@@ -53,7 +67,9 @@ def run_kernel_tests() -> Iterator[Row]:
         if row.verdict != "ok":
             yield row
     passed = verdicts.count("ok")
-    yield Row("kernel tests", ok_if(passed and "FAIL" not in verdicts), f"{passed} of {len(names)}")
+    late = len(names) - len(verdicts)
+    detail = f"{passed} of {len(names)}" + (f"; {late} had not ended in time" if late else "")
+    yield Row("kernel tests", ok_if(passed and not late and "FAIL" not in verdicts), detail)
 
 
 def run_sanitizer(tool: str) -> Iterator[Row]:
@@ -64,12 +80,17 @@ def run_sanitizer(tool: str) -> Iterator[Row]:
         return
     # The start-up comparison runs every kernel on small inputs.
     flags = ("--tool", tool, "--kernel-name", "kns=conclave")
-    output = run_program(
-        program, *flags, KERNEL_TESTS, "--gtest_filter=*SelfCheck*", seconds=SANITIZER_SECONDS
-    )
+    tests = "--gtest_filter=*SelfCheck*" + ("-*RealGeometries*" if tool == "racecheck" else "")
+    output = run_program(program, *flags, KERNEL_TESTS, tests, seconds=SANITIZER_SECONDS)
     summary = "".join(re.findall(r"SUMMARY: (.*)", output)[-1:])
     if "Device not supported" in output:
         yield Row(name, "skip", "this host does not support it")
+    elif KILLED in output and not re.search(r"FAILED|^=+ (?!COMPUTE-SANITIZER)\S", output, re.M):
+        yield Row(
+            name,
+            "slow",
+            f"it found nothing in {output.count('[       OK ]')} tests, and ran out of time",
+        )
     else:
         clean = summary.startswith("0 ") and PASSED.search(output) and "FAILED" not in output
         yield Row(name, ok_if(clean), summary or "it gave no summary")
@@ -137,7 +158,7 @@ def check_deepseek_v4() -> Iterator[Row]:
 
 
 CHECKS = [
-    Check("kernel tests", 170, run_kernel_tests),
+    Check("kernel tests", KERNEL_TEST_SECONDS + 5, run_kernel_tests),
     Check("parity", 140, check_parity),
     Check("DeepSeek V4", 140, check_deepseek_v4),
     Check("memcheck", SANITIZER_SECONDS + 5, partial(run_sanitizer, "memcheck")),

@@ -30,6 +30,7 @@ class Check:
     name: str
     seconds: float  # on a card
     rows: Callable[[], Iterator[Row]]
+    if_late: Verdict = "FAIL"
 
 
 def ok_if(passed: object) -> Verdict:
@@ -71,7 +72,7 @@ def run(check: Check, slowness: float = 1) -> Iterator[Row]:
             if (row := rows.recv()) is None:
                 return
             yield row
-        yield Row(check.name, "FAIL", f"it did not end within {seconds:g} s")
+        yield Row(check.name, check.if_late, f"it did not end within {seconds:g} s")
     except EOFError:
         yield Row(check.name, "FAIL", "its process died")
     finally:

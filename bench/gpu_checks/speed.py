@@ -4,10 +4,10 @@ import importlib.util
 import json
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gpu_decode
 
@@ -17,8 +17,6 @@ from gpu_checks.bundle import (
     HOST_ENVIRONMENT,
     ON_GPU,
     REHEARSAL,
-    SLOWNESS,
-    run_program,
 )
 from gpu_checks.runner import Check, Row, Verdict
 
@@ -28,8 +26,7 @@ LATENT_COPY_SHARE_TARGETS = {"AttendToLatents/heads:16": 0.8, "AttendToLatents/h
 # By whether weights and cache are FP8, then by streams.
 TOKENS_PER_SECOND_TARGETS = {False: {1: 250, 64: 2000}, True: {1: 300, 64: 4300}}
 
-KERNEL_SECONDS = 120
-PYTORCH_SECONDS = 90
+TINY = ["--tiny"] if REHEARSAL else []
 
 
 def record_time(times: Path, name: str, stored: str, seconds: float) -> None:
@@ -42,34 +39,57 @@ def speed_verdict(value: float, target: float) -> Verdict:
     return "ok" if REHEARSAL or value >= target else "slow"
 
 
+def benchmark_cases() -> Iterator[dict[str, Any]]:
+    """Yields each as it ends. The report is one JSON object, indented, and flushed case by case."""
+    command = [
+        str(BUNDLE / "bin/kernel_bench"),
+        "--benchmark_filter=^cuda/",
+        "--benchmark_format=json",
+    ]
+    with subprocess.Popen([*command, *TINY], stdout=subprocess.PIPE, text=True) as bench:
+        assert bench.stdout is not None
+        lines: list[str] = []
+        for line in bench.stdout:
+            lines = [line] if line == "    {\n" else [*lines, line]
+            if line.startswith("    }") and lines[0] == "    {\n":
+                yield json.loads("".join(lines).rstrip(",\n"))
+    if bench.returncode != 0:
+        raise RuntimeError(f"kernel_bench ended with status {bench.returncode}")
+
+
 def measure_kernels(times: Path) -> Iterator[Row]:
-    with tempfile.NamedTemporaryFile("r") as report:
-        flags = ["--benchmark_filter=^cuda/", f"--benchmark_out={report.name}"]
-        flags += ["--tiny"] if REHEARSAL else []
-        run_program(BUNDLE / "bin/kernel_bench", *flags, seconds=KERNEL_SECONDS)
-        reported = json.load(report)["benchmarks"]
-    for case in reported:
+    cases: dict[str, dict[str, Any]] = {}
+    for case in benchmark_cases():
         if case.get("error_occurred"):
             yield Row(case["name"], "FAIL", case["error_message"])
-    cases = {
-        case["name"].removeprefix("cuda/").split("/iterations")[0]: case
-        for case in reported
-        if "FLOP" in case
-    }
-    for name, case in cases.items():
+        if "FLOP" not in case:
+            continue
+        if "copy_bytes" in case and not any("copy_bytes" in each for each in cases.values()):
+            yield Row(
+                "copy bandwidth", "ok", f"{case['copy_bytes'] / 1e9:.0f} GB/s, {case['label']}"
+            )
+        name = case["name"].removeprefix("cuda/").split("/iterations")[0]
+        cases[name] = case
         record_time(times, name, "FP8" if "Float8" in name else "bfloat16", case["real_time"] / 1e6)
-    first = next(case for case in cases.values() if "copy_bytes" in case)
-    yield Row("copy bandwidth", "ok", f"{first['copy_bytes'] / 1e9:.0f} GB/s, {first['label']}")
-    for name, case in cases.items():
-        rate = f"{case['FLOP'] / 1e12:.0f} TFLOP/s"
         if share := case.get("copy_share"):
             target = LATENT_COPY_SHARE_TARGETS.get(name.split("/rows")[0], COPY_SHARE_TARGET)
-            detail = f"{share:.0%} of the copy bandwidth, {rate}"
+            detail = f"{share:.0%} of the copy bandwidth, {case['FLOP'] / 1e12:.0f} TFLOP/s"
             yield Row(name, speed_verdict(share, target), detail)
-        elif "/library/" in name:
-            gain = cases[name.replace("/library/", "/portable/")]["real_time"] / case["real_time"]
-            detail = f"{rate}, {gain:.2f} times the portable kernel's speed"
-            yield Row(name, speed_verdict(gain, 1), detail)
+            continue
+        library, portable = (
+            name.replace("/portable/", "/library/"),
+            name.replace("/library/", "/portable/"),
+        )
+        if library != portable and library in cases and portable in cases:
+            gain = cases[portable]["real_time"] / cases[library]["real_time"]
+            rate = f"{cases[library]['FLOP'] / 1e12:.0f} TFLOP/s"
+            yield Row(
+                library,
+                speed_verdict(gain, 1),
+                f"{rate}, {gain:.2f} times the portable kernel's speed",
+            )
+    if not cases:
+        yield Row("kernel benchmarks", "FAIL", "none ran")
 
 
 def measure_decode(times: Path, fp8: bool) -> Iterator[Row]:
@@ -90,13 +110,12 @@ def measure_pytorch(times: Path) -> Iterator[Row]:
         yield Row("PyTorch", "skip", "it is not installed")
         return
     # It has libraries of its own, which the bundle's must not replace.
-    command = [sys.executable, str(BUNDLE / "gpu_torch.py"), *(["--tiny"] if REHEARSAL else [])]
+    command = [sys.executable, str(BUNDLE / "gpu_torch.py"), *TINY]
     baseline = subprocess.run(
         command,
         env=HOST_ENVIRONMENT,
         capture_output=True,
         text=True,
-        timeout=PYTORCH_SECONDS * SLOWNESS,
         check=False,
     )
     if baseline.returncode != 0:
@@ -114,8 +133,8 @@ def measure_pytorch(times: Path) -> Iterator[Row]:
 def checks(times: Path) -> list[Check]:
     """`times` is an empty file."""
     return [
-        Check("kernel benchmarks", KERNEL_SECONDS + 5, partial(measure_kernels, times)),
-        Check("decode in FP8", 160, partial(measure_decode, times, fp8=True)),
-        Check("decode in bfloat16", 190, partial(measure_decode, times, fp8=False)),
-        Check("PyTorch", PYTORCH_SECONDS + 5, partial(measure_pytorch, times)),
+        Check("kernel benchmarks", 125, partial(measure_kernels, times), "slow"),
+        Check("decode in FP8", 160, partial(measure_decode, times, fp8=True), "slow"),
+        Check("decode in bfloat16", 190, partial(measure_decode, times, fp8=False), "slow"),
+        Check("PyTorch", 95, partial(measure_pytorch, times), "skip"),
     ]

@@ -54,6 +54,14 @@ struct Layout {
 };
 
 absl::StatusOr<Layout> TakeLayout(Settings& settings) {
+  for (const char* flag : {"--tensor-parallel-size", "--pipeline-parallel-size",
+                           "--prefill-context-parallel-size", "--attn-dp-size"}) {
+    if (Get(settings, flag))
+      settings.layout_resets.insert(settings.layout_resets.end(), {flag, "1"});
+  }
+  if (Get(settings, "--enable-dp-attention") == "true") {
+    settings.layout_resets.emplace_back("--enable-dp-attention=false");
+  }
   Layout layout;
   for (const char* flag :
        {"--tensor-parallel-size", "--pipeline-parallel-size", "--prefill-context-parallel-size"}) {

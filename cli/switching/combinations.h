@@ -18,6 +18,7 @@ struct Settings {
   std::map<std::string, std::vector<std::string>> values;
   std::set<std::string> spellings;  // the flags as they were given, with `-` for `_`
   std::vector<std::string> notices;
+  std::vector<std::string> layout_resets;  // see CheckFlags
 };
 
 // Leaves only Conclave's own flags, and variables, in the settings of a command that serves.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <filesystem>
 #include <set>
 #include <utility>
 
@@ -180,6 +181,11 @@ absl::StatusOr<Settings> Sift(const std::map<std::string, Given>& latest) {
   return settings;
 }
 
+bool IsModelFolder(const std::filesystem::path& word) {
+  std::error_code error;
+  return std::filesystem::exists(word / "config.json", error);
+}
+
 const OwnFlag* FindOwn(const std::vector<OwnFlag>& own, std::string_view name) {
   const auto found =
       std::ranges::find_if(own, [&](const OwnFlag& flag) { return flag.names.front() == name; });
@@ -187,7 +193,9 @@ const OwnFlag* FindOwn(const std::vector<OwnFlag>& own, std::string_view name) {
 }
 
 Rewritten Spell(const std::string& command, Settings settings, const std::vector<OwnFlag>& own) {
-  Rewritten rewritten = {.arguments = {command}, .notices = std::move(settings.notices)};
+  Rewritten rewritten = {.arguments = {command},
+                         .notices = std::move(settings.notices),
+                         .layout_resets = std::move(settings.layout_resets)};
   for (const auto& [name, values] : settings.values) {
     if (name.starts_with('$')) {
       rewritten.variables[name.substr(1)] = values.back();
@@ -229,7 +237,8 @@ absl::StatusOr<Rewritten> RewriteArguments(const Invocation& invocation,
 absl::StatusOr<Rewritten> RewriteModelArguments(const Invocation& invocation,
                                                 const std::vector<OwnFlag>& own) {
   const FlagCatalog catalog(own, PeerTableOf(invocation.command));
-  // What is left can be read strictly. A word behind an unknown flag is taken for its value.
+  // What is left can be read strictly. A word behind an unknown flag is taken for its value, unless
+  // it is a model's folder.
   std::vector<std::string> legible;
   for (std::span<const std::string> words = invocation.arguments; !words.empty();) {
     const std::span<const std::string> before = words;
@@ -237,7 +246,8 @@ absl::StatusOr<Rewritten> RewriteModelArguments(const Invocation& invocation,
       words = words.subspan(1);
     } else if (!TakeFlag(catalog, words).ok()) {
       const bool has_value = before.front().find('=') != std::string::npos;
-      while (!has_value && !words.empty() && !LooksLikeFlag(words.front()))
+      while (!has_value && !words.empty() && !LooksLikeFlag(words.front()) &&
+             !IsModelFolder(words.front()))
         words = words.subspan(1);
       continue;
     }

@@ -17,6 +17,7 @@ struct Rewritten {
   std::vector<std::string> arguments;
   std::map<std::string, std::string> variables;  // to set in the environment
   std::vector<std::string> notices;              // one line each
+  std::vector<std::string> layout_resets;        // see CheckFlags
 };
 
 // `own` are the flags of the invocation's command. One that has --config serves: it takes that

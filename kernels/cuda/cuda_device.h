@@ -17,7 +17,8 @@ struct CUstream_st;
 
 namespace conclave {
 
-// Queued work that can be queued again at the cost of one launch for each of its legs.
+// Queued work that can be queued again at the cost of one launch for each of its legs. It must not
+// outlive its device.
 class CudaGraph {
  public:
   virtual ~CudaGraph() = default;

@@ -32,7 +32,8 @@ const char* RemedyFor(cudaError_t error) {
   switch (error) {
     case cudaErrorNoDevice:
     case cudaErrorInvalidDevice:
-      return "check CUDA_VISIBLE_DEVICES, and that this user may open /dev/nvidia*";
+      return "check CUDA_VISIBLE_DEVICES, that the nvidia module is loaded, and that this user may "
+             "open /dev/nvidia*";
     case cudaErrorSystemNotReady:
       return "start nvidia-fabricmanager, of the same version as the driver";
     case cudaErrorSystemDriverMismatch:

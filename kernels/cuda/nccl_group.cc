@@ -1,5 +1,6 @@
 #include "kernels/cuda/nccl_group.h"
 
+#include <cuda_runtime_api.h>
 #include <nccl.h>
 
 #include <atomic>
@@ -118,7 +119,21 @@ struct NcclGroup::Handle {
 };
 
 NcclGroup::NcclGroup(Watchdog watchdog)
-    : watchdog_(std::move(watchdog)), handle_(std::make_shared<Handle>()) {}
+    : watchdog_(std::move(watchdog)), handle_(std::make_shared<Handle>()) {
+  int device = 0;
+  cudaGetDevice(&device);
+  std::thread([handle = handle_, device] {
+    // An abort opens a context on its thread's device, which would be GPU 0. This comes early,
+    // since by then a blocked launch may be holding the driver's lock.
+    cudaSetDevice(device);
+    handle->aborted.wait(false);
+    std::unique_lock lock(handle->mutex);
+    ncclComm* const communicator = handle->communicator;
+    lock.unlock();
+    if (communicator != nullptr) Nccl()->abort(communicator);
+    handle->abort_returns.set_value();
+  }).detach();
+}
 
 absl::Status NcclGroup::Join(const std::string& id, int rank, int size) {
   RETURN_IF_ERROR(LoadNccl());
@@ -148,14 +163,8 @@ absl::Status NcclGroup::AllToAll(std::span<const DeviceTransfer> transfers, CUst
 absl::Status NcclGroup::Health() const { return IsInProgress("exchanging").status(); }
 
 void NcclGroup::Abort() {
-  if (handle_->aborted.exchange(true)) return;
-  std::thread([handle = handle_] {
-    std::unique_lock lock(handle->mutex);
-    ncclComm* const communicator = handle->communicator;
-    lock.unlock();
-    if (communicator != nullptr) Nccl()->abort(communicator);
-    handle->abort_returns.set_value();
-  }).detach();
+  handle_->aborted = true;
+  handle_->aborted.notify_one();
 }
 
 bool NcclGroup::AwaitAborted(std::chrono::milliseconds patience) const {

@@ -43,6 +43,7 @@ class NcclGroup {
   // Called before each transfer and throughout every wait, which it ends by returning an error.
   using Watchdog = std::function<absl::Status()>;
 
+  // For this thread's current device.
   explicit NcclGroup(Watchdog watchdog);
   NcclGroup(const NcclGroup&) = delete;
   NcclGroup& operator=(const NcclGroup&) = delete;

@@ -18,6 +18,12 @@ constexpr std::chrono::microseconds kSleepTime{200};
 class Stream::Graph final : public CudaGraph {
  public:
   Graph(Stream& stream, std::vector<Executable> legs) : stream_(stream), legs_(std::move(legs)) {}
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+  ~Graph() override {
+    const DeviceWatch::Call call(stream_.watch_);
+    legs_.clear();
+  }
 
   void Replay() override {
     for (const Executable& leg : legs_) {
@@ -29,7 +35,7 @@ class Stream::Graph final : public CudaGraph {
 
  private:
   Stream& stream_;
-  const std::vector<Executable> legs_;
+  std::vector<Executable> legs_;
 };
 
 absl::Status ToStatus(cudaError_t error, std::string_view what) {

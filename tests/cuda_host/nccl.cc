@@ -131,6 +131,10 @@ class Communicator {
   // the peers on this machine.
   void Abort() {
     CheckAlive();
+    if (CurrentDevice() != device_) {
+      Violation("an abort opens a context on its thread's device: expected {}, found {}", device_,
+                CurrentDevice());
+    }
     aborted_ = true;
     mesh_->Abort();
     proxy_mesh_->Abort();

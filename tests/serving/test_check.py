@@ -154,6 +154,7 @@ def test_advises_the_smallest_rank_count_that_fits(check, large, flags, words):
         ("--gpu 48 --data-parallel-size 2 --spare-ranks 1", "--spare-ranks auto"),
         ("--gpu 62 --gpu-memory-utilization 0.95 --max-model-len 40K", "--max-model-len auto"),
         ("--gpu 24", "--data-parallel-size 4"),
+        ("--gpu 25", "--data-parallel-size 3 --gpu-memory-utilization 0.95"),
         ("--gpu 24 --expert-parallel-size 1", "--data-parallel-size 4 --expert-parallel-size 4"),
     ],
 )
@@ -165,6 +166,37 @@ def test_advises_the_cheapest_change_and_it_fits(check, large, flags, advice):
     assert followed["max_model_len"] >= 4096
     cache, step = followed["kv_cache_tokens"], followed["max_num_batched_tokens"]
     assert f"(a cache of {cache} tokens, in steps of {step})" in report["faults"][0]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "-tp 2",
+        "-tp 1 -pp 2",
+        "--tp 2 --dp 2 --enable-dp-attention",
+        "--tp 2 --attn-dp-size 2",
+        "--tp 2 --dp 2",
+    ],
+)
+def test_advice_on_ranks_holds_on_the_peers_command_lines(check, large, layout):
+    flags = ("--gpu", 24, "--model-path" if "--tp" in layout else "--model", large, *layout.split())
+    advice = check(*flags)["devices"][0]["advice"]
+    followed = check(*flags, *advice)
+    assert followed["loadable"]
+    assert (followed["rank"]["data_parallel_size"], followed["rank"]["expert_parallel_size"]) == (
+        4,
+        4,
+    )
+
+
+def test_a_model_that_barely_fits_passes_with_advice(check, large):
+    report = check(large, "--gpu", 64.6)
+    (device,) = report["devices"]
+    assert device["fits"]
+    assert device["max_model_len"] < 4096
+    assert device["advice"] == ["--gpu-memory-utilization", "0.95"]
+    assert "barely fits" in "".join(report["notices"])
+    assert check(large, "--gpu", 64.6, *device["advice"])["devices"][0]["advice"] == []
 
 
 def test_a_step_that_was_asked_for_is_lowered_only_if_it_does_not_fit(check, large):
@@ -181,6 +213,7 @@ def test_a_step_that_was_asked_for_is_lowered_only_if_it_does_not_fit(check, lar
     [
         "--enable-lora",
         "--no-such-flag 3",
+        "--no-such-switch",
         "--block-size 17",
         "--gpu b200",
         '--speculative-config {"method":"eagle3"}',
@@ -189,7 +222,11 @@ def test_a_step_that_was_asked_for_is_lowered_only_if_it_does_not_fit(check, lar
 def test_reports_a_models_faults_before_a_flags(check, conclave, small, flags):
     assert conclave.run("check", small, *flags.split()).returncode == 2
     edit_config(small, architectures=["NewForCausalLM"], model_type="new")
-    for words in ([small, *flags.split()], [*flags.split(), "--model", small]):
+    for words in (
+        [small, *flags.split()],
+        [*flags.split(), small],
+        [*flags.split(), "--model", small],
+    ):
         of_model, of_flag = check(*words)["faults"]
         assert "NewForCausalLM" in of_model
         assert flags.split()[0] in of_flag
@@ -212,7 +249,7 @@ def test_plans_from_a_config_alone_as_from_the_checkpoint(check, tmp_path, awq):
     for model in (alone, alone / "config.json", whole / "config.json"):
         report = check(model, *flags)
         assert (report["from_config_alone"], report["loadable"]) == (True, True)
-        assert "no weight or tokenizer was checked" in "".join(report["notices"])
+        assert "estimated from config.json alone" in "".join(report["notices"])
         for size in ("weight_bytes", "expert_bytes", "kv_bytes_per_token"):
             assert report["rank"][size] == pytest.approx(expected["rank"][size], rel=1e-3)
 

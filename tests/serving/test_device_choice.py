@@ -1,5 +1,6 @@
 """`--device auto` in the real program, with or without CUDA, against a stand-in driver."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -50,4 +51,25 @@ def test_a_driver_with_no_card_leaves_the_cpu(
     install_driver(tmp_path, monkeypatch, version=12080, start_result=start_result)
     server = Server(conclave.start("serve", model, *ANY_PORTS))
     assert server.ranks()[0]["device"] == "cpu"
-    assert f"using the CPU, since {reason}" in server.program.log()
+    assert reason in conclave.run("serve", model, "--device", "cuda").stderr
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="a mount namespace needs root")
+@pytest.mark.skipif(Path("/proc/driver/nvidia").exists(), reason="this machine has a driver")
+@pytest.mark.parametrize(
+    "lay_out",
+    [
+        "mount -t tmpfs none /dev && touch /dev/nvidia3",
+        "mount -t tmpfs none /sys && card=/sys/bus/pci/devices/0 && mkdir -p $card"
+        " && echo 0x10de >$card/vendor && echo 0x030200 >$card/class",
+    ],
+    ids=["a device file", "no kernel module"],
+)
+def test_a_card_that_the_driver_does_not_show_is_an_error(
+    conclave, model, tmp_path, monkeypatch, lay_out
+):
+    install_driver(tmp_path, monkeypatch, version=12080, start_result=NO_DEVICE)
+    apart = ("unshare", "--mount", "sh", "-c", f'{lay_out} && exec "$@"', "sh")
+    program = conclave.start("serve", model, *ANY_PORTS, prefix=apart)
+    assert program.exit_status() == 1
+    assert "this machine's GPU cannot be used" in program.log()

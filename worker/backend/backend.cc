@@ -1,7 +1,5 @@
 #include "worker/backend/backend.h"
 
-#include <spdlog/spdlog.h>
-
 #include "base/status.h"
 #include "kernels/cuda/cuda_device.h"
 #include "worker/backend/nvidia_driver.h"
@@ -21,7 +19,6 @@ absl::StatusOr<std::string> ResolveDevice(const std::string& requested) {
     return Unavailable("this machine's GPU cannot be used: {}. --device cpu serves without it",
                        Message(obstacle));
   }
-  spdlog::info("using the CPU, since {}", *absence);
   return "cpu";
 }
 

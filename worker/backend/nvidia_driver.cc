@@ -3,8 +3,11 @@
 #include <dlfcn.h>
 #include <glob.h>
 
+#include <algorithm>
 #include <cstdlib>
+#include <fstream>
 #include <string_view>
+#include <vector>
 
 namespace conclave {
 namespace {
@@ -19,12 +22,28 @@ bool HidesEveryCard(std::string_view visible) {
   return visible.empty() || visible == "-1" || visible == "none" || visible == "NoDevFiles";
 }
 
-// The kernel's driver makes one for each card, and a container has those that it was given.
-bool HasDeviceFile() {
+std::vector<std::string> PathsLike(const char* pattern) {
   glob_t found{};
-  const bool any = glob("/dev/nvidia[0-9]*", GLOB_NOSORT, nullptr, &found) == 0;
+  glob(pattern, GLOB_NOSORT, nullptr, &found);
+  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   globfree(&found);
-  return any;
+  return paths;
+}
+
+// The kernel's driver makes one for each card, and a container has those that it was given.
+bool HasDeviceFile() { return !PathsLike("/dev/nvidia[0-9]*").empty(); }
+
+// As after a kernel update for which the module was not built.
+bool HasCardButNoKernelModule() {
+  const auto is_nvidia_gpu = [](const std::string& device) {
+    std::string vendor;
+    std::string kind;
+    std::ifstream(device + "/vendor") >> vendor;
+    std::ifstream(device + "/class") >> kind;
+    return vendor == "0x10de" && kind.starts_with("0x03");
+  };
+  return PathsLike("/proc/driver/nvidia").empty() &&
+         std::ranges::any_of(PathsLike("/sys/bus/pci/devices/*"), is_nvidia_gpu);
 }
 
 }  // namespace
@@ -39,7 +58,7 @@ std::optional<std::string> WhyNoGpu() {
       driver == nullptr ? nullptr : reinterpret_cast<int (*)(unsigned)>(dlsym(driver, "cuInit"));
   const int result = start == nullptr ? 0 : start(0);
   if (driver == nullptr || result == kStubLibrary) return "no NVIDIA driver is installed";
-  if (result == kNoDevice) return "the NVIDIA driver shows no GPU";
+  if (result == kNoDevice && !HasCardButNoKernelModule()) return "the NVIDIA driver shows no GPU";
   return std::nullopt;
 }
 

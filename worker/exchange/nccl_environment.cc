@@ -36,11 +36,14 @@ bool ConfigFileNamesInterface() {
 
 void PrepareNcclEnvironment(bool shares_card) {
   // Registering a captured buffer waits for an answer from each peer on this machine, and a capture
-  // cannot be abandoned meanwhile. Those peers cannot use memory from cudaMalloc anyway.
-  if (Variable("NCCL_GRAPH_REGISTER", "0") != "0") {
-    spdlog::warn("NCCL_GRAPH_REGISTER is turned off, since it lets one hung rank hang the others");
+  // cannot be abandoned meanwhile; those peers cannot use memory from cudaMalloc anyway. And a
+  // blocking communicator cannot be aborted while it connects.
+  for (const char* name : {"NCCL_GRAPH_REGISTER", "NCCL_COMM_BLOCKING"}) {
+    if (Variable(name, "0") != "0") {
+      spdlog::warn("{} is turned off, since it lets one hung rank hang the others", name);
+    }
+    setenv(name, "0", /*overwrite=*/1);
   }
-  setenv("NCCL_GRAPH_REGISTER", "0", /*overwrite=*/1);
   // Changing a variable moves no other, so it is safe beside threads where adding one is not.
   if (!ConfigFileNamesInterface()) setenv(kInterfaceVariable, "", /*overwrite=*/0);
   if (!shares_card) return;

@@ -12,6 +12,7 @@
 #include <functional>
 #include <limits>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include <spdlog/spdlog.h>
@@ -71,6 +72,8 @@ class NcclExchange final : public ExpertExchange {
     if (!group_.AwaitAborted(kAbortPatience)) {
       spdlog::warn("NCCL keeps the last epoch's buffers until a hung peer exits; going on");
     }
+    const DeviceWatch::Call call(device_.watch());
+    dispatch_stream_.reset();
   }
 
   void Cancel() override {
@@ -83,6 +86,7 @@ class NcclExchange final : public ExpertExchange {
   // It has no deadline. A card that does not drain once it is released has hung, and the worker's
   // monitor says so.
   void Drain() override {
+    if (std::exchange(drained_, true)) return;
     Cancel();
     device_.SetWatchdog(nullptr);
     // The abort begins by joining the thread that may yet queue that call.
@@ -102,21 +106,23 @@ class NcclExchange final : public ExpertExchange {
     if (setup_.communicator.rank() == 0) {
       ASSIGN_OR_RETURN(id_, cuda::NewNcclId());
     }
+    const DeviceWatch::Call call(device_.watch());
     ASSIGN_OR_RETURN(dispatch_stream_, SideStream::Beside(device_.stream()));
-    const ExchangeLimits& limits = setup_.limits;
-    ASSIGN_OR_RETURN(buffers_, TakeNcclBuffers(limits, options_, memory_));
-    Upload(device_, std::vector<float>(static_cast<size_t>(limits.max_rows) * limits.per_row, 1),
-           buffers_.ones);
+    ASSIGN_OR_RETURN(buffers_, TakeNcclBuffers(setup_.limits, options_, memory_));
     for (const std::vector<int32_t>& owners : setup_.placement) {
       ASSIGN_OR_RETURN(owners_.emplace_back(), memory_.Copy(owners));
     }
-    // A card that has hung shows it here, where no peer can be the cause.
-    return device_.Synchronize();
+    return absl::OkStatus();
   }
 
   std::string rendezvous() const override { return id_; }
 
   absl::Status Connect(const std::string& leader_rendezvous) override {
+    const ExchangeLimits& limits = setup_.limits;
+    Upload(device_, std::vector<float>(static_cast<size_t>(limits.max_rows) * limits.per_row, 1),
+           buffers_.ones);
+    // A card that has hung shows it here, where no peer can be the cause.
+    RETURN_IF_ERROR(device_.Synchronize());
     RestartClock();
     ASSIGN_OR_RETURN(const int remote_peers, CountRemotePeers());
     layers_in_leg_ = LayersInALeg(remote_peers);
@@ -308,6 +314,7 @@ class NcclExchange final : public ExpertExchange {
   std::optional<SideStream> dispatch_stream_;
   std::string id_;
   std::atomic<bool> cancelled_ = false;
+  bool drained_ = false;
   cuda::NcclGroup group_;
   int layers_in_leg_ = 1;
 
