@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("tests.serving.harness")
+
 ROOT = Path(__file__).resolve().parent.parent
 
 

@@ -6,6 +6,8 @@
 #include <chrono>
 #include <utility>
 
+#include "tests/cuda_host/violation.h"
+
 namespace conclave::cuda_host {
 namespace {
 
@@ -45,7 +47,8 @@ void Proxy::Serve() {
       if (sockets[index].revents == 0) continue;
       char message = kFarewell;  // which a peer that has exited is taken to have said
       recv(sockets[index].fd, &message, 1, 0);
-      if (message == kQuestion) Tell(local_peers_[index], kAnswer);
+      if (message == kQuestion && Setting("CONCLAVE_CUDA_HOST_FROZEN_PROXIES", 0) == 0)
+        Tell(local_peers_[index], kAnswer);
       if (message == kAnswer) ++answers_;
       if (message != kFarewell) continue;
       sockets[index].fd = -1;

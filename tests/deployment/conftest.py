@@ -3,9 +3,7 @@ import shutil
 
 import pytest
 
-pytest.register_assert_rewrite(
-    "tests.deployment.control_plane", "tests.deployment.local_node", "tests.serving.harness"
-)
+pytest.register_assert_rewrite("tests.deployment.control_plane", "tests.deployment.local_node")
 
 from tests import tiny_models  # noqa: E402
 from tests.deployment.control_plane import PROGRAMS, ControlPlane, Namespace  # noqa: E402

@@ -164,6 +164,7 @@ class NcclExchangeTest : public testing::Test {
     setenv("CONCLAVE_CUDA_HOST_DEVICES", "3", 1);
     setenv("CONCLAVE_CUDA_HOST_APART", "0", 1);
     setenv("CONCLAVE_CUDA_HOST_BLOCKING_LAUNCHES", "0", 1);
+    setenv("CONCLAVE_CUDA_HOST_FROZEN_PROXIES", "1", 1);
     PrepareNcclEnvironment(/*shares_card=*/false);
   }
 

@@ -47,7 +47,9 @@ def harming_a_rank(server, fault, expected, has_the_request=False):
     assert pids >= {rank["pid"] for rank in ranks}
 
 
-def test_after_a_death_nccl_lets_go_of_its_graphs(conclave, tiny_model, undisturbed):
+def test_after_a_death_nccl_lets_go_of_its_graphs(conclave, tiny_model, undisturbed, monkeypatch):
+    # So that a graph is in flight nearly all the time.
+    monkeypatch.setenv("CONCLAVE_CUDA_HOST_KERNEL_MS", "3")
     server = serve(conclave, tiny_model("qwen3-moe"), "--deterministic", ranks=2)
     with harming_a_rank(server, signal.SIGKILL, undisturbed):
         pass

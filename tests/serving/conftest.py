@@ -6,10 +6,7 @@ import shutil
 import pytest
 
 from tests import tiny_models
-
-pytest.register_assert_rewrite("tests.serving.harness")
-
-from tests.serving.harness import Launcher  # noqa: E402
+from tests.serving.harness import Launcher
 
 
 @pytest.fixture(scope="package", autouse=True)

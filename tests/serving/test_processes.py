@@ -121,9 +121,10 @@ def test_a_worker_lost_mid_stream_changes_no_token(conclave, model, ranks, busy,
     server.wait_until_idle()
 
 
-def test_ranks_lower_a_step_that_does_not_fit_and_must_agree_on_it(conclave, check, tmp_path):
-    """The step fits in the machine's memory, but not in half of it. None of that is touched."""
-    write_hollow(tmp_path, {**TINY_QWEN3, "hidden_size": 8, "moe_intermediate_size": 16384}, [])
+def test_ranks_lower_a_step_that_does_not_fit_and_take_the_smallest(conclave, check, tmp_path):
+    """The step fits in the machine's memory, but not in half of it. Little of that is touched."""
+    sizes = {"hidden_size": 8, "moe_intermediate_size": 16384, "max_position_embeddings": 1024}
+    write_hollow(tmp_path, TINY_QWEN3 | sizes, [])
     half = check(tmp_path, "--load-format", "dummy", "--data-parallel-size", 2)["devices"][-1]
     tokens = int(1.5 * 512 * half["usable_bytes"] / half["activation_bytes"])
     flags = ("--load-format", "dummy", "--max-num-batched-tokens", tokens)
@@ -135,7 +136,11 @@ def test_ranks_lower_a_step_that_does_not_fit_and_must_agree_on_it(conclave, che
     start_worker(conclave, port)
     program.wait_for_log("rank 0")
     start_worker(conclave, port, "--local-ranks", 2)
-    program.wait_for_log("set a --max-num-batched-tokens that fits every rank")
+    # The request goes to the first rank, which has room for all of it in one step.
+    unequal = Server(program)
+    prompt = [1] * 600
+    assert unequal.complete(prompt, max_tokens=2) == server.complete(prompt, max_tokens=2)
+    assert unequal.json("/cluster")["epoch"] == 1
 
 
 def test_a_restarted_coordinator_gets_its_workers_back_with_their_weights(conclave, model):
