@@ -45,7 +45,7 @@ make_verbs_optional() {
   } END { for (version in names) print version " { " names[version] "};" >work "/versions" }'
   if [[ -f $work/filter.cc ]]; then
     "${CXX:-c++}" -shared -fPIC -nostdlib -o "$1/$filter" "$work/filter.cc" \
-      -Wl,--soname="$filter",--auxiliary=libibverbs.so.1,--version-script="$work/versions"
+      "-Wl,--soname=$filter,--auxiliary=libibverbs.so.1,--version-script=$work/versions"
     patchelf --replace-needed libibverbs.so.1 "$filter" "$gloo"
   fi
   rm -r "$work"

@@ -195,9 +195,8 @@ class Communicator {
               RunGroup(*mesh, transfers, captured);
               // After an abort nothing empties the pool, and a post to a full one ignores the
               // abort.
-              if (mesh->aborted() && (stranded_operations_ += operations) > kProxyPoolOperations) {
-                HangForEver();
-              }
+              if (mesh->aborted()) stranded_operations_ += operations;
+              if (stranded_operations_ > kProxyPoolOperations) HangForEver();
             });
     cudaSetDevice(callers_device);
   }

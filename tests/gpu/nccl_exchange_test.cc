@@ -175,7 +175,7 @@ class NcclExchangeTest : public testing::Test {
 
   // Runs `work` on every rank of a connected group. No rank leaves before all are done.
   void OnEveryRank(const NcclExchangeOptions& options, std::chrono::milliseconds timeout,
-                   const std::function<void(Rank&, Communicator&)>& work) {
+                   const std::function<void(Rank&, Communicator&)>& work) const {
     LoopbackGroup group(kRanks);
     group.Connect();
     std::barrier together(kRanks);
@@ -193,7 +193,7 @@ class NcclExchangeTest : public testing::Test {
     });
   }
 
-  void ExpectDirectResults(const NcclExchangeOptions& options) {
+  void ExpectDirectResults(const NcclExchangeOptions& options) const {
     OnEveryRank(options, std::chrono::seconds(120), [&](Rank& rank, Communicator& communicator) {
       std::minstd_rand random(1 + communicator.rank());
       // Every set of idle ranks but the full one comes up.
@@ -213,7 +213,8 @@ class NcclExchangeTest : public testing::Test {
 
   // The last rank agrees to a step and then hangs: it neither takes part nor leaves the group,
   // until the others have done both `wait` and that.
-  void WhileAPeerHangs(std::chrono::milliseconds timeout, const std::function<void(Rank&)>& wait) {
+  void WhileAPeerHangs(std::chrono::milliseconds timeout,
+                       const std::function<void(Rank&)>& wait) const {
     OnEveryRank({.max_padded_bytes = 1 << 20}, timeout, [&](Rank& rank, Communicator& own) {
       rank.exchange->BeginStep(own.ExchangeHeaders({.token_count = 1}).value());
       if (own.rank() == kRanks - 1) return;
