@@ -27,19 +27,22 @@ PACKAGES = (
 @pytest.fixture(scope="module")
 def toolkit(emulated, build_folder):
     prefix = CACHE / "cuda-12.9"
-    root = prefix / "targets/x86_64-linux"
-    if not (root / "include/nccl.h").exists():
+    if not (prefix / "include/nccl.h").exists():
         if not shutil.which("micromamba"):
             pytest.skip("it takes the toolkit from conda-forge, with micromamba")
         shutil.rmtree(prefix, ignore_errors=True)
         command = ["micromamba", "create", "--yes", "--quiet", "--no-deps", "--prefix", prefix]
         command += ["--override-channels", "--channel", "conda-forge"]
         subprocess.run([*command, *(f"{name}=12.9" for name in PACKAGES.split())], check=True)
+        # As NVIDIA's own installer lays it out.
+        (prefix / "include").symlink_to("targets/x86_64-linux/include")
+        (prefix / "lib64").symlink_to("targets/x86_64-linux/lib")
+        (prefix / "targets/x86_64-linux/nvvm").symlink_to("../../nvvm")
         # NCCL's header is the same for every toolkit.
         settings = (build_folder / "CMakeCache.txt").read_text()
         nccl = re.search(r"^NCCL_INCLUDE_DIR:PATH=(.*)", settings, re.M)[1]
-        shutil.copy(Path(nccl, "nccl.h"), root / "include")
-    return root
+        shutil.copy(Path(nccl, "nccl.h"), prefix / "include")
+    return prefix
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +59,7 @@ def test_it_compiles_every_kernel_with_no_header_of_another_toolkit(program, too
     runtimes = {
         (BUILD / path).resolve() for path in headers if path.endswith("/cuda_runtime_api.h")
     }
-    assert runtimes == {toolkit / "include/cuda_runtime_api.h"}
+    assert runtimes == {(toolkit / "include/cuda_runtime_api.h").resolve()}
 
 
 def test_no_kernel_spills(program):
