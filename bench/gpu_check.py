@@ -66,8 +66,8 @@ def main() -> int:
 
     with tempfile.NamedTemporaryFile() as scratch:
         parts = all_parts(Path(scratch.name))
+        names = [check.name for checks in parts.values() for check in checks]
         for word in options.words:
-            names = [check.name for checks in parts.values() for check in checks]
             if word not in parts and not any(word in name for name in names):
                 parser.error(f"{word!r} is in none of: {'; '.join([*parts, *names])}")
         chosen = {

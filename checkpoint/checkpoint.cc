@@ -39,8 +39,7 @@ std::vector<float> Widen(const HostMatrix& row) {
 }
 
 void CheckTypeLabel(const Config& config, Encoding stored, Findings& findings) {
-  const std::optional<std::string> label =
-      config.Text(config.IsSet("dtype") ? "dtype" : "torch_dtype");
+  const std::optional<std::string> label = TypeLabel(config);
   if (label && *label != EncodingName(stored) && !IsQuantized(stored)) {
     findings.AddWarning(
         "dtype",

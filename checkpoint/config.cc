@@ -178,4 +178,8 @@ void Config::Report(std::string_view key, std::string_view expected,
       setting, fmt::format("{}: expected {}, found {}. {}", setting, expected, found, advice));
 }
 
+std::optional<std::string> TypeLabel(const Config& config) {
+  return config.Text(config.IsSet("dtype") ? "dtype" : "torch_dtype");
+}
+
 }  // namespace conclave

@@ -73,4 +73,7 @@ class Config {
   std::shared_ptr<const Config> outer_;  // has the keys that object_ lacks; may be null
 };
 
+// The type that the config says its floats have, under either of transformers' names for the key.
+std::optional<std::string> TypeLabel(const Config& config);
+
 }  // namespace conclave

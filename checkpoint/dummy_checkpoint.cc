@@ -42,9 +42,7 @@ absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& folder,
       family, config, options.prediction_block && FindPredictionBlock(family, nullptr, findings));
   outline.ties_head = MayTieHead(family, config);
   outline.labels = ReadQuantizationLabels(folder, findings);
-  const Config text_model = config.TextModel();
-  const std::optional<Encoding> type = FindEncoding(
-      text_model.Text(text_model.IsSet("dtype") ? "dtype" : "torch_dtype").value_or(""));
+  const std::optional<Encoding> type = FindEncoding(TypeLabel(config.TextModel()).value_or(""));
   if (type && !IsQuantized(*type)) outline.float_type = *type;
   RETURN_IF_ERROR(findings.Verdict());
   outline.notices = findings.Notices();

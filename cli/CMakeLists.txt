@@ -10,6 +10,7 @@ add_library(conclave_cli OBJECT
   check_command.cc
   check_report.cc
   client_commands.cc
+  command_line.cc
   credentials.cc
   device_fit.cc
   engine_settings.cc
@@ -40,8 +41,8 @@ add_executable(conclave)
 target_link_libraries(conclave PRIVATE conclave_cli conclave_worker conclave_cuda)
 set_target_properties(conclave PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
-# CLI11 is slow to optimise, and runs once. But at -O0 this file's copies of std::string's inline
+# CLI11 is slow to optimise, and runs once. But at -O0 these files' copies of std::string's inline
 # functions would be linked in for the whole program, and make all parsing several times slower.
-set_source_files_properties(flags.cc PROPERTIES
+set_source_files_properties(command_line.cc flags.cc PROPERTIES
   COMPILE_OPTIONS -O1
   COMPILE_DEFINITIONS CONCLAVE_VERSION="${PROJECT_VERSION}")

@@ -1,18 +1,26 @@
+// Declares every command and its flags to CLI11.
 #pragma once
 
-#include <functional>
-#include <string>
-#include <variant>
-#include <vector>
-
+#include <CLI/App.hpp>
 #include <absl/status/status.h>
+
+#include "cli/commands.h"
 
 namespace conclave {
 
-using Command = std::function<absl::Status()>;
+struct AllFlags {
+  CoordinatorFlags coordinator;
+  DeviceFlags device;
+  CheckFlags check;
+  WorkerFlags worker;
+  ChatFlags chat;
+  BenchFlags bench;
+};
 
-// Returns the command to run. If it has printed help or a usage error instead, it returns the exit
-// status: 0 or 2. `words` begins with the program's name.
-std::variant<Command, int> ParseCommandLine(std::vector<std::string> words);
+using Runner = absl::Status (*)(const AllFlags&);
+
+// Parsing with `app` then fills `flags`, and sets `chosen` if a command was named. Both must last
+// until then.
+void AddCommands(CLI::App& app, AllFlags& flags, Runner& chosen);
 
 }  // namespace conclave

@@ -2,7 +2,7 @@
 
 #include <csignal>
 
-#include "cli/flags.h"
+#include "cli/command_line.h"
 #include "cli/logging.h"
 
 namespace {

@@ -1,7 +1,6 @@
 #include "worker/host.h"
 
 #include <ifaddrs.h>
-#include <netdb.h>
 #include <sched.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -11,7 +10,6 @@
 #include <csignal>
 #include <cstdlib>
 #include <fstream>
-#include <memory>
 #include <thread>
 
 #include "base/printable.h"
@@ -19,15 +17,6 @@
 
 namespace conclave {
 namespace {
-
-using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
-
-AddressList LookUp(const std::string& host, const char* port) {
-  const addrinfo hints{.ai_socktype = SOCK_DGRAM};
-  addrinfo* found = nullptr;
-  getaddrinfo(host.c_str(), port, &hints, &found);
-  return {found, freeaddrinfo};
-}
 
 // Empty unless it is an internet address.
 std::string InNumbers(const sockaddr* address) {
@@ -69,12 +58,19 @@ int HostCores() {
   return static_cast<int>(std::max<int64_t>(cores, 1));
 }
 
+AddressList Resolve(const std::string& host, const std::string& port, int flags) {
+  const addrinfo hints{.ai_flags = flags, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  getaddrinfo(host.c_str(), port.c_str(), &hints, &found);
+  return {found, freeaddrinfo};
+}
+
 absl::StatusOr<std::string> LocalAddressTowards(const std::string& host_and_port) {
   const size_t colon = host_and_port.rfind(':');
   std::string host = host_and_port.substr(0, colon);
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
 
-  const AddressList found = LookUp(host, host_and_port.c_str() + colon + 1);
+  const AddressList found = Resolve(host, host_and_port.substr(colon + 1));
   for (const addrinfo* remote = found.get(); remote != nullptr; remote = remote->ai_next) {
     // Connecting a datagram socket only looks the route up.
     const int probe = socket(remote->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
@@ -95,7 +91,7 @@ std::optional<std::string> InterfaceWithAddress(const std::string& address) {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) return std::nullopt;
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> interfaces(first, freeifaddrs);
-  const AddressList found = LookUp(address, nullptr);
+  const AddressList found = Resolve(address, "0");
   for (const addrinfo* wanted = found.get(); wanted != nullptr; wanted = wanted->ai_next) {
     for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
       if (each->ifa_addr != nullptr && InNumbers(each->ifa_addr) == InNumbers(wanted->ai_addr)) {

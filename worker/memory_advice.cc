@@ -118,10 +118,7 @@ class Adviser {
 
   // Beyond a rank for each expert, more ranks hold no less.
   int LargestGroup() const {
-    int experts = 1;
-    for (const LayerSpec& layer : planner_.model().layers) {
-      if (layer.moe() != nullptr) experts = std::max(experts, layer.moe()->experts);
-    }
+    const int experts = std::max(1, LargestOverMoeLayers(planner_.model(), &MoeSpec::experts));
     return std::min(rules_.largest_group, experts);
   }
 

@@ -18,15 +18,6 @@ namespace {
 // Below this, a step's activations are too few to matter.
 constexpr int kSmallestStep = 16;
 
-// 0 for a dense model.
-int LargestOverMoeLayers(const ModelDescription& model, int MoeSpec::* field) {
-  int largest = 0;
-  for (const LayerSpec& layer : model.layers) {
-    if (layer.moe() != nullptr) largest = std::max(largest, layer.moe()->*field);
-  }
-  return largest;
-}
-
 absl::StatusOr<uint64_t> WorkingBytes(const ModelDescription& model, const MemoryRules& rules,
                                       const ExchangeLimits& step) {
   ASSIGN_OR_RETURN(const Workspace space,
@@ -48,6 +39,14 @@ int SequencesWithState(const CacheLayout& cache, int max_sequences, int max_step
 }
 
 }  // namespace
+
+int LargestOverMoeLayers(const ModelDescription& model, int MoeSpec::* field) {
+  int largest = 0;
+  for (const LayerSpec& layer : model.layers) {
+    if (layer.moe() != nullptr) largest = std::max(largest, layer.moe()->*field);
+  }
+  return largest;
+}
 
 int WantedStepTokens(const control::EngineSettings& settings, const MemoryRules& rules) {
   const int asked = settings.max_num_batched_tokens();

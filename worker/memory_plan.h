@@ -27,6 +27,9 @@ struct MemoryPlan {
   absl::StatusOr<int64_t> cache_tokens = 0;
 };
 
+// 0 for a dense model.
+int LargestOverMoeLayers(const ModelDescription& model, int MoeSpec::* field);
+
 // What the settings ask for, or else the device's default.
 int WantedStepTokens(const control::EngineSettings& settings, const MemoryRules& rules);
 

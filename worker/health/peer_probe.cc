@@ -13,6 +13,7 @@
 
 #include "base/printable.h"
 #include "base/status.h"
+#include "worker/host.h"
 
 namespace conclave {
 namespace {
@@ -20,15 +21,6 @@ namespace {
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 // The largest group twice over, since a peer may have called again before its old call is dropped.
 constexpr size_t kMaxCallers = 2048;
-
-using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
-
-AddressList Resolve(const std::string& host, const std::string& port, int flags) {
-  const addrinfo hints{.ai_flags = flags, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  getaddrinfo(host.c_str(), port.c_str(), &hints, &found);
-  return {found, freeaddrinfo};
-}
 
 std::string LocalAddressOf(int socket) {
   sockaddr_storage storage{};
@@ -50,7 +42,7 @@ PeerProbe::Socket::~Socket() {
 
 absl::StatusOr<std::unique_ptr<PeerProbe>> PeerProbe::Listen(const std::string& host,
                                                              int patience) {
-  const AddressList found = Resolve(host, "0", 0);
+  const AddressList found = Resolve(host, "0");
   std::string obstacle = "the name is unknown";
   for (const addrinfo* local = found.get(); local != nullptr; local = local->ai_next) {
     Socket listener(socket(local->ai_family, SOCK_STREAM | kSocketFlags, 0));
