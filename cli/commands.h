@@ -55,14 +55,16 @@ struct CoordinatorFlags {
   ModelFlags model;
   std::vector<std::string> served_model_names;
   std::string host = "127.0.0.1";
+  std::string http_host;  // empty means `host`
   int port = 8000;
   int grpc_port = kDefaultGrpcPort;
+  bool disable_grpc = false;
   std::string control_host;  // empty means `host`
   int control_port = 29550;
   std::vector<std::string> api_keys;
   SslFlags ssl;
   int ssl_cert_reqs = 0;  // FrontTls::ClientCertificate
-  std::vector<std::string> allowed_origins = {"*"};
+  std::optional<std::vector<std::string>> allowed_origins;
   int client_timeout_seconds = 120;
   int max_queued_requests = 16384;
   SecurityFlags security;

@@ -211,8 +211,9 @@ void AddAdmissionFlags(CLI::App& app, CoordinatorFlags& flags) {
     }
     flags.allowed_origins = *origins;
   };
-  app.add_option_function<std::string>("--allowed-origins", set_origins,
-                                       R"(Whose pages may call, as JSON; by default ["*"])");
+  app.add_option_function<std::string>(
+      "--allowed-origins", set_origins,
+      "Whose pages may call, as a JSON list; by default all with a key, else this machine's");
   AddTimeout(app, "--client-timeout-seconds", flags.client_timeout_seconds,
              "How long a client may stay silent, or leave its reply unread");
   AddCount(app, "--max-queued-requests", flags.max_queued_requests, 1 << 24,
@@ -225,8 +226,10 @@ void AddListenerFlags(CLI::App& app, CoordinatorFlags& flags) {
     flags.host = host;
   }
   app.add_option("--host", flags.host, "The address for clients")->capture_default_str();
+  app.add_option("--http-host", flags.http_host, "Another address for HTTP alone");
   AddPort(app, "--port", flags.port, "The HTTP port");
   AddPort(app, "--grpc-port", flags.grpc_port, "The gRPC port");
+  app.add_flag("--disable-grpc", flags.disable_grpc, "Open no gRPC port for clients");
   AsList(app.add_option("--served-model-name", flags.served_model_names,
                         "The model's names in the API"))
       ->check(CheckNotEmpty);

@@ -69,8 +69,7 @@ class Probes final : public HttpHandler {
 absl::StatusOr<std::unique_ptr<ProbeServer>> ProbeServer::Start(Endpoint endpoint,
                                                                 std::span<const Vitals> workers) {
   auto server = std::make_unique<ProbeServer>();
-  auto http = ListenForHttp(endpoint, {.allowed_origins = {}}, std::make_unique<Probes>(workers),
-                            server->loop_);
+  auto http = ListenForHttp(endpoint, {}, std::make_unique<Probes>(workers), server->loop_);
   RETURN_IF_ERROR(WithContext(http.status(), "--health-port"));
   server->http_ = *std::move(http);
   server->thread_ = std::jthread(&EventLoop::Run, &server->loop_);

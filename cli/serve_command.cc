@@ -34,9 +34,17 @@ absl::StatusOr<control::EngineSettings> SettingsFor(const CoordinatorFlags& flag
   return settings;
 }
 
+const std::string& HttpHost(const CoordinatorFlags& flags) {
+  return flags.http_host.empty() ? flags.host : flags.http_host;
+}
+
 absl::StatusOr<FrontOptions> FrontFor(const CoordinatorFlags& flags) {
-  FrontOptions front = {.allowed_origins = flags.allowed_origins,
-                        .client_timeout = std::chrono::seconds(flags.client_timeout_seconds)};
+  FrontOptions front = {
+      .allowed_origins = flags.allowed_origins,
+      .only_for_this_machine = flags.api_keys.empty() && IsLoopback(HttpHost(flags)),
+      .client_timeout = std::chrono::seconds(flags.client_timeout_seconds)};
+  // A page that has a key was given it.
+  if (!front.allowed_origins && !flags.api_keys.empty()) front.allowed_origins.emplace(1, "*");
   if (flags.ssl.certificate.empty()) return front;
   ASSIGN_OR_RETURN(TlsIdentity identity, ReadSslFiles(flags.ssl));
   front.tls = {.identity = std::move(identity),
@@ -54,8 +62,8 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Listen(const CoordinatorFlags& flag
   }
   for (const std::string& notice : opened.model.notices) spdlog::warn("{}", notice);
   CoordinatorOptions options{
-      .http = {flags.host, flags.port},
-      .grpc = {flags.host, flags.grpc_port},
+      .http = {HttpHost(flags), flags.port},
+      .grpc = {flags.host, flags.grpc_port, flags.disable_grpc},
       .control = std::move(control),
       .model_names = flags.served_model_names,
       .api_keys = flags.api_keys,

@@ -16,6 +16,7 @@ conclave_library(coordinator
     http/completion_response.cc
     http/completion_writer.cc
     http/constraint_fields.cc
+    http/cors.cc
     http/http_server.cc
     http/json_writer.cc
     http/logprobs.cc

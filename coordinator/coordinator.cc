@@ -35,7 +35,10 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Listen(CoordinatorOpti
   EventLoop& loop = self->loop_;
   ASSIGN_OR_RETURN(self->http_, NamingFlag("--port", ListenForHttp(chosen.http, chosen.front,
                                                                    MakeRoutes(core, loop), loop)));
-  ASSIGN_OR_RETURN(self->clients_, NamingFlag("--grpc-port", ListenForClients(chosen, core, loop)));
+  if (!chosen.grpc.disabled) {
+    ASSIGN_OR_RETURN(self->clients_,
+                     NamingFlag("--grpc-port", ListenForClients(chosen, core, loop)));
+  }
   ASSIGN_OR_RETURN(self->workers_,
                    NamingFlag("--control-port", ListenForWorkers(chosen, core.keeper(), loop)));
   return self;
@@ -62,9 +65,8 @@ void Coordinator::OnSignal(int signal) {
 
 void Coordinator::StopIfDrained() {
   if (!drain_deadline_) return;
-  if (Clock::now() >= *drain_deadline_ || (!http_->busy() && !clients_->busy())) {
-    Stop(absl::OkStatus());
-  }
+  const bool busy = http_->busy() || (clients_ && clients_->busy());
+  if (!busy || Clock::now() >= *drain_deadline_) Stop(absl::OkStatus());
 }
 
 void Coordinator::Stop(absl::Status reason) {
@@ -74,7 +76,7 @@ void Coordinator::Stop(absl::Status reason) {
     core_.keeper().Shutdown();
     if (options_.hooks.on_stopping) options_.hooks.on_stopping();
     closer_ = std::jthread([this] {
-      clients_->Shutdown();
+      if (clients_) clients_->Shutdown();
       workers_->Shutdown();
       // Posted, so that it comes after the writes that carry the errors to HTTP clients.
       loop_.Post([this] { loop_.Stop(); });

@@ -19,7 +19,7 @@ namespace conclave {
 
 class Coordinator {
  public:
-  // Opens the three ports. Nothing is answered until Run.
+  // Opens the ports. Nothing is answered until Run.
   static absl::StatusOr<std::unique_ptr<Coordinator>> Listen(CoordinatorOptions options,
                                                              ServedModel model);
 
@@ -42,7 +42,7 @@ class Coordinator {
   EventLoop loop_;
   Core core_;
   std::unique_ptr<HttpServer> http_;
-  std::unique_ptr<RpcListener> clients_;
+  std::unique_ptr<RpcListener> clients_;  // null if its port is disabled
   std::unique_ptr<RpcListener> workers_;
   std::optional<Clock::time_point> drain_deadline_;
   std::optional<absl::Status> stop_reason_;

@@ -17,9 +17,11 @@ namespace conclave {
 struct Endpoint {
   std::string host;
   int port = 0;
+  bool disabled = false;  // nothing is to listen
 
   // HOST:PORT, with brackets around an IPv6 address.
   std::string ToString() const {
+    if (disabled) return "no port";
     return (host.find(':') == std::string::npos ? host : "[" + host + "]") + ":" +
            std::to_string(port);
   }
@@ -37,8 +39,12 @@ struct FrontTls {
 // How the HTTP and gRPC ports treat connections. docs/security.md has the limits that are fixed.
 struct FrontOptions {
   std::optional<FrontTls> tls;
-  // Whose pages a browser lets read HTTP responses: "*", or such as "https://example.com".
-  std::vector<std::string> allowed_origins = {"*"};
+  // Whose pages may call the HTTP port: "*", or such as "https://example.com". With no list, those
+  // from this machine.
+  std::optional<std::vector<std::string>> allowed_origins;
+  // Nothing guards the HTTP port but its loopback address, so other sites' names for it are
+  // refused.
+  bool only_for_this_machine = false;
   // --client-timeout-seconds: for a handshake, for a request to arrive, and for a client to take
   // more of its reply. It is above the 60 seconds for which load balancers keep an idle connection.
   std::chrono::seconds client_timeout{120};
@@ -58,7 +64,7 @@ struct CoordinatorHooks {
 
 struct CoordinatorOptions {
   Endpoint http;
-  Endpoint grpc;
+  Endpoint grpc;  // the only one that may be disabled
   Endpoint control;
   std::vector<std::string> model_names;  // at least one
   std::vector<std::string> api_keys;     // any one admits a client; with none, all are admitted

@@ -220,15 +220,24 @@ absl::Status ResolveSamplingDefaults(Settings& settings) {
   return InvalidArgument("--sampling-defaults: expected model or openai");
 }
 
-void ResolvePorts(bool started_as_sglang, Settings& settings) {
+absl::Status ResolvePorts(bool started_as_sglang, Settings& settings) {
   if (started_as_sglang) {
     SetDefault(settings, "--host", "127.0.0.1");
     SetDefault(settings, "--port", "30000");
   }
-  if (Take(settings, "--grpc") != "true" || settings.values.contains("--grpc-port")) return;
+  if (Take(settings, "--grpc") != "true") return absl::OkStatus();
+  if (Get(settings, "--disable-grpc") == "true") {
+    return InvalidArgument("--grpc asks for the port that --disable-grpc turns off");
+  }
+  if (settings.values.contains("--grpc-port")) return absl::OkStatus();
   SetDefault(settings, "--grpc-port", Take(settings, "--port").value_or("8000"));
   SetDefault(settings, "--port", "0");
-  settings.notices.emplace_back("--grpc puts gRPC on --port, and HTTP on any free port");
+  // vLLM opens no HTTP port then, so nobody will have thought of guarding one.
+  SetDefault(settings, "--http-host", "127.0.0.1");
+  settings.notices.push_back(
+      fmt::format("--grpc puts gRPC on --port, and HTTP on a free port of {}",
+                  Printable(*Get(settings, "--http-host"))));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -241,8 +250,7 @@ absl::Status ResolveCombinations(const Invocation& invocation, Settings& setting
   RETURN_IF_ERROR(ResolveStructuredOutputs(settings));
   RETURN_IF_ERROR(ResolveTokenizer(settings));
   RETURN_IF_ERROR(ResolveSamplingDefaults(settings));
-  ResolvePorts(invocation.as_sglang || (sglang && !invocation.names_command), settings);
-  return absl::OkStatus();
+  return ResolvePorts(invocation.as_sglang || (sglang && !invocation.names_command), settings);
 }
 
 }  // namespace conclave

@@ -1,36 +1,37 @@
-// The header fields that let a web page call the server from a browser.
+// Which web pages may call the server from a browser, and the header fields that let them.
 #pragma once
 
-#include <algorithm>
+#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include <fmt/core.h>
-
 #include "coordinator/http/request_reader.h"
+#include "coordinator/options.h"
 
 namespace conclave {
 
-inline bool IsPreflight(const IncomingRequest& incoming) {
-  return incoming.request.method == "OPTIONS" && !incoming.origin.empty() &&
-         !incoming.intended_method.empty();
-}
+bool IsPreflight(const IncomingRequest& incoming);
 
-// Whole lines. There are none if the request has no origin, or one that is not allowed.
-inline std::string CorsFields(const IncomingRequest& incoming,
-                              const std::vector<std::string>& allowed_origins) {
-  const bool all = std::ranges::count(allowed_origins, "*") > 0;
-  if (incoming.origin.empty()) return "";
-  if (!all && std::ranges::count(allowed_origins, incoming.origin) == 0) return "";
-  std::string fields = fmt::format("Access-Control-Allow-Origin: {}\r\nVary: Origin\r\n",
-                                   all ? "*" : incoming.origin);
-  if (IsPreflight(incoming)) {
-    fields += fmt::format(
-        "Access-Control-Allow-Methods: GET, POST\r\nAccess-Control-Allow-Headers: {}\r\n"
-        "Access-Control-Max-Age: 600\r\n",
-        incoming.intended_headers);
-  }
-  return fields;
-}
+class PagePolicy {
+ public:
+  // For a server that listens at `own`.
+  PagePolicy(const FrontOptions& options, const Endpoint& own);
+
+  // Judges a request by its header. A browser sends some requests without asking first, so merely
+  // withholding the fields below would still let a page put the server to work.
+  std::optional<HttpRefusal> Screen(const IncomingRequest& incoming) const;
+  // Whole lines. There are none if the request has no origin, or one that is not allowed.
+  std::string CorsFields(const IncomingRequest& incoming) const;
+
+ private:
+  bool Allows(std::string_view origin) const;
+  bool MayBeRebound(std::string_view host_field) const;
+
+  std::optional<std::vector<std::string>> origins_;  // as browsers spell them
+  bool allows_all_ = false;
+  bool checks_host_;
+  Endpoint own_;
+};
 
 }  // namespace conclave

@@ -40,6 +40,7 @@ struct Site {
   std::unique_ptr<HttpHandler> handler;
   FrontOptions options;
   TransportFactory make_transport;
+  std::optional<PagePolicy> pages;  // set once the port is known
   int owed_responses = 0;
   size_t body_bytes = 0;  // of the requests that are being read or answered
 };
@@ -172,9 +173,8 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     if (surplus_ && incoming.request.method != "GET") {
       return Refuse(429, "the server has too many connections");
     }
-    if (!had_header && !IsPreflight(incoming)) {
-      const auto refusal = site_.handler->Screen(incoming.request);
-      if (refusal) return Refuse(refusal->status, refusal->reason);
+    if (const auto refusal = had_header ? std::nullopt : Screen(incoming)) {
+      return Refuse(refusal->status, refusal->reason);
     }
     if (!site_.handler->ReadsBody(incoming.request)) incoming.request.body = std::string();
     ChargeForBody(incoming.request.body.size());
@@ -186,6 +186,11 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     if (had_header) return;
     SetDeadline(patience());
     if (incoming.expects_continue) Send("HTTP/1.1 100 Continue\r\n\r\n");
+  }
+
+  std::optional<HttpRefusal> Screen(const IncomingRequest& incoming) const {
+    if (auto refusal = site_.pages->Screen(incoming)) return refusal;
+    return IsPreflight(incoming) ? std::nullopt : site_.handler->Screen(incoming.request);
   }
 
   void ChargeForBody(size_t bytes) {
@@ -204,7 +209,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
         incoming.progress == Progress::kWhole && incoming.keep_alive && !surplus_;
     response_.chunked = incoming.takes_chunks;
     response_.head_only = incoming.request.method == "HEAD";
-    response_.cors_fields = CorsFields(incoming, site_.options.allowed_origins);
+    response_.cors_fields = site_.pages->CorsFields(incoming);
     return incoming;
   }
 
@@ -215,10 +220,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
 
   void Dispatch() {
     IncomingRequest incoming = BeginResponse();
-    if (IsPreflight(incoming)) {
-      if (!response_.cors_fields.empty()) return Respond(200, "text/plain", "");
-      return site_.handler->Refuse(400, "the origin is not among --allowed-origins", *this);
-    }
+    if (IsPreflight(incoming)) return Respond(200, "text/plain", "");
     site_.handler->Handle(std::move(incoming.request), shared_from_this());
   }
 
@@ -327,6 +329,7 @@ class Listener final : public HttpServer {
       std::make_shared<Connection>(site_, socket, surplus)->ReadRequest();
     };
     ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(endpoint, loop, serve));
+    site_.pages.emplace(site_.options, endpoint);
     return absl::OkStatus();
   }
 

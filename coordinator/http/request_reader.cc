@@ -43,6 +43,8 @@ class Parser final : public http::basic_parser</*isRequest=*/true> {
       incoming.expects_continue = beast::iequals(value, "100-continue");
     } else if (name == http::field::authorization) {
       incoming.request.authorization = std::string(value);
+    } else if (name == http::field::host) {
+      incoming.host = std::string(value);
     } else if (name == http::field::origin) {
       incoming.origin = std::string(value);
     } else if (name == http::field::access_control_request_method) {

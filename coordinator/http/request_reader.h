@@ -20,6 +20,7 @@ struct IncomingRequest {
   bool keep_alive = false;
   bool takes_chunks = false;
   bool expects_continue = false;
+  std::string host;
   std::string origin;
   // In a browser's preflight request, what it means to send.
   std::string intended_method;

@@ -14,7 +14,14 @@ from smg_grpc_proto.generated.vllm_engine_pb2_grpc import VllmEngineStub
 
 from tests.serving import certificates
 from tests.serving.grpc_client import GENERATE, GrpcClient
-from tests.serving.harness import CHAT, COMPLETIONS, PATIENCE_SECONDS, completion, wait_until
+from tests.serving.harness import (
+    CHAT,
+    COMPLETIONS,
+    PATIENCE_SECONDS,
+    Server,
+    completion,
+    wait_until,
+)
 
 KEYS = ("first-key", "second-key")
 PAGE = "https://page.example"
@@ -211,13 +218,31 @@ def test_only_allowed_origins_may_read_a_response(guarded):
 
     other = {"Origin": f"{PAGE}.test"}
     status, headers = cors_reply(guarded, "OPTIONS", {**other, **intent})
-    assert (status, headers[allowed]) == (400, None)
+    assert (status, headers[allowed]) == (403, None)
     status, headers = cors_reply(guarded, "GET", {**other, **bearer(KEYS[0])})
-    assert (status, headers[allowed]) == (200, None)
+    assert (status, headers[allowed]) == (403, None)
 
 
-def test_every_origin_is_allowed_by_default(server):
-    assert cors_reply(server, "GET", {"Origin": PAGE})[1]["Access-Control-Allow-Origin"] == "*"
+def listening(program):
+    return {each.laddr for each in program.process.net_connections() if each.status == "LISTEN"}
+
+
+def test_the_grpc_port_can_be_turned_off(conclave, model, server):
+    program = conclave.start_serving(model, "--disable-grpc")
+    port = int(program.wait_for_log(r":(\d+), and gRPC at no port")[1])
+    assert len(listening(program)) == len(listening(server.program)) - 1
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", COMPLETIONS, json.dumps(completion("a")))
+        assert connection.getresponse().status == 200
+    program.process.terminate()
+    assert program.exit_status() == 0
+
+
+def test_vllms_grpc_flag_keeps_http_on_this_machine(conclave, model):
+    flags = ("--grpc", "--host", "127.0.0.2", "--port", 0, "--device", "cpu", "--threads", 1)
+    server = Server(conclave.start("serve", model, *flags))
+    assert (server.host, server.grpc_address.partition(":")[0]) == ("127.0.0.1", "127.0.0.2")
+    assert "--disable-grpc" in conclave.run("serve", model, *flags, "--disable-grpc").stderr
 
 
 def test_the_log_holds_no_prompt_output_or_key(guarded, pem):
