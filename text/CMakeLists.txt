@@ -1,9 +1,9 @@
 conclave_library(text
   SOURCES
     built_in_chat.cc chat_template.cc detokenizer.cc tokenizer.cc tokenizer_settings.cc unicode.cc
-    bpe/added_tokens.cc bpe/byte_alphabet.cc bpe/decoder.cc bpe/model.cc bpe/normalizer.cc
-    bpe/pattern.cc bpe/post_processor.cc bpe/pre_tokenizer.cc bpe/regex_dialect.cc
-    bpe/tokenizer_file.cc bpe/vocabulary.cc
+    bpe/added_tokens.cc bpe/byte_alphabet.cc bpe/declared_tokens.cc bpe/decoder.cc bpe/model.cc
+    bpe/normalizer.cc bpe/pattern.cc bpe/post_processor.cc bpe/pre_tokenizer.cc
+    bpe/regex_dialect.cc bpe/round_trip.cc bpe/tokenizer_file.cc bpe/vocabulary.cc
     deepseek_v4/conversation.cc deepseek_v4/prompt.cc
     jinja/access.cc jinja/arguments.cc jinja/budget.cc jinja/evaluator.cc
     jinja/expression_parser.cc jinja/filters.cc jinja/formatting.cc jinja/globals.cc jinja/lexer.cc
@@ -13,4 +13,4 @@ conclave_library(text
     parsers/lookahead.cc parsers/output_format.cc parsers/output_parser.cc
     parsers/tagged_arguments.cc parsers/tagged_value.cc parsers/tool_set.cc
   PUBLIC conclave_base
-  PRIVATE absl::flat_hash_map absl::function_ref PkgConfig::PCRE2 PkgConfig::UTF8PROC)
+  PRIVATE absl::flat_hash_map absl::function_ref absl::strings PkgConfig::PCRE2 PkgConfig::UTF8PROC)

@@ -2,15 +2,18 @@
 
 #include <algorithm>
 #include <map>
+#include <system_error>
 
 #include "base/printable.h"
 #include "base/status.h"
 #include "text/bpe/added_tokens.h"
+#include "text/bpe/declared_tokens.h"
 #include "text/bpe/decoder.h"
 #include "text/bpe/model.h"
 #include "text/bpe/normalizer.h"
 #include "text/bpe/post_processor.h"
 #include "text/bpe/pre_tokenizer.h"
+#include "text/bpe/round_trip.h"
 #include "text/bpe/tokenizer_file.h"
 #include "text/unicode.h"
 
@@ -20,16 +23,21 @@ namespace {
 class BpeTokenizer final : public Tokenizer {
  public:
   // Truncation and padding are left over from training. transformers switches them off too.
-  absl::Status Read(bpe::TokenizerFile file) {
+  absl::Status Read(bpe::TokenizerFile file, const bpe::DeclaredTokens& declared) {
     ASSIGN_OR_RETURN(model_, bpe::Model::Read(file));
     ASSIGN_OR_RETURN(normalizer_, bpe::Normalizer::Read(file["normalizer"]));
     ASSIGN_OR_RETURN(pre_tokenizer_, bpe::PreTokenizer::Read(file["pre_tokenizer"]));
     ASSIGN_OR_RETURN(post_processor_, bpe::PostProcessor::Read(file["post_processor"]));
     ASSIGN_OR_RETURN(decoder_, bpe::Decoder::Read(file["decoder"]));
-    ASSIGN_OR_RETURN(added_, ReadAddedTokens(file["added_tokens"], vocabulary(), normalizer_));
+    ASSIGN_OR_RETURN(
+        added_, ReadAddedTokens(file["added_tokens"], declared.tokens, vocabulary(), normalizer_));
+    if (declared.start_token && post_processor_.before.empty()) {
+      post_processor_.before = {added_.at(*declared.start_token).id};
+    }
     raw_finder_ = bpe::AddedTokenFinder(added_, /*normalized=*/false);
     normalized_finder_ = bpe::AddedTokenFinder(added_, /*normalized=*/true);
-    return TabulateTokens();
+    RETURN_IF_ERROR(TabulateTokens());
+    return ProveRoundTrip(normalizer_, pre_tokenizer_, model_, decoder_);
   }
 
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text,
@@ -112,20 +120,26 @@ class BpeTokenizer final : public Tokenizer {
   std::vector<bool> special_;
 };
 
+absl::Status MissingFile(const std::filesystem::path& file) {
+  std::error_code error;
+  const bool has_tiktoken = std::filesystem::exists(file.parent_path() / "tiktoken.model", error);
+  return NotFound("expected {}, found {}", Printable(file.string()),
+                  has_tiktoken ? "only tiktoken.model, as in Kimi's releases. Reading that format "
+                                 "is not implemented, so the model cannot be served as released"
+                               : "no such file. Copy it from the base model, or have "
+                                 "transformers save the tokenizer again");
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem::path& file) {
   absl::StatusOr<bpe::TokenizerFile> contents = bpe::ReadTokenizerFile(file);
-  if (absl::IsNotFound(contents.status())) {
-    return NotFound(
-        "expected {}, found no such file. Copy it from the base model, or have transformers save "
-        "the tokenizer again",
-        Printable(file.string()));
-  }
+  if (absl::IsNotFound(contents.status())) return MissingFile(file);
   RETURN_IF_ERROR(contents.status());
+  ASSIGN_OR_RETURN(const bpe::DeclaredTokens declared, bpe::ReadDeclaredTokens(file.parent_path()));
   auto tokenizer = std::make_unique<BpeTokenizer>();
-  RETURN_IF_ERROR(
-      WithContext(tokenizer->Read(*std::move(contents)), Printable(file.filename().string())));
+  RETURN_IF_ERROR(WithContext(tokenizer->Read(*std::move(contents), declared),
+                              Printable(file.filename().string())));
   return tokenizer;
 }
 

@@ -17,14 +17,15 @@ namespace conclave {
 class Tokenizer {
  public:
   // Reads a tokenizer.json. A component or option that is not implemented is refused by name.
-  // As in transformers, the `added_tokens_decoder` of a tokenizer_config.json beside it also
-  // counts.
+  // So is a tokenizer that does not give text back. As in transformers, the tokens that the files
+  // beside it declare also count.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& file);
 
   virtual ~Tokenizer() = default;
 
   // The ids that the `tokenizers` package gives. `add_special_tokens` applies the post-processor,
-  // which typically adds a start token. Text that is not UTF-8 is kInvalidArgument.
+  // which typically adds a start token, or else `add_bos_token`. Text that is not UTF-8 is
+  // kInvalidArgument.
   virtual absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text,
                                                       bool add_special_tokens) const = 0;
 

@@ -104,6 +104,12 @@ def without_some_merges(document):
     return document
 
 
+def without_spaces(document):
+    """A vocabulary that can spell a space must give text back, and this one need not."""
+    text = json.dumps(document, ensure_ascii=False)
+    return json.loads(text.translate({ord("▁"): 0xF0001, ord("Ġ"): 0xF0002}))
+
+
 def metaspace(scheme, split):
     options = {"prepend_scheme": scheme, "split": split}
     return train(
@@ -126,7 +132,7 @@ FAMILIES = {
     "kimi": lambda: byte_level(KIMI),
     "granite": byte_level,
     "prefix-space": lambda: byte_level(
-        pre_tokenizer=pre.Sequence([pre.Digits(True), pre.ByteLevel(add_prefix_space=True)]),
+        pre_tokenizer=pre.Sequence([pre.ByteLevel(add_prefix_space=True), pre.Digits(True)]),
         post_processor=processors.TemplateProcessing(
             single="<s> <s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
         ),
@@ -142,7 +148,7 @@ FAMILIES = {
     "metaspace-always": lambda: metaspace("always", split=True),
     "metaspace-first": lambda: metaspace("first", split=True),
     "metaspace-never": lambda: metaspace("never", split=False),
-    "no-unknown-no-decoder": lambda: train(pre_tokenizer=pre.Whitespace()),
+    "no-unknown-no-decoder": lambda: without_spaces(train(pre_tokenizer=pre.Whitespace())),
 }
 
 
@@ -213,6 +219,7 @@ def assert_same_stage(probe, folder, texts=TEXTS, **component):
             words.update(tokenizer.normalizer.normalize_str(text))
         else:
             words.update(word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(text))
+    words -= {"▁", "Ġ"}  # as in without_spaces
     vocabulary = {word: index for index, word in enumerate(sorted(words))}
     tokenizer.model = models.BPE(vocabulary, [], unk_token="<unk>", ignore_merges=True)
     assert_same(probe, save_and_load(probe, folder, json.loads(tokenizer.to_str())), texts)

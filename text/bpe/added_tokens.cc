@@ -9,17 +9,6 @@
 namespace conclave::bpe {
 namespace {
 
-absl::StatusOr<AddedToken> ReadToken(const Setting& setting) {
-  AddedToken token;
-  ASSIGN_OR_RETURN(token.text, setting["content"].String());
-  ASSIGN_OR_RETURN(token.special, setting["special"].Flag(false));
-  ASSIGN_OR_RETURN(token.normalized, setting["normalized"].Flag(!token.special));
-  ASSIGN_OR_RETURN(token.single_word, setting["single_word"].Flag(false));
-  ASSIGN_OR_RETURN(token.strips_left, setting["lstrip"].Flag(false));
-  ASSIGN_OR_RETURN(token.strips_right, setting["rstrip"].Flag(false));
-  return token;
-}
-
 // Whether a word character lies just before `start` or at `end`.
 bool TouchesWord(std::string_view text, size_t start, size_t end) {
   static const Pattern word_character = *Pattern::Regex(R"([\w\u200C\u200D])");
@@ -29,28 +18,51 @@ bool TouchesWord(std::string_view text, size_t start, size_t end) {
   return word_character.Replace(neighbours, "").value_or("") != neighbours;
 }
 
+void Redeclare(const TokenDeclaration& declaration, AddedToken& token) {
+  if (declaration.effect == TokenDeclaration::Effect::kMakesSpecial) token.special = true;
+  if (declaration.effect != TokenDeclaration::Effect::kReplacesOptions) return;
+  const AddedToken earlier = std::exchange(token, declaration.token);
+  token.id = earlier.id;
+  token.special |= earlier.special;
+}
+
 }  // namespace
 
-absl::StatusOr<AddedTokens> ReadAddedTokens(const Setting& setting, const Vocabulary& vocabulary,
+absl::StatusOr<AddedToken> ReadAddedToken(const Setting& setting, bool is_special) {
+  AddedToken token;
+  ASSIGN_OR_RETURN(token.text, setting["content"].String());
+  ASSIGN_OR_RETURN(token.special, setting["special"].Flag(false));
+  token.special |= is_special;
+  ASSIGN_OR_RETURN(token.normalized, setting["normalized"].Flag(!token.special));
+  ASSIGN_OR_RETURN(token.single_word, setting["single_word"].Flag(false));
+  ASSIGN_OR_RETURN(token.strips_left, setting["lstrip"].Flag(false));
+  ASSIGN_OR_RETURN(token.strips_right, setting["rstrip"].Flag(false));
+  return token;
+}
+
+absl::StatusOr<AddedTokens> ReadAddedTokens(const Setting& setting,
+                                            std::span<const TokenDeclaration> declared,
+                                            const Vocabulary& vocabulary,
                                             const Normalizer& normalizer) {
-  ASSIGN_OR_RETURN(const std::vector<Setting> items, setting.Items());
   AddedTokens tokens;
   int32_t next_id = vocabulary.count();
+  const auto add = [&](const TokenDeclaration& declaration) {
+    const std::string& spelling = declaration.token.text;
+    if (spelling.empty()) return;
+    const auto [entry, is_new] = tokens.try_emplace(spelling, declaration.token);
+    if (!is_new) return Redeclare(declaration, entry->second);
+    const std::optional<int32_t> known = vocabulary.Find(spelling);
+    entry->second.id = known ? *known : next_id++;
+  };
+  ASSIGN_OR_RETURN(const std::vector<Setting> items, setting.Items());
   for (const Setting& item : items) {
-    ASSIGN_OR_RETURN(AddedToken token, ReadToken(item));
-    const std::string spelling = token.text;
-    if (spelling.empty()) continue;
-    if (const auto earlier = tokens.find(spelling); earlier != tokens.end()) {
-      token.id = earlier->second.id;
-      token.special |= earlier->second.special;
-    } else {
-      const std::optional<int32_t> known = vocabulary.Find(spelling);
-      token.id = known ? *known : next_id++;
-    }
-    if (token.normalized) {
-      ASSIGN_OR_RETURN(token.text, normalizer.Normalize(spelling));
-    }
-    tokens[spelling] = std::move(token);
+    ASSIGN_OR_RETURN(AddedToken token, ReadAddedToken(item));
+    add({std::move(token)});
+  }
+  std::ranges::for_each(declared, add);
+  for (auto& [spelling, token] : tokens) {
+    if (!token.normalized) continue;
+    ASSIGN_OR_RETURN(token.text, normalizer.Normalize(spelling));
   }
   return tokens;
 }

@@ -3,6 +3,7 @@
 #include <bitset>
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -28,12 +29,25 @@ struct AddedToken {
   bool strips_right = false;
 };
 
+// The token has no id yet, and its text is its spelling. `is_special` overrides the setting's flag.
+absl::StatusOr<AddedToken> ReadAddedToken(const Setting& setting, bool is_special = false);
+
+struct TokenDeclaration {
+  // On a token that has been added already.
+  enum class Effect : uint8_t { kReplacesOptions, kMakesSpecial, kNone };
+
+  AddedToken token;  // as from ReadAddedToken
+  Effect effect = Effect::kReplacesOptions;
+};
+
 // By their spelling in the file.
 using AddedTokens = std::map<std::string, AddedToken, std::less<>>;
 
-// Like `tokenizers`, this ignores the ids in the file: a token has the vocabulary's id or the next
-// free one. A token that is listed again takes the later options.
-absl::StatusOr<AddedTokens> ReadAddedTokens(const Setting& setting, const Vocabulary& vocabulary,
+// Those that `setting` lists, and then `declared`. Like `tokenizers`, this ignores the ids in the
+// file: a token has the vocabulary's id or the next free one.
+absl::StatusOr<AddedTokens> ReadAddedTokens(const Setting& setting,
+                                            std::span<const TokenDeclaration> declared,
+                                            const Vocabulary& vocabulary,
                                             const Normalizer& normalizer);
 
 // Finds either the normalised or the other added tokens: leftmost first, and there the longest.

@@ -90,20 +90,6 @@ absl::StatusOr<Json> ParseExtractingTables(const std::string& text, TokenizerFil
   }
 }
 
-absl::Status AppendConfiguredTokens(const std::filesystem::path& config_file, Json& added_tokens) {
-  absl::StatusOr<Json> config = ReadJsonObject(config_file);
-  if (absl::IsNotFound(config.status())) return absl::OkStatus();
-  RETURN_IF_ERROR(config.status());
-  const Json& tokens = (*config)["added_tokens_decoder"];
-  if (!tokens.is_object()) return absl::OkStatus();
-  // The keys are decimal ids, so ordering by length first is numeric order.
-  std::vector<std::pair<size_t, std::string>> ids;
-  for (const auto& entry : tokens.items()) ids.emplace_back(entry.key().size(), entry.key());
-  std::ranges::sort(ids);
-  for (const auto& id : ids) added_tokens.push_back(tokens[id.second]);
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 Setting::Setting(const Json& value, std::string path) : value_(&value), path_(std::move(path)) {}
@@ -115,6 +101,15 @@ Setting Setting::operator[](const std::string& key) const {
 }
 
 bool Setting::is_null() const { return value_->is_null(); }
+bool Setting::is_string() const { return value_->is_string(); }
+bool Setting::is_object() const { return value_->is_object(); }
+
+std::vector<std::string> Setting::Keys() const {
+  std::vector<std::string> keys;
+  if (!is_object()) return keys;
+  for (const auto& member : value_->items()) keys.push_back(member.key());
+  return keys;
+}
 
 absl::StatusOr<std::string> Setting::String(std::optional<std::string> fallback) const {
   if (is_null() && fallback) return *std::move(fallback);
@@ -175,9 +170,6 @@ absl::StatusOr<TokenizerFile> ReadTokenizerFile(const std::filesystem::path& pat
   if (!rest.ok()) return WithContext(rest.status(), name);
   if (!rest->is_object()) {
     return InvalidArgument("{}: expected a JSON object, found {}", name, rest->type_name());
-  }
-  if (Json& added = (*rest)["added_tokens"]; added.is_null() || added.is_array()) {
-    RETURN_IF_ERROR(AppendConfiguredTokens(path.parent_path() / "tokenizer_config.json", added));
   }
   file.rest = std::make_shared<Json>(*std::move(rest));
   return file;

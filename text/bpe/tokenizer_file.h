@@ -27,6 +27,10 @@ class Setting {
   // A member that is absent is null.
   Setting operator[](const std::string& key) const;
   bool is_null() const;
+  bool is_string() const;
+  bool is_object() const;
+  // Only an object has any.
+  std::vector<std::string> Keys() const;
 
   // Each takes the fallback in place of null, where there is one.
   absl::StatusOr<std::string> String(std::optional<std::string> fallback = std::nullopt) const;
@@ -59,7 +63,6 @@ struct TokenizerFile {
   Setting operator[](const std::string& key) const { return Setting(*rest, "")[key]; }
 };
 
-// `added_tokens` is extended by those of a tokenizer_config.json in the same folder.
 absl::StatusOr<TokenizerFile> ReadTokenizerFile(const std::filesystem::path& path);
 
 }  // namespace conclave::bpe
