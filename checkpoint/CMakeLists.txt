@@ -1,10 +1,11 @@
 conclave_library(checkpoint
   SOURCES
     checkpoint.cc dummy_checkpoint.cc dummy_matrices.cc findings.cc fingerprint.cc format_estimate.cc format_summary.cc
-    ledger.cc
+    ledger.cc weight_samples.cc
 
     config.cc describe.cc describe_latents.cc describe_mlps.cc families.cc generation_defaults.cc
-    manifest.cc prediction_block.cc rope.cc tensor_names.cc text_prefix.cc weight_shapes.cc
+    family_choice.cc manifest.cc prediction_block.cc rope.cc tensor_names.cc text_prefix.cc
+    unused_rope_keys.cc weight_shapes.cc
 
     exclusions.cc label_check.cc leftovers.cc quantization_labels.cc
     formats/awq_gemm.cc formats/awq_gemv.cc formats/bitsandbytes.cc formats/expert_numbers.cc

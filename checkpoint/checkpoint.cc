@@ -1,5 +1,6 @@
 #include "checkpoint/checkpoint.h"
 
+#include <algorithm>
 #include <cstring>
 #include <set>
 #include <system_error>
@@ -10,7 +11,7 @@
 #include "base/status.h"
 #include "checkpoint/config.h"
 #include "checkpoint/describe.h"
-#include "checkpoint/families.h"
+#include "checkpoint/family_choice.h"
 #include "checkpoint/findings.h"
 #include "checkpoint/fingerprint.h"
 #include "checkpoint/format_summary.h"
@@ -19,6 +20,7 @@
 #include "checkpoint/manifest.h"
 #include "checkpoint/prediction_block.h"
 #include "checkpoint/tensor_store.h"
+#include "checkpoint/weight_samples.h"
 
 namespace conclave {
 namespace {
@@ -49,6 +51,37 @@ void CheckTypeLabel(const Config& config, Encoding stored, Findings& findings) {
   }
 }
 
+// The trial's findings are dropped, so it reads the config anew.
+bool TensorsFit(const Family& family, const std::filesystem::path& folder,
+                const TensorStore& store) {
+  Findings findings;
+  const absl::StatusOr<Config> config = Config::Read(folder / "config.json", findings);
+  if (!config.ok()) return false;
+  const ModelDescription model = DescribeModel(family, *config);
+  const FormatHints hints = MakeHints(ReadQuantizationLabels(folder, findings), nullptr, findings);
+  if (findings.has_faults()) return false;
+  BuildManifest(family, *config, model, store.tensors(), hints, findings);
+  return !findings.has_faults();
+}
+
+// Where the labels name two families, the tensors choose. Null after reporting a fault.
+const Family* ChooseFamily(const std::filesystem::path& folder, const Config& config,
+                           const TensorStore& store) {
+  const std::vector<const Family*> families = LabelledFamilies(config);
+  if (families.empty()) return nullptr;
+  const Family* chosen = families.front();
+  if (families.size() > 1 && TensorsFit(*families.back(), folder, store)) {
+    if (TensorsFit(*chosen, folder, store)) {
+      config.Reject("model_type", fmt::format("that of {}, as in architectures (the tensors would "
+                                              "suit either family)",
+                                              chosen->name));
+      return nullptr;
+    }
+    chosen = families.back();
+  }
+  return AcceptLabels(*chosen, config) ? chosen : nullptr;
+}
+
 class FolderCheckpoint final : public Checkpoint {
  public:
   FolderCheckpoint(const std::filesystem::path& folder, Findings& findings)
@@ -56,7 +89,7 @@ class FolderCheckpoint final : public Checkpoint {
 
   absl::Status Load(const std::filesystem::path& folder, const Config& config,
                     const OpenOptions& options, Findings& findings) {
-    const Family* family = FindFamily(config);
+    const Family* family = ChooseFamily(folder, config, store_);
     if (family == nullptr) return findings.Verdict();
     model_ = DescribeModel(
         *family, config,
@@ -89,7 +122,7 @@ class FolderCheckpoint final : public Checkpoint {
   const std::vector<std::string>& warnings() const override { return warnings_; }
   const std::vector<std::string>& notices() const override { return notices_; }
   std::string fingerprint() const override {
-    return Fingerprint(model_, manifest_, SampleWeights(manifest_, store_));
+    return Fingerprint(model_, manifest_, samples_.Take(manifest_, store_));
   }
   bool ties_head() const override { return !manifest_.contains({Role::kHead}); }
   uint64_t replicated_bytes() const override { return replicated_bytes_; }
@@ -110,7 +143,8 @@ class FolderCheckpoint final : public Checkpoint {
   MatrixFormat Format(WeightId id) const override { return Find(id).format(); }
 
   absl::Status ReadMatrix(WeightId id, HostMatrix& out) const override {
-    return Find(id).Read(store_, out);
+    RETURN_IF_ERROR(Find(id).Read(store_, out));
+    return samples_.Verify(id, store_);
   }
 
   absl::Status ReadRows(WeightId id, int first, int count, HostMatrix& out) const override {
@@ -135,6 +169,7 @@ class FolderCheckpoint final : public Checkpoint {
   ModelDescription model_;
   GenerationDefaults generation_defaults_;
   Manifest manifest_;
+  mutable WeightSamples samples_;
   std::vector<std::string> warnings_;
   std::vector<std::string> notices_;
   uint64_t replicated_bytes_ = 0;

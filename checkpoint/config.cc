@@ -40,11 +40,15 @@ std::span<const Json> Items(const Json* value) {
 absl::StatusOr<Config> Config::Read(const std::filesystem::path& path, Findings& findings) {
   ASSIGN_OR_RETURN(Json object, ReadJsonObject(path));
   return Config(std::make_shared<const Json>(std::move(object)),
-                Printable(path.filename().string()) + ": ", findings);
+                Printable(path.filename().string()) + ": ", findings, std::make_shared<ValueSet>());
 }
 
-Config::Config(std::shared_ptr<const Json> object, std::string context, Findings& findings)
-    : object_(std::move(object)), context_(std::move(context)), findings_(&findings) {}
+Config::Config(std::shared_ptr<const Json> object, std::string context, Findings& findings,
+               std::shared_ptr<ValueSet> read)
+    : object_(std::move(object)),
+      context_(std::move(context)),
+      findings_(&findings),
+      read_(std::move(read)) {}
 
 Config Config::TextModel() const {
   if (!IsSet("text_config")) return *this;
@@ -70,7 +74,7 @@ bool Config::IsNull(std::string_view key) const {
 }
 
 std::optional<int> Config::OptionalInteger(std::string_view key, Range range) const {
-  const Json* value = Find(key);
+  const Json* value = Take(key);
   if (value == nullptr) return std::nullopt;
   if (IsIntegerIn(*value, range)) return value->get<int>();
   Reject(key, IntegerText(range));
@@ -78,7 +82,7 @@ std::optional<int> Config::OptionalInteger(std::string_view key, Range range) co
 }
 
 std::optional<double> Config::OptionalNumber(std::string_view key, Range range) const {
-  const Json* value = Find(key);
+  const Json* value = Take(key);
   if (value == nullptr) return std::nullopt;
   if (IsNumberIn(*value, range)) return value->get<double>();
   Reject(key, NumberText(range));
@@ -86,7 +90,7 @@ std::optional<double> Config::OptionalNumber(std::string_view key, Range range) 
 }
 
 std::optional<std::string> Config::Text(std::string_view key) const {
-  const Json* value = Find(key);
+  const Json* value = Take(key);
   if (value == nullptr) return std::nullopt;
   if (value->is_string()) return value->get<std::string>();
   Reject(key, "a string");
@@ -94,7 +98,7 @@ std::optional<std::string> Config::Text(std::string_view key) const {
 }
 
 bool Config::Flag(std::string_view key, bool fallback) const {
-  const Json* value = Find(key);
+  const Json* value = Take(key);
   if (value == nullptr) return fallback;
   if (value->is_boolean()) return value->get<bool>();
   Reject(key, "true or false");
@@ -103,7 +107,7 @@ bool Config::Flag(std::string_view key, bool fallback) const {
 
 std::vector<int> Config::Integers(std::string_view key, Range range) const {
   std::vector<int> integers;
-  for (const Json& item : Items(Find(key))) {
+  for (const Json& item : Items(Take(key))) {
     if (!IsIntegerIn(item, range)) {
       Reject(key, IntegerText(range) + ", or a list of them");
       return {};
@@ -134,7 +138,7 @@ Config Config::Section(std::string_view key) const {
   // The section shares ownership of the whole file.
   const Config& holder = HolderOf(key);
   return {std::shared_ptr<const Json>(holder.object_, value),
-          fmt::format("{}{}.", holder.context_, key), *findings_};
+          fmt::format("{}{}.", holder.context_, Printable(key, 60)), *findings_, read_};
 }
 
 int Config::Integer(std::string_view key, Range range, int fallback) const {
@@ -145,6 +149,44 @@ int Config::Integer(std::string_view key, Range range, int fallback) const {
 double Config::Number(std::string_view key, Range range, double fallback) const {
   if (IsNull(key)) Reject(key, NumberText(range));
   return OptionalNumber(key, range).value_or(fallback);
+}
+
+std::vector<Config::Entry> Config::Entries(bool (*is_wanted)(std::string_view key)) const {
+  std::vector<Entry> entries;
+  for (const Config* level : {this, outer_.get()}) {
+    if (level == nullptr || !level->object_) continue;
+    for (const auto& member : level->object_->items()) {
+      if (is_wanted(member.key())) level->AddEntries(member.key(), /*depth=*/0, entries);
+    }
+  }
+  return entries;
+}
+
+void Config::AddEntries(const std::string& key, int depth, std::vector<Entry>& entries) const {
+  constexpr size_t kMaxEntries = 256;
+  constexpr int kMaxDepth = 2;
+  const Json* value = Find(key);
+  if (value == nullptr || entries.size() == kMaxEntries) return;
+  if (value->is_object() && depth < kMaxDepth) {
+    const Config section = Section(key);
+    for (const auto& member : value->items()) section.AddEntries(member.key(), depth + 1, entries);
+    return;
+  }
+  entries.push_back(
+      {.path = context_ + Printable(key, 60),
+       .key = key,
+       .value = value->is_number() ? fmt::format("{:.10g}", value->get<double>()) : Quote(key),
+       .was_read = read_->contains(value)});
+}
+
+void Config::Warn(std::string_view key, std::string_view consequence) const {
+  Warn(Entry{.path = fmt::format("{}{}", HolderOf(key).context_, key), .value = Quote(key)},
+       consequence);
+}
+
+void Config::Warn(const Entry& entry, std::string_view consequence) const {
+  findings_->AddWarning(entry.path,
+                        fmt::format("{} is {}, {}", entry.path, entry.value, consequence));
 }
 
 void Config::Reject(std::string_view key, std::string_view expected) const {
@@ -167,15 +209,24 @@ const Json* Config::Find(std::string_view key) const {
   return value == object->end() || value->is_null() ? nullptr : &*value;
 }
 
+const Json* Config::Take(std::string_view key) const {
+  const Json* value = Find(key);
+  read_->insert(value);
+  return value;
+}
+
+std::string Config::Quote(std::string_view key) const {
+  if (const Json* value = Find(key)) return Printable(value->dump(), 100);
+  return IsNull(key) ? "null or a non-finite number" : "nothing";
+}
+
 void Config::Report(std::string_view key, std::string_view expected,
                     std::string_view advice) const {
   const std::string setting = fmt::format("{}{}", HolderOf(key).context_, key);
   // A setting may be read more than once, and its later faults only follow from the first.
   if (findings_->HasFault(setting)) return;
-  std::string found = IsNull(key) ? "null or a non-finite number" : "nothing";
-  if (const Json* value = Find(key)) found = Printable(value->dump(), 100);
   findings_->AddFault(
-      setting, fmt::format("{}: expected {}, found {}. {}", setting, expected, found, advice));
+      setting, fmt::format("{}: expected {}, found {}. {}", setting, expected, Quote(key), advice));
 }
 
 std::optional<std::string> TypeLabel(const Config& config) {

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -28,6 +29,13 @@ inline constexpr Range kPositive = {1e-30, 1e30};
 // in one pass.
 class Config {
  public:
+  struct Entry {
+    std::string path;  // printable, such as "config.json: rope_scaling.factor"
+    std::string key;
+    std::string value;      // printable, and the same for 1 and 1.0
+    bool was_read = false;  // as a number, a string, a flag or a list of integers
+  };
+
   // The error is kNotFound only when the file does not exist. `findings` must outlive the result.
   static absl::StatusOr<Config> Read(const std::filesystem::path& path, Findings& findings);
 
@@ -54,22 +62,37 @@ class Config {
   int Integer(std::string_view key, Range range, int fallback) const;
   double Number(std::string_view key, Range range, double fallback) const;
 
+  // The values under the keys that `is_wanted` picks, at both of a text model's levels and within
+  // sections. Nulls are left out, and so are all after the first few hundred.
+  std::vector<Entry> Entries(bool (*is_wanted)(std::string_view key)) const;
+
+  // Reports the value as a warning, followed by `consequence`.
+  void Warn(std::string_view key, std::string_view consequence) const;
+  void Warn(const Entry& entry, std::string_view consequence) const;
   // Reports that the value, which the message quotes, is a mistake.
   void Reject(std::string_view key, std::string_view expected) const;
   // Reports that the value is valid but asks for something that is not implemented.
   void Refuse(std::string_view key, std::string_view supported) const;
 
  private:
-  Config(std::shared_ptr<const Json> object, std::string context, Findings& findings);
+  using ValueSet = std::set<const Json*>;
+
+  Config(std::shared_ptr<const Json> object, std::string context, Findings& findings,
+         std::shared_ptr<ValueSet> read);
 
   const Config& HolderOf(std::string_view key) const;
   // Null when the key is absent or its value is null.
   const Json* Find(std::string_view key) const;
+  // The same, and notes that the value was read.
+  const Json* Take(std::string_view key) const;
+  void AddEntries(const std::string& key, int depth, std::vector<Entry>& entries) const;
+  std::string Quote(std::string_view key) const;
   void Report(std::string_view key, std::string_view expected, std::string_view advice) const;
 
   std::shared_ptr<const Json> object_;  // may be null
   std::string context_;                 // such as "config.json: rope_scaling."
   Findings* findings_;
+  std::shared_ptr<ValueSet> read_;       // for the whole file
   std::shared_ptr<const Config> outer_;  // has the keys that object_ lacks; may be null
 };
 

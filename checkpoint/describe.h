@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoint/config.h"
-#include "checkpoint/families.h"
+#include "checkpoint/family_choice.h"
 #include "checkpoint/model_description.h"
 
 namespace conclave {

@@ -41,7 +41,11 @@ int ReadCompressedRotarySize(const Config& config, int head_size) {
   constexpr std::string_view kShare = "partial_rotary_factor";
   constexpr std::string_view kSize = "qk_rope_head_dim";
   if (const std::optional<double> share = config.OptionalNumber(kShare, {0, 1})) {
-    return CheckRotarySize(config, kShare, static_cast<int>(head_size * *share), head_size);
+    const auto size = static_cast<int>(head_size * *share);
+    if (config.OptionalInteger(kSize, kHeadSizes).value_or(size) != size) {
+      config.Warn(kSize, "and is not used: partial_rotary_factor is");
+    }
+    return CheckRotarySize(config, kShare, size, head_size);
   }
   return CheckRotarySize(config, kSize, config.Integer(kSize, kHeadSizes, head_size / 8),
                          head_size);
@@ -130,7 +134,7 @@ void DescribeExpandedAttention(const Family& family, const Config& config,
   attention.latent = {
       .query_rank = config.IsNull("q_lora_rank") ? 0 : config.Integer("q_lora_rank", kRanks, 1536),
       .rotary_size = rotary_size,
-      .norm_epsilon = 1e-6F,  // whatever rms_norm_eps says
+      .norm_epsilon = 1e-6F,  // as in DeepSeek's code, whatever rms_norm_eps says
       .form = expansion};
   for (LayerSpec& layer : model.layers) layer.attention = attention;
 }

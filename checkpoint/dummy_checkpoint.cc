@@ -28,6 +28,7 @@ struct Outline {
   bool ties_head = false;
   QuantizationLabels labels;
   Encoding float_type = Encoding::kBfloat16;  // as the config says
+  std::vector<std::string> warnings;
   std::vector<std::string> notices;
 };
 
@@ -45,6 +46,7 @@ absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& folder,
   const std::optional<Encoding> type = FindEncoding(TypeLabel(config.TextModel()).value_or(""));
   if (type && !IsQuantized(*type)) outline.float_type = *type;
   RETURN_IF_ERROR(findings.Verdict());
+  outline.warnings = findings.Warnings();
   outline.notices = findings.Notices();
   return outline;
 }
@@ -59,6 +61,7 @@ class DummyCheckpoint final : public Checkpoint {
       : model_(outline.model),
         ties_head_(outline.ties_head),
         values_(values),
+        warnings_(outline.warnings),
         notices_(outline.notices) {
     const auto add = [&](std::span<const WeightShape> shapes, int layer = WeightId::kNone,
                          int experts = 0) { Add(format_of, shapes, layer, experts); };

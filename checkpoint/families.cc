@@ -1,12 +1,6 @@
 #include "checkpoint/families.h"
 
-#include <algorithm>
 #include <array>
-#include <optional>
-#include <string>
-#include <vector>
-
-#include <fmt/format.h>
 
 namespace conclave {
 namespace {
@@ -290,87 +284,8 @@ constexpr auto kFamilies = std::to_array<Family>({
     },
 });
 
-// Their names suggest that they are served, so their refusal says which they are.
-constexpr auto kLookalikes = std::to_array<Family>({
-    {.name = "DeepSeek V3.2", .text_only = {"DeepseekV32ForCausalLM", "deepseek_v32"}},
-    {.name = "DeepSeek V4.1",
-     .text_only = {"DeepseekV41ForCausalLM", "deepseek_v41_text"},
-     .multimodal = {"DeepseekV41ForConditionalGeneration", "deepseek_v41"}},
-});
-
-// The setting that a config's family is known by.
-struct Naming {
-  std::string_view key;
-  std::string_view FamilyLabel::* field;
-  std::string value;
-};
-
-Naming NamingOf(const Config& config) {
-  const std::vector<std::string> architectures = config.Texts("architectures");
-  const std::optional<std::string> model_type = config.Text("model_type");
-  if (architectures.empty() && model_type) {
-    return {"model_type", &FamilyLabel::model_type, *model_type};
-  }
-  return {"architectures", &FamilyLabel::architecture,
-          architectures.empty() ? "" : architectures.front()};
-}
-
-std::vector<std::string_view> Labels(std::span<const Family> families,
-                                     std::string_view FamilyLabel::* field) {
-  std::vector<std::string_view> labels;
-  for (const Family& family : families) {
-    labels.insert(labels.end(), {family.text_only.*field, family.multimodal.*field});
-  }
-  std::erase(labels, "");
-  return labels;
-}
-
-bool HasLabel(const Family& family, std::string_view FamilyLabel::* field, std::string_view label) {
-  const bool is_derived = field == &FamilyLabel::model_type && family.derived_model_type == label;
-  return !label.empty() &&
-         (family.text_only.*field == label || family.multimodal.*field == label || is_derived);
-}
-
-bool RefuseLookalikes(const Config& config, const Naming& naming) {
-  const Naming by_type = {"model_type", &FamilyLabel::model_type,
-                          config.Text("model_type").value_or("")};
-  for (const Naming* each : {&naming, &by_type}) {
-    for (const Family& lookalike : kLookalikes) {
-      if (!HasLabel(lookalike, each->field, each->value)) continue;
-      config.Refuse(each->key, fmt::format("a family other than {}", lookalike.name));
-      return true;
-    }
-  }
-  return false;
-}
-
 }  // namespace
 
-const Family* FindFamily(const Config& config) {
-  const Naming naming = NamingOf(config);
-  if (RefuseLookalikes(config, naming)) return nullptr;
-  const auto* family = std::ranges::find_if(
-      kFamilies, [&](const Family& each) { return HasLabel(each, naming.field, naming.value); });
-  if (family == kFamilies.end()) {
-    const std::string known =
-        fmt::format("one of {}", fmt::join(Labels(kFamilies, naming.field), ", "));
-    naming.value.empty() ? config.Reject(naming.key, known) : config.Refuse(naming.key, known);
-    return nullptr;
-  }
-  // Merging tools mix a family's two labels, which changes nothing for text.
-  const std::optional<std::string> model_type = config.Text("model_type");
-  if (model_type && !HasLabel(*family, &FamilyLabel::model_type, *model_type)) {
-    const auto types = Labels({family, 1}, &FamilyLabel::model_type);
-    config.Reject("model_type",
-                  fmt::format("\"{}\" for {}", fmt::join(types, "\" or \""), naming.value));
-    return nullptr;
-  }
-  return family;
-}
-
-bool IsLabelledMultimodal(const Family& family, const Config& config) {
-  const Naming naming = NamingOf(config);
-  return family.multimodal.*naming.field == naming.value;
-}
+std::span<const Family> AllFamilies() { return kFamilies; }
 
 }  // namespace conclave

@@ -130,10 +130,6 @@ struct Family {
   PredictionBlock prediction_block = PredictionBlock::kNone;
 };
 
-// Null, after reporting a fault, when the config names no family that is implemented.
-const Family* FindFamily(const Config& config);
-
-// Whether the config calls `family` by its multimodal label.
-bool IsLabelledMultimodal(const Family& family, const Config& config);
+std::span<const Family> AllFamilies();
 
 }  // namespace conclave

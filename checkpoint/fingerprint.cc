@@ -2,7 +2,6 @@
 // until it is hashed too.
 #include "checkpoint/fingerprint.h"
 
-#include <algorithm>
 #include <variant>
 
 #include <fmt/core.h>
@@ -90,21 +89,6 @@ std::string Fingerprint(const ModelDescription& model, const Manifest& manifest,
     AddFormat(digest, matrix->format());
   }
   return digest.Finish().substr(0, 16);
-}
-
-std::string SampleWeights(const Manifest& manifest, const TensorStore& store) {
-  constexpr uint64_t kSampleBytes = 32;
-  std::string samples;
-  for (const auto& [id, matrix] : manifest) {
-    if (id.expert != WeightId::kNone) continue;
-    const Tensor& tensor = *matrix->tensors().front();
-    std::string sample(std::min(kSampleBytes, tensor.bytes), '\0');
-    const Region middle{.offset = (tensor.bytes - sample.size()) / 2};
-    // A file that cannot be read fails the load that follows, with its name.
-    store.Read(tensor, middle, std::as_writable_bytes(std::span(sample))).IgnoreError();
-    samples += sample;
-  }
-  return samples;
 }
 
 }  // namespace conclave

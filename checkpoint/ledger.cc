@@ -97,11 +97,12 @@ Manifest Ledger::Close(std::string_view family) && {
       findings_.AddNotice(*reason, fmt::format("set aside {}: {}", Printable(name), *reason));
       continue;
     }
+    const std::string_view advice = AdviceOnLeftover(name);
     findings_.AddFault(
-        "unexpected tensor",
+        advice,
         fmt::format("{}: expected no such tensor in this {} model, found one of shape {} that "
-                    "could change its output. Check that config.json belongs to these weights",
-                    Printable(name), family, ShapeText(tensor.shape)));
+                    "could change its output. {}",
+                    Printable(name), family, ShapeText(tensor.shape), advice));
   }
   return std::move(manifest_);
 }

@@ -39,6 +39,8 @@ class Ledger {
 
   // Returns false after reporting a fault.
   bool Add(WeightId id, const Module& module, const Slice& slice);
+  // The same for each of the slice's experts.
+  bool AddStack(Role role, int layer, const Module& module, Slice slice);
   // Adds the gate, up and down matrices of all of a layer's experts.
   void AddFusedExperts(int layer, const Module& gate_up, const Module& down, const MoeSpec& moe,
                        int hidden_size);
@@ -54,7 +56,6 @@ class Ledger {
  private:
   // Null after reporting a fault.
   const TensorsByName::value_type* Take(const std::string& name, const Shape& shape);
-  bool AddStack(Role role, int layer, const Module& module, Slice slice);
   void CollectParts(Module& module, char separator) const;
   void Report(const absl::Status& fault);
 

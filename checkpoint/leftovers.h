@@ -1,4 +1,4 @@
-// Tensors that no weight is read from, and that cannot change the result.
+// Tensors that no weight is read from.
 #pragma once
 
 #include <optional>
@@ -12,5 +12,8 @@ namespace conclave {
 // Why the tensor may be set aside, if it may. The text is static.
 std::optional<std::string_view> WhyHarmless(const TensorsByName::value_type& leftover,
                                             const TensorsByName& tensors, const FormatHints& hints);
+
+// What to do about one that may not.
+std::string_view AdviceOnLeftover(std::string_view name);
 
 }  // namespace conclave

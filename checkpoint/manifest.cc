@@ -177,6 +177,7 @@ class ManifestBuilder {
   void AddExperts(int layer, const std::string& prefix, const MoeSpec& moe) {
     const auto present = std::ranges::find_if(
         family_.expert_names, [&](const ExpertNames& each) { return HasExperts(prefix, each); });
+    if (present == family_.expert_names.end() && AddMlxExperts(layer, prefix, moe)) return;
     // Without any, a fault gives the original names.
     const ExpertNames& names =
         present != family_.expert_names.end() ? *present : family_.expert_names.front();
@@ -188,6 +189,20 @@ class ManifestBuilder {
     for (int expert = 0; expert < moe.experts; ++expert) {
       AddProjections(layer, expert, fmt::format("{}{}.", experts_prefix, expert), names, moe.width);
     }
+  }
+
+  // MLX keeps a stack for each projection, in the module that held the experts. False without any.
+  bool AddMlxExperts(int layer, const std::string& prefix, const MoeSpec& moe) {
+    const std::string_view original = family_.expert_names.front().prefix;
+    const std::string stacks =
+        fmt::format("{}{}.switch_mlp", prefix, original.substr(0, original.find('.')));
+    if (ledger_.FindModule(stacks).parts.empty()) return false;
+    const Slice inward = {.rows = moe.width, .columns = model_.hidden_size, .experts = moe.experts};
+    ledger_.AddStack(Role::kGate, layer, ledger_.FindModule(stacks, ".gate_proj"), inward);
+    ledger_.AddStack(Role::kUp, layer, ledger_.FindModule(stacks, ".up_proj"), inward);
+    ledger_.AddStack(Role::kDown, layer, ledger_.FindModule(stacks, ".down_proj"),
+                     {.rows = model_.hidden_size, .columns = moe.width, .experts = moe.experts});
+    return true;
   }
 
   void AddProjections(int layer, int expert, std::string_view prefix, const ExpertNames& names,

@@ -28,6 +28,8 @@ struct RopeSettings {
   const Config& parameters;
   int channels;  // how many of a head's are rotated
   double base;
+  bool scales_magnitude = true;  // whether YaRN does, through the cosines and sines
+  bool scales_scores = false;
 
   double RequiredFactor(std::string_view key) const {
     const std::optional<double> value = parameters.OptionalNumber(key, kFactors);
@@ -86,10 +88,16 @@ double YarnScale(const RopeSettings& settings, double factor) {
   if (const auto given = settings.parameters.OptionalNumber("attention_factor", kFactors)) {
     return *given;
   }
-  const double numerator = settings.FactorOr("mscale", 0);
-  const double denominator = settings.FactorOr("mscale_all_dim", 0);
-  if (numerator == 0 || denominator == 0) return YarnGrowth(factor, 1);
-  return YarnGrowth(factor, numerator) / YarnGrowth(factor, denominator);
+  // The YaRN authors' key. DeepSeek-R1-0528-Qwen3-8B cancels the growth with it.
+  const double correction = settings.FactorOr("attn_factor", 1);
+  if (correction != 1) {
+    settings.parameters.Warn("attn_factor", "and is applied, though transformers ignores it");
+  }
+  if (!settings.parameters.IsSet("mscale") || !settings.parameters.IsSet("mscale_all_dim")) {
+    return correction * YarnGrowth(factor, 1);
+  }
+  return correction * YarnGrowth(factor, settings.FactorOr("mscale", 1)) /
+         YarnGrowth(factor, settings.FactorOr("mscale_all_dim", 1));
 }
 
 void ScaleAsYarn(const RopeSettings& settings, Rope& rope) {
@@ -118,8 +126,10 @@ void ScaleAsYarn(const RopeSettings& settings, Rope& rope) {
     float& frequency = rope.spec.inverse_frequencies[pair];
     frequency = stretched * (1 - kept) + frequency * kept;
   }
-  rope.spec.scale = static_cast<float>(YarnScale(settings, factor));
-  rope.score_gain = std::pow(YarnGrowth(factor, settings.FactorOr("mscale_all_dim", 0)), 2);
+  if (settings.scales_magnitude) rope.spec.scale = static_cast<float>(YarnScale(settings, factor));
+  if (settings.scales_scores) {
+    rope.score_gain = std::pow(YarnGrowth(factor, settings.FactorOr("mscale_all_dim", 0)), 2);
+  }
   // People add YaRN to a config to lengthen its context, and leave max_position_embeddings alone.
   if (settings.TrainedPositions()) {
     const auto stretched = static_cast<int>(std::min(trained * factor, kPositions.max));
@@ -207,7 +217,8 @@ Rope ReadRope(const Family& family, const Config& config, const RopeContext& con
       .channels = RotatedChannels(family, holder_of("partial_rotary_factor"), context.head_size),
       .base = base_holder.Number(
           is_local && &base_holder == &config ? "rope_local_base_freq" : "rope_theta", kBases,
-          is_local ? family.defaults.local_rope_base : family.defaults.rope_base)};
+          is_local ? family.defaults.local_rope_base : family.defaults.rope_base),
+      .scales_scores = family.attention_rule == AttentionRule::kExpanded};
 
   if (family.may_rotate_part) CheckSections(parameters, DivideRoundingUp(settings.channels, 2));
   return ComputeRope(settings, family.pairing, context.max_positions);
@@ -220,16 +231,18 @@ Rope ReadCompressedRope(const Config& config, const RopeContext& context) {
   // Settings that name neither type are the compressor's, but its base is not among them.
   const bool is_nested = all.IsSet(kWindowRope) || all.IsSet(kCompressorRope);
   const Config parameters = is_nested || !compresses ? all.Section(context.layer_type) : all;
-  double base = compresses ? config.Number("compress_rope_theta", kBases, 160000)
-                           : config.Number("rope_theta", kBases, 10000);
-  if (is_nested) base = parameters.Number("rope_theta", kBases, base);
+  const std::string_view outer_key = compresses ? "compress_rope_theta" : "rope_theta";
+  const double outer_base = config.Number(outer_key, kBases, compresses ? 160000 : 10000);
+  const double base = is_nested ? parameters.Number("rope_theta", kBases, outer_base) : outer_base;
+  if (base != outer_base && config.IsSet(outer_key)) {
+    config.Warn(outer_key,
+                fmt::format("and is not used: the base under \"{}\" is", context.layer_type));
+  }
   if (parameters.OptionalNumber("attention_factor", kFactors).value_or(1) != 1) {
     parameters.Refuse("attention_factor", "1");
   }
-  Rope rope = ComputeRope({config, parameters, context.head_size, base},
-                          RotaryPairing::kInterleaved, context.max_positions);
-  rope.spec.scale = 1;
-  return rope;
+  return ComputeRope({config, parameters, context.head_size, base, /*scales_magnitude=*/false},
+                     RotaryPairing::kInterleaved, context.max_positions);
 }
 
 int AddRope(const Rope& rope, ModelDescription& model) {

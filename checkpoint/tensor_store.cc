@@ -28,6 +28,25 @@ void ReportUnreadable(const std::string& name, const absl::Status& error, size_t
   }
 }
 
+void ReportUnchosen(const FileNames& present, const WeightFiles& chosen, Findings& findings) {
+  if (!chosen.stale_index.empty()) {
+    findings.AddNotice("stale index", fmt::format("set aside {}: it names files that are gone",
+                                                  Printable(chosen.stale_index)));
+  }
+  const std::string source = fmt::format("{}{}", Printable(*chosen.names.begin()),
+                                         chosen.names.size() > 1 ? " and its siblings" : "");
+  for (const std::string& name : SpareFiles(present, chosen)) {
+    findings.AddWarning(
+        name.starts_with("adapter_") ? "spare adapter" : "spare file",
+        fmt::format("{} is not used, though it may hold other weights; the model is read from {}",
+                    Printable(name), source));
+  }
+  if (present.contains("adapter_config.json")) {
+    findings.AddWarning("adapter config",
+                        "adapter_config.json has no weights beside it, so no adapter is applied");
+  }
+}
+
 }  // namespace
 
 TensorStore::TensorStore(std::filesystem::path folder, Findings& findings)
@@ -40,15 +59,7 @@ TensorStore::TensorStore(std::filesystem::path folder, Findings& findings)
 absl::Status TensorStore::AddFiles(Findings& findings) {
   ASSIGN_OR_RETURN(const FileNames present, ListFolder(folder_));
   ASSIGN_OR_RETURN(const WeightFiles chosen, ChooseWeightFiles(present, folder_));
-  if (!chosen.stale_index.empty()) {
-    findings.AddNotice("stale index", fmt::format("set aside {}: none of its files exists",
-                                                  Printable(chosen.stale_index)));
-  }
-  for (const std::string& name : present) {
-    if (!name.ends_with(".safetensors") || chosen.names.contains(name)) continue;
-    findings.AddNotice("spare file",
-                       fmt::format("set aside {}: the model is in other files", Printable(name)));
-  }
+  ReportUnchosen(present, chosen, findings);
 
   Tally tally;
   for (const std::string& name : chosen.names) {
@@ -101,6 +112,9 @@ void TensorStore::SettleUnlisted(Tally& tally, Findings& findings) {
                                       "the files are believed",
                                       place_of(tensor)));
       wanted.push_back(std::move(tensor));
+    } else if (tensors_.contains(tensor.key())) {
+      findings.AddWarning("second copy", fmt::format("{} is a second copy; the index is believed",
+                                                     place_of(tensor)));
     } else {
       findings.AddNotice(
           "unlisted tensor",

@@ -8,12 +8,16 @@
 #include "base/json_scan.h"
 #include "base/printable.h"
 #include "base/status.h"
+#include "checkpoint/config.h"
 
 namespace conclave {
 namespace {
 
 constexpr std::string_view kStandardIndex = "model.safetensors.index.json";
 constexpr std::string_view kSingleFile = "model.safetensors";
+constexpr std::string_view kIndexEnding = ".safetensors.index.json";
+constexpr std::string_view kAdapterConfig = "adapter_config.json";
+constexpr std::string_view kAdapterFile = "adapter_model.safetensors";
 constexpr size_t kMaxFiles = 100'000;  // as many as shards' names can number
 
 std::string ShardName(int number, int count) {
@@ -33,20 +37,27 @@ std::optional<int> ShardCount(std::string_view name) {
   return count;
 }
 
-// The files under transformers' own names, with any shards that their numbers say are absent.
-FileNames StandardFiles(const FileNames& present) {
-  if (present.contains(kSingleFile)) return {std::string(kSingleFile)};
-  FileNames shards;
-  int largest_count = 0;
+// The first of each set of shards under transformers' own names, by the number in the set.
+std::map<int, std::string> ShardSets(const FileNames& present) {
+  std::map<int, std::string> sets;
   for (const std::string& name : present) {
-    if (const std::optional<int> count = ShardCount(name)) {
-      shards.insert(name);
-      largest_count = std::max(largest_count, *count);
-    }
+    if (const int count = ShardCount(name).value_or(0); count > 0) sets.try_emplace(count, name);
   }
-  const int first = shards.contains(ShardName(0, largest_count)) ? 0 : 1;
-  for (int i = 0; i < largest_count; ++i) shards.insert(ShardName(first + i, largest_count));
+  return sets;
+}
+
+// A whole set, with any shards that are absent. Some writers count from 0, and of those some give
+// the last number in place of the count.
+FileNames Shards(const FileNames& present, int count) {
+  FileNames shards;
+  const int first = present.contains(ShardName(0, count)) ? 0 : 1;
+  for (int i = 0; i < count; ++i) shards.insert(ShardName(first + i, count));
+  if (present.contains(ShardName(count, count))) shards.insert(ShardName(count, count));
   return shards;
+}
+
+bool HasStandardFiles(const FileNames& present) {
+  return present.contains(kSingleFile) || !ShardSets(present).empty();
 }
 
 FileNames TopFilesEndingIn(const FileNames& present, std::string_view ending) {
@@ -93,7 +104,77 @@ absl::StatusOr<WeightFiles> ReadIndex(const std::filesystem::path& path) {
       Printable(path.filename().string()));
 }
 
+absl::Status TwoModels(std::string_view one, std::string_view other) {
+  return InvalidArgument(
+      "expected one model's weights, found both {} and {}. Remove the stale files, or name the "
+      "file or index to use as transformers_weights in config.json",
+      Printable(one), Printable(other));
+}
+
+// transformers applies such an adapter, and vLLM does not.
+absl::Status CheckNoAdapter(const FileNames& present) {
+  if (!present.contains(kAdapterConfig)) return absl::OkStatus();
+  for (const std::string_view name : {kAdapterFile, std::string_view("adapter_model.bin")}) {
+    if (!present.contains(name)) continue;
+    return InvalidArgument(
+        "expected a model without an adapter, found {} and {}. Merge the adapter, as PEFT's "
+        "merge_and_unload does. If it is merged already, or not wanted, remove those two files",
+        kAdapterConfig, name);
+  }
+  return absl::OkStatus();
+}
+
+// The file or index that config.json names, if it is there.
+std::optional<std::string> NamedByConfig(const FileNames& present,
+                                         const std::filesystem::path& folder) {
+  Findings unused;
+  const absl::StatusOr<Config> config = Config::Read(folder / "config.json", unused);
+  std::string name = config.ok() ? config->Text("transformers_weights").value_or("") : "";
+  if (!StaysInsideFolder(name) ||
+      !(name.ends_with(".safetensors") || name.ends_with(kIndexEnding))) {
+    return std::nullopt;
+  }
+  std::error_code error;
+  if (present.contains(name) || std::filesystem::exists(folder / name, error)) return name;
+  return std::nullopt;
+}
+
+// There must be some.
+absl::StatusOr<WeightFiles> ChooseStandardFiles(const FileNames& present) {
+  const std::map<int, std::string> sets = ShardSets(present);
+  if (sets.size() > 1) return TwoModels(sets.begin()->second, sets.rbegin()->second);
+  const WeightFiles single = {.names = {std::string(kSingleFile)}};
+  if (sets.empty()) return single;
+  const FileNames shards = Shards(present, sets.begin()->first);
+  if (!present.contains(kSingleFile)) return WeightFiles{.names = shards};
+  if (std::ranges::includes(present, shards)) return TwoModels(kSingleFile, *shards.begin());
+  return single;
+}
+
+// transformers takes model.safetensors before an index, and vLLM the index. Saving a model over
+// another can leave either one stale.
+absl::StatusOr<WeightFiles> ChooseByIndex(const std::string& index, const FileNames& present,
+                                          const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(WeightFiles indexed, ReadIndex(folder / index));
+  const auto exists = [&](const std::string& name) {
+    std::error_code error;
+    return present.contains(name) || std::filesystem::exists(folder / name, error);
+  };
+  const bool has_rival = present.contains(kSingleFile) && !indexed.names.contains(kSingleFile);
+  if (has_rival && std::ranges::all_of(indexed.names, exists)) return TwoModels(kSingleFile, index);
+  if (!HasStandardFiles(present) || (!has_rival && std::ranges::any_of(indexed.names, exists))) {
+    return indexed;
+  }
+  ASSIGN_OR_RETURN(WeightFiles standard, ChooseStandardFiles(present));
+  standard.stale_index = index;
+  return standard;
+}
+
 absl::Status NoWeights(const FileNames& present) {
+  if (present.contains(kAdapterFile)) {
+    return InvalidArgument(
+        "expected a model's weights, found only an adapter. Merge it into its base model");
+  }
   for (const std::string_view ending : {".bin", ".pth", ".pt", ".gguf"}) {
     const FileNames others = TopFilesEndingIn(present, ending);
     if (others.empty()) continue;
@@ -128,23 +209,37 @@ absl::StatusOr<FileNames> ListFolder(const std::filesystem::path& folder) {
 
 std::string ChooseIndex(const FileNames& present) {
   if (present.contains(kStandardIndex)) return std::string(kStandardIndex);
-  const FileNames others = TopFilesEndingIn(present, ".safetensors.index.json");
-  return others.size() == 1 && StandardFiles(present).empty() ? *others.begin() : "";
+  const FileNames others = TopFilesEndingIn(present, kIndexEnding);
+  return others.size() == 1 && !HasStandardFiles(present) ? *others.begin() : "";
 }
 
 absl::StatusOr<WeightFiles> ChooseWeightFiles(const FileNames& present,
                                               const std::filesystem::path& folder) {
-  const FileNames standard = StandardFiles(present);
-  if (const std::string index = ChooseIndex(present); !index.empty()) {
-    ASSIGN_OR_RETURN(WeightFiles indexed, ReadIndex(folder / index));
-    const auto exists = [&](const std::string& name) { return present.contains(name); };
-    if (standard.empty() || std::ranges::any_of(indexed.names, exists)) return indexed;
-    return WeightFiles{.names = standard, .stale_index = index};
+  RETURN_IF_ERROR(CheckNoAdapter(present));
+  if (const std::optional<std::string> named = NamedByConfig(present, folder)) {
+    if (named->ends_with(kIndexEnding)) return ReadIndex(folder / *named);
+    return WeightFiles{.names = {*named}};
   }
-  if (!standard.empty()) return WeightFiles{.names = standard};
-  const FileNames others = TopFilesEndingIn(present, ".safetensors");
+  if (const std::string index = ChooseIndex(present); !index.empty()) {
+    return ChooseByIndex(index, present, folder);
+  }
+  if (HasStandardFiles(present)) return ChooseStandardFiles(present);
+  if (const FileNames indexes = TopFilesEndingIn(present, kIndexEnding); indexes.size() > 1) {
+    return TwoModels(*indexes.begin(), *indexes.rbegin());
+  }
+  FileNames others = TopFilesEndingIn(present, ".safetensors");
+  others.erase(std::string(kAdapterFile));
   if (others.empty()) return NoWeights(present);
   return WeightFiles{.names = others};
+}
+
+FileNames SpareFiles(const FileNames& present, const WeightFiles& chosen) {
+  FileNames spare = TopFilesEndingIn(present, ".safetensors");
+  for (const std::string& name : TopFilesEndingIn(present, ".bin")) {
+    if (name.starts_with("pytorch_model") || name.starts_with("adapter_model")) spare.insert(name);
+  }
+  std::erase_if(spare, [&](const std::string& name) { return chosen.names.contains(name); });
+  return spare;
 }
 
 }  // namespace conclave

@@ -20,7 +20,7 @@ struct WeightFiles {
   FileNames names;  // some may be absent
   // The tensors whose live copy each file holds. Empty when no index decides.
   std::map<std::string, TensorNames, std::less<>> tensors_by_file;
-  std::string stale_index;  // an index that was passed over because it names no file that exists
+  std::string stale_index;  // an index that was passed over because its files are gone
 };
 
 // Whether a name from outside is a relative path that stays within its folder.
@@ -32,8 +32,13 @@ absl::StatusOr<FileNames> ListFolder(const std::filesystem::path& folder);
 // The index among `present` that ChooseWeightFiles will read, or else an empty string.
 std::string ChooseIndex(const FileNames& present);
 
-// Chooses among the names in `present`. Only the index has to be in `folder` already.
+// Chooses among the names in `present`. Only config.json and the index have to be in `folder`
+// already. It fails where servers disagree on what the files mean: for two models under
+// transformers' own names, or for an adapter beside the weights.
 absl::StatusOr<WeightFiles> ChooseWeightFiles(const FileNames& present,
                                               const std::filesystem::path& folder);
+
+// The files in `present` that were not chosen, and that may hold other weights for the model.
+FileNames SpareFiles(const FileNames& present, const WeightFiles& chosen);
 
 }  // namespace conclave

@@ -1,5 +1,6 @@
 // The ways of storing a matrix that are known but not implemented.
 
+#include <algorithm>
 #include <array>
 
 #include "base/printable.h"
@@ -28,6 +29,7 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {"q_weight", "", "EXL2"},
     {"trellis", "", "EXL3"},
     {"biases", "", "MLX quantization"},
+    {"weight", "U32", "MLX quantization"},
     {"_weight_qdata", "", "torchao"},
 });
 
@@ -35,7 +37,10 @@ constexpr auto kSignatures = std::to_array<Signature>({
 
 Recognized RefuseUnimplemented(const Module& module, const Slice& /*slice*/,
                                const FormatHints& /*hints*/) {
-  if (module.Has("base_layer.weight")) {
+  const auto is_wrapped = [](const Module::Part& part) {
+    return part.suffix.starts_with("base_layer.");
+  };
+  if (std::ranges::any_of(module.parts, is_wrapped)) {
     return Unimplemented(
         "{}: expected a weight, found a base_layer under an adapter. Merge the adapter, as PEFT's "
         "merge_and_unload does, and save the model again",

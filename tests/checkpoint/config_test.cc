@@ -46,15 +46,14 @@ TEST(ConfigTest, YarnLengthensTheContext) {
 
 TEST(ConfigTest, NamesWhatItRefuses) {
   const std::pair<std::string_view, std::string_view> cases[] = {
-      {R"({"architectures": ["Made\nUp"]})", R"(["Made\nUp"])"},
+      {R"({"architectures": ["Made\nUp"], "model_type": "made_up"})", R"(["Made\nUp"])"},
       {R"({"architectures": [], "model_type": "made_up"})", "made_up"},
       {R"({"architectures": null, "model_type": null})", "architectures: expected one of"},
-      {R"({"model_type": "llama"})", R"(expected "qwen3_moe")"},
       {R"({"hidden_act": "gelu"})",
        "hidden_act: expected silu or gelu_pytorch_tanh, found \"gelu\""},
       {R"({"mlp_bias": true})", "mlp_bias"},
       {R"({"is_causal": false})", "is_causal"},
-      {R"({"architectures": [""]})", "architectures: expected one of"},
+      {R"({"architectures": [""], "model_type": null})", "architectures: expected one of"},
       {R"({"use_bidirectional_attention": true})", "use_bidirectional_attention"},
       {R"({"final_logit_softcapping": 30.0})", "config.json: final_logit_softcapping"},
       {R"({"text_config": {"attn_logit_softcapping": 50}})", "text_config.attn_logit_softcapping"},
@@ -163,8 +162,8 @@ TEST(ConfigTest, NamesEverySettingThatIsAbsurd) {
                           "tie_word_embeddings",
                           "sliding_window"}) {
     for (const char* value : {"-1", "1e300", "-0.5", "\"12\"", "[[]]"}) {
-      const std::string settings =
-          fmt::format(R"({{"use_sliding_window": true, "{}": {}}})", key, value);
+      const std::string settings = fmt::format(
+          R"({{"model_type": null, "use_sliding_window": true, "{}": {}}})", key, value);
       EXPECT_TRUE(FailsWith(OpenWith(settings), fmt::format("config.json: {}: expected", key)))
           << settings;
     }

@@ -98,9 +98,10 @@ TEST(WeightFilesTest, SetsASecondCopyAsideWithOrWithoutTheIndex) {
   for (int pass = 0; pass < 2; ++pass) {
     const auto checkpoint = draft.Open();
     ASSERT_TRUE(IsOk(checkpoint));
-    EXPECT_EQ((*checkpoint)->notices(),
+    EXPECT_EQ((*checkpoint)->warnings(),
               std::vector<std::string>{
-                  "set aside consolidated.safetensors: the model is in other files"});
+                  "consolidated.safetensors is not used, though it may hold other weights; the "
+                  "model is read from model-00001-of-00003.safetensors and its siblings"});
     fs::remove(draft.folder.path() / kIndex);
   }
 }

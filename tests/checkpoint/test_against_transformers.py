@@ -186,6 +186,16 @@ def test_an_architecture_that_the_prefix_contradicts_is_a_warning(
     assert f"the tensors are {prefix}layers.*" in warning
 
 
+def test_labels_of_two_families_that_both_fit_are_refused(probe, tmp_path):
+    config = {"model_type": "glm4_moe", "num_hidden_layers": 2, "attention_bias": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check_full_sized_config(probe, tmp_path)
+    config |= {"architectures": ["Glm4vMoeForConditionalGeneration"], "vocab_size": 151552}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    refusal = subprocess.run([probe, "open", tmp_path], capture_output=True, text=True)
+    assert "the tensors would suit either family" in refusal.stderr
+
+
 def empty_model(folder):
     config = AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
@@ -210,7 +220,9 @@ def check_full_sized_config(probe, folder):
     if model.config.tie_word_embeddings:
         del shapes["lm_head.weight"]
     write_sparse_file(folder / "model.safetensors", shapes)
-    check_settings(describe(probe, folder, "open"), model)
+    described = describe(probe, folder, "open")
+    assert not [line for line in described["warnings"] if "is not used" in line]
+    check_settings(described, model)
 
 
 @pytest.mark.parametrize("model_type", sorted({recipe.model_type for recipe in CASES.values()}))

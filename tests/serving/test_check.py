@@ -290,6 +290,7 @@ def test_takes_the_command_line_of_a_server(check, small):
 def test_the_text_has_every_part(conclave, small):
     edit_config(small, dtype="bfloat16")
     (small / "spare.safetensors").write_text("")
+    (small / "generation_config.json").write_text('{"eos_token_id": 999999}')
     result = conclave.run("check", small, "--data-parallel-size", 2, "--gpu", "h200")
     assert (result.returncode, result.stderr) == (0, "")
     text = " ".join(result.stdout.split())
@@ -297,7 +298,8 @@ def test_the_text_has_every_part(conclave, small):
         "family Qwen3-MoE, 2 layers",
         "experts float16 48 matrices 144 MiB",
         "says bfloat16",
-        "set aside spare.safetensors",
+        "spare.safetensors is not used",
+        "999999",
         "Each of 2 ranks",
         "up to 72 MiB of experts",
         "10,485,760 40,960 256 of 40,960; 256 of 4,096 1 lost rank yes",
@@ -318,7 +320,7 @@ def test_a_thousand_like_faults_are_one_line(check, conclave, large, tmp_path):
     assert len(conclave.run("check", tmp_path).stderr.splitlines()) == 2
 
 
-def test_lists_each_kind_of_fault_and_keeps_the_notices(check, small):
+def test_lists_each_kind_of_fault_and_keeps_the_warnings(check, small):
     (small / "model-00002-of-00003.safetensors").unlink()
     os.truncate(small / "model-00003-of-00003.safetensors", 100_000)
     (small / "spare.safetensors").write_text("")
@@ -326,7 +328,7 @@ def test_lists_each_kind_of_fault_and_keeps_the_notices(check, small):
     missing, short = report["faults"]
     assert missing.startswith("model-00002-of-00003.safetensors: expected a file with 33 tensors")
     assert "cut short" in short
-    assert "spare.safetensors" in report["notices"][0]
+    assert "spare.safetensors" in report["warnings"][0]
     assert (report["architecture"], report["devices"]) == (None, [])
 
 
@@ -334,6 +336,12 @@ def test_says_where_to_get_a_missing_tokenizer(check, small):
     (small / "tokenizer.json").unlink()
     (fault,) = check(small)["faults"]
     assert "tokenizer.json, found no such file. Copy it from the base model" in fault
+
+
+def test_says_that_tiktoken_is_not_implemented(check, small):
+    (small / "tokenizer.json").rename(small / "tiktoken.model")
+    (fault,) = check(small)["faults"]
+    assert "only tiktoken.model, as in Kimi's releases" in fault
 
 
 def test_a_name_that_is_not_text_still_gives_json(check, tmp_path):
@@ -351,6 +359,7 @@ def test_a_name_that_is_not_text_still_gives_json(check, tmp_path):
         "tokenizer.json",
         "tokenizer_config.json",
         "special_tokens_map.json",
+        "added_tokens.json",
         "chat_template.jinja",
     ],
 )
