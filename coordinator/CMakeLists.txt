@@ -23,7 +23,6 @@ conclave_library(coordinator
     http/openai_request.cc
     http/request_reader.cc
     http/routes.cc
-    http/transport.cc
     json_field.cc
     metrics/cluster_metrics.cc
     metrics/request_metrics.cc
@@ -38,20 +37,25 @@ conclave_library(coordinator
     requests/sampling.cc
     requests/suspicion.cc
     requests/tokenizing.cc
+    rpc/call_screen.cc
     rpc/client_services.cc
+    rpc/header_fields.cc
+    rpc/http2_frames.cc
+    rpc/relay.cc
     rpc/rpc_server.cc
     rpc/vllm_messages.cc
     rpc/vllm_service.cc
     rpc/worker_service.cc
     sampling_defaults.cc
     served_model.cc
+    transport.cc
     vocabulary.cc
     work_queue.cc
   PUBLIC
     absl::flat_hash_map absl::flat_hash_set conclave_base conclave_checkpoint conclave_proto conclave_text
   PRIVATE
     absl::cord absl::hash absl::strings absl::time Boost::headers conclave_grammar conclave_rpc
-    conclave_vllm_rpc gRPC::grpc++_reflection OpenSSL::Crypto OpenSSL::SSL prometheus-cpp::core
-    spdlog::spdlog Threads::Threads)
+    conclave_vllm_rpc gRPC::grpc++_reflection OpenSSL::Crypto OpenSSL::SSL PkgConfig::NGHTTP2
+    prometheus-cpp::core spdlog::spdlog Threads::Threads)
 set_source_files_properties(http/routes.cc rpc/vllm_messages.cc PROPERTIES
   COMPILE_DEFINITIONS CONCLAVE_VERSION="${PROJECT_VERSION}")

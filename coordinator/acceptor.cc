@@ -24,10 +24,11 @@ using boost::system::error_code;
 using std::chrono::steady_clock;
 
 // A new descriptor has the lowest free number, so that number tells how full the process is. Unlike
-// a count, it covers both ports, though gRPC never says that it has closed a connection.
+// a count, it covers every port, and needs nothing of the threads that serve them.
 struct DescriptorBands {
   int first_surplus;
   int first_reserved;
+  int limit;
 };
 
 DescriptorBands BandsOfThisProcess() {
@@ -37,14 +38,17 @@ DescriptorBands BandsOfThisProcess() {
   CONCLAVE_CHECK(getrlimit(RLIMIT_NOFILE, &files) == 0);
   const int limit = static_cast<int>(std::min(files.rlim_cur, kMostUsed));
   const int kept_back = std::min(limit / 4, kMostKeptBack);
-  return {.first_surplus = limit - kept_back, .first_reserved = limit - kept_back * 3 / 4};
+  return {.first_surplus = limit - kept_back,
+          .first_reserved = limit - kept_back * 3 / 4,
+          .limit = limit};
 }
 
 class TcpAcceptor final : public Acceptor {
  public:
-  TcpAcceptor(tcp::acceptor acceptor, ConnectionHandler on_connection)
+  TcpAcceptor(tcp::acceptor acceptor, Callers callers, ConnectionHandler on_connection)
       : acceptor_(std::move(acceptor)),
         pause_(acceptor_.get_executor()),
+        callers_(callers),
         on_connection_(std::move(on_connection)) {
     Accept();
   }
@@ -63,9 +67,10 @@ class TcpAcceptor final : public Acceptor {
   }
 
   void Admit(tcp::socket socket) {
-    const bool surplus = socket.native_handle() >= bands_.first_surplus;
+    const bool surplus =
+        callers_ == Callers::kClients && socket.native_handle() >= bands_.first_surplus;
     if (surplus) WarnNowAndThen();
-    if (socket.native_handle() >= bands_.first_reserved) return;
+    if (surplus && socket.native_handle() >= bands_.first_reserved) return;
     error_code error;
     socket.set_option(tcp::no_delay(true), error);
     socket.non_blocking(true, error);
@@ -81,6 +86,7 @@ class TcpAcceptor final : public Acceptor {
 
   tcp::acceptor acceptor_;
   asio::steady_timer pause_;
+  const Callers callers_;
   const ConnectionHandler on_connection_;
   const DescriptorBands bands_ = BandsOfThisProcess();
   std::optional<steady_clock::time_point> warned_at_;
@@ -88,14 +94,21 @@ class TcpAcceptor final : public Acceptor {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Acceptor>> Acceptor::Listen(Endpoint& endpoint, EventLoop& loop,
+int DescriptorsForStrangers(Callers callers) {
+  const DescriptorBands bands = BandsOfThisProcess();
+  return callers == Callers::kClients ? bands.first_surplus / 4
+                                      : (bands.limit - bands.first_reserved) / 2;
+}
+
+absl::StatusOr<std::unique_ptr<Acceptor>> Acceptor::Listen(Endpoint& endpoint, Callers callers,
+                                                           asio::io_context& context,
                                                            ConnectionHandler on_connection) {
   try {
     const tcp::resolver::results_type found =
-        tcp::resolver(loop.context()).resolve(endpoint.host, std::to_string(endpoint.port));
-    tcp::acceptor acceptor(loop.context(), found.begin()->endpoint());
+        tcp::resolver(context).resolve(endpoint.host, std::to_string(endpoint.port));
+    tcp::acceptor acceptor(context, found.begin()->endpoint());
     endpoint.port = acceptor.local_endpoint().port();
-    return std::make_unique<TcpAcceptor>(std::move(acceptor), std::move(on_connection));
+    return std::make_unique<TcpAcceptor>(std::move(acceptor), callers, std::move(on_connection));
   } catch (const boost::system::system_error& error) {
     return FailedPrecondition("cannot listen on {}: {}", Printable(endpoint.ToString()),
                               error.code().message());

@@ -26,6 +26,10 @@ void Append(v1::GenerateReply reply, v1::GenerateReply& whole) {
   whole.MergeFrom(reply);
 }
 
+void BeginOnce(bool& streaming, HttpResponder& responder) {
+  if (!std::exchange(streaming, true)) responder.BeginStream("text/event-stream");
+}
+
 }  // namespace
 
 CompletionResponse::CompletionResponse(const OpenAiRequest& request, const std::string& model_name,
@@ -33,7 +37,14 @@ CompletionResponse::CompletionResponse(const OpenAiRequest& request, const std::
     : options_(request.response),
       writer_(request.response, request.generate.request_id(), model_name),
       responder_(std::move(responder)),
-      loop_(loop) {}
+      loop_(loop) {
+  if (!options_.stream) return;
+  // The responder holds the task, so it is alive whenever that runs.
+  responder_->OnSilence([streaming = streaming_, responder = responder_.get()] {
+    BeginOnce(*streaming, *responder);
+    responder->Stream(": keep-alive\n\n");
+  });
+}
 
 void CompletionResponse::OnReply(absl::StatusOr<v1::GenerateReply> reply) {
   if (!reply.ok()) return Fail(reply.status());
@@ -54,7 +65,7 @@ void CompletionResponse::Collect(v1::GenerateReply reply) {
 }
 
 void CompletionResponse::Stream(const v1::GenerateReply& reply) {
-  if (!std::exchange(streaming_, true)) responder_->BeginStream("text/event-stream");
+  BeginOnce(*streaming_, *responder_);
   for (const std::string& chunk : writer_.OpenChoicesBefore(reply.index())) SendEvent(chunk);
   SendEvent(writer_.Chunk(reply));
   if (!reply.has_total_usage()) return;
@@ -63,7 +74,7 @@ void CompletionResponse::Stream(const v1::GenerateReply& reply) {
 }
 
 void CompletionResponse::Fail(const absl::Status& error) {
-  if (!streaming_) return responder_->Respond(HttpStatusOf(error), kJsonType, ErrorBody(error));
+  if (!*streaming_) return responder_->Respond(HttpStatusOf(error), kJsonType, ErrorBody(error));
   SendEvent(ErrorBody(error));
   EndStream();
 }

@@ -15,6 +15,7 @@
 namespace conclave {
 
 // A stream's status line waits for the first token, so that a call that is refused gets a 4xx.
+// But a long wait is filled with comments, and an error after those is sent as an event.
 class CompletionResponse {
  public:
   CompletionResponse(const OpenAiRequest& request, const std::string& model_name,
@@ -34,7 +35,8 @@ class CompletionResponse {
   CompletionWriter writer_;
   std::shared_ptr<HttpResponder> responder_;
   EventLoop& loop_;
-  bool streaming_ = false;
+  // Shared with the task that sends the comments, which may outlive this.
+  std::shared_ptr<bool> streaming_ = std::make_shared<bool>(false);
   std::vector<v1::GenerateReply> collected_;  // by index
 };
 

@@ -2,6 +2,7 @@
 
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <chrono>
 #include <utility>
@@ -17,7 +18,7 @@
 #include "coordinator/client_limits.h"
 #include "coordinator/http/cors.h"
 #include "coordinator/http/request_reader.h"
-#include "coordinator/http/transport.h"
+#include "coordinator/transport.h"
 
 namespace conclave {
 namespace {
@@ -31,6 +32,8 @@ using Socket = asio::posix::basic_stream_descriptor<asio::io_context::executor_t
 
 // For a connection that is only being seen off.
 constexpr std::chrono::seconds kShortTimeout{5};
+// Proxies give up on a silent response after 15 to 60 seconds.
+constexpr std::chrono::milliseconds kLongestSilence{10000};
 // One read. A body or a buffer of no more than this is not worth accounting for.
 constexpr size_t kSmallBytes = 64 << 10;
 
@@ -53,7 +56,8 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
         surplus_(surplus),
         socket_(site.context, socket),
         transport_(site.make_transport(socket)),
-        deadline_(site.context) {}
+        deadline_(site.context),
+        silence_(site.context) {}
 
   void ReadRequest() {
     response_ = {};
@@ -88,6 +92,13 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
 
   void EndStream() override { Complete(response_.chunked ? "0\r\n\r\n" : ""); }
 
+  void OnSilence(std::function<void()> task) override {
+    if (phase_ == Phase::kClosed || response_.complete) return;
+    response_.on_silence = std::move(task);
+    last_sent_ = steady_clock::now();
+    WatchForSilence();
+  }
+
   void OnAbandoned(std::function<void()> task) override {
     if (phase_ == Phase::kClosed) return task();
     if (!response_.complete) response_.on_abandoned = std::move(task);
@@ -105,6 +116,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     std::string cors_fields;
     BacklogWatch backlog;
     std::function<void()> on_abandoned;
+    std::function<void()> on_silence;
   };
 
   std::chrono::seconds patience() const {
@@ -130,6 +142,23 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   }
 
   void ClearDeadline() { deadline_.expires_at(steady_clock::time_point::max()); }
+
+  // Moving the timer for each token would cost more than waking once in a while.
+  void WatchForSilence() {
+    const auto longest = std::min(kLongestSilence, std::chrono::milliseconds(patience()) / 2);
+    if (steady_clock::now() - last_sent_ >= longest) {
+      last_sent_ = steady_clock::now();
+      if (!sending_) response_.on_silence();
+    }
+    silence_.expires_at(last_sent_ + longest);
+    silence_.async_wait([self = shared_from_this()](error_code error) {
+      if (!error && self->response_.on_silence) self->WatchForSilence();
+    });
+  }
+
+  void StopWatchingForSilence() {
+    if (std::exchange(response_.on_silence, nullptr)) silence_.cancel();
+  }
 
   void OnDeadline() {
     if (phase_ == Phase::kResponding) return Reset();
@@ -234,6 +263,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   void Complete(std::string_view last_bytes) {
     response_.complete = true;
     response_.on_abandoned = nullptr;
+    StopWatchingForSilence();
     Send(last_bytes);
   }
 
@@ -256,6 +286,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
       return After(sent.outcome, &Connection::Flush);
     }
     sending_ = false;
+    last_sent_ = steady_clock::now();
     DropOutput();
     if (!responding) return;
     ClearDeadline();
@@ -293,6 +324,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
 
   void Close() {
     Leave(Phase::kClosed);
+    StopWatchingForSilence();
     ClearDeadline();
     DropOutput();
     // Work that waits for a thread may hold the connection for a while yet.
@@ -308,6 +340,8 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   Socket socket_;
   std::unique_ptr<Transport> transport_;  // null once closed
   asio::steady_timer deadline_;
+  asio::steady_timer silence_;
+  steady_clock::time_point last_sent_;
   Phase phase_ = Phase::kReading;
 
   std::unique_ptr<RequestReader> reader_ = RequestReader::Create();  // null once closed
@@ -328,7 +362,8 @@ class Listener final : public HttpServer {
     const auto serve = [this](int socket, bool surplus) {
       std::make_shared<Connection>(site_, socket, surplus)->ReadRequest();
     };
-    ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(endpoint, loop, serve));
+    ASSIGN_OR_RETURN(acceptor_,
+                     Acceptor::Listen(endpoint, Callers::kClients, loop.context(), serve));
     site_.pages.emplace(site_.options, endpoint);
     return absl::OkStatus();
   }
@@ -346,7 +381,8 @@ absl::StatusOr<std::unique_ptr<HttpServer>> ListenForHttp(Endpoint& endpoint,
                                                           const FrontOptions& options,
                                                           std::unique_ptr<HttpHandler> handler,
                                                           EventLoop& loop) {
-  ASSIGN_OR_RETURN(TransportFactory make_transport, MakeTransportFactory(options.tls));
+  ASSIGN_OR_RETURN(TransportFactory make_transport,
+                   MakeTransportFactory(options.tls, PortKind::kHttp));
   auto listener = std::make_unique<Listener>(
       Site{loop.context(), std::move(handler), options, std::move(make_transport)});
   RETURN_IF_ERROR(listener->Start(endpoint, loop));

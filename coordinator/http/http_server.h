@@ -40,6 +40,9 @@ class HttpResponder {
   virtual void BeginStream(std::string_view content_type) = 0;
   virtual void Stream(std::string_view data) = 0;
   virtual void EndStream() = 0;
+  // Until the response is complete, `task` runs whenever nothing has been sent for so long that a
+  // proxy might soon give up. It never runs from inside these methods.
+  virtual void OnSilence(std::function<void()> task) = 0;
 
   // `task` runs if the client leaves before the response is complete, or at once if it has left. It
   // never runs from inside the methods above, and replaces any earlier one.

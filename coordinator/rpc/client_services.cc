@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <stop_token>
 #include <utility>
@@ -7,6 +8,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 #include "conclave/v1/inference.grpc.pb.h"
+#include "coordinator/bearer.h"
 #include "coordinator/rpc/client_calls.h"
 #include "coordinator/rpc/services.h"
 #include "coordinator/rpc/vllm_service.h"
@@ -18,6 +20,28 @@ namespace {
 using grpc::health::v1::HealthCheckRequest;
 using grpc::health::v1::HealthCheckResponse;
 using WatchCall = StreamingCall<HealthCheckRequest, HealthCheckResponse>;
+
+// No service has a name this long.
+constexpr size_t kMaxServiceNameBytes = 256;
+
+// The open methods here must be those that are served with Access::kOpen.
+Verdict Judge(const std::vector<std::string>& keys, const CallHead& call) {
+  using Kind = Verdict::Kind;
+  const std::string_view path = call.path;
+  const bool reflects = path == "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo" ||
+                        path == "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
+  const auto borne = [&](const std::string& key) { return BearsSecret(call.authorization, key); };
+  if (keys.empty() || std::ranges::any_of(keys, borne))
+    return {Kind::kTrusted, /*endless=*/reflects};
+  if (path == "/grpc.health.v1.Health/Watch") return {Kind::kOpen, /*endless=*/true};
+  if (reflects || path == "/grpc.health.v1.Health/Check" ||
+      path == "/vllm.grpc.engine.VllmEngine/HealthCheck") {
+    return {Kind::kOpen};
+  }
+  const bool ours = path.starts_with("/conclave.v1.Inference/") ||
+                    path.starts_with("/vllm.grpc.engine.VllmEngine/");
+  return {ours ? Kind::kRefused : Kind::kUnknown};
+}
 
 // A handler that gives a unary call its reply.
 template <typename Call>
@@ -42,14 +66,19 @@ class ClientServices final : public RpcListener {
         .RegisterService(&inference_)
         .RegisterService(&health_)
         .RegisterService(vllm_->service());
-    RETURN_IF_ERROR(server_.StartForClients(options.grpc, options.front));
+    const PortRules rules{.judge = std::bind_front(Judge, options.api_keys),
+                          .timeout = options.front.client_timeout,
+                          .stranger_timeout = options.front.client_timeout,
+                          .open_to_all = options.api_keys.empty()};
+    RETURN_IF_ERROR(
+        server_.StartForClients(options.grpc, options.front, rules, core_.Authorize("")));
     ServeInference();
     ServeHealth();
     vllm_->Serve(calls_);
     return absl::OkStatus();
   }
 
-  bool busy() const override { return calls_.open_generations() > 0; }
+  bool busy() const override { return calls_.open_generations() > 0 || server_.has_backlog(); }
 
   // The grace lets open streams deliver the error that ended them.
   void Shutdown() override { server_.Shutdown(std::chrono::milliseconds(500)); }
@@ -81,6 +110,10 @@ class ClientServices final : public RpcListener {
     calls_.Serve(health_, &Service::RequestCheck, Access::kOpen,
                  [this](const auto& call) { call->Finish(Check(call->request)); });
     calls_.Serve(health_, &Service::RequestWatch, Access::kOpen, [this](const auto& call) {
+      // The call may last, and its request may have been large, or compressed.
+      HealthCheckRequest kept;
+      kept.set_service(call->request.service().substr(0, kMaxServiceNameBytes));
+      call->request.Swap(&kept);
       call->on_done = [this, call] { watchers_.erase(call); };
       Update(*call, watchers_[call]);
     });

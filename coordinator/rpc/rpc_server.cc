@@ -1,51 +1,42 @@
 #include "coordinator/rpc/rpc_server.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <utility>
 
 #include <grpcpp/resource_quota.h>
+#include <grpcpp/server_posix.h>
 
-#include "base/printable.h"
 #include "base/status.h"
 #include "coordinator/client_limits.h"
 #include "coordinator/inference.h"
+#include "coordinator/rpc/calls.h"
 
 namespace conclave {
 namespace {
 
 using std::chrono::steady_clock;
-using ClientCertificate = FrontTls::ClientCertificate;
 
 // Reflection is the one service that takes a thread for each open call.
 constexpr int kMaxThreads = 64;
 // Gateways ping their idle connections, which by default gRPC would close for it.
 constexpr int kShortestPingIntervalMs = 5000;
 
-grpc_ssl_client_certificate_request_type RequestTypeOf(ClientCertificate policy) {
-  if (policy == ClientCertificate::kNotAsked) return GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE;
-  return policy == ClientCertificate::kOptional
-             ? GRPC_SSL_REQUEST_CLIENT_CERTIFICATE_AND_VERIFY
-             : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY;
-}
+// A call that no service takes. It is answered without a look at its message.
+struct StrayCall {
+  explicit StrayCall(RpcServer& /*server*/) {}
+  bool over() const { return done; }
+  void OnDone() { done = true; }
 
-std::shared_ptr<grpc::ServerCredentials> TlsCredentials(const TlsIdentity& identity,
-                                                        ClientCertificate policy) {
-  grpc::SslServerCredentialsOptions options(RequestTypeOf(policy));
-  if (policy != ClientCertificate::kNotAsked) options.pem_root_certs = identity.authorities;
-  options.pem_key_cert_pairs.push_back({identity.key, identity.certificate});
-  return grpc::SslServerCredentials(options);
-}
+  bool done = false;
+  grpc::GenericServerContext context;
+  grpc::GenericServerAsyncReaderWriter stream{&context};
+};
 
 }  // namespace
 
-RpcServer::RpcServer(EventLoop& loop) : loop_(loop), queue_(builder_.AddCompletionQueue()) {
-  // With gRPC's default, a second server on the port would start and take half the connections.
-  builder_.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-}
+RpcServer::RpcServer(EventLoop& loop) : loop_(loop), queue_(builder_.AddCompletionQueue()) {}
 
 RpcServer::~RpcServer() {
   if (server_) Shutdown({});
@@ -53,45 +44,48 @@ RpcServer::~RpcServer() {
   if (poller_.joinable()) poller_.join();
 }
 
-// gRPC's own listener knows no limit, and stops for good once the process is out of descriptors.
-absl::Status RpcServer::StartForClients(Endpoint& endpoint, const FrontOptions& options) {
-  using Entrance = grpc::experimental::ExternalConnectionAcceptor;
-  const std::shared_ptr<Entrance> entrance = builder_.experimental().AddExternalConnectionAcceptor(
-      grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
-      options.tls ? TlsCredentials(options.tls->identity, options.tls->client_certificate)
-                  : grpc::InsecureServerCredentials());
+absl::Status RpcServer::StartForClients(Endpoint& endpoint, const FrontOptions& options,
+                                        PortRules rules, const absl::Status& refusal) {
+  ASSIGN_OR_RETURN(TransportFactory transport, MakeTransportFactory(options.tls, PortKind::kGrpc));
   LimitClients(options.client_timeout);
-  server_ = builder_.BuildAndStart();
-  CONCLAVE_CHECK(server_ != nullptr);
-  StartPolling();
-  const auto admit = [this, entrance](int socket, bool surplus) {
-    if (surplus || shut_down_) {
-      close(socket);
-      return;
-    }
-    Entrance::NewConnectionParameters connection;
-    connection.fd = socket;
-    entrance->HandleNewConnection(&connection);
-  };
-  ASSIGN_OR_RETURN(acceptor_, Acceptor::Listen(endpoint, loop_, admit));
-  return absl::OkStatus();
+  return Start(endpoint, Callers::kClients, std::move(transport), std::move(rules), refusal);
 }
 
 absl::Status RpcServer::StartForWorkers(Endpoint& endpoint,
-                                        const std::optional<TlsIdentity>& mutual_tls) {
-  const std::string address = endpoint.ToString();
-  builder_.AddListeningPort(address,
-                            mutual_tls ? TlsCredentials(*mutual_tls, ClientCertificate::kRequired)
-                                       : grpc::InsecureServerCredentials(),
-                            &endpoint.port);
+                                        const std::optional<TlsIdentity>& mutual_tls,
+                                        PortRules rules, const absl::Status& refusal) {
+  std::optional<FrontTls> tls;
+  if (mutual_tls) tls = {*mutual_tls, FrontTls::ClientCertificate::kRequired};
+  ASSIGN_OR_RETURN(TransportFactory transport, MakeTransportFactory(tls, PortKind::kControl));
+  return Start(endpoint, Callers::kWorkers, std::move(transport), std::move(rules), refusal);
+}
+
+// gRPC's own listener knows no limit, and stops for good once the process is out of descriptors.
+absl::Status RpcServer::Start(Endpoint& endpoint, Callers callers, TransportFactory transport,
+                              PortRules rules, const absl::Status& refusal) {
+  builder_.RegisterAsyncGenericService(&strays_).AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE,
+                                                                    kMaxHeaderBytes);
   server_ = builder_.BuildAndStart();
-  if (!server_) {
-    return FailedPrecondition(
-        "cannot listen on {}: the port is in use, or the address is not this machine's",
-        Printable(address));
-  }
+  CONCLAVE_CHECK(server_ != nullptr);
   StartPolling();
+  AnswerStrays(ToGrpc(refusal));
+  const auto enter = [this](int socket) { grpc::AddInsecureChannelFromFd(server_.get(), socket); };
+  ASSIGN_OR_RETURN(relay_,
+                   Relay::Listen(endpoint, callers, std::move(transport), std::move(rules), enter));
   return absl::OkStatus();
+}
+
+void RpcServer::AnswerStrays(const grpc::Status& refusal) {
+  ServeCalls<StrayCall>(
+      *this,
+      [this](StrayCall& call, void* tag) {
+        strays_.RequestCall(&call.context, &call.stream, queue(), queue(), tag);
+      },
+      [refusal](const std::shared_ptr<StrayCall>& call) {
+        const grpc::Status unknown(grpc::StatusCode::UNIMPLEMENTED, "this port has no such method");
+        call->stream.Finish(call->context.method() == kRefusedPath ? refusal : unknown,
+                            Tag([call](bool /*ok*/) {}));
+      });
 }
 
 Completion* RpcServer::WriteTag(grpc::ServerContext& context, Completion completion) {
@@ -108,8 +102,6 @@ void RpcServer::LimitClients(std::chrono::seconds timeout) {
   builder_.SetMaxReceiveMessageSize(kMaxRequestBytes)
       .SetResourceQuota(
           grpc::ResourceQuota().Resize(kMaxBufferedRequestBytes).SetMaxThreads(kMaxThreads))
-      .AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE, kMaxHeaderBytes)
-      .AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, timeout_ms)
       .AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, timeout_ms)
       .AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1)
       .AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
@@ -137,8 +129,9 @@ void RpcServer::StartPolling() {
 }
 
 void RpcServer::Shutdown(std::chrono::milliseconds grace) {
-  shut_down_ = true;
+  if (relay_) relay_->StopAdmitting();
   server_->Shutdown(std::chrono::system_clock::now() + grace);
+  if (relay_) relay_->Flush();
 }
 
 }  // namespace conclave

@@ -1,7 +1,6 @@
-// A gRPC server whose asynchronous calls complete on the event loop.
+// A gRPC server behind a Relay, whose asynchronous calls complete on the event loop.
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <functional>
 #include <list>
@@ -10,12 +9,13 @@
 #include <thread>
 
 #include <absl/status/status.h>
+#include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
-#include "coordinator/acceptor.h"
 #include "coordinator/event_loop.h"
 #include "coordinator/options.h"
+#include "coordinator/rpc/relay.h"
 
 namespace conclave {
 
@@ -37,9 +37,14 @@ class RpcServer {
 
   // For registering services and setting options, before the start.
   grpc::ServerBuilder& builder() { return builder_; }
-  // Both fill in the port if it was 0. Only clients are held to limits.
-  absl::Status StartForClients(Endpoint& endpoint, const FrontOptions& options);
-  absl::Status StartForWorkers(Endpoint& endpoint, const std::optional<TlsIdentity>& mutual_tls);
+  // Both fill in the port if it was 0. A call that the rules refuse ends with `refusal`.
+  absl::Status StartForClients(Endpoint& endpoint, const FrontOptions& options, PortRules rules,
+                               const absl::Status& refusal);
+  absl::Status StartForWorkers(Endpoint& endpoint, const std::optional<TlsIdentity>& mutual_tls,
+                               PortRules rules, const absl::Status& refusal);
+
+  // Whether replies that gRPC has sent are still waiting for a client to take them.
+  bool has_backlog() const { return relay_->has_backlog(); }
 
   grpc::ServerCompletionQueue* queue() { return queue_.get(); }
   // The tag for a write, whose call is cancelled if a client does not take it in time. `completion`
@@ -56,17 +61,20 @@ class RpcServer {
     std::chrono::steady_clock::time_point started;
   };
 
+  absl::Status Start(Endpoint& endpoint, Callers callers, TransportFactory transport,
+                     PortRules rules, const absl::Status& refusal);
+  void AnswerStrays(const grpc::Status& refusal);
   void LimitClients(std::chrono::seconds timeout);
   void CancelWritesOlderThan(std::chrono::seconds timeout);
   void StartPolling();
 
   EventLoop& loop_;
+  grpc::AsyncGenericService strays_;
   grpc::ServerBuilder builder_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::thread poller_;
-  std::unique_ptr<Acceptor> acceptor_;
-  std::atomic<bool> shut_down_ = false;
+  std::unique_ptr<Relay> relay_;
   std::list<PendingWrite> pending_writes_;  // the oldest first
 };
 

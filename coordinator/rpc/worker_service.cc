@@ -4,7 +4,6 @@
 
 #include <spdlog/spdlog.h>
 
-#include "base/printable.h"
 #include "base/status.h"
 #include "conclave/control/control.grpc.pb.h"
 #include "coordinator/bearer.h"
@@ -17,6 +16,36 @@ namespace {
 // Heartbeats decide who is dead. Pings only clear away the connections of those that are.
 constexpr int kPingIntervalMs = 10000;
 constexpr int kShortestPingTimeoutMs = 20000;
+
+// A worker calls as soon as it has connected.
+constexpr std::chrono::seconds kTimeToAuthenticate{10};
+constexpr std::string_view kJoinPath = "/conclave.control.Control/Join";
+constexpr const char* kWrongToken =
+    "the cluster token is missing or wrong; set CONCLAVE_CLUSTER_TOKEN or --cluster-token-file to "
+    "the coordinator's";
+
+// With mutual TLS, only those who have shown a certificate get as far as a call.
+class TokenCheck {
+ public:
+  explicit TokenCheck(std::string token) : token_(std::move(token)) {}
+
+  Verdict operator()(const CallHead& call) {
+    if (call.path != kJoinPath) return {Verdict::Kind::kUnknown};
+    if (token_.empty() || BearsSecret(call.authorization, token_)) {
+      return {Verdict::Kind::kTrusted, /*endless=*/true};
+    }
+    // Strangers must not be able to fill the log.
+    if (const auto now = std::chrono::steady_clock::now(); now >= quiet_until_) {
+      quiet_until_ = now + std::chrono::seconds(5);
+      spdlog::warn("turned away a worker at {}: {}", call.peer, kWrongToken);
+    }
+    return {Verdict::Kind::kRefused};
+  }
+
+ private:
+  std::string token_;
+  std::chrono::steady_clock::time_point quiet_until_;
+};
 
 using JoinCall = StreamingCall<
     control::WorkerMessage, control::CoordinatorMessage,
@@ -64,46 +93,39 @@ class WorkerStream final : public WorkerLink, public std::enable_shared_from_thi
 
 class WorkerService final : public RpcListener {
  public:
-  WorkerService(std::string token, ClusterKeeper& keeper, EventLoop& loop)
-      : token_(std::move(token)), keeper_(keeper), server_(loop) {}
+  WorkerService(ClusterKeeper& keeper, EventLoop& loop) : keeper_(keeper), server_(loop) {}
 
   absl::Status Start(CoordinatorOptions& options) {
+    const std::chrono::milliseconds ping_timeout(
+        std::max(kShortestPingTimeoutMs, 2 * options.deadlines.heartbeat_timeout_ms()));
     server_.builder()
         .RegisterService(&service_)
         .SetMaxReceiveMessageSize(-1)
         .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kPingIntervalMs)
-        .AddChannelArgument(
-            GRPC_ARG_KEEPALIVE_TIMEOUT_MS,
-            std::max(kShortestPingTimeoutMs, 2 * options.deadlines.heartbeat_timeout_ms()))
+        .AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, static_cast<int>(ping_timeout.count()))
         .AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0)
         .AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
-    RETURN_IF_ERROR(server_.StartForWorkers(options.control, options.control_credentials.tls));
+    const PortRules rules{
+        .judge = TokenCheck(options.control_credentials.token),
+        .timeout = std::max(options.front.client_timeout,
+                            std::chrono::ceil<std::chrono::seconds>(ping_timeout)),
+        .stranger_timeout = std::min(options.front.client_timeout, kTimeToAuthenticate)};
+    RETURN_IF_ERROR(server_.StartForWorkers(options.control, options.control_credentials.tls, rules,
+                                            absl::UnauthenticatedError(kWrongToken)));
     ServeCalls<JoinCall>(
         server_,
         [this](JoinCall& call, void* tag) {
           service_.RequestJoin(&call.context, &call.stream, server_.queue(), server_.queue(), tag);
         },
-        [this](const JoinCall::Pointer& call) { Accept(call); });
+        [this](const JoinCall::Pointer& call) {
+          std::make_shared<WorkerStream>(call, keeper_)->Read();
+        });
     return absl::OkStatus();
   }
 
   void Shutdown() override { server_.Shutdown({}); }
 
  private:
-  // Nothing is read from a worker that has not proved itself.
-  void Accept(const JoinCall::Pointer& call) {
-    if (token_.empty() || BearsSecret(Metadata(call->context, "authorization"), token_)) {
-      return std::make_shared<WorkerStream>(call, keeper_)->Read();
-    }
-    const absl::Status refusal = Unauthenticated(
-        "the cluster token is missing or wrong; set CONCLAVE_CLUSTER_TOKEN or "
-        "--cluster-token-file to the coordinator's");
-    spdlog::warn("turned away a worker at {}: {}", Printable(call->context.peer()),
-                 Message(refusal));
-    call->Finish(refusal);
-  }
-
-  const std::string token_;
   ClusterKeeper& keeper_;
   control::Control::AsyncService service_;
   RpcServer server_;
@@ -114,7 +136,7 @@ class WorkerService final : public RpcListener {
 absl::StatusOr<std::unique_ptr<RpcListener>> ListenForWorkers(CoordinatorOptions& options,
                                                               ClusterKeeper& keeper,
                                                               EventLoop& loop) {
-  auto service = std::make_unique<WorkerService>(options.control_credentials.token, keeper, loop);
+  auto service = std::make_unique<WorkerService>(keeper, loop);
   RETURN_IF_ERROR(service->Start(options));
   return service;
 }

@@ -123,7 +123,7 @@ class Server:
             for line in connection.getresponse():
                 if line == b"data: [DONE]\n":
                     return
-                if line.strip():
+                if line.strip() and not line.startswith(b":"):
                     yield json.loads(line.removeprefix(b"data: "))
         raise AssertionError("the stream ended without [DONE]")
 

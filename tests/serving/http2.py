@@ -1,9 +1,12 @@
-"""Just enough HTTP/2 to leave a gRPC message unfinished, which no gRPC library will do."""
+"""Just enough HTTP/2 to do what no gRPC library will, such as leaving a message unfinished."""
 
+import contextlib
 import select
+import ssl
 
 DATA, HEADERS, RST_STREAM, SETTINGS, PING, GOAWAY, WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
-ACK, END_HEADERS = 1, 4
+CONTINUATION = 9
+ACK, END_STREAM, END_HEADERS, PADDED, PRIORITY = 1, 1, 4, 8, 32
 INITIAL_WINDOW_SIZE, DEFAULT_WINDOW, FRAME_BYTES = 4, 65535, 16384
 
 
@@ -12,6 +15,38 @@ def frame(kind, flags=0, stream=0, payload=b""):
 
 
 GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + frame(SETTINGS)
+
+
+def integer(value, prefix_bits):
+    """As HPACK writes it."""
+    full = (1 << prefix_bits) - 1
+    if value < full:
+        return bytes([value])
+    digits, value = [full], value - full
+    while value >= 128:
+        digits.append(value % 128 + 128)
+        value //= 128
+    return bytes([*digits, value])
+
+
+def header_block(method, extra=None):
+    fields = {":method": "POST", ":scheme": "http", ":path": f"/{method}", ":authority": "a"}
+    fields |= {"content-type": "application/grpc", "te": "trailers", **(extra or {})}
+    return b"".join(
+        b"\0" + b"".join(integer(len(text), 7) + text.encode() for text in field)
+        for field in fields.items()
+    )
+
+
+def opening(method, stream=1, extra=None):
+    return frame(HEADERS, END_HEADERS, stream, header_block(method, extra))
+
+
+def frames_from(connection):
+    """Yields the kind, flags, stream and payload of each, until the server hangs up."""
+    with contextlib.suppress(ConnectionError, ssl.SSLError), connection.makefile("rb") as reader:
+        while head := reader.read(9):
+            yield head[3], head[4], int.from_bytes(head[5:]), reader.read(int.from_bytes(head[:3]))
 
 
 def kinds_of_frames(data):
@@ -30,10 +65,7 @@ class UnfinishedCall:
         self._credit = [DEFAULT_WINDOW, DEFAULT_WINDOW]  # of the connection, and of the stream
         self._initial_window = DEFAULT_WINDOW
         self._ended = False
-        fields = {":method": "POST", ":scheme": "http", ":path": f"/{method}", ":authority": "a"}
-        fields |= {"content-type": "application/grpc", "te": "trailers"}
-        block = "".join(f"\0{len(k):c}{k}{len(v):c}{v}" for k, v in fields.items()).encode()
-        connection.sendall(GREETING + frame(HEADERS, END_HEADERS, 1, block))
+        connection.sendall(GREETING + opening(method))
         self._send_data(b"\0" + announced.to_bytes(4))
 
     def send(self, count):

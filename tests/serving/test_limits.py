@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import select
+import signal
 import socket
 import time
 
@@ -20,8 +21,10 @@ from tests.serving.harness import (
     PATIENCE_SECONDS,
     Server,
     completion,
+    streamed_tokens,
     wait_until,
 )
+from tests.serving.manual_cluster import start_coordinator, start_worker
 
 MIB = 1 << 20
 GET_CLUSTER = "conclave.v1.Inference/GetCluster"
@@ -127,6 +130,35 @@ def test_idle_and_slow_clients_are_timed_out(conclave, model, sockets):
     assert not select.select([patient], [], [], 0)[0]
     assert patient_call.is_active()
     wait_until(lambda: server.metric("num_requests_running") == 2)
+
+
+def test_a_stream_that_waits_long_is_kept_alive_with_comments(conclave, model, sockets):
+    server = conclave.serve(model, "--client-timeout-seconds", 1, "--max-num-seqs", 1)
+    expected = server.complete([5])["token_ids"]
+    assert server.request(COMPLETIONS, completion([5], stream=True, max_tokens=10**9))[0] == 400
+    ahead = sockets(server.port, post(COMPLETIONS, completion([5], max_tokens=100_000)))
+    wait_until(lambda: server.metric("num_requests_running") == 1)
+    with server.send(COMPLETIONS, completion([5], stream=True)) as connection:
+        response = connection.getresponse()
+        assert (response.status, response.headers["Content-Type"]) == (200, "text/event-stream")
+        assert [response.readline() for _ in range(4)] == [b": keep-alive\n", b"\n"] * 2
+        assert not select.select([ahead], [], [], 0)[0]
+        ahead.close()
+        *events, last = (line[6:] for line in response if line.startswith(b"data: "))
+    assert (streamed_tokens(map(json.loads, events)), last) == (expected, b"[DONE]\n")
+
+
+def test_an_error_after_a_long_wait_ends_the_stream_as_an_event(conclave, model):
+    flags = ("--client-timeout-seconds", 1)
+    program, port = start_coordinator(conclave, model, *flags, ranks=1)
+    worker = start_worker(conclave, port)
+    server = Server(program)
+    worker.process.suspend()
+    with server.send(COMPLETIONS, completion([5], stream=True)) as connection:
+        response = connection.getresponse()
+        program.process.send_signal(signal.SIGINT)
+        error, last = (line[6:] for line in response if line.startswith(b"data: "))
+    assert (json.loads(error)["error"]["code"], last) == (503, b"[DONE]\n")
 
 
 def test_a_client_that_stops_reading_is_dropped_and_others_are_served(conclave, model, sockets):

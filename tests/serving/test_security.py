@@ -261,7 +261,8 @@ def test_the_log_holds_no_prompt_output_or_key(guarded, pem):
         assert guarded.request(path, body, bearer(KEYS[0]))[0] == status, body
     client = GrpcClient(guarded, credentials=tls_credentials(pem))
     not_utf8 = b"\x0a\x06%s\xff" % secret.encode()
-    assert code_of(lambda: list(client.call(GENERATE, not_utf8))) == "INTERNAL"
+    replies = client.call(GENERATE, not_utf8, metadata=[*bearer(KEYS[0]).items()])
+    assert code_of(lambda: list(replies)) == "INTERNAL"
     log = guarded.program.log()
     assert "tokens of prompt" in log
     assert not [word for word in (secret, *KEYS) if word in log]

@@ -1,4 +1,4 @@
-#include "coordinator/http/transport.h"
+#include "coordinator/transport.h"
 
 #include <sys/socket.h>
 
@@ -75,8 +75,6 @@ class TlsTransport final : public Transport {
         return {Outcome::kEnded};
       default:
         broken_ = true;
-        // gRPC uses OpenSSL on this thread too.
-        ERR_clear_error();
         return {Outcome::kEnded};
     }
   }
@@ -108,22 +106,43 @@ absl::Status Check(bool accepted, std::string_view flag) {
   return InvalidArgument("{} cannot be used: {}", flag, reason ? reason : "it holds no PEM data");
 }
 
-absl::Status SetIdentity(const TlsIdentity& identity, SSL_CTX* context) {
+struct FlagNames {
+  std::string_view certificate;
+  std::string_view key;
+  std::string_view authorities;
+};
+
+FlagNames FlagsOf(PortKind port) {
+  if (port == PortKind::kControl)
+    return {"--control-tls-cert", "--control-tls-key", "--control-tls-ca"};
+  return {"--ssl-certfile", "--ssl-keyfile", "--ssl-ca-certs"};
+}
+
+// gRPC's clients hang up unless the handshake names HTTP/2.
+int ChooseHttp2(SSL* /*session*/, const unsigned char** chosen, unsigned char* chosen_size,
+                const unsigned char* offered, unsigned offered_size, void* /*data*/) {
+  static constexpr unsigned char kOurs[] = {2, 'h', '2'};
+  const int outcome = SSL_select_next_proto(const_cast<unsigned char**>(chosen), chosen_size, kOurs,
+                                            sizeof(kOurs), offered, offered_size);
+  return outcome == OPENSSL_NPN_NEGOTIATED ? SSL_TLSEXT_ERR_OK : SSL_TLSEXT_ERR_NOACK;
+}
+
+absl::Status SetIdentity(const TlsIdentity& identity, const FlagNames& flags, SSL_CTX* context) {
   const auto chain = CertificatesIn(identity.certificate);
   bool accepted = !chain.empty() && SSL_CTX_use_certificate(context, chain.front().get()) == 1;
   for (size_t link = 1; accepted && link < chain.size(); ++link) {
     accepted = SSL_CTX_add1_chain_cert(context, chain[link].get()) == 1;
   }
-  RETURN_IF_ERROR(Check(accepted, "--ssl-certfile"));
+  RETURN_IF_ERROR(Check(accepted, flags.certificate));
   const std::shared_ptr<EVP_PKEY> key(
       PEM_read_bio_PrivateKey(InputOf(identity.key).get(), nullptr, NoPassword, nullptr),
       EVP_PKEY_free);
   return Check(key && SSL_CTX_use_PrivateKey(context, key.get()) == 1 &&
                    SSL_CTX_check_private_key(context) == 1,
-               "--ssl-keyfile");
+               flags.key);
 }
 
-absl::Status SetClientVerification(const FrontTls& tls, SSL_CTX* context) {
+absl::Status SetClientVerification(const FrontTls& tls, const FlagNames& flags, SSL_CTX* context) {
   if (tls.client_certificate == FrontTls::ClientCertificate::kNotAsked) return absl::OkStatus();
   const auto authorities = CertificatesIn(tls.identity.authorities);
   bool accepted = !authorities.empty();
@@ -136,15 +155,18 @@ absl::Status SetClientVerification(const FrontTls& tls, SSL_CTX* context) {
   // Without a name for its sessions, OpenSSL fails a verified client that tries to resume one.
   constexpr unsigned char kName[] = "conclave";
   SSL_CTX_set_session_id_context(context, kName, sizeof(kName));
-  return Check(accepted, "--ssl-ca-certs");
+  return Check(accepted, flags.authorities);
 }
 
 }  // namespace
 
-absl::StatusOr<TransportFactory> MakeTransportFactory(const std::optional<FrontTls>& tls) {
-  if (!tls) {
-    return TransportFactory([](int socket) { return std::make_unique<PlainTransport>(socket); });
-  }
+std::unique_ptr<Transport> MakePlainTransport(int socket) {
+  return std::make_unique<PlainTransport>(socket);
+}
+
+absl::StatusOr<TransportFactory> MakeTransportFactory(const std::optional<FrontTls>& tls,
+                                                      PortKind port) {
+  if (!tls) return TransportFactory(MakePlainTransport);
   const std::shared_ptr<SSL_CTX> context(SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
   CONCLAVE_CHECK(context != nullptr);
   SSL_CTX_set_min_proto_version(context.get(), TLS1_2_VERSION);
@@ -152,8 +174,9 @@ absl::StatusOr<TransportFactory> MakeTransportFactory(const std::optional<FrontT
   SSL_CTX_set_mode(context.get(), SSL_MODE_ENABLE_PARTIAL_WRITE |
                                       SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER |
                                       SSL_MODE_RELEASE_BUFFERS);
-  RETURN_IF_ERROR(SetIdentity(tls->identity, context.get()));
-  RETURN_IF_ERROR(SetClientVerification(*tls, context.get()));
+  if (port != PortKind::kHttp) SSL_CTX_set_alpn_select_cb(context.get(), ChooseHttp2, nullptr);
+  RETURN_IF_ERROR(SetIdentity(tls->identity, FlagsOf(port), context.get()));
+  RETURN_IF_ERROR(SetClientVerification(*tls, FlagsOf(port), context.get()));
   return TransportFactory(
       [context](int socket) { return std::make_unique<TlsTransport>(context.get(), socket); });
 }

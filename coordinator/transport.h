@@ -36,7 +36,13 @@ class Transport {
 // The socket must be non-blocking, and stays the caller's to close.
 using TransportFactory = std::function<std::unique_ptr<Transport>(int socket)>;
 
+std::unique_ptr<Transport> MakePlainTransport(int socket);
+
+// It decides what TLS offers to speak, and which flags an error names.
+enum class PortKind { kHttp, kGrpc, kControl };
+
 // With TLS, the process must ignore SIGPIPE.
-absl::StatusOr<TransportFactory> MakeTransportFactory(const std::optional<FrontTls>& tls);
+absl::StatusOr<TransportFactory> MakeTransportFactory(const std::optional<FrontTls>& tls,
+                                                      PortKind port);
 
 }  // namespace conclave

@@ -1,0 +1,45 @@
+// Who may make which calls on one of the gRPC ports.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <string_view>
+
+namespace conclave {
+
+struct CallHead {
+  std::string_view path;
+  std::string_view authorization;
+  std::string_view peer;  // an IP address
+};
+
+struct Verdict {
+  enum class Kind {
+    kTrusted,  // it has whatever credentials the port asks for
+    kOpen,     // it has none, and its method needs none
+    kRefused,
+    kUnknown  // there is no such method
+  };
+
+  Kind kind;
+  // If trusted, the caller may go on sending for ever. If open, it may go on listening for ever.
+  bool endless = false;
+};
+
+// gRPC gets a refused or unknown call under one of these paths, and with no message.
+inline constexpr std::string_view kRefusedPath = "/conclave.Screen/Refused";
+inline constexpr std::string_view kUnknownPath = "/conclave.Screen/Unknown";
+
+// A connection is a stranger until it has made a trusted call.
+struct PortRules {
+  // Is called on the port's own thread, and not on the event loop.
+  std::function<Verdict(const CallHead&)> judge;
+  // For a request to arrive, and for the caller to take more of what it is sent.
+  std::chrono::seconds timeout;
+  // For a stranger to make a call that is not refused, and then for each further one.
+  std::chrono::seconds stranger_timeout;
+  // It asks for no credentials. Strangers are then mere newcomers, and trust proves nothing.
+  bool open_to_all = false;
+};
+
+}  // namespace conclave
