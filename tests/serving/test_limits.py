@@ -178,6 +178,46 @@ def test_a_client_that_stops_reading_is_dropped_and_others_are_served(conclave, 
     server.wait_until_idle()
 
 
+def wide_open_call(server, sampling):
+    """Opens a call whose windows are so large that only TCP holds its replies back."""
+    described = GrpcClient(server).pool.FindMessageTypeByName("conclave.v1.GenerateRequest")
+    request = message_factory.GetMessageClass(described)(text="a", sampling=sampling)
+    message, window = request.SerializeToString(), (1 << 30).to_bytes(4)
+    return (
+        http2.GREETING
+        + http2.frame(http2.SETTINGS, payload=http2.INITIAL_WINDOW_SIZE.to_bytes(2) + window)
+        + http2.frame(http2.WINDOW_UPDATE, payload=window)
+        + http2.opening(GENERATE)
+        + http2.frame(http2.DATA, http2.END_STREAM, 1, len(message).to_bytes(5) + message)
+    )
+
+
+def test_a_grpc_client_that_stops_reading_its_socket_is_dropped(conclave, model, sockets):
+    server = conclave.serve(model, "--client-timeout-seconds", 1)
+    flood = {"n": 32, "logprobs": 20, "max_tokens": 100_000, "ignore_eos": True}
+    connection = sockets(grpc_port(server), wide_open_call(server, flood))
+    wait_until(lambda: server.metric("request_success_total", finished_reason="abort") == 32)
+    assert len(read_to_end(connection)) < 16 * MIB
+
+
+def test_a_draining_server_waits_for_a_late_grpc_reader(conclave, model, sockets):
+    server = conclave.serve(model)
+    sampling = {"n": 32, "logprobs": 20, "max_tokens": 400, "ignore_eos": True}
+    connection = sockets(grpc_port(server), wide_open_call(server, sampling))
+    wait_until(lambda: server.metric("request_success_total", finished_reason="length") == 32)
+    server.program.process.terminate()
+    server.program.wait_for_log("draining")
+    replies, trailers = b"", b""
+    for kind, flags, _, payload in http2.frames_from(connection):
+        replies += payload if kind == http2.DATA else b""
+        if kind == http2.HEADERS and flags & http2.END_STREAM:
+            trailers = payload
+            break
+    connection.close()
+    assert (len(replies) > MIB, b"grpc-status\x010" in trailers) == (True, True)
+    assert server.program.exit_status() == 0
+
+
 def test_requests_that_are_sent_ahead_wait_outside_the_server(conclave, model, sockets):
     server = conclave.serve(model, "--max-num-seqs", 1)
     endless = post(COMPLETIONS, completion([5], max_tokens=100_000))

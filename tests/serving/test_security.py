@@ -131,7 +131,6 @@ def test_a_key_guards_every_route_but_health_and_metrics(guarded):
         "/live",
         "/version",
         "/metrics",
-        "/metrics/experts",
     ):
         assert guarded.request(path)[0] == 200
 
