@@ -15,8 +15,9 @@ conclave_library(checkpoint
     formats/scales.cc formats/table.cc formats/unimplemented.cc formats/zero_points.cc
 
     digest.cc open_file.cc safetensors.cc tensor_store.cc weight_files.cc
-    hub.cc hub/cache.cc hub/downloader.cc hub/header_copies.cc hub/http.cc hub/repository.cc
-    hub/settings.cc
+    hub.cc hub/cache.cc hub/cached_copy.cc hub/downloader.cc hub/header_copies.cc hub/http.cc
+    hub/listing.cc hub/login.cc hub/needed_files.cc hub/partial_blob.cc hub/rate_limit.cc
+    hub/repository.cc hub/settings.cc
   PUBLIC conclave_base
   PRIVATE
     absl::cord absl::strings CURL::libcurl OpenSSL::Crypto PkgConfig::RE2 spdlog::spdlog

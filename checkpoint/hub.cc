@@ -1,21 +1,24 @@
 #include "checkpoint/hub.h"
 
-#include <array>
 #include <cerrno>
 #include <cstdlib>
-#include <optional>
 #include <system_error>
 #include <utility>
 #include <vector>
 
+#include <absl/strings/str_join.h>
 #include <spdlog/spdlog.h>
 
 #include "base/printable.h"
 #include "base/status.h"
 #include "checkpoint/describe.h"
 #include "checkpoint/hub/cache.h"
+#include "checkpoint/hub/cached_copy.h"
 #include "checkpoint/hub/downloader.h"
 #include "checkpoint/hub/header_copies.h"
+#include "checkpoint/hub/listing.h"
+#include "checkpoint/hub/login.h"
+#include "checkpoint/hub/needed_files.h"
 #include "checkpoint/hub/repository.h"
 #include "checkpoint/hub/settings.h"
 #include "checkpoint/weight_files.h"
@@ -24,67 +27,6 @@ namespace conclave {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::array kRequiredFiles = {"config.json", "tokenizer.json"};
-constexpr std::array kOptionalFiles = {"generation_config.json",  "tokenizer_config.json",
-                                       "special_tokens_map.json", "chat_template.jinja",
-                                       "chat_template.json",      "hf_quant_config.json",
-                                       "quantize_config.json",    "quant_config.json"};
-
-// Everything that a model needs from `present` except its weights.
-std::vector<std::string> SmallFiles(const FileNames& present) {
-  std::vector<std::string> names(kRequiredFiles.begin(), kRequiredFiles.end());
-  for (const char* name : kOptionalFiles) {
-    if (present.contains(name)) names.emplace_back(name);
-  }
-  if (std::string index = ChooseIndex(present); !index.empty()) names.push_back(std::move(index));
-  return names;
-}
-
-absl::StatusOr<std::vector<std::string>> WeightFileNames(const FileNames& present,
-                                                         const fs::path& snapshot) {
-  ASSIGN_OR_RETURN(const WeightFiles chosen, ChooseWeightFiles(present, snapshot));
-  return std::vector(chosen.names.begin(), chosen.names.end());
-}
-
-absl::Status CheckCached(const std::vector<std::string>& names, const fs::path& snapshot) {
-  for (const std::string& name : names) {
-    std::error_code error;
-    if (!fs::is_regular_file(snapshot / name, error)) {
-      return NotFound("its cached copy lacks {}", Printable(name));
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<LocatedModel> FindInCache(const HubCache& cache, const std::string& revision,
-                                         Files wanted) {
-  const std::optional<std::string> commit = cache.FindCommit(revision);
-  const fs::path snapshot = cache.Snapshot(commit.value_or(""));
-  absl::StatusOr<FileNames> present = ListFolder(snapshot);
-  if (!commit || !present.ok()) return NotFound("the cache has no copy of it");
-  // Without a listing, an optional file that is absent is taken not to exist. Weights are fetched
-  // last, so an interrupted download is not mistaken for that.
-  if (std::optional<FileNames> listed = cache.FindListing(*commit)) present = *std::move(listed);
-
-  RETURN_IF_ERROR(CheckCached(SmallFiles(*present), snapshot));
-  if (wanted == Files::kAllButWeights) return LocatedModel{.folder = snapshot, .commit = *commit};
-  const absl::StatusOr<std::vector<std::string>> weights = WeightFileNames(*present, snapshot);
-  if (!weights.ok()) return NotFound("its cached copy lacks the weights");
-  RETURN_IF_ERROR(CheckCached(*weights, snapshot));
-  return LocatedModel{.folder = snapshot, .commit = *commit};
-}
-
-absl::Status CheckListed(const std::vector<std::string>& names, const FileNames& present) {
-  for (const std::string& name : names) {
-    if (present.contains(name)) continue;
-    return FailedPrecondition(
-        "expected {} in the repository, found no such file. Choose a complete model in "
-        "transformers' format",
-        Printable(name));
-  }
-  return absl::OkStatus();
-}
 
 // Spares the user a long download of a model whose config already rules it out.
 absl::Status CheckConfig(const fs::path& snapshot) {
@@ -121,46 +63,89 @@ absl::StatusOr<LocatedModel> MirrorSnapshot(const LocatedModel& snapshot, const 
   return mirror;
 }
 
+// Whether the hub could not be asked, as opposed to its answer being unusable.
+bool IsOutOfReach(const absl::Status& error) {
+  return absl::IsUnavailable(error) || absl::IsNotFound(error) || absl::IsPermissionDenied(error) ||
+         absl::IsUnauthenticated(error) || absl::IsUnimplemented(error) ||
+         absl::IsDeadlineExceeded(error);
+}
+
+// A complete cache may well be read-only.
+void WarnUnlessRecorded(const absl::Status& recorded) {
+  if (!recorded.ok()) spdlog::warn("{}", Message(recorded));
+}
+
+absl::StatusOr<std::vector<std::string>> DownloadSmallFiles(Listing& listing,
+                                                            Downloader& downloader,
+                                                            const fs::path& snapshot) {
+  // In rounds, because a config may name an index, which in turn names the weights.
+  for (std::vector<std::string> done;;) {
+    const std::vector<std::string> names = SmallFiles(listing.names(), snapshot);
+    if (names == done) return done;
+    RETURN_IF_ERROR(CheckListed(names, listing.names()));
+    RETURN_IF_ERROR(downloader.Download(names));
+    RETURN_IF_ERROR(listing.LookUpWeights(snapshot));
+    done = names;
+  }
+}
+
 absl::StatusOr<LocatedModel> Download(Repository& repository, const HubCache& cache,
                                       const std::string& revision,
                                       const ProgressCallback& on_progress, Files wanted) {
-  ASSIGN_OR_RETURN(const std::string commit, repository.ResolveCommit(revision));
-  ASSIGN_OR_RETURN(const RemoteFiles files, repository.ListFiles(commit));
-  FileNames present;
-  for (const auto& [name, file] : files) present.insert(name);
-  const fs::path snapshot = cache.Snapshot(commit);
-  Downloader downloader(repository, cache, commit, files, on_progress);
+  ASSIGN_OR_RETURN(Listing listing, Listing::Fetch(repository, revision));
+  const LocatedModel snapshot = {.folder = cache.Snapshot(listing.commit()),
+                                 .commit = listing.commit()};
+  Downloader downloader(repository, cache, snapshot.commit, listing.files(), on_progress);
 
-  const std::vector<std::string> small_files = SmallFiles(present);
-  RETURN_IF_ERROR(CheckListed(small_files, present));
-  RETURN_IF_ERROR(downloader.Download(small_files));
-  RETURN_IF_ERROR(CheckConfig(snapshot));
-  if (wanted == Files::kAllButWeights) return LocatedModel{.folder = snapshot, .commit = commit};
-  ASSIGN_OR_RETURN(const std::vector<std::string> weights, WeightFileNames(present, snapshot));
-  RETURN_IF_ERROR(CheckListed(weights, present));
+  const auto small_files = DownloadSmallFiles(listing, downloader, snapshot.folder);
+  // Even after a failure, since that is when the snapshot is partial.
+  if (std::error_code error; fs::exists(snapshot.folder, error)) {
+    WarnUnlessRecorded(listing.RecordIn(cache));
+  }
+  RETURN_IF_ERROR(small_files.status());
+  RETURN_IF_ERROR(CheckConfig(snapshot.folder));
+  if (wanted == Files::kAllButWeights) return snapshot;
+
+  ASSIGN_OR_RETURN(const std::vector<std::string> weights,
+                   WeightFileNames(listing.names(), snapshot.folder));
+  RETURN_IF_ERROR(CheckListed(weights, listing.names()));
   if (const auto missing = downloader.Missing(weights);
       wanted == Files::kAllButTensorData && !missing.empty()) {
     FileNames cached(weights.begin(), weights.end());
     for (const std::string& name : missing) cached.erase(name);
-    cached.insert(small_files.begin(), small_files.end());
-    ASSIGN_OR_RETURN(LocatedModel mirror,
-                     MirrorSnapshot({.folder = snapshot, .commit = commit}, cached));
-    RETURN_IF_ERROR(CopyHeaders(repository, commit, files, missing, mirror.folder));
+    cached.insert(small_files->begin(), small_files->end());
+    ASSIGN_OR_RETURN(LocatedModel mirror, MirrorSnapshot(snapshot, cached));
+    const absl::Status copied =
+        CopyHeaders(repository, snapshot.commit, listing.files(), missing, mirror.folder);
+    RETURN_IF_ERROR(IsOutOfReach(copied) ? absl::AbortedError(copied.message()) : copied);
     return mirror;
   }
   RETURN_IF_ERROR(downloader.Download(weights));
 
   // Only now, so that a branch goes on naming its last complete snapshot until there is a new one.
-  if (const absl::Status recorded = cache.RecordCommit(revision, commit); !recorded.ok()) {
-    spdlog::warn("{}", Message(recorded));
-  }
-  return LocatedModel{.folder = snapshot, .commit = commit};
+  WarnUnlessRecorded(cache.RecordCommit(revision, snapshot.commit));
+  return snapshot;
 }
 
-// Whether the hub could not be asked, as opposed to its answer being unusable.
-bool IsOutOfReach(const absl::Status& error) {
-  return absl::IsUnavailable(error) || absl::IsNotFound(error) || absl::IsPermissionDenied(error) ||
-         absl::IsUnauthenticated(error);
+std::string DescribeDoubt(const CachedCopy& copy) {
+  return fmt::format("it has no {}, and nothing in the cache says whether the commit has",
+                     absl::StrJoin(copy.unknown_files, ", "));
+}
+
+absl::StatusOr<LocatedModel> UseOffline(const absl::StatusOr<CachedCopy>& cached,
+                                        const std::string& name, const HubSettings& settings) {
+  if (absl::IsNotFound(cached.status())) {
+    return NotFound("{} is not a folder, and {} (in {}). Unset HF_HUB_OFFLINE to download it", name,
+                    Message(cached.status()), Printable(settings.cache.string()));
+  }
+  RETURN_IF_ERROR(cached.status());
+  if (!cached->unknown_files.empty()) {
+    spdlog::warn(
+        "The cached copy of {} may be partial: {}. One start without HF_HUB_OFFLINE "
+        "settles that",
+        name, DescribeDoubt(*cached));
+  }
+  return cached->model;
 }
 
 absl::StatusOr<LocatedModel> LocateRepository(const std::string& name, const std::string& revision,
@@ -169,23 +154,31 @@ absl::StatusOr<LocatedModel> LocateRepository(const std::string& name, const std
     return InvalidArgument("expected a branch, tag or commit as the revision, found \"{}\"",
                            Printable(revision));
   }
-  ASSIGN_OR_RETURN(const HubSettings settings, HubSettingsFromEnvironment());
+  ASSIGN_OR_RETURN(HubSettings settings, HubSettingsFromEnvironment());
   const HubCache cache(settings.cache, name);
-  absl::StatusOr<LocatedModel> cached = FindInCache(cache, revision, wanted);
-  if (cached.ok() && (settings.offline || IsCommit(revision))) return cached;
-  if (settings.offline) {
-    return NotFound("{} is not a folder, and {} (in {}). Unset HF_HUB_OFFLINE to download it", name,
-                    Message(cached.status()), Printable(settings.cache.string()));
-  }
+  const absl::StatusOr<CachedCopy> cached = FindInCache(cache, revision, wanted);
+  if (settings.offline) return UseOffline(cached, name, settings);
+  const bool is_whole = cached.ok() && cached->unknown_files.empty();
+  if (is_whole && IsCommit(revision)) return cached->model;
 
-  // With a copy at hand, an unreachable hub is not worth waiting for.
-  Repository repository(settings, name, /*query_attempts=*/cached.ok() ? 1 : 3);
+  settings.token = CurrentToken(settings);
+  const Tick on_wait = [&] {
+    return !on_progress || on_progress({}) ? absl::OkStatus()
+                                           : Cancelled("the download was cancelled");
+  };
+  // With a whole copy at hand, an unreachable hub is not worth waiting for.
+  Repository repository(settings, name, /*is_patient=*/!is_whole, on_wait);
   absl::StatusOr<LocatedModel> downloaded =
       Download(repository, cache, revision, on_progress, wanted);
   if (!cached.ok() || !IsOutOfReach(downloaded.status())) return downloaded;
-  spdlog::warn("Using the cached commit {} of {}: {}", cached->commit, name,
+  if (!is_whole) {
+    return Unavailable(
+        "{}. The cached copy may be partial: {}. To use it as it is, set HF_HUB_OFFLINE=1",
+        Message(downloaded.status()), DescribeDoubt(*cached));
+  }
+  spdlog::warn("Using the cached commit {} of {}: {}", cached->model.commit, name,
                Message(downloaded.status()));
-  return cached;
+  return cached->model;
 }
 
 }  // namespace

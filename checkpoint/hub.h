@@ -22,8 +22,9 @@ struct LocatedModel {
 
 struct DownloadProgress {
   std::string_view file;
-  uint64_t done_bytes = 0;   // over all files that were missing
-  uint64_t total_bytes = 0;  // grows once, when the index has said which weights are needed
+  uint64_t done_bytes = 0;  // over all files that were missing
+  // Grows once, when the index has said which weights are needed. 0 while a query waits.
+  uint64_t total_bytes = 0;
 };
 
 // Called on the downloading thread, several times a second. Returning false cancels the download,
@@ -38,7 +39,8 @@ enum class Files : uint8_t {
 
 // `model` is an existing folder, or else a repository such as "owner/name"; `revision` is a branch,
 // tag or commit, and empty means main. Shares huggingface_hub's cache and its environment
-// variables. Several processes may ask for one model at once. `on_progress` may be null.
+// variables. Several processes may ask for one model at once. `on_progress` may be null. The error
+// is kAborted when only the fetching of headers failed, so that a download may yet succeed.
 absl::StatusOr<LocatedModel> LocateModel(const std::string& model, const std::string& revision,
                                          const ProgressCallback& on_progress,
                                          Files wanted = Files::kAll);

@@ -1,5 +1,7 @@
 #include "cli/open_model.h"
 
+#include <spdlog/spdlog.h>
+
 #include "base/file.h"
 #include "base/status.h"
 #include "cli/progress_bar.h"
@@ -61,7 +63,13 @@ absl::StatusOr<OpenedModel> OpenModel(const ModelFlags& flags, Files wanted) {
     // The headers can rule a model out before its weights are downloaded. What keeps them alone
     // from being fetched, such as a read-only $TMPDIR, need not stop the download.
     absl::StatusOr<LocatedModel> headers = Locate(flags, Files::kAllButTensorData);
-    if (absl::IsUnavailable(headers.status())) return headers.status();
+    if (absl::IsUnavailable(headers.status()) || absl::IsDeadlineExceeded(headers.status())) {
+      return headers.status();
+    }
+    if (absl::IsAborted(headers.status())) {
+      spdlog::warn("Downloading the weights without checking their headers first: {}",
+                   Message(headers.status()));
+    }
     if (headers.ok()) {
       ASSIGN_OR_RETURN(OpenedModel opened, open(*std::move(headers)));
       if (opened.location.headers_only == nullptr) return opened;

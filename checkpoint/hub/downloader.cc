@@ -8,7 +8,6 @@
 #include <optional>
 #include <span>
 #include <system_error>
-#include <thread>
 
 #include "base/printable.h"
 #include "base/status.h"
@@ -22,11 +21,13 @@ namespace fs = std::filesystem;
 constexpr std::chrono::milliseconds kReportInterval(100);
 constexpr std::chrono::milliseconds kFirstRetryDelay(250);
 constexpr int kMaxFruitlessRetries = 6;
+// The hub's storage may refuse to send more than this in one reply, but serves ranges of any file.
+constexpr uint64_t kMaxUnsplitBytes = 50'000'000'000;
+constexpr uint64_t kRangeBytes = uint64_t{1} << 30;
 
-std::optional<uint64_t> SizeOf(const fs::path& path) {
-  std::error_code error;
-  const uint64_t bytes = fs::file_size(path, error);
-  return error ? std::nullopt : std::optional(bytes);
+// The end of the request that starts at `first_byte`, or 0 for the file's own.
+uint64_t EndOfRange(const RemoteFile& file, uint64_t first_byte) {
+  return file.bytes > kMaxUnsplitBytes ? std::min(first_byte + kRangeBytes, file.bytes) : 0;
 }
 
 }  // namespace
@@ -75,16 +76,20 @@ absl::Status Downloader::CheckFreeSpace(const std::vector<std::string>& names) c
   uint64_t needed = 0;
   for (const std::string& name : names) {
     const RemoteFile& file = files_.at(name);
-    const uint64_t present =
-        SizeOf(cache_.Blob(file.hash)).value_or(SizeOf(cache_.PartialBlob(file.hash)).value_or(0));
-    needed += file.bytes - std::min(present, file.bytes);
+    if (file.hash.empty()) continue;
+    needed += file.bytes - std::min(BytesWritten(cache_.Blob(file.hash)), file.bytes);
   }
+  const int percent = repository_.settings().reserve_percent;
+  const uint64_t usable =
+      space.available - std::min(space.available, space.capacity / 100 * percent);
   // Some file systems do not know their size.
-  if (error || space.capacity == 0 || needed <= space.available) return absl::OkStatus();
+  if (error || space.capacity == 0 || needed <= usable) return absl::OkStatus();
   return ResourceExhausted(
-      "the download needs {:.1f} GB, but {} has {:.1f} GB free. Make room, or set HF_HOME",
+      "the download needs {:.1f} GB, but {} has {:.1f} GB free{}. Make room, or put the cache on "
+      "another volume",
       static_cast<double>(needed) / 1e9, Printable(blobs.string()),
-      static_cast<double>(space.available) / 1e9);
+      static_cast<double>(usable) / 1e9,
+      percent > 0 ? fmt::format(" beyond the {}% of CONCLAVE_DISK_RESERVE_PERCENT", percent) : "");
 }
 
 absl::Status Downloader::DownloadFile(const std::string& name) {
@@ -95,52 +100,50 @@ absl::Status Downloader::DownloadFile(const std::string& name) {
         "HF_TOKEN");
   }
   ASSIGN_OR_RETURN(const OpenFile lock, OpenFile::Open(cache_.Lock(file.hash), O_RDWR | O_CREAT));
-  while (!lock.TryLock()) {
-    const uint64_t done_by_other = SizeOf(cache_.PartialBlob(file.hash)).value_or(0);
-    RETURN_IF_ERROR(Pause(kReportInterval, std::min(done_by_other, file.bytes)));
+  const fs::path blob = cache_.Blob(file.hash);
+  const Tick watch = [&] { return Report(std::min(BytesWritten(blob), file.bytes)); };
+  while (!lock.TryLock()) RETURN_IF_ERROR(Sleep(kReportInterval, watch));
+
+  while (!IsInSnapshot(name)) {
+    ASSIGN_OR_RETURN(const auto partial, PartialBlob::Claim(blob, file.bytes, watch));
+    const absl::Status status = partial ? DownloadBlob(file, *partial) : absl::OkStatus();
+    if (status.ok()) return cache_.Link(file.hash, commit_, name);
+    if (!absl::IsAborted(status)) return status;
   }
-  if (IsInSnapshot(name)) return absl::OkStatus();
-  if (SizeOf(cache_.Blob(file.hash)) != file.bytes) RETURN_IF_ERROR(DownloadBlob(file));
-  return cache_.Link(file.hash, commit_, name);
+  return absl::OkStatus();
 }
 
-absl::Status Downloader::DownloadBlob(const RemoteFile& file) {
-  const fs::path path = cache_.PartialBlob(file.hash);
-  ASSIGN_OR_RETURN(const OpenFile partial, OpenFile::Open(path, O_RDWR | O_CREAT));
+absl::Status Downloader::DownloadBlob(const RemoteFile& file, PartialBlob& partial) {
   const auto finish_from = [&](uint64_t bytes) {
     absl::Status status = Complete(file, partial, bytes);
     if (status.ok()) status = Verify(file, partial);
-    if (absl::IsDataLoss(status)) RETURN_IF_ERROR(partial.Resize(0));
+    if (absl::IsDataLoss(status)) RETURN_IF_ERROR(partial.Clear());
     return status;
   };
-  absl::Status status = finish_from(partial.version().bytes);
+  absl::Status status = finish_from(partial.file().version().bytes);
   // What an earlier run left may be the damaged part, so a fresh copy gets one chance.
   if (absl::IsDataLoss(status)) status = finish_from(0);
   RETURN_IF_ERROR(status);
-
-  // After a power cut, a blob of the right size is trusted.
-  RETURN_IF_ERROR(partial.Sync());
-  std::error_code error;
-  fs::rename(path, cache_.Blob(file.hash), error);
-  if (!error) return absl::OkStatus();
-  return FailedPrecondition("cannot rename {}: {}", Printable(path.string()), error.message());
+  return partial.Publish();
 }
 
-absl::Status Downloader::Complete(const RemoteFile& file, const OpenFile& partial, uint64_t bytes) {
+absl::Status Downloader::Complete(const RemoteFile& file, PartialBlob& partial, uint64_t bytes) {
   const auto too_long = [&] {
     return DataLoss("expected {} bytes, found more. Check HF_ENDPOINT and any proxy", file.bytes);
   };
   if (bytes > file.bytes) return too_long();
-  HttpRequest request = {.on_tick = [&] { return Report(bytes); }};
+  HttpRequest request = {.on_tick = [&] { return ReportWork(partial, bytes); }};
   request.on_body = [&](uint64_t offset, std::string_view piece) {
     if (offset + piece.size() > file.bytes) return too_long();
-    RETURN_IF_ERROR(partial.WriteAt(offset, piece));
+    RETURN_IF_ERROR(partial.KeepAlive());
+    RETURN_IF_ERROR(partial.file().WriteAt(offset, piece));
     bytes = std::max<uint64_t>(bytes, offset + piece.size());
     return absl::OkStatus();
   };
 
   for (int retries = 0; bytes < file.bytes; ++retries) {
     request.first_byte = bytes;
+    request.end_byte = EndOfRange(file, bytes);
     absl::Status status = repository_.Fetch(commit_, current_name_, request);
     if (!status.ok() && !absl::IsUnavailable(status)) return status;
     if (bytes == file.bytes) break;
@@ -149,12 +152,12 @@ absl::Status Downloader::Complete(const RemoteFile& file, const OpenFile& partia
       if (!status.ok()) return status;
       return Unavailable("expected {} bytes, found {}. Try again later", file.bytes, bytes);
     }
-    RETURN_IF_ERROR(Pause(kFirstRetryDelay * (1 << retries), bytes));
+    RETURN_IF_ERROR(Sleep(kFirstRetryDelay * (1 << retries), request.on_tick));
   }
   return absl::OkStatus();
 }
 
-absl::Status Downloader::Verify(const RemoteFile& file, const OpenFile& partial) {
+absl::Status Downloader::Verify(const RemoteFile& file, PartialBlob& partial) {
   const bool is_in_git = file.hash.size() == kSha1Digits;
   Digest digest(is_in_git ? Digest::Algorithm::kSha1 : Digest::Algorithm::kSha256);
   if (is_in_git) digest.Add(fmt::format("blob {}", file.bytes) + '\0');
@@ -162,9 +165,9 @@ absl::Status Downloader::Verify(const RemoteFile& file, const OpenFile& partial)
   std::string chunk;
   for (uint64_t offset = 0; offset < file.bytes; offset += chunk.size()) {
     chunk.resize(std::min<uint64_t>(file.bytes - offset, 1 << 20));
-    RETURN_IF_ERROR(partial.ReadAt(offset, std::as_writable_bytes(std::span(chunk))));
+    RETURN_IF_ERROR(partial.file().ReadAt(offset, std::as_writable_bytes(std::span(chunk))));
     digest.Add(chunk);
-    RETURN_IF_ERROR(Report(file.bytes));
+    RETURN_IF_ERROR(ReportWork(partial, file.bytes));
   }
   const std::string found = digest.Finish();
   if (found == file.hash) return absl::OkStatus();
@@ -181,12 +184,9 @@ absl::Status Downloader::Report(uint64_t bytes) {
   return on_progress_(progress) ? absl::OkStatus() : Cancelled("the download was cancelled");
 }
 
-absl::Status Downloader::Pause(Clock::duration duration, uint64_t bytes) {
-  for (const auto end = Clock::now() + duration; Clock::now() < end;) {
-    RETURN_IF_ERROR(Report(bytes));
-    std::this_thread::sleep_for(kReportInterval);
-  }
-  return absl::OkStatus();
+absl::Status Downloader::ReportWork(PartialBlob& partial, uint64_t bytes) {
+  RETURN_IF_ERROR(partial.KeepAlive());
+  return Report(bytes);
 }
 
 }  // namespace conclave

@@ -10,8 +10,8 @@
 
 #include "checkpoint/hub.h"
 #include "checkpoint/hub/cache.h"
+#include "checkpoint/hub/partial_blob.h"
 #include "checkpoint/hub/repository.h"
-#include "checkpoint/open_file.h"
 
 namespace conclave {
 
@@ -32,14 +32,14 @@ class Downloader {
   bool IsInSnapshot(const std::string& name) const;
   absl::Status CheckFreeSpace(const std::vector<std::string>& names) const;
   absl::Status DownloadFile(const std::string& name);
-  absl::Status DownloadBlob(const RemoteFile& file);
+  absl::Status DownloadBlob(const RemoteFile& file, PartialBlob& partial);
   // Fills `partial` from its first `bytes` bytes to the end.
-  absl::Status Complete(const RemoteFile& file, const OpenFile& partial, uint64_t bytes);
-  absl::Status Verify(const RemoteFile& file, const OpenFile& partial);
+  absl::Status Complete(const RemoteFile& file, PartialBlob& partial, uint64_t bytes);
+  absl::Status Verify(const RemoteFile& file, PartialBlob& partial);
 
   // These return kCancelled when the callback says so. `bytes` counts within the current file.
   absl::Status Report(uint64_t bytes);
-  absl::Status Pause(Clock::duration duration, uint64_t bytes);
+  absl::Status ReportWork(PartialBlob& partial, uint64_t bytes);
 
   Repository& repository_;
   const HubCache& cache_;

@@ -1,16 +1,20 @@
 #include "checkpoint/hub/http.h"
 
+#include <algorithm>
 #include <array>
 #include <optional>
 
 #include <absl/strings/ascii.h>
 #include <curl/curl.h>
+#include <re2/re2.h>
 
 #include "base/printable.h"
 #include "base/status.h"
 
 namespace conclave {
 namespace {
+
+constexpr long kMaxRedirects = 10;
 
 CURL* NewHandle() {
   static const CURLcode initialized = curl_global_init(CURL_GLOBAL_DEFAULT);
@@ -29,7 +33,47 @@ int StatusOf(CURL* handle) {
 std::string HeaderOf(CURL* handle, const char* name) {
   curl_header* header = nullptr;
   const bool found = curl_easy_header(handle, name, 0, CURLH_HEADER, -1, &header) == CURLHE_OK;
-  return found ? header->value : "";
+  std::string value = found ? header->value : "";
+  // Some versions of libcurl give an empty value as its line's ending.
+  absl::StripAsciiWhitespace(&value);
+  return value;
+}
+
+// From the first reply that has it, redirects included.
+std::string FirstHeaderOf(CURL* handle, const char* name) {
+  for (int reply = 0; reply <= kMaxRedirects; ++reply) {
+    curl_header* header = nullptr;
+    if (curl_easy_header(handle, name, 0, CURLH_HEADER, reply, &header) == CURLHE_OK) {
+      return header->value;
+    }
+  }
+  return "";
+}
+
+std::optional<std::chrono::seconds> StatedWait(CURL* handle) {
+  // Such as "resolvers";r=0;t=55, for no requests left until 55 seconds from now.
+  static const RE2 used_up(R"(;\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d{1,9}))");
+  curl_off_t seconds = 0;
+  if (!RE2::PartialMatch(HeaderOf(handle, "RateLimit"), used_up, &seconds)) {
+    curl_easy_getinfo(handle, CURLINFO_RETRY_AFTER, &seconds);
+  }
+  if (seconds <= 0) return std::nullopt;
+  return std::chrono::seconds(std::min<curl_off_t>(seconds, INT32_MAX));
+}
+
+HttpReply ReplyOf(CURL* handle, const HttpRequest& request) {
+  HttpReply reply = {.status = StatusOf(handle),
+                     .error_code = HeaderOf(handle, "X-Error-Code"),
+                     .link = HeaderOf(handle, "Link"),
+                     .wait = StatedWait(handle),
+                     .commit = FirstHeaderOf(handle, "X-Repo-Commit"),
+                     .etag = FirstHeaderOf(handle, "X-Linked-Etag"),
+                     .size = FirstHeaderOf(handle, "X-Linked-Size")};
+  // The redirect has said it all, and the address that it names may be signed only for GET.
+  if (request.is_head && !reply.etag.empty() && !reply.size.empty()) reply.status = 200;
+  if (reply.etag.empty()) reply.etag = FirstHeaderOf(handle, "ETag");
+  if (reply.size.empty()) reply.size = HeaderOf(handle, "Content-Length");
+  return reply;
 }
 
 struct Transfer {
@@ -75,7 +119,7 @@ void ApplySettings(CURL* handle, const HubSettings& settings) {
   curl_easy_setopt(handle, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, 512L << 10);
   curl_easy_setopt(handle, CURLOPT_FOLLOWLOCATION, 1L);
-  curl_easy_setopt(handle, CURLOPT_MAXREDIRS, 10L);
+  curl_easy_setopt(handle, CURLOPT_MAXREDIRS, kMaxRedirects);
   curl_easy_setopt(handle, CURLOPT_PROTOCOLS_STR,
                    settings.endpoint.starts_with("https:") ? "https" : "http,https");
   if (!settings.ca_bundle.empty()) {
@@ -93,7 +137,7 @@ void ApplySettings(CURL* handle, const HubSettings& settings) {
 HttpClient::HttpClient(const HubSettings& settings)
     : settings_(settings), handle_(NewHandle(), curl_easy_cleanup) {}
 
-absl::StatusOr<HttpReply> HttpClient::Get(const HttpRequest& request) {
+absl::StatusOr<HttpReply> HttpClient::Send(const HttpRequest& request) {
   CURL* handle = handle_.get();
   Transfer transfer = {.handle = handle, .request = request};
   std::array<char, CURL_ERROR_SIZE> reason = {};
@@ -101,6 +145,11 @@ absl::StatusOr<HttpReply> HttpClient::Get(const HttpRequest& request) {
 
   ApplySettings(handle, settings_);
   curl_easy_setopt(handle, CURLOPT_URL, request.url.c_str());
+  if (request.is_head) curl_easy_setopt(handle, CURLOPT_NOBODY, 1L);
+  if (!request.form.empty()) {
+    curl_easy_setopt(handle, CURLOPT_POSTFIELDS, request.form.c_str());
+    curl_easy_setopt(handle, CURLOPT_FOLLOWLOCATION, 0L);
+  }
   if (request.first_byte > 0 || request.end_byte > 0) {
     const std::string last = request.end_byte > 0 ? std::to_string(request.end_byte - 1) : "";
     curl_easy_setopt(handle, CURLOPT_RANGE, fmt::format("{}-{}", request.first_byte, last).c_str());
@@ -116,9 +165,7 @@ absl::StatusOr<HttpReply> HttpClient::Get(const HttpRequest& request) {
   curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
 
   const CURLcode result = curl_easy_perform(handle);
-  HttpReply reply = {.status = StatusOf(handle),
-                     .error_code = HeaderOf(handle, "X-Error-Code"),
-                     .link = HeaderOf(handle, "Link")};
+  HttpReply reply = ReplyOf(handle, request);
   // The options point at this function's variables. The connections stay.
   curl_easy_reset(handle);
 

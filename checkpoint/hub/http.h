@@ -1,10 +1,11 @@
-// GET requests through libcurl.
+// Requests through libcurl.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -17,6 +18,8 @@ namespace conclave {
 
 struct HttpRequest {
   std::string url;
+  bool is_head = false;
+  std::string form;  // if not empty, it is posted, and no redirect is followed
   // A server may ignore these and send everything. An end of 0 is the resource's own.
   uint64_t first_byte = 0;
   uint64_t end_byte = 0;
@@ -31,6 +34,12 @@ struct HttpReply {
   int status = 0;
   std::string error_code;  // the hub's X-Error-Code
   std::string link;
+  // How long the server has asked to be left alone, by RateLimit or Retry-After.
+  std::optional<std::chrono::seconds> wait;
+  // About a file, as its redirect describes it, or else the last reply. Empty when not given.
+  std::string commit;
+  std::string etag;
+  std::string size;
 };
 
 // Keeps its connections between requests. For one thread.
@@ -41,7 +50,7 @@ class HttpClient {
 
   // Follows redirects, but sends the token only to the first URL's scheme, host and port. An error
   // is a callback's, or kUnavailable when the connection failed, stalled or ended early.
-  absl::StatusOr<HttpReply> Get(const HttpRequest& request);
+  absl::StatusOr<HttpReply> Send(const HttpRequest& request);
 
  private:
   const HubSettings& settings_;

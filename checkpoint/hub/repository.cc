@@ -1,10 +1,10 @@
 #include "checkpoint/hub/repository.h"
 
 #include <algorithm>
-#include <thread>
 #include <utility>
 
 #include <absl/strings/ascii.h>
+#include <absl/strings/numbers.h>
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
@@ -17,6 +17,7 @@ namespace {
 
 constexpr size_t kMaxPageBytes = 64 << 20;
 constexpr int kMaxPages = 1000;
+constexpr int kQueryAttempts = 3;
 constexpr uint64_t kMaxFileBytes = uint64_t{1} << 44;
 
 bool IsHash(std::string_view text, size_t digits) {
@@ -64,6 +65,22 @@ std::string NextQuery(std::string_view link) {
   return end == link.npos || start == link.npos ? "" : std::string(link.substr(start, end - start));
 }
 
+// Empty unless the ETag, such as W/"0123...", is a hash of one of the hub's two kinds.
+std::string HashIn(std::string etag) {
+  if (etag.starts_with("W/")) etag.erase(0, 2);
+  std::erase(etag, '"');
+  return IsHash(etag, kSha1Digits) || IsHash(etag, kSha256Digits) ? etag : "";
+}
+
+bool IsRateLimit(const HttpReply& reply) {
+  return reply.status == 429 || (reply.status == 503 && reply.wait);
+}
+
+// Whether the server does not take such requests at all.
+bool IsUnsupported(const HttpReply& reply) {
+  return reply.status == 400 || reply.status == 405 || reply.status == 501;
+}
+
 }  // namespace
 
 bool IsCommit(std::string_view text) { return IsHash(text, kSha1Digits); }
@@ -74,10 +91,11 @@ bool IsRepositoryName(std::string_view text) {
          IsNamePart(text.substr(slash + 1));
 }
 
-Repository::Repository(const HubSettings& settings, std::string name, int query_attempts)
+Repository::Repository(const HubSettings& settings, std::string name, bool is_patient, Tick on_wait)
     : settings_(settings),
       name_(std::move(name)),
-      query_attempts_(query_attempts),
+      is_patient_(is_patient),
+      on_wait_(std::move(on_wait)),
       http_(settings) {}
 
 absl::StatusOr<std::string> Repository::ResolveCommit(const std::string& revision) {
@@ -104,12 +122,36 @@ absl::StatusOr<RemoteFiles> Repository::ListFiles(const std::string& commit) {
   return files;
 }
 
+absl::StatusOr<std::string> Repository::CommitOfFile(const std::string& revision,
+                                                     const std::string& file) {
+  ASSIGN_OR_RETURN(const HttpReply reply, Head(revision, file));
+  // The hub names the commit even where that lacks the file.
+  if (reply.error_code != "EntryNotFound") RETURN_IF_ERROR(Explain(reply, revision));
+  if (IsCommit(revision)) return revision;
+  if (!IsCommit(reply.commit)) return Nonsense("a commit");
+  return reply.commit;
+}
+
+absl::StatusOr<std::optional<RemoteFile>> Repository::FindFile(const std::string& commit,
+                                                               const std::string& file) {
+  ASSIGN_OR_RETURN(const HttpReply reply, Head(commit, file));
+  if (reply.status == 404 && (!gave_reason_ || reply.error_code == "EntryNotFound"))
+    return std::nullopt;
+  RETURN_IF_ERROR(Explain(reply, commit));
+  RemoteFile found = {.hash = HashIn(reply.etag)};
+  if (!absl::SimpleAtoi(reply.size, &found.bytes) || found.bytes > kMaxFileBytes ||
+      found.hash.empty()) {
+    return Nonsense(fmt::format("the size and the hash of {}", Printable(file)));
+  }
+  return found;
+}
+
 absl::Status Repository::Fetch(const std::string& commit, const std::string& file,
                                HttpRequest request) {
-  request.url =
-      fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, name_, commit, UrlEncoded(file, "/"));
+  request.url = UrlOf(commit, file);
   request.timeout = settings_.download_timeout;
-  return Get(request, commit).status();
+  ASSIGN_OR_RETURN(const HttpReply reply, Send(request, /*may_wait=*/true, request.on_tick));
+  return Explain(reply, commit);
 }
 
 absl::StatusOr<Repository::Page> Repository::Query(const std::string& path,
@@ -118,30 +160,51 @@ absl::StatusOr<Repository::Page> Repository::Query(const std::string& path,
   const HttpRequest request = {
       .url = fmt::format("{}/api/models/{}/{}", settings_.endpoint, name_, path),
       .timeout = settings_.query_timeout,
-      .on_body = [&](uint64_t /*offset*/, std::string_view bytes) {
+      .on_body = [&](uint64_t offset, std::string_view bytes) {
+        // Another attempt starts again.
+        body.resize(offset);
         body += bytes;
         return body.size() <= kMaxPageBytes ? absl::OkStatus() : Nonsense("a short reply");
       }};
+  ASSIGN_OR_RETURN(const HttpReply reply, Ask(request));
+  RETURN_IF_ERROR(Explain(reply, revision));
+  return Page{.body = std::move(body), .link = reply.link};
+}
+
+absl::StatusOr<HttpReply> Repository::Head(const std::string& revision, const std::string& file) {
+  return Ask({.url = UrlOf(revision, file), .is_head = true, .timeout = settings_.query_timeout});
+}
+
+std::string Repository::UrlOf(const std::string& revision, const std::string& file) const {
+  return fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, name_, UrlEncoded(revision),
+                     UrlEncoded(file, "/"));
+}
+
+absl::StatusOr<HttpReply> Repository::Ask(const HttpRequest& request) {
   for (int attempt = 1;; ++attempt) {
-    body.clear();
-    const absl::StatusOr<HttpReply> reply = Get(request, revision);
-    if (reply.ok()) return Page{.body = std::move(body), .link = reply->link};
-    if (!absl::IsUnavailable(reply.status()) || attempt >= query_attempts_) return reply.status();
-    std::this_thread::sleep_for(attempt * std::chrono::milliseconds(400));
+    absl::StatusOr<HttpReply> reply = Send(request, is_patient_, on_wait_);
+    const bool may_pass = absl::IsUnavailable(reply.ok() ? Explain(*reply, "") : reply.status());
+    if (!may_pass || !is_patient_ || attempt == kQueryAttempts) return reply;
+    RETURN_IF_ERROR(Sleep(attempt * std::chrono::milliseconds(400), on_wait_));
   }
 }
 
-absl::StatusOr<HttpReply> Repository::Get(const HttpRequest& request, std::string_view revision) {
-  absl::StatusOr<HttpReply> reply = http_.Get(request);
-  if (absl::IsUnavailable(reply.status())) {
-    return Unavailable("cannot get {} from {}: {}. Check the network, or name a local folder",
-                       name_, Printable(settings_.endpoint), Message(reply.status()));
+absl::StatusOr<HttpReply> Repository::Send(const HttpRequest& request, bool may_wait,
+                                           const Tick& on_wait) {
+  for (RateLimitWaits waits(settings_);;) {
+    absl::StatusOr<HttpReply> reply = http_.Send(request);
+    gave_reason_ = reply.ok() && !reply->error_code.empty();
+    if (absl::IsUnavailable(reply.status())) {
+      return Unavailable("cannot get {} from {}: {}. Check the network, or name a local folder",
+                         name_, Printable(settings_.endpoint), Message(reply.status()));
+    }
+    if (!reply.ok() || !may_wait || !IsRateLimit(*reply)) return reply;
+    RETURN_IF_ERROR(waits.Wait(reply->wait, on_wait));
   }
-  if (reply.ok() && reply->status / 100 != 2) return Explain(*reply, revision);
-  return reply;
 }
 
 absl::Status Repository::Explain(const HttpReply& reply, std::string_view revision) const {
+  if (reply.status / 100 == 2) return absl::OkStatus();
   const std::string endpoint = Printable(settings_.endpoint);
   const std::string_view about_token =
       settings_.token.empty() ? "set HF_TOKEN" : "check that your token may read it";
@@ -169,12 +232,18 @@ absl::Status Repository::Explain(const HttpReply& reply, std::string_view revisi
     return PermissionDenied("{} refused access to {} (HTTP 403). Check the spelling, and {}",
                             endpoint, name_, about_token);
   }
+  if (IsUnsupported(reply)) {
+    return Unimplemented(
+        "{0} answered HTTP {1} for {2}. Check HF_ENDPOINT, or fill the cache with `hf download "
+        "{2}`",
+        endpoint, reply.status, name_);
+  }
   return Unavailable("{} answered HTTP {} for {}. Try again later", endpoint, reply.status, name_);
 }
 
 absl::Status Repository::Nonsense(std::string_view expected) const {
-  return Unavailable("expected {} from {}, found something else. Check HF_ENDPOINT and any proxy",
-                     expected, Printable(settings_.endpoint));
+  return Unimplemented("expected {} from {}, found something else. Check HF_ENDPOINT and any proxy",
+                       expected, Printable(settings_.endpoint));
 }
 
 }  // namespace conclave

@@ -60,12 +60,16 @@ absl::StatusOr<std::chrono::seconds> Timeout(const char* name) {
   return std::chrono::seconds(std::min(seconds, kLongest));
 }
 
-absl::StatusOr<std::string> Token(const std::filesystem::path& home) {
-  if (IsOn({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})) return "";
-  std::string token = Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"});
-  if (token.empty()) {
-    token = ReadTextStream(PathVariable({"HF_TOKEN_PATH"}, home / "token"), 1 << 16).value_or("");
-  }
+absl::StatusOr<int> ReservePercent() {
+  const std::string text = Variable({"CONCLAVE_DISK_RESERVE_PERCENT"}, "0");
+  int percent = 0;
+  if (absl::SimpleAtoi(text, &percent) && percent >= 0 && percent < 100) return percent;
+  return InvalidArgument(
+      "CONCLAVE_DISK_RESERVE_PERCENT: expected a whole number from 0 to 99, found \"{}\"",
+      Printable(text));
+}
+
+absl::StatusOr<std::string> CleanToken(std::string token) {
   absl::StripAsciiWhitespace(&token);
   // The token goes into a header, and never into a message.
   if (!std::ranges::all_of(token, absl::ascii_isgraph)) {
@@ -76,11 +80,31 @@ absl::StatusOr<std::string> Token(const std::filesystem::path& home) {
   return token;
 }
 
+absl::StatusOr<std::string> ChooseToken(const std::filesystem::path& home,
+                                        std::filesystem::path& file) {
+  // This is --hf-token, in a form that the workers of `serve` inherit.
+  if (const std::string given = Variable({"CONCLAVE_HF_TOKEN"}); !given.empty()) {
+    return CleanToken(given);
+  }
+  if (IsOn({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})) return "";
+  if (const std::string set = Variable({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}); !set.empty()) {
+    return CleanToken(set);
+  }
+  file = PathVariable({"HF_TOKEN_PATH"}, home / "token");
+  return ReadTokenFile(file);
+}
+
 }  // namespace
+
+absl::StatusOr<std::string> ReadTokenFile(const std::filesystem::path& path) {
+  return CleanToken(ReadTextStream(path, 1 << 16).value_or(""));
+}
 
 absl::StatusOr<HubSettings> HubSettingsFromEnvironment() {
   HubSettings settings = {
       .endpoint = Variable({"HF_ENDPOINT"}, "https://huggingface.co"),
+      .login_client =
+          Variable({"HF_DEVICE_CODE_OAUTH_CLIENT_ID"}, "26be6b09-91c5-47da-9861-d2d2bb7a7e36"),
       .ca_bundle = Variable({"CURL_CA_BUNDLE", "SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"}),
       .offline = IsOn({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"})};
   if (!settings.endpoint.starts_with("https://") && !settings.endpoint.starts_with("http://")) {
@@ -97,7 +121,8 @@ absl::StatusOr<HubSettings> HubSettingsFromEnvironment() {
       PathVariable({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub"), error);
   if (error) return FailedPrecondition("cannot find the Hugging Face cache: {}", error.message());
 
-  ASSIGN_OR_RETURN(settings.token, Token(home));
+  ASSIGN_OR_RETURN(settings.token, ChooseToken(home, settings.token_file));
+  ASSIGN_OR_RETURN(settings.reserve_percent, ReservePercent());
   ASSIGN_OR_RETURN(settings.query_timeout, Timeout("HF_HUB_ETAG_TIMEOUT"));
   ASSIGN_OR_RETURN(settings.download_timeout, Timeout("HF_HUB_DOWNLOAD_TIMEOUT"));
   return settings;

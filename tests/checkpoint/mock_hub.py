@@ -7,6 +7,8 @@ from collections import Counter, namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
+from huggingface_hub.constants import DEVICE_CODE_OAUTH_CLIENT_ID
+
 NAME = "owner/model"
 PAGE_SIZE = 5
 
@@ -31,6 +33,11 @@ class MockHub:
         self.mishaps = {}
         # A status and an X-Error-Code for the requests whose path contains a key.
         self.refusals = {}
+        # A status and headers for each of the next requests whose path contains a key.
+        self.limits = {}
+        # What each refresh token buys, once.
+        self.grants = {}
+        self.storage_methods = {"GET", "HEAD"}
         self.edit_entry = lambda entry: entry
         self.closing = threading.Event()
         self.servers = []
@@ -75,6 +82,13 @@ class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         self.do_GET()
 
+    def do_POST(self):
+        form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        assert (self.path, form["grant_type"]) == ("/oauth/token", ["refresh_token"])
+        assert form["client_id"] == [DEVICE_CODE_OAUTH_CLIENT_ID]
+        grant = self.server.hub.grants.pop(form["refresh_token"][0], None)
+        self._send(200 if grant else 400, json.dumps(grant or {"error": "invalid_grant"}).encode())
+
     def do_GET(self):
         hub, url = self.server.hub, urlsplit(self.path)
         path = unquote(url.path)
@@ -83,6 +97,12 @@ class Handler(BaseHTTPRequestHandler):
         for key, (status, code) in hub.refusals.items():
             if key in path:
                 return self._send(status, b"<html>", {"X-Error-Code": code})
+        for key, replies in hub.limits.items():
+            if key in path and replies:
+                status, headers = replies.pop(0)
+                return self._send(status, b"", headers)
+        if self.server.role == "storage" and self.command not in hub.storage_methods:
+            return self._send(403, b"")
         if self.server.role == "storage":
             hub.meeting.wait()
             return self._send_file(path[1:])
@@ -93,7 +113,7 @@ class Handler(BaseHTTPRequestHandler):
         if path.startswith(api):
             return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
         if path.startswith(resolve):
-            return self._resolve(path.removeprefix(resolve).split("/", 1)[1])
+            return self._resolve(*map(unquote, url.path.removeprefix(resolve).split("/", 1)))
         return self._send(401, b"", {"X-Error-Code": "RepoNotFound"})
 
     def _send(self, status, body, headers=None, sent_bytes=None):
@@ -101,7 +121,7 @@ class Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body[:sent_bytes])
 
     def _send_tree(self, cursor):
@@ -117,12 +137,18 @@ class Handler(BaseHTTPRequestHandler):
             headers["Link"] = f'<{following}>; rel="next"'
         self._send(200, json.dumps(entries).encode(), headers)
 
-    def _resolve(self, name):
+    def _resolve(self, revision, name):
+        hub = self.server.hub
+        headers = {"X-Repo-Commit": hub.commit}
+        if revision not in (hub.branch, hub.commit):
+            return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        if name not in hub.files:
+            return self._send(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
         if not name.endswith(".safetensors"):
             return self._send_file(name)
-        return self._send(
-            302, b"Found", {"Location": f"{self.server.hub.storage_url}/{quote(name)}"}
-        )
+        headers["Location"] = f"{hub.storage_url}/{quote(name)}"
+        headers["X-Linked-Etag"] = f'"{blob_hash(name, hub.files[name])}"'
+        return self._send(302, b"Found", headers | {"X-Linked-Size": len(hub.files[name])})
 
     def _send_file(self, name):
         hub, status = self.server.hub, 200

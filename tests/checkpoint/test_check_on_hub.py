@@ -150,6 +150,18 @@ def test_serve_downloads_a_sound_model(hub, shards, failed_start, tmp_path, can_
     }
 
 
+def test_serve_downloads_a_model_whose_headers_it_cannot_get(hub, shards, failed_start):
+    hub.mishaps[shards[0]] = ["busy"] * 4
+    said = failed_start()
+    assert "without checking their headers" in said
+    assert "--max-model-len is" in said
+
+
+def test_headers_wait_for_a_rate_limit(hub, shards, check):
+    hub.limits = {name: [(429, {"RateLimit": '"resolvers";r=0;t=1'})] for name in shards}
+    assert check()["loadable"]
+
+
 def test_vllms_flags_give_the_token_and_the_cache(hub, run, build_folder, tmp_path):
     flags = ("--hf-token", "given", "--download-dir", tmp_path / "downloads", "--json")
     assert run(build_folder / "conclave", "check", NAME, *flags, HF_TOKEN="other")["loadable"]

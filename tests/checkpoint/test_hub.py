@@ -1,94 +1,27 @@
 """Downloads from a mock hub on loopback, and the cache that is shared with huggingface_hub."""
 
 import json
-import random
+import os
+import shutil
 import ssl
 import subprocess
-from pathlib import Path
 
 import huggingface_hub
 import pytest
 from huggingface_hub.utils import WeakFileLock
 
+from tests.checkpoint.hub_client import (
+    FIRST,
+    FIRST_HASH,
+    INDEX,
+    NEEDED,
+    SECOND,
+    SHARD_BYTES,
+    Client,
+    files_of,
+    finish,
+)
 from tests.checkpoint.mock_hub import NAME, MockHub, blob_hash
-
-FIRST, SECOND = (f"model-0000{number}-of-00002.safetensors" for number in (1, 2))
-INDEX = "model.safetensors.index.json"
-SHARD_BYTES = 400_000
-NEEDED = {
-    "config.json": b'{"model_type": "llama"}',
-    "tokenizer.json": b'{"model": {}}',
-    "generation_config.json": b"{}",
-    "chat_template.jinja": b"",
-    "hf_quant_config.json": b'{"quantization": {}}',
-    "quantize_config.json": b'{"bits": 4}',
-    "quant_config.json": b'{"w_bit": 4}',
-    INDEX: json.dumps({"weight_map": {"a": FIRST, "b": SECOND}}).encode(),
-    FIRST: random.Random(1).randbytes(SHARD_BYTES),
-    SECOND: random.Random(2).randbytes(SHARD_BYTES),
-}
-UNNEEDED = {
-    name: name.encode()
-    for name in ("README.md", "pytorch_model.bin", "onnx/model.onnx", "consolidated.safetensors")
-}
-FIRST_HASH = blob_hash(FIRST, NEEDED[FIRST])
-
-
-class Client:
-    """Runs the probe with an environment of its own."""
-
-    def __init__(self, probe, home, hub):
-        self.probe, self.home = probe, home
-        self.cache = home / ".cache" / "huggingface" / "hub"
-        self.blobs = self.cache / "models--owner--model" / "blobs"
-        self.environment = {"HOME": str(home), "HF_ENDPOINT": hub.url}
-
-    def start(self, model=NAME, revision="", cancel_at=2**62, **variables):
-        return subprocess.Popen(
-            [self.probe, "locate", model, revision, str(cancel_at)],
-            env=self.environment | variables,
-            cwd=self.home,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-
-    def locate(self, *arguments, **variables):
-        return json.loads(finish(self.start(*arguments, **variables), 0).splitlines()[-1])
-
-    def error(self, *arguments, **variables):
-        return finish(self.start(*arguments, **variables), 1)
-
-    def leave_partial(self, contents):
-        self.blobs.mkdir(parents=True)
-        (self.blobs / f"{FIRST_HASH}.incomplete").write_bytes(contents)
-
-
-def finish(process, status):
-    try:
-        output = process.communicate(timeout=50)[0]
-    finally:
-        process.kill()
-    assert process.returncode == status, output
-    return output
-
-
-def files_of(located):
-    folder = Path(located["folder"])
-    files = (file for file in folder.rglob("*") if file.is_file())
-    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
-
-
-@pytest.fixture
-def hub():
-    hub = MockHub(UNNEEDED | NEEDED)
-    yield hub
-    hub.close()
-
-
-@pytest.fixture
-def client(probe, tmp_path, hub):
-    return Client(probe, tmp_path, hub)
 
 
 def python_download(hub, client, **options):
@@ -298,6 +231,8 @@ def test_names_from_the_server_stay_inside_the_cache(hub, client):
     [
         ({"config.json": b'{"architectures": ["MadeUp"]}'}, "MadeUp"),
         ({"tokenizer.json": None}, "expected tokenizer.json"),
+        ({"tokenizer.json": None, "tiktoken.model": b"x"}, "not supported yet"),
+        ({"config.json": None, "adapter_config.json": b"{}"}, "only an adapter"),
         ({SECOND: None}, f"expected {SECOND}"),
         (dict.fromkeys([INDEX, FIRST, SECOND, "consolidated.safetensors"]), "pytorch_model.bin"),
     ],
@@ -311,6 +246,28 @@ def test_refuses_an_unusable_repository_before_its_weights(hub, client, changes,
 def test_refuses_a_model_that_cannot_fit(hub, client):
     hub.edit_entry = lambda entry: {**entry, "size": 2**44} if "lfs" in entry else entry
     assert "GB free" in client.error()
+
+
+def test_leaves_the_reserve_of_the_disk_free(hub, client):
+    free = shutil.disk_usage(client.home)
+    size = free.free - free.total // 100
+    hub.edit_entry = lambda entry: {**entry, "size": max(size // 2, 1)} if "lfs" in entry else entry
+    assert "beyond the 15%" in client.error(CONCLAVE_DISK_RESERVE_PERCENT="15")
+
+
+def test_asks_for_a_huge_file_in_ranges(hub, client):
+    size, done = 60 * 10**9, 60 * 10**9 - 2**30 - 7
+    hub.edit_entry = lambda entry: {**entry, "size": size} if entry["path"] == FIRST else entry
+    client.leave_partial(b"")
+    os.truncate(client.blobs / f"{FIRST_HASH}.incomplete", done)
+    hub.refusals[FIRST] = 400, ""
+    assert f"hf download {NAME}" in client.error()
+    assert hub.requests[-1].headers["Range"] == f"bytes={done}-{done + 2**30 - 1}"
+
+
+def test_brings_every_named_template(hub, client):
+    hub.files["additional_chat_templates/rag.jinja"] = b"{{ documents }}"
+    assert files_of(client.locate())["additional_chat_templates/rag.jinja"] == b"{{ documents }}"
 
 
 def test_explains_refusals(hub, client):

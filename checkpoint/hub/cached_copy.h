@@ -1,0 +1,24 @@
+// Decides from the cache alone whether it holds all that a model needs.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "checkpoint/hub.h"
+#include "checkpoint/hub/cache.h"
+
+namespace conclave {
+
+struct CachedCopy {
+  LocatedModel model;
+  // Files that would be needed if the commit had them, which only the hub can tell.
+  std::vector<std::string> unknown_files;
+};
+
+// The error is kNotFound when a download could help, and its message then ends a sentence.
+absl::StatusOr<CachedCopy> FindInCache(const HubCache& cache, const std::string& revision,
+                                       Files wanted);
+
+}  // namespace conclave

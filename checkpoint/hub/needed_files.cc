@@ -1,0 +1,100 @@
+#include "checkpoint/hub/needed_files.h"
+
+#include <array>
+#include <string_view>
+
+#include "base/printable.h"
+#include "base/status.h"
+#include "checkpoint/config.h"
+
+namespace conclave {
+namespace {
+
+constexpr std::array kRequiredFiles = {"config.json", "tokenizer.json"};
+constexpr std::array kOptionalFiles = {"generation_config.json",  "tokenizer_config.json",
+                                       "special_tokens_map.json", "added_tokens.json",
+                                       "chat_template.jinja",     "chat_template.json",
+                                       "hf_quant_config.json",    "quantize_config.json",
+                                       "quant_config.json",       "adapter_config.json"};
+constexpr std::string_view kTemplateFolder = "additional_chat_templates/";
+
+bool IsNamedTemplate(std::string_view name) {
+  return name.starts_with(kTemplateFolder) && name.ends_with(".jinja") &&
+         name.find('/', kTemplateFolder.size()) == name.npos;
+}
+
+absl::Status ExplainAbsence(const std::string& name, const FileNames& present) {
+  if (name == "config.json" && present.contains("adapter_config.json")) {
+    return FailedPrecondition(
+        "expected a model in the repository, found only an adapter. Merge it into its base model");
+  }
+  for (const std::string& other : OtherVocabularies()) {
+    if (name != "tokenizer.json" || !present.contains(other)) continue;
+    return FailedPrecondition(
+        "the repository's vocabulary is in {}, a format that is not supported yet. Choose a copy "
+        "of the model that has a tokenizer.json",
+        other);
+  }
+  return FailedPrecondition(
+      "expected {} in the repository, found no such file. Choose a complete model in "
+      "transformers' format",
+      Printable(name));
+}
+
+}  // namespace
+
+std::vector<std::string> WellKnownFiles(const FileNames& present) {
+  std::vector<std::string> names(kRequiredFiles.begin(), kRequiredFiles.end());
+  names.insert(names.end(), kOptionalFiles.begin(), kOptionalFiles.end());
+  // The only names that transformers chooses by itself.
+  for (const char* name : {"default", "tool_use"}) {
+    names.push_back(fmt::format("{}{}.jinja", kTemplateFolder, name));
+  }
+  names.insert(names.end(), {"model.safetensors", "model.safetensors.index.json"});
+  if (present.contains("adapter_config.json")) {
+    names.insert(names.end(), {"adapter_model.safetensors", "adapter_model.bin"});
+  }
+  return names;
+}
+
+std::vector<std::string> OtherVocabularies() {
+  return {"tiktoken.model", "tokenizer.model", "tekken.json", "vocab.json"};
+}
+
+std::string NamedWeights(const std::filesystem::path& snapshot) {
+  Findings unused;
+  const absl::StatusOr<Config> config = Config::Read(snapshot / "config.json", unused);
+  const std::string name = config.ok() ? config->Text("transformers_weights").value_or("") : "";
+  return StaysInsideFolder(name) ? name : "";
+}
+
+std::vector<std::string> SmallFiles(const FileNames& present,
+                                    const std::filesystem::path& snapshot) {
+  std::vector<std::string> names(kRequiredFiles.begin(), kRequiredFiles.end());
+  for (const char* name : kOptionalFiles) {
+    if (present.contains(name)) names.emplace_back(name);
+  }
+  for (const std::string& name : present) {
+    if (IsNamedTemplate(name)) names.push_back(name);
+  }
+  const std::string named = NamedWeights(snapshot);
+  const std::string index =
+      named.ends_with(".index.json") && present.contains(named) ? named : ChooseIndex(present);
+  if (!index.empty()) names.push_back(index);
+  return names;
+}
+
+absl::StatusOr<std::vector<std::string>> WeightFileNames(const FileNames& present,
+                                                         const std::filesystem::path& snapshot) {
+  ASSIGN_OR_RETURN(const WeightFiles chosen, ChooseWeightFiles(present, snapshot));
+  return std::vector(chosen.names.begin(), chosen.names.end());
+}
+
+absl::Status CheckListed(const std::vector<std::string>& names, const FileNames& present) {
+  for (const std::string& name : names) {
+    if (!present.contains(name)) return ExplainAbsence(name, present);
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace conclave
