@@ -10,6 +10,7 @@ conclave_library(worker
     cache/cache_layout.cc
     cache/cache_manager.cc
     cache/page_pool.cc
+    cgroup.cc
     coordinator_link.cc
     engine.cc
     exchange/gloo_communicator.cc

@@ -9,11 +9,11 @@
 #include <array>
 #include <csignal>
 #include <cstdlib>
-#include <fstream>
 #include <thread>
 
 #include "base/printable.h"
 #include "base/status.h"
+#include "worker/cgroup.h"
 
 namespace conclave {
 namespace {
@@ -36,26 +36,17 @@ std::string HostName() {
 }
 
 uint64_t HostMemoryBytes() {
-  uint64_t bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  for (const char* file :
-       {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (uint64_t limit = 0; std::ifstream(file) >> limit) bytes = std::min(bytes, limit);
-  }
-  return bytes;
+  const uint64_t bytes = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  return std::min(bytes, ReadCgroupLimits().memory_bytes.value_or(bytes));
 }
 
 int HostCores() {
   cpu_set_t allowed;
-  int64_t cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
-                      ? CPU_COUNT(&allowed)
-                      : std::thread::hardware_concurrency();
-  // A container's quota is microseconds of processor time in each period, or "max".
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, quota / period);
-  }
-  return static_cast<int>(std::max<int64_t>(cores, 1));
+  const uint64_t cores = sched_getaffinity(0, sizeof(allowed), &allowed) == 0
+                             ? CPU_COUNT(&allowed)
+                             : std::thread::hardware_concurrency();
+  const uint64_t quota = ReadCgroupLimits().cores.value_or(cores);
+  return static_cast<int>(std::max<uint64_t>(std::min(cores, quota), 1));
 }
 
 AddressList Resolve(const std::string& host, const std::string& port, int flags) {
