@@ -33,6 +33,15 @@ services:
 
   prometheus:
     image: prom/prometheus:v3.5.0
+    # Prometheus takes the key for /metrics/experts from a file. A server with no key ignores it.
+    environment: [CONCLAVE_API_KEY]
+    entrypoint:
+      - sh
+      - -c
+      - printf %s "$${CONCLAVE_API_KEY:-none}" >/tmp/api-key && exec prometheus "$$@"
+      - prometheus
+    command: [--config.file=/etc/prometheus/prometheus.yml, --storage.tsdb.path=/prometheus]
+    tmpfs: [/tmp]
     ports: ["127.0.0.1:9090:9090"]
     volumes:
       - ./compose/prometheus.yaml:/etc/prometheus/prometheus.yml:ro

@@ -42,6 +42,7 @@ class RecentSum {
 // A registry returns the family that it has when it is asked for one again.
 struct RankSeries {
   SeriesFactory& make;
+  SeriesFactory& make_routing;
   Labels labels;
 
   Gauge& ready = make.Gauges("rank_ready", "Whether the rank steps with its group.").Add(labels);
@@ -51,15 +52,16 @@ struct RankSeries {
       make.Gauges("rank_kv_cache_usage_ratio", "Share of its cache in use.").Add(labels);
   Gauge& expert_bytes = make.Gauges("rank_expert_bytes", "The experts that it holds.").Add(labels);
   Gauge& imbalance =
-      make.Gauges("expert_imbalance_ratio", "Its experts' recent rows, over its group's mean.")
+      make_routing
+          .Gauges("expert_imbalance_ratio", "Its experts' recent rows, over its group's mean.")
           .Add(labels);
   Counter& exchange_time =
       make.Counters("exchange_seconds_total", "Time that its steps waited for other ranks.")
           .Add(labels);
   Histogram& step_time =
       make.Histograms("step_seconds", "How long its steps take.").Add(labels, Buckets(1000, 5));
-  prometheus::Family<Counter>& expert_rows =
-      make.Counters("expert_tokens_total", "Rows that it computed, by expert, over all layers.");
+  prometheus::Family<Counter>& expert_rows = make_routing.Counters(
+      "expert_tokens_total", "Rows that it computed, by expert, over all layers.");
 
   std::map<int, Counter*> rows_by_expert;
   RecentSum recent_rows;
@@ -87,8 +89,13 @@ struct GroupSeries {
 
 struct ClusterMetrics::Series {
   SeriesFactory make;
+  SeriesFactory make_routing;
   SeriesFactory make_by_layer;
   int group_size;
+  const RequestMetrics& requests;
+  bool hides_routing;
+
+  std::string Routing() const { return make_routing.Serialize() + requests.ScrapeRouting(); }
 
   Gauge& serving = make.Gauges("serving", "Whether requests can be served.").Add({});
   std::vector<RankSeries> ranks;
@@ -97,11 +104,19 @@ struct ClusterMetrics::Series {
 };
 
 ClusterMetrics::ClusterMetrics(const std::string& model_name, const ModelDescription& model,
-                               int rank_count, int group_size)
-    : series_(new Series{{"conclave_", model_name}, {"conclave_", model_name}, group_size}) {
+                               int rank_count, int group_size, const RequestMetrics& requests,
+                               bool hides_routing)
+    : series_(new Series{.make = {"conclave_", model_name},
+                         .make_routing = {"conclave_", model_name},
+                         .make_by_layer = {"conclave_", model_name},
+                         .group_size = group_size,
+                         .requests = requests,
+                         .hides_routing = hides_routing}) {
   for (int rank = 0; rank < rank_count; ++rank) {
     const Labels group = {{"group", std::to_string(rank / group_size)}};
-    series_->ranks.push_back({series_->make, With(group, "rank", std::to_string(rank))});
+    series_->ranks.push_back(
+        {series_->make, series_->make_routing, With(group, "rank", std::to_string(rank))});
+    series_->ranks.back().imbalance.Set(1);
     if (rank % group_size != 0) continue;
     series_->groups.push_back({series_->make, group});
     for (const char* reason : kLossNames) series_->groups.back().Losses(reason);
@@ -178,9 +193,11 @@ std::string ClusterMetrics::Scrape(const v1::Cluster& cluster, TimePoint now) {
     own.imbalance.Set(
         ready && rows >= 1 ? own.recent_rows.At(now) * ready_ranks[rank.group()] / rows : 1);
   }
-  return series_->make.Serialize();
+  return series_->make.Serialize() + (series_->hides_routing ? "" : series_->Routing());
 }
 
-std::string ClusterMetrics::ScrapeExperts() const { return series_->make_by_layer.Serialize(); }
+std::string ClusterMetrics::ScrapeExperts() const {
+  return series_->make_by_layer.Serialize() + (series_->hides_routing ? series_->Routing() : "");
+}
 
 }  // namespace conclave

@@ -8,6 +8,7 @@
 
 #include "checkpoint/model_description.h"
 #include "conclave/control/control.pb.h"
+#include "coordinator/metrics/request_metrics.h"
 
 namespace conclave {
 
@@ -17,8 +18,10 @@ class ClusterMetrics {
  public:
   using TimePoint = std::chrono::steady_clock::time_point;
 
+  // Where tokens are routed says which they were. With `hides_routing`, every series that depends
+  // on it is in ScrapeExperts alone. `requests` adds its own such series, and must outlive this.
   ClusterMetrics(const std::string& model_name, const ModelDescription& model, int rank_count,
-                 int group_size);
+                 int group_size, const RequestMetrics& requests, bool hides_routing);
   ~ClusterMetrics();
 
   void OnSteps(int rank, const control::StepStatistics& statistics, TimePoint now);

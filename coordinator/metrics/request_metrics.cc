@@ -50,6 +50,7 @@ struct RequestMetrics::Series {
   Series(const std::string& model_name, const control::EngineSettings& settings)
       : make("vllm:", model_name),
         make_own("conclave_", model_name),
+        make_routing("conclave_", model_name),
         cache_labels{{"block_size", std::to_string(settings.block_size())},
                      {"cache_dtype", settings.cache_type()},
                      {"enable_prefix_caching", settings.prefix_caching() ? "True" : "False"}},
@@ -59,12 +60,17 @@ struct RequestMetrics::Series {
 
   SeriesFactory make;
   SeriesFactory make_own;  // for what vLLM has no name for
+  SeriesFactory make_routing;
   prometheus::Labels cache_labels;
   int block_size;
   std::optional<DraftSeries> drafts;
 
   Gauge& running = make.Gauges("num_requests_running", "Requests in a rank's batch.").Add({});
   Gauge& waiting = make.Gauges("num_requests_waiting", "Requests waiting for room.").Add({});
+  prometheus::Family<Gauge>& waiting_by_reason =
+      make.Gauges("num_requests_waiting_by_reason", "Waiting requests, by what they wait for.");
+  Gauge& waiting_for_room = waiting_by_reason.Add({{"reason", "capacity"}});
+  Gauge& deferred = waiting_by_reason.Add({{"reason", "deferred"}});
   Gauge& cache_usage =
       make.Gauges("kv_cache_usage_perc", "Share of the cache in use, from 0 to 1.").Add({});
   prometheus::Family<Gauge>& cache_config =
@@ -74,6 +80,11 @@ struct RequestMetrics::Series {
   Counter& prompt_tokens = make.Counters("prompt_tokens_total", "Prompt tokens.").Add({});
   Counter& cached_tokens =
       make.Counters("prompt_tokens_cached_total", "Prompt tokens taken from the cache.").Add({});
+  prometheus::Family<Counter>& by_source =
+      make.Counters("prompt_tokens_by_source_total", "Prompt tokens, by where they came from.");
+  Counter& computed_here = by_source.Add({{"source", "local_compute"}});
+  Counter& found_here = by_source.Add({{"source", "local_cache_hit"}});
+  Counter& transferred = by_source.Add({{"source", "external_kv_transfer"}});  // always 0
   Counter& generation_tokens =
       make.Counters("generation_tokens_total", "Generated tokens.").Add({});
   Counter& preemptions =
@@ -110,9 +121,14 @@ struct RequestMetrics::Series {
   Histogram& output_sizes =
       make.Sizes("request_generation_tokens", "Generated tokens of a request.");
   Histogram& max_tokens = make.Sizes("request_params_max_tokens", "A request's max_tokens.");
+  Histogram& longest_choices = make.Sizes("request_max_num_generation_tokens",
+                                          "Generated tokens of a prompt's longest choice.");
+  Histogram& choice_counts =
+      make.Histograms("request_params_n", "A request's n.").Add({}, Buckets(1, 2));
   Histogram& step_sizes = make.Sizes("iteration_tokens_total", "Tokens in a rank's step.");
   Histogram& active_experts =
-      make_own.Histograms("active_experts", "A rank's experts with rows, in one layer of one step.")
+      make_routing
+          .Histograms("active_experts", "A rank's experts with rows, in one layer of one step.")
           .Add({}, Buckets(1, 3));
 
   Counter& resumed =
@@ -149,6 +165,8 @@ void RequestMetrics::OnReply(const v1::GenerateReply& reply, Clock::time_point n
     series_->first_token_time.Observe(Seconds(now - times.arrival));
     series_->prompt_tokens.Increment(reply.usage().prompt_tokens());
     series_->cached_tokens.Increment(reply.usage().cached_tokens());
+    series_->found_here.Increment(reply.usage().cached_tokens());
+    series_->computed_here.Increment(reply.usage().prompt_tokens() - reply.usage().cached_tokens());
   }
   times.last_token = now;
 }
@@ -171,6 +189,11 @@ void RequestMetrics::OnFinished(const v1::GenerateReply& last, int max_tokens,
   if (generated > 1) series.time_per_token.Observe(decoding / (generated - 1));
 }
 
+void RequestMetrics::OnPromptAnswered(int choices, int most_tokens) {
+  series_->choice_counts.Observe(choices);
+  series_->longest_choices.Observe(most_tokens);
+}
+
 void RequestMetrics::OnAborted() { series_->aborted.Increment(); }
 
 void RequestMetrics::OnFailed() { series_->failed.Increment(); }
@@ -183,7 +206,7 @@ void RequestMetrics::OnAbandoned(Abandonment why) {
 
 std::string RequestMetrics::Scrape(const v1::Cluster& cluster, int unassigned) {
   int running = 0;
-  int waiting = unassigned;
+  int waiting = 0;
   int64_t cache_tokens = 0;
   double used_tokens = 0;
   for (const v1::Rank& rank : cluster.ranks()) {
@@ -194,7 +217,9 @@ std::string RequestMetrics::Scrape(const v1::Cluster& cluster, int unassigned) {
   }
   Series& series = *series_;
   series.running.Set(running);
-  series.waiting.Set(waiting);
+  series.waiting.Set(waiting + unassigned);
+  series.waiting_for_room.Set(waiting);
+  series.deferred.Set(unassigned);
   series.cache_usage.Set(used_tokens / static_cast<double>(std::max<int64_t>(cache_tokens, 1)));
 
   // The number of blocks is a label, and changes with the membership.
@@ -204,5 +229,7 @@ std::string RequestMetrics::Scrape(const v1::Cluster& cluster, int unassigned) {
   series.cache_config_series->Set(1);
   return series.make.Serialize() + series.make_own.Serialize();
 }
+
+std::string RequestMetrics::ScrapeRouting() const { return series_->make_routing.Serialize(); }
 
 }  // namespace conclave

@@ -34,6 +34,8 @@ class RequestMetrics {
   void OnReply(const v1::GenerateReply& reply, Clock::time_point now, RequestTimes& times);
   // After OnReply for the last reply.
   void OnFinished(const v1::GenerateReply& last, int max_tokens, const RequestTimes& times);
+  // All `choices` of one prompt have finished, the longest with `most_tokens`.
+  void OnPromptAnswered(int choices, int most_tokens);
   void OnAborted();
   void OnFailed();
   void OnResumed();
@@ -42,6 +44,8 @@ class RequestMetrics {
 
   // The text format. `unassigned` requests are waiting for a rank.
   std::string Scrape(const v1::Cluster& cluster, int unassigned);
+  // The rest: what depends on where tokens were routed.
+  std::string ScrapeRouting() const;
 
  private:
   struct Series;

@@ -1,5 +1,6 @@
 #include "coordinator/requests/call_table.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
 
@@ -67,6 +68,11 @@ void CallTable::OnReply(RequestId id, absl::StatusOr<v1::GenerateReply> reply) {
     if (reply->index() % call->choices_per_prompt == 0) {
       total.set_prompt_tokens(total.prompt_tokens() + usage.prompt_tokens());
       total.set_cached_tokens(total.cached_tokens() + usage.cached_tokens());
+    }
+    Finished& finished = call->by_prompt[reply->index() / call->choices_per_prompt];
+    finished.most_tokens = std::max(finished.most_tokens, usage.completion_tokens());
+    if (++finished.count == call->choices_per_prompt) {
+      requests_.metrics().OnPromptAnswered(finished.count, finished.most_tokens);
     }
     if (--call->unfinished == 0) {
       *reply->mutable_total_usage() = total;

@@ -29,12 +29,19 @@ class CallTable {
   void Cancel(RequestId id);
 
  private:
+  // Of one prompt's choices.
+  struct Finished {
+    int count = 0;
+    int most_tokens = 0;
+  };
+
   struct Call {
     ReplyHandler on_reply;
     std::vector<RequestId> choices;
     int choices_per_prompt = 1;
     int unfinished = 0;
     v1::Usage total;
+    absl::flat_hash_map<int, Finished> by_prompt;
   };
 
   void OnReply(RequestId id, absl::StatusOr<v1::GenerateReply> reply);

@@ -54,6 +54,7 @@ class RequestTable {
   // for one, naming the `obstacle`. Call it after any change of the membership, and now and then.
   void Reassign(Clock::time_point now, std::string_view obstacle);
 
+  RequestMetrics& metrics() const { return metrics_; }
   int unassigned_count() const;
   // Those that have not yet been in a step.
   int queued_count() const { return queued_count_; }

@@ -13,5 +13,7 @@ scrape_configs:
   - job_name: conclave-experts
     metrics_path: /metrics/experts
     scrape_interval: 60s
+    authorization:
+      credentials_file: /tmp/api-key
     static_configs:
       - targets: ["conclave:8000"]

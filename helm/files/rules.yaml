@@ -152,11 +152,14 @@ groups:
           summary: Requests to {{ $labels.model_name }} keep losing their cache to others.
           runbook: docs/runbook.md#conclavecachepressure
 
-      # The survivors of a loss are expected to be uneven.
+      # The survivors of a loss are expected to be uneven. With an API key, the ratio comes from
+      # /metrics/experts, which may have another job.
       - alert: ConclaveExpertImbalance
         expr: |
-          avg_over_time(conclave_expert_imbalance_ratio[10m]) > 1.5
+          conclave_rank_ready
           and ignoring (rank) min without (rank) (conclave_rank_ready) == 1
+          and on (namespace, instance, rank)
+            avg_over_time(conclave_expert_imbalance_ratio[10m]) > 1.5
         for: 30m
         labels: {severity: info}
         annotations:

@@ -1,8 +1,10 @@
 """What can be tried of the Dockerfiles and the Compose files without a container engine."""
 
 import contextlib
+import os
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
@@ -61,9 +63,21 @@ def test_the_command_serves_and_passes_its_health_check(build_folder, model, tmp
         assert conclave.run("check", *gpu_flags).returncode == 0
 
 
-def test_prometheus_accepts_its_files(tmp_path):
+@pytest.mark.parametrize("variables", [{}, {"CONCLAVE_API_KEY": "a$b'%s\\n"}])
+def test_prometheus_is_given_the_key_and_accepts_its_files(tmp_path, variables):
+    def localized(text):
+        return text.replace("/tmp/", f"{tmp_path}/").replace("$$", "$")
+
+    service = SERVICES["prometheus"]
+    assert "CONCLAVE_API_KEY" in service["environment"]
+    start = [*map(localized, service["entrypoint"]), "--version"]
+    subprocess.run(start, env={"PATH": os.environ["PATH"], **variables}, check=True)
     for inside, source in mounted_files("prometheus").items():
-        (tmp_path / inside.removeprefix("/etc/prometheus/")).write_text(source.read_text())
+        (tmp_path / Path(inside).name).write_text(localized(source.read_text()))
+    _, experts = read_yaml(tmp_path / "prometheus.yml")["scrape_configs"]
+    sent = Path(experts["authorization"]["credentials_file"]).read_text()
+    assert sent == variables.get("CONCLAVE_API_KEY", "none")
+
     command = ["promtool", "check", "config", tmp_path / "prometheus.yml"]
     assert re.search(r"SUCCESS: [1-9]\d* rules found", subprocess.check_output(command, text=True))
 

@@ -4,12 +4,24 @@ from collections import Counter
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.serving.harness import Server
+
 PATHS = ("/metrics", "/metrics/experts")
 
 
+class ServerWithKey(Server):
+    """A client that sends the key unless it is given other headers."""
+
+    KEY = "secret"
+
+    def send(self, path, body=None, headers=None):
+        with_key = {"Authorization": f"Bearer {self.KEY}"}
+        return super().send(path, body, with_key if headers is None else headers)
+
+
 class Scrape:
-    def __init__(self, server, path="/metrics"):
-        status, self.text = server.request(path)
+    def __init__(self, server, path="/metrics", headers=None):
+        status, self.text = server.request(path, headers=headers)
         assert status == 200, self.text
         families = text_string_to_metric_families(self.text)
         self.samples = [sample for family in families for sample in family.samples]

@@ -11,7 +11,7 @@ from tests.monitoring.shipped import RULES_FILE
 from tests.serving.harness import PATIENCE_SECONDS, Program, has_ended, wait_until
 
 
-def scrape_jobs(server, name, labels):
+def scrape_jobs(server, name, labels, key="none"):
     """Scrapes both of a server's paths. The experts' has a job name of its own."""
     address = f"{server.host}:{server.port}"
     of_experts = {**labels, "job": f"{name}-experts"}
@@ -22,6 +22,7 @@ def scrape_jobs(server, name, labels):
             "static_configs": [{"targets": [address], "labels": of_experts}],
             "metrics_path": "/metrics/experts",
             "scrape_interval": "1s",
+            "authorization": {"credentials": key},
         },
     ]
 

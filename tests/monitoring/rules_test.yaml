@@ -304,22 +304,23 @@ tests:
   - name: imbalance
     interval: 1m
     input_series:
-      - {series: 'conclave_rank_ready{job="bad",model_name="m",group="0",rank="0"}', values: 1x30}
-      - series: conclave_expert_imbalance_ratio{job="bad",model_name="m",group="0",rank="0"}
-        values: 1.6x30
-      - series: conclave_expert_imbalance_ratio{job="bad",model_name="m",group="0",rank="1"}
-        values: 0.4x30
-      - {series: 'conclave_rank_ready{job="mild",group="0",rank="0"}', values: 1x30}
-      - {series: 'conclave_expert_imbalance_ratio{job="mild",group="0",rank="0"}', values: 1.4x30}
-      - {series: 'conclave_rank_ready{job="lost-one",group="0",rank="0"}', values: 1x30}
-      - {series: 'conclave_rank_ready{job="lost-one",group="0",rank="1"}', values: 0x30}
-      - {series: 'conclave_expert_imbalance_ratio{job="lost-one",group="0",rank="0"}', values: 2x30}
+      - series: conclave_rank_ready{job="bad",instance="a",model_name="m",group="0",rank="0"}
+        values: 1x30
+      - series: conclave_rank_ready{job="bad",instance="a",model_name="m",group="0",rank="1"}
+        values: 1x30
+      - {series: 'conclave_expert_imbalance_ratio{job="own",instance="a",rank="0"}', values: 1.6x30}
+      - {series: 'conclave_expert_imbalance_ratio{job="own",instance="a",rank="1"}', values: 0.4x30}
+      - {series: 'conclave_rank_ready{instance="mild",group="0",rank="0"}', values: 1x30}
+      - {series: 'conclave_expert_imbalance_ratio{instance="mild",rank="0"}', values: 1.4x30}
+      - {series: 'conclave_rank_ready{instance="lost-one",group="0",rank="0"}', values: 1x30}
+      - {series: 'conclave_rank_ready{instance="lost-one",group="0",rank="1"}', values: 0x30}
+      - {series: 'conclave_expert_imbalance_ratio{instance="lost-one",rank="0"}', values: 2x30}
     alert_rule_test:
       - {alertname: ConclaveExpertImbalance, eval_time: 29m, exp_alerts: []}
       - alertname: ConclaveExpertImbalance
         eval_time: 30m
         exp_alerts:
-          - exp_labels: {severity: info, job: bad, model_name: m, group: 0, rank: 0}
+          - exp_labels: {severity: info, job: bad, instance: a, model_name: m, group: 0, rank: 0}
             exp_annotations:
               summary: Rank 0 of m has the busiest experts.
               runbook: docs/runbook.md#conclaveexpertimbalance

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from tests import prediction_blocks
-from tests.monitoring.exposition import PATHS, Scrape
+from tests.monitoring.exposition import PATHS, Scrape, ServerWithKey
 from tests.monitoring.prometheus import running_prometheus, scrape_jobs
 from tests.monitoring.shipped import ALERTS, DASHBOARD, METRICS_PAGE, PANELS
 from tests.serving.harness import random_tokens, wait_until
@@ -67,9 +67,15 @@ def watched(new_launcher, prometheus_binary, tmp_path_factory):
     with new_launcher() as launcher:
         # The name needs escaping in a label.
         flags = ("--speculative-config", speculation, "--served-model-name", 'a "b" \\ {c}')
-        server = launcher.serve(folder, *flags, ranks=RANKS)
+        # With a key, the rules and the panels must take some series from the other job.
+        key = ServerWithKey.KEY
+        server = ServerWithKey(
+            launcher.start_serving(folder, *flags, "--api-key", key, ranks=RANKS)
+        )
         jobs = [
-            job for name, labels in ALIASES.items() for job in scrape_jobs(server, name, labels)
+            job
+            for name, labels in ALIASES.items()
+            for job in scrape_jobs(server, name, labels, key)
         ]
         data = tmp_path_factory.mktemp("prometheus")
         with running_prometheus(prometheus_binary, data, jobs) as prometheus:
@@ -154,7 +160,7 @@ def test_no_dashboard_query_shows_a_server_that_was_not_chosen(watched, variable
 
 def test_every_metric_that_a_rule_names_exists(watched):
     named = {name for rule in ALERTS.values() for name in METRIC_NAME.findall(rule["expr"])}
-    assert set() < named <= set(watched.prometheus.label_values('{job="chat"}', "__name__"))
+    assert set() < named <= set(watched.prometheus.label_values('{namespace="models"}', "__name__"))
 
 
 @pytest.mark.parametrize("alert", [name for name in ALERTS if name != "ConclaveTargetGone"])
@@ -189,7 +195,7 @@ def test_promtool_objects_only_to_vllms_own_names(watched, promtool):
 
 def test_each_of_vllms_names_is_one_series(watched):
     # vLLM itself splits a name by these.
-    splits = {"le", "finished_reason", "position"}
+    splits = {"le", "finished_reason", "position", "reason", "source"}
     samples = [each for each in Scrape(watched.server).samples if each.name.startswith("vllm:")]
     keys = [(each.name, *(each.labels.get(label) for label in splits)) for each in samples]
     assert len(set(keys)) == len(keys) > 0
@@ -200,8 +206,12 @@ def test_every_series_names_the_model_and_is_on_one_path(watched):
     main, experts = (Scrape(watched.server, path) for path in PATHS)
     common = {(s.labels["model_name"], s.labels["engine"]) for s in main.samples + experts.samples}
     assert common == {('a "b" \\ {c}', "0")}
-    assert list(experts.types) == ["conclave_layer_expert_tokens_total"]
     assert not main.types.keys() & experts.types.keys()
+
+
+def test_nothing_about_routing_is_shown_without_the_key(watched):
+    names = Scrape(watched.server, headers={}).types
+    assert [name for name in names if "expert" in name] == ["conclave_rank_expert_bytes"]
 
 
 def test_the_documentation_lists_exactly_what_is_exported(watched):

@@ -21,6 +21,7 @@ LAYER_ROWS = "conclave_layer_expert_tokens_total"
 STEPS = "conclave_step_seconds_count"
 LOSSES = "conclave_rank_losses_total"
 ABANDONED = "conclave_abandoned_requests_total"
+WAITING = "vllm:num_requests_waiting_by_reason"
 NO_LOSSES = dict.fromkeys(["disconnected", "silent", "failed", "unreachable", "drained"], 0)
 ENDLESS = 100_000
 
@@ -123,6 +124,26 @@ def test_a_dense_model_has_no_expert_rows(conclave, tiny_model):
     assert scrape.by("rank", "conclave_expert_imbalance_ratio") == {0: 1, 1: 1}
 
 
+def test_choices_are_counted_by_prompt_and_prompt_tokens_by_source(conclave, model):
+    server = conclave.serve(model)
+    prompts = [random_tokens(40, seed) for seed in (1, 2)]
+    body = {"prompt": prompts, "n": 3, "max_tokens": 30, "seed": 1, "return_token_ids": True}
+    reply = server.json("/v1/completions", body | {"stop_token_ids": list(range(0, 200, 4))})
+    lengths = [len(choice["token_ids"]) for choice in reply["choices"]]
+    assert len(set(lengths)) > 1
+    scrape = Scrape(server)
+    longest, n = "vllm:request_max_num_generation_tokens", "vllm:request_params_n"
+    assert scrape.value(f"{longest}_sum") == max(lengths[:3]) + max(lengths[3:])
+    assert scrape.value(f"{longest}_count") == scrape.value(f"{n}_count") == 2
+    assert scrape.value(f"{n}_sum") == 6
+
+    source = "vllm:prompt_tokens_by_source_total"
+    server.complete(prompts[0], max_tokens=1)
+    before, after = scrape.by("source", source), Scrape(server).by("source", source)
+    added = {name: after[name] - before[name] for name in after}
+    assert added == {"local_cache_hit": 32, "local_compute": 8, "external_kv_transfer": 0}
+
+
 class Cluster:
     """A coordinator and separate workers, which nothing replaces unless a test does."""
 
@@ -160,6 +181,7 @@ def test_the_load_by_rank_adds_up_to_the_servers(conclave, model):
         waiting = "conclave_rank_waiting_requests"
         scrape = scrape_when(server, lambda now: sum(now.by("rank", waiting).values()) == 1)
         assert scrape.value("vllm:num_requests_waiting") == 1
+        assert scrape.by("reason", WAITING) == {"capacity": 1, "deferred": 0}
         assert scrape.by("rank", "conclave_rank_running_requests") == {0: 1, 1: 1}
         usage = scrape.by("rank", "conclave_rank_kv_cache_usage_ratio")
         assert min(usage.values()) > 0
