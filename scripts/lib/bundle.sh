@@ -6,7 +6,9 @@ compiled_in=(/usr/include/boost/version.hpp /usr/include/CLI/App.hpp /usr/includ
 
 # libibverbs shares a private ABI with the host's InfiniBand drivers, and a process has one copy of
 # it, which NCCL must be able to use. libnl is here only for its sake.
-from_the_host='^lib(ibverbs|nl-3|nl-route-3)\.so'
+# The host's NCCL and its plugins may likewise need the host's C++ runtime. That is backward
+# compatible, and a distribution with a glibc as new as this machine's has a runtime as new.
+from_the_host='^lib(ibverbs|nl-3|nl-route-3|stdc\+\+|gcc_s)\.so'
 
 # Prints the name and version of each package that owns one of the files. dpkg may know a file of
 # /usr/lib by its name in /lib, hence the wildcard.

@@ -17,7 +17,7 @@ from tests import tiny_models
 
 ROOT = Path(__file__).resolve().parents[2]
 GLIBC = re.compile(r"(ld-linux.*|libc|libm|libmvec|libdl|libpthread|libresolv|librt)\.so\.\d+")
-VERBS = re.compile(r"(libibverbs|libnl-3|libnl-route-3)\.so")
+OF_THE_HOST = re.compile(r"(libibverbs|libnl-3|libnl-route-3|libstdc\+\+|libgcc_s)\.so")
 
 
 @pytest.fixture(scope="module")
@@ -99,7 +99,7 @@ def test_the_public_proto_compiles_alone(prefix, tmp_path):
     assert (tmp_path / "conclave/v1/inference_pb2.py").exists()
 
 
-def test_every_process_takes_all_but_glibc_and_libibverbs_from_the_bundle(unpacked, model):
+def test_every_process_takes_all_but_the_runtimes_and_libibverbs_from_the_bundle(unpacked, model):
     with serving(unpacked, model) as (server, _):
         processes = [server, *server.children()]
         assert len(processes) == 3
@@ -108,9 +108,9 @@ def test_every_process_takes_all_but_glibc_and_libibverbs_from_the_bundle(unpack
             mapped = [Path(region.path) for region in process.memory_maps()]
             libraries = [path for path in mapped if ".so" in path.suffixes]
             bundled = {path for path in libraries if not GLIBC.fullmatch(path.name)}
-            verbs = {path for path in bundled if VERBS.match(path.name)}
-            assert not any(path.is_relative_to(unpacked) for path in verbs)
-            assert bundled - verbs == set((unpacked / "lib/conclave").iterdir())
+            hosts = {path for path in bundled if OF_THE_HOST.match(path.name)}
+            assert not any(path.is_relative_to(unpacked) for path in hosts)
+            assert bundled - hosts == set((unpacked / "lib/conclave").iterdir())
 
 
 def test_the_hosts_infiniband_drivers_would_call_the_hosts_libibverbs(unpacked):
@@ -144,7 +144,7 @@ def test_the_loader_searches_no_folder_of_the_build_machine(prefix):
 
 def test_the_bundle_carries_its_libraries_notices(unpacked):
     notices = unpacked / "share/doc/conclave/third-party"
-    for package in ["libgrpc", "libgloo", "libcurl", "libstdc++", "libboost", "nlohmann-json"]:
+    for package in ["libgrpc", "libgloo", "libcurl", "libboost", "nlohmann-json"]:
         assert "copyright" in next(notices.glob(f"{package}*.copyright")).read_text().lower()
     assert "Apache License" in (notices / "common-licenses/Apache-2.0").read_text()
     (xgrammar,) = notices.glob("xgrammar-*")
