@@ -3,6 +3,7 @@
 model:
   name: QuantTrio/Qwen3-Coder-30B-A3B-Instruct-AWQ
   servedNames: [qwen3-coder]
+  downloadSize: 20Gi
 
 flags:
   max-model-len: 256K

@@ -11,7 +11,7 @@ image:
 
 model:
   # A Hugging Face name, which is downloaded to the volume. Or a folder on the volume, written as
-  # /models/FOLDER; the volume is then mounted read-only.
+  # /models/FOLDER; the volume is then read-only, and its files keep their owners.
   name: ibm-granite/granite-3.1-1b-a400m-instruct
   # A branch, tag or commit. With a commit, a restart cannot pick up other weights.
   revision: ""
@@ -21,6 +21,9 @@ model:
   # {persistentVolumeClaim: {claimName: models}}. It wins over `claim`. With neither, each pod
   # downloads a copy of its own to an emptyDir.
   volume: {}
+  # With an emptyDir, the ephemeral storage that each pod asks for. Set it to a little more than
+  # the model's size.
+  downloadSize: 4Gi
   # With a size, the chart makes one claim that all pods share.
   claim:
     size: ""
@@ -34,6 +37,8 @@ flags:
   drain-timeout-seconds: 25
   # and the patience of the coordinator's readiness probe from this one.
   recovery-timeout-seconds: 120
+  # Closes the clients' gRPC port, and takes it out of the Service and the NetworkPolicy.
+  disable-grpc: false
 
 # text or json.
 logFormat: json
@@ -177,7 +182,8 @@ monitoring:
     enabled: false
     labels: {}
     interval: 15s
-    # For /metrics/experts, which has a series for each expert of each layer. "" leaves it out.
+    # For /metrics/experts, which has a series for each expert of each layer, and is scraped
+    # with apiKey. "" leaves it out.
     expertsInterval: 60s
   rules:
     enabled: false

@@ -36,28 +36,54 @@ $(NAME) in both, and turns $$ into $. JSON keeps Helm from writing 1048576 as 1.
 {{- end }}
 {{- end -}}
 
-{{/* Takes (list $ VARIABLE SETTING). The chart's Secret has each value under its setting's name. */}}
-{{- define "conclave.secretVariable" -}}
-{{- $ := first . }}
-{{- $setting := get $.Values (last .) }}
-{{- if or $setting.existingSecret $setting.value (eq (last .) "clusterToken") }}
-- name: {{ index . 1 }}
-  valueFrom:
-    secretKeyRef:
-      {{- if $setting.existingSecret }}
-      name: {{ $setting.existingSecret | quote }}
-      key: {{ $setting.key | quote }}
-      {{- else }}
-      name: {{ include "conclave.name" $ }}
-      key: {{ last . }}
-      {{- end }}
+{{/* Takes (list $ SETTING), and gives nothing if it is not set. The chart's Secret has each value under its setting's name. */}}
+{{- define "conclave.secretKey" -}}
+{{- $setting := get (first .).Values (last .) }}
+{{- if $setting.existingSecret -}}
+name: {{ $setting.existingSecret | quote }}
+key: {{ $setting.key | quote }}
+{{- else if or $setting.value (eq (last .) "clusterToken") -}}
+name: {{ include "conclave.name" (first .) }}
+key: {{ last . }}
 {{- end }}
+{{- end -}}
+
+{{/* Takes (list $ VARIABLE SETTING). */}}
+{{- define "conclave.secretVariable" -}}
+{{- $name := index . 1 }}
+{{- with include "conclave.secretKey" (list (first .) (last .)) }}
+- name: {{ $name }}
+  valueFrom:
+    secretKeyRef: {{- . | nindent 6 }}
+{{- end }}
+{{- end -}}
+
+{{/* Gives nothing unless each pod downloads the model to its node's own disk. */}}
+{{- define "conclave.downloadsToNode" -}}
+{{- $volume := .Values.model.volume }}
+{{- if $volume }}
+{{- if and (hasKey $volume "emptyDir") (not (get ($volume.emptyDir | default dict) "medium")) }}true{{ end }}
+{{- else if not .Values.model.claim.size }}true{{ end }}
+{{- end -}}
+
+{{/* Takes (list $ RESOURCES). A node that is short of disk first evicts the pods that use more than they asked for. */}}
+{{- define "conclave.resources" -}}
+{{- $ := first . }}
+{{- $resources := deepCopy (last .) }}
+{{- $requests := $resources.requests | default dict }}
+{{- $is_given := or (hasKey $requests "ephemeral-storage") (hasKey ($resources.limits | default dict) "ephemeral-storage") }}
+{{- if and (include "conclave.downloadsToNode" $) $.Values.model.downloadSize (not $is_given) }}
+{{- $_ := set $resources "requests" (set $requests "ephemeral-storage" $.Values.model.downloadSize) }}
+{{- end }}
+{{- toYaml $resources }}
 {{- end -}}
 
 {{/* Takes (list $ DEFAULTS OVERRIDES). `env` comes between the two maps. */}}
 {{- define "conclave.env" -}}
 {{- $ := first . }}
 {{- $variables := dict "HOME" "/tmp" "HF_HUB_CACHE" "/models" }}
+{{- /* By default the kubelet starts to evict pods when less than 10% or 15% of a disk is free. */}}
+{{- if include "conclave.downloadsToNode" $ }}{{ $_ := set $variables "CONCLAVE_DISK_RESERVE_PERCENT" 15 }}{{ end }}
 {{- range list (index . 1) $.Values.env (last .) }}
 {{- range $name, $value := . }}{{ $_ := set $variables $name $value }}{{ end }}
 {{- end }}
@@ -74,12 +100,16 @@ $(NAME) in both, and turns $$ into $. JSON keeps Helm from writing 1048576 as 1.
 {{- include "conclave.secretVariable" (list $ "HF_TOKEN" "huggingFaceToken") }}
 {{- end -}}
 
-{{- define "conclave.program" -}}
+{{- define "conclave.image" -}}
 {{- $tag := .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion .Values.workers.device) -}}
 image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
-command: [conclave]
 terminationMessagePolicy: FallbackToLogsOnError
+{{- end -}}
+
+{{- define "conclave.program" -}}
+{{ include "conclave.image" . }}
+command: [conclave]
 {{- end -}}
 
 {{- define "conclave.mounts" -}}
@@ -95,12 +125,28 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 {{- end -}}
 
+{{/*
+The kubelet gives all of a volume's files to fsGroup unless its source is read-only, whatever the
+mount says. These are all the kinds of source that have the field.
+*/}}
+{{- define "conclave.modelSource" -}}
+{{- $volume := deepCopy .Values.model.volume }}
+{{- $kinds := list "awsElasticBlockStore" "azureDisk" "azureFile" "cephfs" "cinder" "csi" "fc" "flexVolume" "gcePersistentDisk" }}
+{{- $kinds = concat $kinds (list "glusterfs" "iscsi" "nfs" "persistentVolumeClaim" "portworxVolume" "quobyte" "rbd" "scaleIO" "storageos") }}
+{{- if hasPrefix "/" .Values.model.name }}
+{{- range $kind, $source := $volume }}
+{{- if has $kind $kinds }}{{ $_ := set $source "readOnly" true }}{{ end }}
+{{- end }}
+{{- end }}
+{{- toYaml $volume }}
+{{- end -}}
+
 {{/* Takes (list $ TLS_SECRET). */}}
 {{- define "conclave.volumes" -}}
 {{- $ := first . -}}
 - name: models
   {{- if $.Values.model.volume }}
-  {{- toYaml $.Values.model.volume | nindent 2 }}
+  {{- include "conclave.modelSource" $ | nindent 2 }}
   {{- else if $.Values.model.claim.size }}
   persistentVolumeClaim:
     claimName: {{ include "conclave.name" $ }}-models

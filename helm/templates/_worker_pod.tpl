@@ -3,7 +3,7 @@
 {{- $limits := deepCopy ($workers.resources.limits | default dict) }}
 {{- if eq $workers.device "cuda" }}{{ $_ := set $limits $workers.gpuResource $workers.ranksPerPod }}{{ end }}
 {{- with $workers.rdma.resource }}{{ $_ := set $limits . $workers.rdma.count }}{{ end }}
-{{- set (deepCopy $workers.resources) "limits" $limits | toYaml }}
+{{- include "conclave.resources" (list . (set (deepCopy $workers.resources) "limits" $limits)) }}
 {{- end -}}
 
 {{- define "conclave.workerSecurityContext" -}}

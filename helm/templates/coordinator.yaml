@@ -6,7 +6,9 @@
 {{- end }}
 {{- include "conclave.flags" (dict "host" .Values.listenAddress "log-format" .Values.logFormat) }}
 - --port=8000
+{{- if not (get .Values.flags "disable-grpc") }}
 - --grpc-port=50051
+{{- end }}
 - --control-port=29550
 - --data-parallel-size={{ mul .Values.workers.pods .Values.workers.ranksPerPod }}
 {{- include "conclave.tlsFlags" . }}
@@ -20,7 +22,7 @@ env:
   {{- /* A CUDA image would otherwise be given every GPU of its node. */}}
   {{- include "conclave.env" (list . (dict "NVIDIA_VISIBLE_DEVICES" "void") dict) | indent 2 }}
   {{- include "conclave.secretVariable" (list . "CONCLAVE_API_KEY" "apiKey") | indent 2 }}
-resources: {{- toYaml .Values.coordinator.resources | nindent 2 }}
+resources: {{- include "conclave.resources" (list . .Values.coordinator.resources) | nindent 2 }}
 securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 volumeMounts: {{- include "conclave.mounts" . | nindent 2 }}
 {{- end -}}
@@ -68,7 +70,9 @@ spec:
             {{- include "conclave.coordinatorFlags" . | indent 12 }}
           ports:
             - {name: http, containerPort: 8000}
+            {{- if not (get .Values.flags "disable-grpc") }}
             - {name: grpc, containerPort: 50051}
+            {{- end }}
             - {name: control, containerPort: 29550}
           startupProbe: {{- include "conclave.probe" (list "/live" "http" $settings.startupSeconds) | nindent 12 }}
           livenessProbe: {{- include "conclave.probe" (list "/live" "http" 30) | nindent 12 }}

@@ -19,6 +19,10 @@ spec:
     - port: http
       path: /metrics/experts
       interval: {{ . }}
+      {{- with include "conclave.secretKey" (list $ "apiKey") }}
+      authorization:
+        credentials: {{- . | nindent 10 }}
+      {{- end }}
       # With the same labels, the two targets would write to the same `up` series.
       relabelings:
         - action: replace

@@ -14,7 +14,11 @@ spec:
       from:
         - podSelector:
             matchLabels: {{- $workers | nindent 14 }}
-    - ports: [{port: 8000}, {port: 50051}]
+    - ports:
+        - port: 8000
+        {{- if not (get .Values.flags "disable-grpc") }}
+        - port: 50051
+        {{- end }}
       {{- with .Values.networkPolicy.clients }}
       from:
         - podSelector:

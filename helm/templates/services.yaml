@@ -9,7 +9,9 @@ spec:
   selector: {{- include "conclave.selector" (list . "coordinator") | nindent 4 }}
   ports:
     - {name: http, port: {{ .Values.service.httpPort }}, targetPort: http}
+    {{- if not (get .Values.flags "disable-grpc") }}
     - {name: grpc, port: {{ .Values.service.grpcPort }}, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    {{- end }}
 ---
 # Not headless, so that workers find a new coordinator without waiting for a DNS cache.
 apiVersion: v1

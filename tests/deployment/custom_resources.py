@@ -33,6 +33,7 @@ SPECS = {
             port=TEXT,
             path=TEXT,
             interval=TEXT,
+            authorization=fields(credentials=fields(name=TEXT, key=TEXT)),
             relabelings=list_of(action=TEXT, targetLabel=TEXT, replacement=TEXT),
         ),
     ),

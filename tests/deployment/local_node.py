@@ -56,6 +56,7 @@ class LocalNode:
         self.programs = self.folder / "bin"
         self.programs.mkdir()
         shutil.copy(binary, self.programs)
+        (self.programs / "curl").symlink_to("/usr/bin/curl")
         self.gateway = Host(stack, "10.0.0.1")
         self.gateway.ip("link add name bridge0 type bridge")
         self.gateway.bring_up("bridge0")
@@ -167,6 +168,8 @@ class LocalPod:
             address = self._node.resolve(name, int(port))
             assert address, f"the Service {name} has no endpoint"
             return flag + address
+        if url := re.fullmatch(r"http://([\w-]+):(\d+)(/.*)", text):
+            return f"http://{self._node.resolve(url[1], int(url[2]))}{url[3]}"
         for mount in container.get("volumeMounts", []):
             if Path(value).is_relative_to(mount["mountPath"]):
                 inside = Path(value).relative_to(mount["mountPath"])

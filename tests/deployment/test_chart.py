@@ -219,6 +219,64 @@ def test_monitoring_carries_the_rules_and_the_dashboard_unchanged(namespace):
     assert "http" in [port["name"] for port in service["spec"]["ports"]]
     scrapes = [(end["port"], end["path"], end["interval"]) for end in monitor["endpoints"]]
     assert scrapes == [("http", "/metrics", "15s"), ("http", "/metrics/experts", "60s")]
+    assert not any("authorization" in end for end in monitor["endpoints"])
+
+
+@pytest.mark.parametrize("key", [{"value": "secret"}, {"existingSecret": "mine", "key": "k"}])
+def test_the_experts_are_scraped_with_the_key(namespace, key):
+    namespace.create_secret("mine", {"k": "secret"})
+    namespace.install({"monitoring": MONITORING, "apiKey": key})
+    _, experts = namespace.get("servicemonitors", "conclave")["spec"]["endpoints"]
+    credentials = experts["authorization"]["credentials"]
+    assert namespace.secret(credentials["name"])[credentials["key"]] == "secret"
+
+
+def rendered_pods(control_plane, values):
+    command = control_plane.helm("template", CHART, "--values=-")
+    text = subprocess.check_output(command, input=yaml.safe_dump(values), text=True)
+    workloads = (each for each in yaml.safe_load_all(text) if "template" in each.get("spec", {}))
+    coordinator, worker = (each["spec"]["template"] for each in workloads)
+    return coordinator, worker
+
+
+def test_a_folders_volume_is_read_only_at_every_source_that_can_be(control_plane):
+    schemas = json.loads(control_plane.request("GET", "/openapi/v3/api/v1"))["components"][
+        "schemas"
+    ]
+    sources = schemas["io.k8s.api.core.v1.Volume"]["properties"]
+    assert {"csi", "hostPath", "nfs", "persistentVolumeClaim"} < sources.keys()
+    for kind in sources.keys() - {"name"}:
+        fields = schemas[sources[kind]["allOf"][0]["$ref"].split("/")[-1]]["properties"]
+        expected = {"a": "b", "readOnly": True} if "readOnly" in fields else {"a": "b"}
+        model = {"name": "/models/a", "volume": {kind: {"a": "b"}}}
+        for pod in rendered_pods(control_plane, {"model": model}):
+            assert pod["spec"]["volumes"][0] == {"name": "models", kind: expected}
+
+    volume = {"persistentVolumeClaim": {"claimName": "downloads"}}
+    for pod in rendered_pods(control_plane, {"model": {"volume": volume}}):
+        assert pod["spec"]["volumes"][0] == {"name": "models", **volume}
+
+
+@pytest.mark.parametrize(
+    ("model", "request_size", "reserve"),
+    [
+        ({}, "4Gi", "15"),
+        ({"downloadSize": "70Gi", "volume": {"emptyDir": {}}}, "70Gi", "15"),
+        ({"volume": {"emptyDir": {"medium": "Memory"}}}, None, None),
+        ({"claim": {"size": "9Gi"}}, None, None),
+    ],
+)
+def test_a_download_to_the_node_asks_for_room(control_plane, model, request_size, reserve):
+    for pod in rendered_pods(control_plane, {"model": model}):
+        requests = container(pod)["resources"].get("requests", {})
+        assert requests.get("ephemeral-storage") == request_size
+        assert variables(pod).get("CONCLAVE_DISK_RESERVE_PERCENT") == reserve
+
+
+def test_the_grpc_port_can_be_turned_off(control_plane):
+    command = control_plane.helm("template", CHART, "--set=flags.disable-grpc=true")
+    text = subprocess.check_output(command, text=True)
+    assert set(re.findall(r"[\w-]*grpc[\w-]*|50051", text)) == {"--disable-grpc"}
 
 
 @pytest.mark.full

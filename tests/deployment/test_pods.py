@@ -180,8 +180,7 @@ def test_serves_from_the_hub_with_every_secret_and_passes_helm_test(node, model)
     assert client.request("/v1/models", headers={})[0] == 401
     assert [entry["id"] for entry in client.json("/v1/models")["data"]] == [AWKWARD, "--port"]
     assert [rank["state"] for rank in client.ranks()] == ["ready"] * 4
-    for path in ("/metrics", "/metrics/experts"):
-        assert client.request(path, headers={})[0] == 200
+    assert client.request("/metrics", headers={})[0] == client.request("/metrics/experts")[0] == 200
 
     messages = [{"role": "user", "content": AWKWARD}]
     reply = client.json(CHAT, {"messages": messages, "temperature": 0, "max_tokens": 32})
@@ -189,6 +188,18 @@ def test_serves_from_the_hub_with_every_secret_and_passes_helm_test(node, model)
     assert status == 0
     assert output.strip()
     assert client.metric("prompt_tokens_total") == 2 * reply["usage"]["prompt_tokens"]
+
+
+def test_passes_helm_test_with_no_grpc_port(node, on_a_volume):
+    flags = {"disable-grpc": True, "chat-template": "{{ messages[-1].content }}"}
+    values = {"model": on_a_volume, "flags": flags, "apiKey": {"value": KEY}}
+    coordinator, workers = deploy(node, values | {"test": {"question": AWKWARD}})
+    for pod in (coordinator, *workers):
+        pod.start()
+    wait_until_ready(coordinator, *workers)
+    status, output = run_helm_test(node)
+    assert status == 0
+    assert json.loads(output)["usage"]["completion_tokens"] > 0
 
 
 def test_the_check_keeps_a_broken_checkpoint_from_starting(node, on_a_volume):

@@ -1,5 +1,5 @@
 {{- define "conclave.clientContainer" -}}
-{{ include "conclave.program" . }}
+{{ include "conclave.image" . }}
 env:
   - {name: NVIDIA_VISIBLE_DEVICES, value: void}
   {{- include "conclave.secretVariable" (list . "CONCLAVE_API_KEY" "apiKey") | indent 2 }}
@@ -8,6 +8,9 @@ resources:
 securityContext: {{- toYaml .Values.securityContext | nindent 2 }}
 {{- end -}}
 
+{{- /* Conclave's own clients use gRPC. */ -}}
+{{- $over_http := get .Values.flags "disable-grpc" -}}
+{{- $url := printf "http://%s:%d" (include "conclave.name" .) (int .Values.service.httpPort) -}}
 {{- $server := printf "--server=%s:%d" (include "conclave.name" .) (int .Values.service.grpcPort) -}}
 apiVersion: v1
 kind: Pod
@@ -23,13 +26,32 @@ spec:
   {{ if .Values.test.question }}initContainers{{ else }}containers{{ end }}:
     - name: status
       {{- include "conclave.clientContainer" . | nindent 6 }}
+      {{- if $over_http }}
+      command: [curl, --silent, --show-error, --fail-with-body]
+      args: [{{ printf "%s/health" $url | quote }}]
+      {{- else }}
+      command: [conclave]
       args: [status, {{ $server | quote }}]
+      {{- end }}
   {{- with .Values.test.question }}
   containers:
     - name: ask
       {{- include "conclave.clientContainer" $ | nindent 6 }}
+      {{- if $over_http }}
+      command: [curl, --silent, --show-error, --fail-with-body]
+      args:
+        - {{ printf "%s/v1/chat/completions" $url | quote }}
+        {{- if include "conclave.secretKey" (list $ "apiKey") }}
+        - --oauth2-bearer
+        - $(CONCLAVE_API_KEY)
+        {{- end }}
+        - --json
+        - {{ include "conclave.literal" (dict "messages" (list (dict "role" "user" "content" .)) "max_tokens" 32 "temperature" 0) }}
+      {{- else }}
+      command: [conclave]
       args:
         - chat
         - {{ $server | quote }}
         {{- include "conclave.flags" (dict "quick" . "max-tokens" 32 "temperature" 0) | indent 8 }}
+      {{- end }}
   {{- end }}
