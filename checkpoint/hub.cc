@@ -12,6 +12,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 #include "checkpoint/describe.h"
+#include "checkpoint/family_choice.h"
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/hub/cached_copy.h"
 #include "checkpoint/hub/downloader.h"
@@ -32,7 +33,11 @@ namespace fs = std::filesystem;
 absl::Status CheckConfig(const fs::path& snapshot) {
   Findings findings;
   ASSIGN_OR_RETURN(const Config config, Config::Read(snapshot / "config.json", findings));
-  if (const Family* family = FindFamily(config)) DescribeModel(*family, config);
+  // Between two families, only the tensors can choose.
+  const std::vector<const Family*> families = LabelledFamilies(config);
+  if (families.size() == 1 && AcceptLabels(*families.front(), config)) {
+    DescribeModel(*families.front(), config);
+  }
   return findings.Verdict();
 }
 
@@ -75,6 +80,16 @@ void WarnUnlessRecorded(const absl::Status& recorded) {
   if (!recorded.ok()) spdlog::warn("{}", Message(recorded));
 }
 
+// The snapshot will not have these, so the warning that a folder would get must come from here.
+void WarnOfSpareWeights(const FileNames& present, const std::vector<std::string>& weights) {
+  const FileNames spare = SpareFiles(present, {.names = {weights.begin(), weights.end()}});
+  if (spare.empty()) return;
+  spdlog::warn("The repository's {}{} may hold other weights, but the model is read from {}",
+               Printable(*spare.begin()),
+               spare.size() > 1 ? fmt::format(" and {} more like it", spare.size() - 1) : "",
+               Printable(weights.front()));
+}
+
 absl::StatusOr<std::vector<std::string>> DownloadSmallFiles(Listing& listing,
                                                             Downloader& downloader,
                                                             const fs::path& snapshot) {
@@ -109,6 +124,8 @@ absl::StatusOr<LocatedModel> Download(Repository& repository, const HubCache& ca
   ASSIGN_OR_RETURN(const std::vector<std::string> weights,
                    WeightFileNames(listing.names(), snapshot.folder));
   RETURN_IF_ERROR(CheckListed(weights, listing.names()));
+  // `check` and every coordinator begin with this, so it is said once.
+  if (wanted == Files::kAllButTensorData) WarnOfSpareWeights(listing.names(), weights);
   if (const auto missing = downloader.Missing(weights);
       wanted == Files::kAllButTensorData && !missing.empty()) {
     FileNames cached(weights.begin(), weights.end());

@@ -57,6 +57,41 @@ def test_reads_only_the_headers_and_reports_as_for_a_folder(hub, shards, check, 
     assert sent == {("hub", "Bearer secret"), ("storage", None)}
 
 
+def changed_config(files, **settings):
+    return {"config.json": json.dumps(json.loads(files["config.json"]) | settings).encode()}
+
+
+@pytest.mark.parametrize("has_api", [True, False])
+@pytest.mark.parametrize(
+    ("additions", "is_loadable"),
+    [
+        (lambda files: {"adapter_config.json": b"{}", "adapter_model.safetensors": b"x"}, False),
+        (lambda files: {"adapter_config.json": b"{}"}, True),
+        (lambda files: {"model.safetensors": b"x"}, False),
+        (
+            lambda files: {
+                "model.safetensors": b"x",
+                "own.safetensors.index.json": files["model.safetensors.index.json"],
+                **changed_config(files, transformers_weights="own.safetensors.index.json"),
+            },
+            True,
+        ),
+        (lambda files: changed_config(files, architectures=["MixtralForCausalLM"]), True),
+    ],
+    ids=["adapter", "adapter's config", "two models", "one of them named", "two families"],
+)
+def test_judges_a_repository_as_it_would_the_folder(
+    hub, check, tmp_path_factory, additions, is_loadable, has_api
+):
+    hub.files |= additions(hub.files)
+    hub.refusals = {} if has_api else {"/api/": (404, "")}
+    folder = tmp_path_factory.mktemp("copy")
+    for name, contents in hub.files.items():
+        (folder / name).write_bytes(contents)
+    remote, local = check(), check(folder)
+    assert (remote["loadable"], remote["faults"]) == (is_loadable, local["faults"])
+
+
 def test_a_later_download_is_whole_and_then_serves_check(hub, shards, check, run, probe, tmp_path):
     first = check()
     assert list(tmp_path.rglob("*.safetensors")) == list(tmp_path.rglob("*.incomplete")) == []
@@ -155,6 +190,11 @@ def test_serve_downloads_a_model_whose_headers_it_cannot_get(hub, shards, failed
     said = failed_start()
     assert "without checking their headers" in said
     assert "--max-model-len is" in said
+
+
+def test_serve_names_the_weights_that_it_leaves(hub, failed_start):
+    hub.files["consolidated.safetensors"] = b"x"
+    assert failed_start().count("consolidated.safetensors may hold other weights") == 1
 
 
 def test_headers_wait_for_a_rate_limit(hub, shards, check):
