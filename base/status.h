@@ -39,7 +39,7 @@ inline std::string_view Message(const absl::Status& status) {
   return {status.message().data(), status.message().size()};
 }
 
-// The same error with "context: " before its message. An OK status stays OK.
+// The same error, payloads included, with "context: " before its message. An OK status stays OK.
 absl::Status WithContext(const absl::Status& status, std::string_view context);
 
 [[noreturn]] void FailCheck(const char* condition, const char* file, int line);

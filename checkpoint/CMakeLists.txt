@@ -3,7 +3,7 @@ conclave_library(checkpoint
     checkpoint.cc dummy_checkpoint.cc dummy_matrices.cc findings.cc fingerprint.cc format_estimate.cc format_summary.cc
     ledger.cc weight_samples.cc
 
-    config.cc describe.cc describe_latents.cc describe_mlps.cc families.cc generation_defaults.cc
+    config.cc describe.cc describe_latents.cc describe_mlps.cc end_tokens.cc families.cc
     family_choice.cc manifest.cc prediction_block.cc rope.cc tensor_names.cc text_prefix.cc
     unused_rope_keys.cc weight_shapes.cc
 

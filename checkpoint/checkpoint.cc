@@ -11,11 +11,11 @@
 #include "base/status.h"
 #include "checkpoint/config.h"
 #include "checkpoint/describe.h"
+#include "checkpoint/end_tokens.h"
 #include "checkpoint/family_choice.h"
 #include "checkpoint/findings.h"
 #include "checkpoint/fingerprint.h"
 #include "checkpoint/format_summary.h"
-#include "checkpoint/generation_defaults.h"
 #include "checkpoint/label_check.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/prediction_block.h"
@@ -94,7 +94,7 @@ class FolderCheckpoint final : public Checkpoint {
     model_ = DescribeModel(
         *family, config,
         options.prediction_block && FindPredictionBlock(*family, &store_.tensors(), findings));
-    generation_defaults_ = ReadGenerationDefaults(folder, config, model_.vocabulary_size, findings);
+    end_tokens_ = ReadEndTokens(folder, config, model_.vocabulary_size, findings);
     const QuantizationLabels labels = ReadQuantizationLabels(folder, findings);
     // After a fault in the files or the config, the manifest would only list its consequences.
     RETURN_IF_ERROR(findings.Verdict());
@@ -118,7 +118,7 @@ class FolderCheckpoint final : public Checkpoint {
   }
 
   const ModelDescription& model() const override { return model_; }
-  const GenerationDefaults& generation_defaults() const override { return generation_defaults_; }
+  std::vector<int32_t> end_tokens() const override { return end_tokens_; }
   const std::vector<std::string>& warnings() const override { return warnings_; }
   const std::vector<std::string>& notices() const override { return notices_; }
   std::string fingerprint() const override {
@@ -167,7 +167,7 @@ class FolderCheckpoint final : public Checkpoint {
 
   TensorStore store_;
   ModelDescription model_;
-  GenerationDefaults generation_defaults_;
+  std::vector<int32_t> end_tokens_;
   Manifest manifest_;
   mutable WeightSamples samples_;
   std::vector<std::string> warnings_;

@@ -16,16 +16,6 @@
 
 namespace conclave {
 
-// What the checkpoint's authors recommend, from generation_config.json and config.json.
-struct GenerationDefaults {
-  std::vector<int32_t> end_tokens;  // the union over both files
-  std::optional<float> temperature;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
-  std::optional<int> top_k;
-  std::optional<float> repetition_penalty;
-};
-
 // The matrices of one kind that are stored in one way.
 struct FormatUse {
   std::string kind;    // such as "attention" or "experts"
@@ -63,7 +53,8 @@ class Checkpoint {
   virtual ~Checkpoint() = default;
 
   virtual const ModelDescription& model() const = 0;
-  virtual const GenerationDefaults& generation_defaults() const = 0;
+  // Those of config.json and of generation_config.json, in rising order.
+  virtual std::vector<int32_t> end_tokens() const = 0;
   // One line each: where the config disagrees with the tensors, and which was believed.
   virtual const std::vector<std::string>& warnings() const = 0;
   // One line each: what was set aside or assumed.

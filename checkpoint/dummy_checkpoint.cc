@@ -86,7 +86,7 @@ class DummyCheckpoint final : public Checkpoint {
   void AddNotice(std::string notice) { notices_.push_back(std::move(notice)); }
 
   const ModelDescription& model() const override { return model_; }
-  const GenerationDefaults& generation_defaults() const override { return defaults_; }
+  std::vector<int32_t> end_tokens() const override { return {}; }
   const std::vector<std::string>& warnings() const override { return warnings_; }
   const std::vector<std::string>& notices() const override { return notices_; }
   std::string fingerprint() const override {
@@ -172,7 +172,6 @@ class DummyCheckpoint final : public Checkpoint {
   ModelDescription model_;
   bool ties_head_;
   Values values_;
-  GenerationDefaults defaults_;
   std::vector<std::string> warnings_;
   std::vector<std::string> notices_;
   std::map<WeightId, Weight, WeightOrder> weights_;

@@ -28,6 +28,8 @@ struct ModelFlags {
   std::string reasoning_parser;
   std::string generation_config = "auto";
   std::string override_generation_config;
+  std::string preferred_sampling_params;
+  int max_logprobs = -1;
 };
 
 struct DeviceFlags {

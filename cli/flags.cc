@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 #include <cstdlib>
+#include <limits>
 #include <map>
 
 #include <CLI/Config.hpp>
@@ -161,6 +162,12 @@ void AddReplyFlags(CLI::App& app, ModelFlags& flags) {
   app.add_option("--override-generation-config", flags.override_generation_config,
                  R"(JSON, such as {"temperature": 0.5})")
       ->check(CheckJsonObject);
+  app.add_option("--preferred-sampling-params", flags.preferred_sampling_params,
+                 "The same, but its max_new_tokens is only a default")
+      ->check(CheckJsonObject);
+  app.add_option("--max-logprobs", flags.max_logprobs,
+                 "How many of the likeliest tokens a request may ask for; never over 20")
+      ->check(CLI::Range(-1, std::numeric_limits<int>::max()).description(""));
 }
 
 void AddDeviceFlags(CLI::App& app, DeviceFlags& flags) {

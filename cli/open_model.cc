@@ -45,8 +45,9 @@ absl::StatusOr<OpenedModel> OpenModel(const ModelFlags& flags, Files wanted) {
       .default_chat_template_kwargs = flags.default_chat_template_kwargs,
       .tool_call_parser = flags.tool_call_parser,
       .reasoning_parser = flags.reasoning_parser,
-      .generation_config = flags.generation_config,
-      .override_generation_config = flags.override_generation_config};
+      .sampling = {flags.generation_config, flags.override_generation_config,
+                   flags.preferred_sampling_params},
+      .max_logprobs = flags.max_logprobs};
   ASSIGN_OR_RETURN(options.checkpoint, OpenOptionsFor(flags));
   // A fault of the model's goes before this flag's.
   const absl::StatusOr<std::optional<std::string>> chat_template =

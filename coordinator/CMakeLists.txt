@@ -2,6 +2,10 @@ conclave_library(coordinator
   SOURCES
     acceptor.cc
     bearer.cc
+    chat/arrangement.cc
+    chat/chat_format.cc
+    chat/render_chat.cc
+    chat/stand_in.cc
     cluster/group.cc
     cluster/keeper.cc
     cluster/membership.cc
@@ -21,6 +25,7 @@ conclave_library(coordinator
     http/json_writer.cc
     http/logprobs.cc
     http/openai_request.cc
+    http/unimplemented_fields.cc
     http/request_reader.cc
     http/routes.cc
     json_field.cc
@@ -30,7 +35,6 @@ conclave_library(coordinator
     requests/call_table.cc
     requests/generation.cc
     requests/prepare.cc
-    requests/render_chat.cc
     requests/reply_form.cc
     requests/request_table.cc
     requests/router.cc
@@ -55,7 +59,7 @@ conclave_library(coordinator
     absl::flat_hash_map absl::flat_hash_set conclave_base conclave_checkpoint conclave_proto conclave_text
   PRIVATE
     absl::cord absl::hash absl::strings absl::time Boost::headers conclave_grammar conclave_rpc
-    conclave_vllm_rpc gRPC::grpc++_reflection OpenSSL::Crypto OpenSSL::SSL PkgConfig::NGHTTP2
+    conclave_vllm_rpc CURL::libcurl gRPC::grpc++_reflection OpenSSL::Crypto OpenSSL::SSL PkgConfig::NGHTTP2
     prometheus-cpp::core spdlog::spdlog Threads::Threads)
 set_source_files_properties(http/routes.cc rpc/vllm_messages.cc PROPERTIES
   COMPILE_DEFINITIONS CONCLAVE_VERSION="${PROJECT_VERSION}")

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/printable.h"
+#include "checkpoint/digest.h"
 #include "coordinator/bearer.h"
 #include "coordinator/field_error.h"
 #include "coordinator/random.h"
@@ -17,13 +18,17 @@
 namespace conclave {
 namespace {
 
+constexpr size_t kMaxSaltBytes = 1024;
+
 using Generations = std::vector<std::unique_ptr<Generation>>;
 
 absl::StatusOr<Generations> PrepareGenerations(const v1::GenerateRequest& request,
+                                               const std::string& cache_scope,
                                                const ServedModel& model, int max_model_len) {
   ASSIGN_OR_RETURN(std::vector<Choice> choices, Prepare(request, model, max_model_len));
   Generations generations;
   for (Choice& choice : choices) {
+    choice.cache_scope = cache_scope;
     generations.push_back(std::make_unique<Generation>(std::move(choice), *model.tokenizer));
   }
   return generations;
@@ -48,11 +53,12 @@ Core::Core(const CoordinatorOptions& options, const ServedModel& model, EventLoo
                 {.patience = options.recovery_timeout, .log_ends = options.log_requests}),
       keeper_(options, model.description.max_positions, membership_, requests_, cluster_metrics_) {}
 
-RequestId Core::Generate(v1::GenerateRequest request, ReplyHandler on_reply) {
+RequestId Core::Generate(ClientId client, v1::GenerateRequest request, ReplyHandler on_reply) {
   const absl::StatusOr<CallShape> shape = Admit(request);
   const RequestId id = calls_.Open(request.request_id(), shape.value_or(CallShape()),
                                    std::move(on_reply), Clock::now());
-  const absl::Status refusal = shape.ok() ? StartPreparing(id, std::move(request)) : shape.status();
+  const absl::Status refusal =
+      shape.ok() ? StartPreparing(id, client, std::move(request)) : shape.status();
   if (!refusal.ok()) loop_.Post([this, id, refusal] { calls_.Refuse(id, refusal); });
   return id;
 }
@@ -62,13 +68,25 @@ void Core::Cancel(RequestId id) {
   calls_.Cancel(id);
 }
 
-absl::Status Core::StartPreparing(RequestId id, v1::GenerateRequest request) {
+std::string Core::CacheScope(ClientId client, std::string_view salt) const {
+  // The key's own digest has a fixed length, so no salt can pass one key off as another.
+  Digest key(Digest::Algorithm::kSha256);
+  if (!options_.api_keys.empty()) key.Add(options_.api_keys[static_cast<size_t>(client)]);
+  Digest scope(Digest::Algorithm::kSha256);
+  scope.Add(key.Finish());
+  scope.Add(salt);
+  return scope.Finish();
+}
+
+absl::Status Core::StartPreparing(RequestId id, ClientId client, v1::GenerateRequest request) {
   const size_t bytes = request.SpaceUsedLong();
   const auto lane = NeedsGrammar(request) ? EventLoop::Lane::kSlow : EventLoop::Lane::kUsual;
-  auto prepare = [this, id, request = std::move(request), limit = membership_.max_model_len()] {
+  const std::string scope = CacheScope(client, request.cache_salt());
+  auto prepare = [this, id, scope, request = std::move(request),
+                  limit = membership_.max_model_len()] {
     // Shared, because a task must be copyable.
-    const auto prepared =
-        std::make_shared<absl::StatusOr<Generations>>(PrepareGenerations(request, model_, limit));
+    const auto prepared = std::make_shared<absl::StatusOr<Generations>>(
+        PrepareGenerations(request, scope, model_, limit));
     return [this, id, prepared] {
       preparing_.erase(id);
       prepared->ok() ? calls_.Start(id, std::move(**prepared))
@@ -93,6 +111,10 @@ absl::StatusOr<CallShape> Core::Admit(const v1::GenerateRequest& request) const 
   if (requests_.queued_count() >= options_.max_queued_requests) {
     return ResourceExhausted("the queue has reached its limit of {} requests; try again later",
                              options_.max_queued_requests);
+  }
+  if (request.cache_salt().size() > kMaxSaltBytes) {
+    return BadField("cache_salt", "may have {} bytes, not {}", kMaxSaltBytes,
+                    request.cache_salt().size());
   }
   return ShapeOf(request);
 }
@@ -127,8 +149,8 @@ v1::TokenizerInfo Core::DescribeTokenizer() const {
   for (const auto& [name, spelling] : model_.tokenizer_settings.special_tokens) {
     (*info.mutable_special_tokens())[name] = spelling;
   }
-  if (model_.chat_template_source) {
-    info.set_chat_template(ToValidUtf8(*model_.chat_template_source));
+  if (model_.chat_format.ok() && model_.chat_format->source) {
+    info.set_chat_template(*model_.chat_format->source);
   }
   info.set_vocabulary_size(model_.tokenizer->size());
   info.set_max_model_len(membership_.max_model_len());
@@ -146,11 +168,11 @@ ModelFacts Core::DescribeModel() const {
           .default_sampling = model_.defaults.sampling};
 }
 
-absl::Status Core::Authorize(std::string_view authorization) const {
-  const auto borne = [&](const std::string& key) { return BearsSecret(authorization, key); };
-  if (options_.api_keys.empty() || std::ranges::any_of(options_.api_keys, borne)) {
-    return absl::OkStatus();
-  }
+absl::StatusOr<ClientId> Core::Authorize(std::string_view authorization) const {
+  const std::vector<std::string>& keys = options_.api_keys;
+  const auto borne = std::ranges::find_if(
+      keys, [&](const std::string& key) { return BearsSecret(authorization, key); });
+  if (keys.empty() || borne != keys.end()) return static_cast<ClientId>(borne - keys.begin());
   return Unauthenticated("the API key is missing or wrong; send it as `Authorization: Bearer KEY`");
 }
 

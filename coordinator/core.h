@@ -27,7 +27,7 @@ class Core final : public Inference {
   // All arguments must outlive the core.
   Core(const CoordinatorOptions& options, const ServedModel& model, EventLoop& loop);
 
-  RequestId Generate(v1::GenerateRequest request, ReplyHandler on_reply) override;
+  RequestId Generate(ClientId client, v1::GenerateRequest request, ReplyHandler on_reply) override;
   void Cancel(RequestId id) override;
   void Tokenize(v1::TokenizeRequest request, std::stop_token abandoned,
                 AnswerHandler<v1::TokenizeReply> on_reply) override;
@@ -35,9 +35,10 @@ class Core final : public Inference {
                   AnswerHandler<v1::DetokenizeReply> on_reply) override;
   v1::TokenizerInfo DescribeTokenizer() const override;
   ModelFacts DescribeModel() const override;
-  absl::Status Authorize(std::string_view authorization) const override;
+  absl::StatusOr<ClientId> Authorize(std::string_view authorization) const override;
   absl::Status Health() const override { return keeper_.Health(); }
   const std::vector<std::string>& model_names() const override { return options_.model_names; }
+  int open_calls() const override { return calls_.size(); }
   v1::Cluster DescribeCluster() const override;
   std::string ScrapeMetrics() override;
   std::string ScrapeExpertMetrics() override { return cluster_metrics_.ScrapeExperts(); }
@@ -47,7 +48,8 @@ class Core final : public Inference {
  private:
   absl::Status CheckModelName(const std::string& name) const;
   absl::StatusOr<CallShape> Admit(const v1::GenerateRequest& request) const;
-  absl::Status StartPreparing(RequestId id, v1::GenerateRequest request);
+  std::string CacheScope(ClientId client, std::string_view salt) const;
+  absl::Status StartPreparing(RequestId id, ClientId client, v1::GenerateRequest request);
   // For what needs only the tokenizer.
   template <typename Request, typename Reply>
   void AnswerOffLoop(Request request, std::stop_token abandoned, AnswerHandler<Reply> on_reply);

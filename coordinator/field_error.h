@@ -1,4 +1,4 @@
-// Errors that say which field of a request is at fault, for the `param` of an HTTP error.
+// Errors that say what in a request is at fault, for the `param` and `code` of an HTTP error.
 #pragma once
 
 #include <string>
@@ -13,6 +13,10 @@ namespace conclave {
 absl::Status Blaming(std::string_view field, absl::Status status);
 // Empty if it blames none.
 std::string BlamedField(const absl::Status& status);
+
+// A kInvalidArgument in the words by which agents and gateways know to shorten a conversation.
+absl::Status ContextOverflow(int max_model_len, std::string_view excess);
+bool IsContextOverflow(const absl::Status& status);
 
 // A kInvalidArgument that blames the field, and whose message is its name and then the complaint.
 template <typename... Args>

@@ -20,6 +20,10 @@ namespace conclave {
 inline constexpr int kMaxRequestBytes = 32 << 20;
 
 using RequestId = uint64_t;
+// Callers with one API key are one client, and so are all callers of a server without keys.
+enum class ClientId : uint32_t {};
+// Has the first key, if there is one.
+inline constexpr ClientId kFirstClient{};
 
 // Called for each reply until one has `total_usage`, or until there is an error, which ends every
 // choice. The replies of different choices interleave, and each choice's last has a finish reason.
@@ -39,8 +43,7 @@ struct ModelFacts {
   std::vector<int32_t> end_tokens;
   std::optional<int32_t> start_token;
   std::optional<int32_t> padding_token;
-  // Of temperature, top_p, top_k, min_p, repetition_penalty and max_tokens, those with a default.
-  v1::Sampling default_sampling;
+  v1::Sampling default_sampling;  // see SamplingDefaults
 };
 
 // Used on the event loop only.
@@ -48,8 +51,9 @@ class Inference {
  public:
   virtual ~Inference() = default;
 
-  // No handler is called before the method that takes it returns.
-  virtual RequestId Generate(v1::GenerateRequest request, ReplyHandler on_reply) = 0;
+  // No handler is called before the method that takes it returns. `client` is from Authorize.
+  virtual RequestId Generate(ClientId client, v1::GenerateRequest request,
+                             ReplyHandler on_reply) = 0;
   // Ends all of the call's choices, and its handler is not called again. Does nothing if the call
   // has ended. A handler may cancel its own call.
   virtual void Cancel(RequestId id) = 0;
@@ -62,13 +66,15 @@ class Inference {
   virtual v1::TokenizerInfo DescribeTokenizer() const = 0;
   virtual ModelFacts DescribeModel() const = 0;
 
-  // Checks an Authorization header, which is empty if there was none, against the API key.
-  virtual absl::Status Authorize(std::string_view authorization) const = 0;
+  // Checks an Authorization header, which is empty if there was none, against the API keys.
+  virtual absl::StatusOr<ClientId> Authorize(std::string_view authorization) const = 0;
 
   // OK when requests can be served, and otherwise why not.
   virtual absl::Status Health() const = 0;
   // The first is the one that replies and metrics use.
   virtual const std::vector<std::string>& model_names() const = 0;
+  // How many calls of Generate have not ended.
+  virtual int open_calls() const = 0;
   virtual v1::Cluster DescribeCluster() const = 0;
   virtual std::string ScrapeMetrics() = 0;
   // A series for each expert of each layer, which is too many for every scrape.

@@ -177,4 +177,11 @@ bool JsonField::ExpectObject() const {
   return value_.is_object();
 }
 
+absl::StatusOr<OrderedJson> ParseObjectField(std::string_view field, std::string_view text) {
+  absl::StatusOr<OrderedJson> object = ParseOrderedJson(text);
+  RETURN_IF_ERROR(Blaming(field, WithContext(object.status(), field)));
+  if (!object->is_object()) return BadField(field, "must be an object");
+  return object;
+}
+
 }  // namespace conclave

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include <absl/status/status.h>
+#include <absl/status/statusor.h>
 
 #include "base/json.h"
 
@@ -73,5 +74,8 @@ class JsonField {
   std::string path_;
   absl::Status& fault_;
 };
+
+// For a field of a gRPC message that holds a JSON object. The error blames it.
+absl::StatusOr<OrderedJson> ParseObjectField(std::string_view field, std::string_view text);
 
 }  // namespace conclave

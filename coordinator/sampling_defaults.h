@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <string_view>
+#include <vector>
 
 #include <absl/status/statusor.h>
 
@@ -15,21 +15,32 @@ namespace conclave {
 
 class JsonField;
 
+// A later one overrides an earlier one.
+struct SamplingSources {
+  // "auto" for the checkpoint's generation_config.json, "vllm" for none, or another file's folder.
+  std::string generation_config = "auto";
+  // These two are JSON objects of that file's keys, or empty.
+  std::string override_generation_config;
+  std::string preferred_sampling_params;
+};
+
 struct SamplingDefaults {
-  // Of temperature, top_p, top_k, min_p, repetition_penalty and max_tokens, those with a default.
+  // Of what ReadDistribution reads and max_tokens, those with a default.
   v1::Sampling sampling;
   // As in vLLM, a max_new_tokens that the operator chose also caps what a request asks for.
+  // SGLang's preferred one does not.
   std::optional<int32_t> max_tokens_cap;
+  std::vector<int32_t> end_tokens;  // besides the checkpoint's own
 };
 
 // Reads the fields that a request and a generation config share.
 void ReadDistribution(const JsonField& object, v1::Sampling& sampling);
 
-// `source` and `overrides` are ServedModel::Options' generation_config and
-// override_generation_config. `folder` holds the checkpoint.
+// `folder` holds the checkpoint. A key that asks for what is not implemented is refused in a flag,
+// and in a file is named in `notices`.
 absl::StatusOr<SamplingDefaults> ReadSamplingDefaults(const std::filesystem::path& folder,
                                                       int vocabulary_size,
-                                                      const std::string& source,
-                                                      std::string_view overrides);
+                                                      const SamplingSources& sources,
+                                                      std::vector<std::string>& notices);
 
 }  // namespace conclave

@@ -11,8 +11,8 @@
 #include <absl/status/statusor.h>
 
 #include "checkpoint/checkpoint.h"
+#include "coordinator/chat/chat_format.h"
 #include "coordinator/sampling_defaults.h"
-#include "text/chat_template.h"
 #include "text/parsers/output_format.h"
 #include "text/tokenizer.h"
 #include "text/tokenizer_settings.h"
@@ -30,11 +30,8 @@ struct ServedModel {
     // Empty, they are chosen from the checkpoint.
     std::string tool_call_parser;
     std::string reasoning_parser;
-    // Where sampling defaults come from: "auto" for the checkpoint's generation_config.json, "vllm"
-    // for nowhere, or the folder of another such file.
-    std::string generation_config = "auto";
-    // A JSON object of that file's keys, which override it. May be empty.
-    std::string override_generation_config;
+    SamplingSources sampling;
+    int max_logprobs = -1;  // or as many as workers can give, which is also the most that counts
   };
 
   // The preflight of `check` and of `serve`.
@@ -52,12 +49,13 @@ struct ServedModel {
   std::string model_type;
   std::vector<std::string> architectures;
   SamplingDefaults defaults;
+  int max_logprobs = 0;
   std::unique_ptr<Tokenizer> tokenizer;
   TokenizerSettings tokenizer_settings;
-  // If this is an error, completions work and chat requests are refused with it.
-  absl::StatusOr<std::unique_ptr<ChatTemplate>> chat_template;
-  std::optional<std::string> chat_template_source;  // absent for a built-in encoding
-  std::string default_template_variables;           // a JSON object, or empty
+  // For chats without tools and with them. If one is an error, those chats are refused with it.
+  absl::StatusOr<ChatFormat> chat_format;
+  absl::StatusOr<ChatFormat> tool_chat_format;
+  std::shared_ptr<const OrderedJson> template_variables;  // which a request's own override
   OutputFormat output_format;
   std::vector<int32_t> marker_tokens;  // see MarkerTokens
   std::vector<int32_t> end_tokens;

@@ -123,12 +123,13 @@ struct ExpertGroups {
 
 // ---- Sampling
 
-// Changes one logit x to (x > 0 ? x / repetition : x * repetition) + offset. Penalties, biases and
-// bans (an offset of -infinity) are all of this form.
+// Changes one logit to (x > 0 ? x / repetition : x * repetition) + offset, where x is the logit
+// plus the bias. Penalties and bans (an offset of -infinity) are all of this form.
 struct LogitEdit {
   int32_t token = 0;
   float repetition = 1;
   float offset = 0;
+  float bias = 0;
 };
 
 // How to draw one row's token. The steps apply in vLLM's order: the mask, edits, temperature,

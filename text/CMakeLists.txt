@@ -1,6 +1,7 @@
 conclave_library(text
   SOURCES
-    built_in_chat.cc chat_template.cc detokenizer.cc tokenizer.cc tokenizer_settings.cc unicode.cc
+    built_in_chat.cc chat_template.cc detokenizer.cc stop_filter.cc tokenizer.cc
+    tokenizer_settings.cc unicode.cc
     bpe/added_tokens.cc bpe/byte_alphabet.cc bpe/declared_tokens.cc bpe/decoder.cc bpe/model.cc
     bpe/normalizer.cc bpe/pattern.cc bpe/post_processor.cc bpe/pre_tokenizer.cc
     bpe/regex_dialect.cc bpe/round_trip.cc bpe/tokenizer_file.cc bpe/vocabulary.cc
@@ -10,6 +11,7 @@ conclave_library(text
     jinja/loop.cc jinja/methods.cc jinja/operators.cc jinja/parser.cc jinja/printing.cc
     jinja/renderer.cc jinja/sequence_filters.cc jinja/strings.cc jinja/tests.cc jinja/value.cc
     parsers/call_object.cc parsers/call_syntax.cc parsers/forced_call.cc parsers/json_stream.cc
+    parsers/call_writer.cc
     parsers/lookahead.cc parsers/output_format.cc parsers/output_parser.cc
     parsers/tagged_arguments.cc parsers/tagged_value.cc parsers/tool_set.cc
   PUBLIC conclave_base

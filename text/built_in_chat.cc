@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/file.h"
 #include "base/status.h"
 #include "text/deepseek_v4/fixed_text.h"
 #include "text/deepseek_v4/prompt.h"
@@ -14,9 +15,9 @@ class DeepSeekV4Chat final : public ChatTemplate {
   explicit DeepSeekV4Chat(deepseek_v4::Release release) : release_(release) {}
 
   absl::StatusOr<std::string> Render(const OrderedJson& variables) const override {
-    ASSIGN_OR_RETURN(deepseek_v4::Conversation conversation,
+    ASSIGN_OR_RETURN(const deepseek_v4::Conversation conversation,
                      deepseek_v4::ReadConversation(variables));
-    return deepseek_v4::WritePrompt(std::move(conversation), release_);
+    return deepseek_v4::WritePrompt(conversation, release_);
   }
 
   std::string_view markup() const override { return deepseek_v4::kBeforeTools; }
@@ -25,15 +26,23 @@ class DeepSeekV4Chat final : public ChatTemplate {
   const deepseek_v4::Release release_;
 };
 
+// No config names the release. Its own encoder shows it, in a folder that has kept that. Otherwise
+// the drafter is the best sign, since April's has none.
+absl::StatusOr<deepseek_v4::Release> ReleaseOf(const std::filesystem::path& folder) {
+  ASSIGN_OR_RETURN(Json config, ReadJsonObject(folder / "config.json"));
+  const absl::StatusOr<std::string> encoder = ReadTextFile(folder / "encoding/encoding_dsv4.py");
+  const bool is_0731 = encoder.ok() ? encoder->find("Beyond maximum") != std::string::npos
+                                    : !config["dspark_block_size"].is_null();
+  return is_0731 ? deepseek_v4::Release::k0731 : deepseek_v4::Release::kApril;
+}
+
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ChatTemplate>> FindBuiltInChat(const std::filesystem::path& folder) {
-  ASSIGN_OR_RETURN(Json config, ReadJsonObject(folder / "config.json"));
-  if (config["model_type"] != "deepseek_v4") return NotFound("it has none");
-  // Nothing in a config names the release, but April's has no DSpark drafter.
-  return std::make_unique<DeepSeekV4Chat>(config["dspark_block_size"].is_null()
-                                              ? deepseek_v4::Release::kApril
-                                              : deepseek_v4::Release::k0731);
+absl::StatusOr<std::unique_ptr<ChatTemplate>> FindBuiltInChat(std::string_view family,
+                                                              const std::filesystem::path& folder) {
+  if (family != "DeepSeek V4") return NotFound("it has none");
+  ASSIGN_OR_RETURN(const deepseek_v4::Release release, ReleaseOf(folder));
+  return std::make_unique<DeepSeekV4Chat>(release);
 }
 
 }  // namespace conclave

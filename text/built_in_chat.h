@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <string_view>
 
 #include <absl/status/statusor.h>
 
@@ -10,7 +11,8 @@
 
 namespace conclave {
 
-// Goes by the folder's config.json. The error is kNotFound if none is built in for that model.
-absl::StatusOr<std::unique_ptr<ChatTemplate>> FindBuiltInChat(const std::filesystem::path& folder);
+// `family` is ModelDescription's. The error is kNotFound if none is built in for that model.
+absl::StatusOr<std::unique_ptr<ChatTemplate>> FindBuiltInChat(std::string_view family,
+                                                              const std::filesystem::path& folder);
 
 }  // namespace conclave

@@ -30,31 +30,65 @@ void CollectSpecialTokens(const Json& object, std::map<std::string, std::string>
   }
 }
 
-// `chat_template` is the source itself, or a list of {"name", "template"}.
-absl::StatusOr<std::optional<std::string>> DefaultTemplate(const Json& object,
-                                                           std::string_view file_name) {
-  Json source = object.value("chat_template", Json());
-  if (source.is_array()) {
-    const auto entry = std::ranges::find_if(source, [](const Json& named) {
-      return named.contains("name") && named["name"] == "default";
-    });
-    source = entry == source.end() ? Json() : entry->value("template", Json());
+using Templates = std::map<std::string, std::string>;
+
+// `chat_template` is the source itself, a list of {"name", "template"}, or an object of sources.
+absl::StatusOr<Templates> TemplatesIn(const Json& object, std::string_view file_name) {
+  const Json given = object.value("chat_template", Json::object());
+  Json named = given.is_object() ? given : Json::object();
+  if (given.is_array()) {
+    for (const Json& entry : given) {
+      if (!entry.contains("name") || !entry["name"].is_string()) {
+        return InvalidArgument("{}: chat_template: expected a name for each template", file_name);
+      }
+      named[entry["name"].get<std::string>()] = entry.value("template", Json());
+    }
+  } else if (!given.is_object()) {
+    named["default"] = given;
   }
-  if (source.is_null()) return std::nullopt;
-  if (source.is_string()) return source.get<std::string>();
-  return InvalidArgument("{}: chat_template: expected a string, found {}", file_name,
-                         source.type_name());
+  Templates templates;
+  for (const auto& [name, source] : named.items()) {
+    if (source.is_null()) continue;
+    if (!source.is_string()) {
+      return InvalidArgument("{}: chat_template: expected a string, found {}", file_name,
+                             source.type_name());
+    }
+    templates[name] = source.get<std::string>();
+  }
+  return templates;
 }
 
-absl::StatusOr<std::optional<std::string>> ReadChatTemplate(const std::filesystem::path& folder,
-                                                            const Json& config) {
-  absl::StatusOr<std::string> own_file = ReadTextFile(folder / "chat_template.jinja");
-  if (!absl::IsNotFound(own_file.status())) return own_file;
-  ASSIGN_OR_RETURN(auto source, DefaultTemplate(config, "tokenizer_config.json"));
-  if (source) return source;
+absl::StatusOr<Templates> ReadTemplateFiles(const std::filesystem::path& folder) {
+  std::map<std::string, std::filesystem::path> files = {
+      {"default", folder / "chat_template.jinja"}};
+  std::error_code absent;
+  for (const std::filesystem::path& file :
+       std::filesystem::directory_iterator(folder / "additional_chat_templates", absent)) {
+    if (file.extension() == ".jinja" && !file.filename().string().starts_with('.'))
+      files[file.stem()] = file;
+  }
+  Templates templates;
+  for (const auto& [name, file] : files) {
+    absl::StatusOr<std::string> source = ReadTextFile(file);
+    if (name == "default" && absl::IsNotFound(source.status())) continue;
+    ASSIGN_OR_RETURN(templates[name], std::move(source));
+  }
+  return templates;
+}
+
+// The first place that has a default template hides all that the later ones have.
+absl::StatusOr<Templates> ReadChatTemplates(const std::filesystem::path& folder,
+                                            const Json& config) {
+  ASSIGN_OR_RETURN(Templates templates, ReadTemplateFiles(folder));
+  if (templates.contains("default")) return templates;
+  ASSIGN_OR_RETURN(Templates configured, TemplatesIn(config, "tokenizer_config.json"));
+  templates.merge(configured);
+  if (templates.contains("default")) return templates;
   // In transformers this file belongs to the processor, so a tokenizer's own template comes first.
   ASSIGN_OR_RETURN(const Json processor, ReadOptionalObject(folder / "chat_template.json"));
-  return DefaultTemplate(processor, "chat_template.json");
+  ASSIGN_OR_RETURN(Templates processors, TemplatesIn(processor, "chat_template.json"));
+  templates.merge(processors);
+  return templates;
 }
 
 }  // namespace
@@ -68,7 +102,7 @@ absl::StatusOr<TokenizerSettings> ReadTokenizerSettings(const std::filesystem::p
     ASSIGN_OR_RETURN(const Json map, ReadOptionalObject(folder / "special_tokens_map.json"));
     CollectSpecialTokens(map, settings.special_tokens);
   }
-  ASSIGN_OR_RETURN(settings.chat_template, ReadChatTemplate(folder, config));
+  ASSIGN_OR_RETURN(settings.chat_templates, ReadChatTemplates(folder, config));
   return settings;
 }
 

@@ -2,7 +2,6 @@
 
 #include <filesystem>
 #include <map>
-#include <optional>
 #include <string>
 
 #include <absl/status/statusor.h>
@@ -14,12 +13,12 @@ struct TokenizerSettings {
   // From "bos_token", "eos_token" and the like to their spellings. Templates see these as
   // variables.
   std::map<std::string, std::string> special_tokens;
-  // The default template's source. Base models have none.
-  std::optional<std::string> chat_template;
+  // The sources by name. A lone template is named "default", and base models have none.
+  std::map<std::string, std::string> chat_templates;
 };
 
-// Reads tokenizer_config.json, special_tokens_map.json, chat_template.jinja and chat_template.json,
-// with transformers' order of precedence. Any of them may be absent.
+// Reads tokenizer_config.json, special_tokens_map.json, chat_template.jinja, chat_template.json and
+// additional_chat_templates/, with transformers' order of precedence. Any of them may be absent.
 absl::StatusOr<TokenizerSettings> ReadTokenizerSettings(const std::filesystem::path& folder);
 
 }  // namespace conclave

@@ -17,8 +17,11 @@ namespace {
 constexpr std::string_view kNegation = "--no-";
 constexpr size_t kLongestName = 100;
 constexpr std::string_view kObjectFlags[] = {"--default-chat-template-kwargs",
-                                             "--override-generation-config", "--speculative-config",
-                                             "--structured-outputs-config", "--extra-body"};
+                                             "--override-generation-config",
+                                             "--speculative-config",
+                                             "--structured-outputs-config",
+                                             "--extra-body",
+                                             "--preferred-sampling-params"};
 
 std::vector<std::string> Words(std::string_view text) {
   return absl::StrSplit(std::string(text), ' ', absl::SkipEmpty());

@@ -6,7 +6,7 @@ namespace {
 constexpr PeerFlags kRenamed[] = {
     {"--model-path=", "--model"},
     {"--download-dir=", "$HF_HUB_CACHE"},
-    {"--hf-token...", "$HF_TOKEN", "true True"},
+    {"--hf-token...", "$CONCLAVE_HF_TOKEN", "true True"},
     {"--load-format=", "--load-format",
      "hf bitsandbytes fastsafetensors instanttensor runai_streamer"},
     {"--context-length= --context-len=", "--max-model-len"},
@@ -18,7 +18,6 @@ constexpr PeerFlags kRenamed[] = {
     {"--disable-cuda-graph --disable-decode-cuda-graph", "--enforce-eager"},
     {"--enable-deterministic-inference", "--deterministic"},
     {"--max-num-queued-reqs=", "--max-queued-requests"},
-    {"--preferred-sampling-params=", "--override-generation-config"},
     {"--log-requests", "--enable-log-requests"},
     {"--dist-timeout=", "--distributed-timeout-seconds"},
     {"--shutdown-timeout=", "--drain-timeout-seconds", "0"},
@@ -79,8 +78,8 @@ constexpr PeerFlags kRefused[] = {
     {"--worker-cls=", "no Python code can be plugged in", "auto"},
     {"--spec-model= --speculative-model=", "there is no separate draft model; use mtp or ngram"},
     {"--logprobs-mode=", "log-probabilities are always the model's own", "raw_logprobs"},
-    {"--chat-template-content-format=", "a template is given each message's text as one string",
-     "auto string"},
+    {"--chat-template-content-format=", "content is given in the shapes that the template shows",
+     "auto string openai"},
     {"--response-role=", kFixedReplies, "assistant"},
     {"--return-tokens-as-token-ids --enable-force-include-usage "
      "--stream-response-default-include-usage --exclude-tools-when-tool-choice-none "
@@ -186,7 +185,6 @@ constexpr PeerFlags kIgnored[] = {
      "--constrained-json-max-whitespace-cnt= --disable-outlines-disk-cache",
      "XGrammar is always used, with a limit on whitespace"},
     {"--seed= --random-seed=", "a request has its own seed, or gets a random one"},
-    {"--max-logprobs=", "a request may ask for up to 20"},
     {"--api-server-count= -asc= --tokenizer-worker-num= --detokenizer-worker-num= "
      "--renderer-num-workers= --disable-frontend-multiprocessing --disable-fastapi-docs "
      "--enable-offline-docs --h11-*= --admin-api-key= --trust-request-chat-template "

@@ -23,6 +23,14 @@ std::string_view ErrorType(int http_status) {
   }
 }
 
+JsonWriter BeginError(int http_status, std::string_view message, std::string_view param) {
+  JsonWriter json;
+  json.BeginObject().Key("error").BeginObject();
+  json.Field("message", message).Field("type", ErrorType(http_status));
+  param.empty() ? json.Field("param", nullptr) : json.Field("param", param);
+  return json;
+}
+
 void WriteRank(const v1::Rank& rank, JsonWriter& json) {
   json.BeginObject().Field("rank", rank.rank()).Field("group", rank.group());
   json.Field("host", rank.host()).Field("pid", rank.pid());
@@ -58,27 +66,34 @@ int HttpStatusOf(const absl::Status& error) {
   }
 }
 
-std::string ErrorBody(int http_status, std::string_view message, std::string_view param) {
-  JsonWriter json;
-  json.BeginObject().Key("error").BeginObject();
-  json.Field("message", message).Field("type", ErrorType(http_status));
-  param.empty() ? json.Field("param", nullptr) : json.Field("param", param);
-  return json.Field("code", http_status).EndObject().EndObject().Take();
+std::string ErrorBody(int http_status, std::string_view message) {
+  return BeginError(http_status, message, {})
+      .Field("code", http_status)
+      .EndObject()
+      .EndObject()
+      .Take();
 }
 
 std::string ErrorBody(const absl::Status& error) {
-  return ErrorBody(HttpStatusOf(error), Message(error), BlamedField(error));
+  JsonWriter json = BeginError(HttpStatusOf(error), Message(error), BlamedField(error));
+  // vLLM's code is the status, but LangChain knows an overflow only by OpenAI's.
+  IsContextOverflow(error) ? json.Field("code", "context_length_exceeded")
+                           : json.Field("code", HttpStatusOf(error));
+  return json.EndObject().EndObject().Take();
 }
 
-std::string ModelsBody(const std::vector<std::string>& names, int max_model_len, int64_t created) {
+std::string ModelBody(std::string_view name, const ModelCard& card) {
+  JsonWriter json;
+  json.BeginObject().Field("id", name).Field("object", "model").Field("created", card.created);
+  json.Field("owned_by", "conclave").Field("root", card.root).Field("parent", nullptr);
+  json.Field("max_model_len", card.max_model_len);
+  return json.Key("permission").BeginList().EndList().EndObject().Take();
+}
+
+std::string ModelsBody(const std::vector<std::string>& names, const ModelCard& card) {
   JsonWriter json;
   json.BeginObject().Field("object", "list").Key("data").BeginList();
-  for (const std::string& name : names) {
-    json.BeginObject().Field("id", name).Field("object", "model").Field("created", created);
-    json.Field("owned_by", "conclave").Field("root", names.front()).Field("parent", nullptr);
-    json.Field("max_model_len", max_model_len);
-    json.Key("permission").BeginList().EndList().EndObject();
-  }
+  for (const std::string& name : names) json.Literal(ModelBody(name, card));
   return json.EndList().EndObject().Take();
 }
 

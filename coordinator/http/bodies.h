@@ -15,11 +15,18 @@ namespace conclave {
 inline constexpr std::string_view kJsonType = "application/json";
 
 int HttpStatusOf(const absl::Status& error);
-// `param` is the field at fault, or empty.
-std::string ErrorBody(int http_status, std::string_view message, std::string_view param = {});
+std::string ErrorBody(int http_status, std::string_view message);
 std::string ErrorBody(const absl::Status& error);
 
-std::string ModelsBody(const std::vector<std::string>& names, int max_model_len, int64_t created);
+// What all of the served names have in common.
+struct ModelCard {
+  std::string_view root;
+  int max_model_len = 0;
+  int64_t created = 0;
+};
+
+std::string ModelBody(std::string_view name, const ModelCard& card);
+std::string ModelsBody(const std::vector<std::string>& names, const ModelCard& card);
 std::string BodyOf(const v1::Cluster& cluster);
 std::string BodyOf(const v1::TokenizeReply& reply);
 std::string BodyOf(const v1::DetokenizeReply& reply);

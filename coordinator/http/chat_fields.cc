@@ -1,10 +1,14 @@
 #include "coordinator/http/chat_fields.h"
 
+#include <algorithm>
+#include <initializer_list>
+#include <optional>
+#include <set>
 #include <string>
 #include <string_view>
-#include <utility>
 
 #include "coordinator/http/json_writer.h"
+#include "coordinator/http/unimplemented_fields.h"
 
 namespace conclave {
 namespace {
@@ -13,23 +17,35 @@ std::string RequiredText(const JsonField& field) {
   return field.Required().As<std::string>().value_or("");
 }
 
-std::string ReadContent(const JsonField& content) {
-  if (!content.is_list()) return content.As<std::string>().value_or("");
-  std::string text;
-  std::string_view separator;
-  content.ForEachItem([&](const JsonField& part) {
-    text += std::exchange(separator, "\n");
-    if (part.is_string()) {
-      text += RequiredText(part);
-      return;
-    }
-    const std::string type = part["type"].As<std::string>().value_or("");
-    if (type != "text" && type != "refusal") {
-      part["type"].Refuse("must be \"text\": images, audio and files are not supported");
-    }
-    text += RequiredText(part[type == "refusal" ? "refusal" : "text"]);
-  });
-  return text;
+void AddReasoning(const std::string& text, v1::ChatMessage& out) {
+  if (!out.reasoning().empty()) out.mutable_reasoning()->push_back('\n');
+  out.mutable_reasoning()->append(text);
+}
+
+// The text is under the type's own name, or under "text". Mistral's API has further parts there.
+void ReadReasoningPart(const JsonField& part, const std::string& type, v1::ChatMessage& out) {
+  const JsonField text = part[part["text"].given() && !part[type].given() ? "text" : type];
+  if (!text.is_list()) return AddReasoning(RequiredText(text), out);
+  text.ForEachItem([&](const JsonField& inner) { AddReasoning(RequiredText(inner["text"]), out); });
+}
+
+void ReadPart(const JsonField& part, v1::ChatMessage& out) {
+  if (part.is_string()) return out.add_content_parts(RequiredText(part));
+  const std::string type =
+      part["type"].As<std::string>().value_or(part["text"].given() ? "text" : "");
+  if (type == "thinking" || type == "reasoning" || type == "reasoning_text") {
+    return ReadReasoningPart(part, type, out);
+  }
+  if (type == "refusal") return out.add_content_parts(RequiredText(part["refusal"]));
+  if (type != "text" && type != "input_text" && type != "output_text") {
+    part["type"].Refuse("must be \"text\": images, audio and files are not supported");
+  }
+  out.add_content_parts(RequiredText(part["text"]));
+}
+
+void ReadContent(const JsonField& content, v1::ChatMessage& out) {
+  if (!content.is_list()) return out.set_content(content.As<std::string>().value_or(""));
+  content.ForEachItem([&](const JsonField& part) { ReadPart(part, out); });
 }
 
 // The `function` of a tool, of a call to one, or of a choice of one.
@@ -47,11 +63,14 @@ void ReadCall(const JsonField& call, v1::ToolCall& out) {
 
 void ReadMessage(const JsonField& message, v1::ChatMessage& out) {
   out.set_role(RequiredText(message["role"]));
-  if (out.role() != "assistant" && out.role() != "tool") message["content"].Required();
-  out.set_content(ReadContent(message["content"]));
+  const bool may_be_empty =
+      out.role() == "assistant" || out.role() == "tool" || out.role() == "function";
+  if (!may_be_empty) message["content"].Required();
+  ReadContent(message[message["content"].given() ? "content" : "refusal"], out);
   if (const auto name = message["name"].As<std::string>()) out.set_name(*name);
   for (const char* spelling : {"reasoning_content", "reasoning"}) {
-    if (const auto reasoning = message[spelling].As<std::string>()) out.set_reasoning(*reasoning);
+    const auto reasoning = message[spelling].As<std::string>();
+    if (reasoning && (!reasoning->empty() || !out.has_reasoning())) out.set_reasoning(*reasoning);
   }
   message["tool_calls"].ForEachItem(
       [&](const JsonField& call) { ReadCall(call, *out.add_tool_calls()); });
@@ -59,6 +78,7 @@ void ReadMessage(const JsonField& message, v1::ChatMessage& out) {
   if (message["function_call"].given()) {
     message["function_call"].Refuse("is not supported: use tool_calls");
   }
+  RefuseUnimplementedInMessage(message);
 }
 
 void ReadTool(const JsonField& tool, v1::Tool& out) {
@@ -69,41 +89,78 @@ void ReadTool(const JsonField& tool, v1::Tool& out) {
   if (const auto strict = function["strict"].As<bool>()) out.set_strict(*strict);
 }
 
-void ReadToolChoice(const JsonField& choice, v1::ToolChoice& out) {
-  if (!choice.given()) return;
-  if (!choice.is_string()) return out.set_name(RequiredText(FunctionOf(choice)["name"]));
-  const std::string mode = RequiredText(choice);
+void ReadMode(const JsonField& field, v1::ToolChoice& out) {
+  const std::string mode = RequiredText(field);
   if (mode == "none") return out.set_mode(v1::ToolChoice::MODE_NONE);
   if (mode == "required") return out.set_mode(v1::ToolChoice::MODE_REQUIRED);
-  if (mode != "auto") choice.Mistyped(R"("none", "auto", "required" or a function)");
+  if (mode != "auto") field.Mistyped(R"("none", "auto", "required" or a function)");
 }
 
-// DeepSeek's and GLM's switch. Templates know it by one of two names.
-void ReadThinking(const JsonField& thinking, JsonWriter& variables) {
-  if (!thinking.given()) return;
-  const std::string type = RequiredText(thinking["type"]);
-  if (type != "enabled" && type != "disabled") {
-    thinking["type"].Mistyped(R"("enabled" or "disabled")");
-  }
-  thinking.ForEachMember([](std::string_view name, const JsonField& member) {
-    if (name != "type" && member.given()) member.Refuse("is not supported");
+// The model is offered only the allowed tools.
+void ReadAllowedTools(const JsonField& allowed, v1::Chat& chat) {
+  ReadMode(allowed["mode"], *chat.mutable_tool_choice());
+  auto& tools = *chat.mutable_tools();
+  std::set<std::string> offered;
+  for (const v1::Tool& tool : tools) offered.insert(tool.name());
+  std::set<std::string> names;
+  allowed["tools"].Required().ForEachItem([&](const JsonField& tool) {
+    const JsonField name = FunctionOf(tool)["name"];
+    if (!offered.contains(*names.insert(RequiredText(name)).first))
+      name.Refuse("is not among the tools");
   });
-  for (const char* name : {"thinking", "enable_thinking"}) variables.Field(name, type == "enabled");
+  const auto is_barred = [&](const v1::Tool& tool) { return !names.contains(tool.name()); };
+  tools.erase(std::remove_if(tools.begin(), tools.end(), is_barred), tools.end());
+}
+
+void ReadToolChoice(const JsonField& choice, v1::Chat& chat) {
+  if (!choice.given()) return;
+  if (choice.is_string()) return ReadMode(choice, *chat.mutable_tool_choice());
+  if (choice["type"].As<std::string>() == "allowed_tools") {
+    return ReadAllowedTools(choice["allowed_tools"].Required(), chat);
+  }
+  chat.mutable_tool_choice()->set_name(RequiredText(FunctionOf(choice)["name"]));
+}
+
+void RefuseOtherMembers(const JsonField& object, std::initializer_list<std::string_view> known) {
+  object.ForEachMember([&](std::string_view name, const JsonField& member) {
+    if (std::ranges::count(known, name) == 0 && member.given()) member.Refuse("is not supported");
+  });
+}
+
+// By DeepSeek's and GLM's switch, by Qwen's, by OpenRouter's, or else by the effort.
+std::optional<bool> ReadThinking(const JsonField& body, const std::optional<std::string>& effort) {
+  if (const JsonField thinking = body["thinking"]; thinking.given()) {
+    const std::string type = RequiredText(thinking["type"]);
+    if (type != "enabled" && type != "disabled") {
+      thinking["type"].Mistyped(R"("enabled" or "disabled")");
+    }
+    RefuseOtherMembers(thinking, {"type"});
+    return type == "enabled";
+  }
+  for (const JsonField& enabled : {body["enable_thinking"], body["reasoning"]["enabled"]}) {
+    if (enabled.given()) return enabled.As<bool>();
+  }
+  return effort ? std::optional(*effort != "none") : std::nullopt;
 }
 
 std::string ReadTemplateVariables(const JsonField& body) {
   const JsonField given = body["chat_template_kwargs"];
+  RefuseOtherMembers(body["reasoning"], {"effort", "enabled", "exclude"});
+  auto effort = body["reasoning_effort"].As<std::string>();
+  if (!effort) effort = body["reasoning"]["effort"].As<std::string>();
+  const std::optional<bool> thinks = ReadThinking(body, effort);
   JsonWriter variables;
   variables.BeginObject();
-  const auto effort = body["reasoning_effort"].As<std::string>();
-  if (effort) variables.Field("reasoning_effort", *effort);
-  if (effort == "none") variables.Field("enable_thinking", false);
-  ReadThinking(body["thinking"], variables);
+  // Templates know the switch by one of two names.
+  if (thinks && !given["thinking"].given() && !given["enable_thinking"].given()) {
+    variables.Field("thinking", *thinks).Field("enable_thinking", *thinks);
+  }
   if (body["documents"].given()) variables.Key("documents").Literal(body["documents"].Dump());
-  // Of two members with one name, the later counts.
+  // Of two members with one name, the later counts. As in vLLM, null is absent.
   given.ForEachMember([&](std::string_view name, const JsonField& value) {
-    variables.Key(name).Literal(value.Dump());
+    if (value.given()) variables.Key(name).Literal(value.Dump());
   });
+  if (effort) variables.Field("reasoning_effort", *effort);
   return variables.EndObject().Take();
 }
 
@@ -113,9 +170,10 @@ void ReadChat(const JsonField& body, v1::Chat& chat) {
   body["messages"].Required().ForEachItem(
       [&](const JsonField& message) { ReadMessage(message, *chat.add_messages()); });
   body["tools"].ForEachItem([&](const JsonField& tool) { ReadTool(tool, *chat.add_tools()); });
-  ReadToolChoice(body["tool_choice"], *chat.mutable_tool_choice());
+  ReadToolChoice(body["tool_choice"], chat);
   chat.set_parallel_tool_calls(body["parallel_tool_calls"].As<bool>().value_or(true));
-  chat.set_include_reasoning(body["include_reasoning"].As<bool>().value_or(true));
+  chat.set_include_reasoning(body["include_reasoning"].As<bool>().value_or(
+      !body["reasoning"]["exclude"].As<bool>().value_or(false)));
   if (const auto add = body["add_generation_prompt"].As<bool>()) {
     chat.set_add_generation_prompt(*add);
   }

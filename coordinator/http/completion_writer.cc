@@ -13,7 +13,8 @@ void WriteUsage(const v1::Usage& usage, JsonWriter& json) {
   json.Field("completion_tokens", usage.completion_tokens());
   json.Field("total_tokens", int64_t{usage.prompt_tokens()} + usage.completion_tokens());
   json.Key("prompt_tokens_details").BeginObject().Field("cached_tokens", usage.cached_tokens());
-  json.EndObject().EndObject();
+  json.EndObject().Key("completion_tokens_details").BeginObject();
+  json.Field("reasoning_tokens", usage.reasoning_tokens()).EndObject().EndObject();
 }
 
 JsonWriter& WriteFinishReason(v1::FinishReason reason, JsonWriter& json) {

@@ -1,6 +1,8 @@
 #include "coordinator/http/openai_request.h"
 
+#include <algorithm>
 #include <charconv>
+#include <initializer_list>
 #include <string>
 #include <utility>
 #include <vector>
@@ -8,6 +10,7 @@
 #include "base/status.h"
 #include "coordinator/http/chat_fields.h"
 #include "coordinator/http/constraint_fields.h"
+#include "coordinator/http/unimplemented_fields.h"
 #include "coordinator/json_field.h"
 #include "coordinator/random.h"
 #include "coordinator/sampling_defaults.h"
@@ -20,54 +23,11 @@ constexpr int kDefaultCompletionTokens = 16;
 // Every chunk of a stream repeats it.
 constexpr size_t kMaxRequestIdBytes = 256;
 
-// A field of OpenAI's, vLLM's or SGLang's that would change the result.
-struct UnimplementedField {
-  std::string_view name;
-  std::string_view harmless = "";  // the value that asks for nothing, as JSON
-};
-
-constexpr UnimplementedField kUnimplemented[] = {
-    {"allowed_token_ids"},
-    {"audio"},
-    {"bad_words", "[]"},
-    {"best_of", "1"},
-    {"cache_salt"},
-    {"chat_template"},
-    {"custom_logit_processor"},
-    {"function_call", R"("none")"},
-    {"functions", "[]"},
-    {"guided_whitespace_pattern"},
-    {"kv_transfer_params", "{}"},
-    {"length_penalty", "1"},
-    {"logits_processors", "[]"},
-    {"logprob_token_ids", "[]"},
-    {"lora_path"},
-    {"modalities", R"(["text"])"},
-    {"no_stop_trim", "false"},
-    {"priority", "0"},
-    {"prompt_embeds"},
-    {"repetition_detection"},
-    {"return_hidden_states", "false"},
-    {"separate_reasoning", "true"},
-    {"session_params"},
-    {"stop_regex", "[]"},
-    {"stream_reasoning", "true"},
-    {"suffix", R"("")"},
-    {"thinking_token_budget"},
-    {"truncation_side", R"("left")"},
-    {"use_beam_search", "false"},
-    {"verbosity", R"("medium")"},
-    {"vllm_xargs", "{}"},
-    {"web_search_options"},
-};
-
-void RefuseUnimplemented(const JsonField& body) {
-  for (const auto& [name, harmless] : kUnimplemented) {
-    const JsonField field = body[name];
-    if (!field.given() || field.IsAbsentOrAmong(fmt::format("[{}]", harmless))) continue;
-    field.Refuse(harmless.empty() ? "is not supported"
-                                  : fmt::format("is not supported, except as {}", harmless));
-  }
+// Of a field's names in various servers, the first that the body has.
+JsonField FirstGiven(const JsonField& body, std::initializer_list<std::string_view> names) {
+  const auto* found =
+      std::ranges::find_if(names, [&](std::string_view name) { return body[name].given(); });
+  return body[*(found == names.end() ? names.begin() : found)];
 }
 
 void ReadTokens(const JsonField& list, google::protobuf::RepeatedField<int32_t>& out) {
@@ -85,7 +45,7 @@ void ReadLogitBias(const JsonField& biases, v1::Sampling& sampling) {
 }
 
 void ReadStops(const JsonField& body, v1::Sampling& sampling) {
-  if (const JsonField stop = body["stop"]; stop.is_string()) {
+  if (const JsonField stop = FirstGiven(body, {"stop", "stop_sequences"}); stop.is_string()) {
     sampling.add_stop(stop.As<std::string>().value_or(""));
   } else {
     for (std::string& text : stop.AsList<std::string>()) sampling.add_stop(std::move(text));
@@ -94,19 +54,23 @@ void ReadStops(const JsonField& body, v1::Sampling& sampling) {
   sampling.set_include_stop_str_in_output(
       body["include_stop_str_in_output"].As<bool>().value_or(false));
   sampling.set_ignore_eos(body["ignore_eos"].As<bool>().value_or(false));
-  sampling.set_min_tokens(body["min_tokens"].As<int32_t>().value_or(0));
-  for (const char* name : {"max_tokens", "max_completion_tokens"}) {
-    if (const auto value = body[name].As<int32_t>()) sampling.set_max_tokens(*value);
-  }
+  sampling.set_min_tokens(
+      FirstGiven(body, {"min_tokens", "min_new_tokens"}).As<int32_t>().value_or(0));
+  // To llama.cpp, -1 is no limit.
+  const int32_t predicted = body["n_predict"].As<int32_t>().value_or(-1);
+  if (predicted != -1) sampling.set_max_tokens(predicted);
+  const JsonField most = FirstGiven(
+      body, {"max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens"});
+  if (const auto value = most.As<int32_t>()) sampling.set_max_tokens(*value);
 }
 
 void ReadSampling(const JsonField& body, v1::Sampling& sampling) {
+  if (const auto value = body["repeat_penalty"].As<float>())
+    sampling.set_repetition_penalty(*value);
   ReadDistribution(body, sampling);
   if (const auto value = body["n"].As<int32_t>()) sampling.set_n(*value);
-  if (const auto value = body["seed"].As<int64_t>()) sampling.set_seed(*value);
-  sampling.set_presence_penalty(body["presence_penalty"].As<float>().value_or(0));
-  sampling.set_frequency_penalty(body["frequency_penalty"].As<float>().value_or(0));
-  sampling.set_skip_special_tokens(body["skip_special_tokens"].As<bool>().value_or(true));
+  if (const auto value = FirstGiven(body, {"seed", "sampling_seed", "random_seed"}).As<int64_t>())
+    sampling.set_seed(*value);
   if (const auto value = body["prompt_logprobs"].As<int32_t>()) {
     sampling.set_prompt_logprobs(*value);
   }
@@ -125,7 +89,9 @@ void ReadCompletionRequest(const JsonField& body, v1::GenerateRequest& request) 
   v1::Sampling& sampling = *request.mutable_sampling();
   if (!sampling.has_max_tokens()) sampling.set_max_tokens(kDefaultCompletionTokens);
   if (const auto value = body["logprobs"].As<int32_t>()) sampling.set_logprobs(*value);
-  if (!body["tools"].IsAbsentOrAmong("[[]]")) body["tools"].Refuse("is only for chat");
+  for (const char* name : {"tools", "messages", "documents"}) {
+    if (!body[name].IsAbsentOrAmong("[[]]")) body[name].Refuse("is only for chat");
+  }
 
   const JsonField prompt = body["prompt"].Required();
   if (!prompt.front().is_string() && !prompt.front().is_list()) return ReadPrompt(prompt, request);
@@ -141,6 +107,16 @@ void ReadChatRequest(const JsonField& body, v1::GenerateRequest& request) {
     body["top_logprobs"].Refuse("needs logprobs to be true");
   }
   ReadChat(body, *request.mutable_chat());
+  if (!body["prompt"].IsAbsentOrAmong(R"([""])")) body["prompt"].Refuse("is only for completions");
+}
+
+// SGLang's extra_key divides its cache too. The length keeps the two apart.
+std::string ReadCacheSalt(const JsonField& body) {
+  const std::optional<std::string> salt = body["cache_salt"].As<std::string>();
+  if (salt == "") body["cache_salt"].Refuse("is empty");
+  const std::string extra = body["extra_key"].As<std::string>().value_or("");
+  if (extra.empty()) return salt.value_or("");
+  return fmt::format("{}:{}{}", extra.size(), extra, salt.value_or(""));
 }
 
 ResponseOptions ReadResponseOptions(const JsonField& body, OpenAiRoute route,
@@ -180,17 +156,21 @@ void ReadCommonFields(const JsonField& body, Request& request) {
 
 }  // namespace
 
-absl::StatusOr<OpenAiRequest> ParseOpenAiRequest(OpenAiRoute route, std::string_view body,
+absl::StatusOr<OpenAiRequest> ParseOpenAiRequest(std::optional<OpenAiRoute> given_route,
+                                                 std::string_view body,
                                                  std::string_view request_id) {
   OpenAiRequest parsed;
   v1::GenerateRequest& request = parsed.generate;
   RETURN_IF_ERROR(JsonField::Read(body, [&](const JsonField& fields) {
+    const OpenAiRoute route = given_route.value_or(
+        fields["messages"].given() ? OpenAiRoute::kChat : OpenAiRoute::kCompletions);
     ReadCommonFields(fields, request);
     ReadSampling(fields, *request.mutable_sampling());
     route == OpenAiRoute::kChat ? ReadChatRequest(fields, request)
                                 : ReadCompletionRequest(fields, request);
     *request.mutable_constraint() = ReadConstraint(fields);
     request.set_request_id(ReadId(fields, route, request_id));
+    request.set_cache_salt(ReadCacheSalt(fields));
     request.set_echo(fields["echo"].As<bool>().value_or(false));
     request.set_return_prompt_token_ids(fields["return_token_ids"].As<bool>().value_or(false));
     if (const auto kept = fields["truncate_prompt_tokens"].As<int32_t>()) {

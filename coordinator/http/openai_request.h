@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include <absl/status/statusor.h>
@@ -32,8 +33,9 @@ struct OpenAiRequest {
 
 // These check types, and leave ranges to the request path that gRPC shares. Null counts as absent.
 // An unknown field is ignored, but a known one that is not implemented is refused by name.
-// `request_id` is the X-Request-Id header, or empty.
-absl::StatusOr<OpenAiRequest> ParseOpenAiRequest(OpenAiRoute route, std::string_view body,
+// `request_id` is the X-Request-Id header, or empty. With no route, a body with messages is a chat.
+absl::StatusOr<OpenAiRequest> ParseOpenAiRequest(std::optional<OpenAiRoute> given_route,
+                                                 std::string_view body,
                                                  std::string_view request_id);
 absl::StatusOr<v1::TokenizeRequest> ParseTokenizeRequest(std::string_view body);
 absl::StatusOr<v1::DetokenizeRequest> ParseDetokenizeRequest(std::string_view body);

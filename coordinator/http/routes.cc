@@ -1,5 +1,6 @@
 #include "coordinator/http/routes.h"
 
+#include <algorithm>
 #include <array>
 #include <ctime>
 #include <functional>
@@ -9,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include <curl/curl.h>
 #include <fmt/format.h>
 
 #include "base/printable.h"
@@ -24,6 +26,9 @@ namespace {
 
 using Responder = std::shared_ptr<HttpResponder>;
 
+constexpr std::string_view kMetricsType = "text/plain; version=0.0.4; charset=utf-8";
+constexpr std::string_view kModelPath = "/v1/models/";
+
 void RespondWithError(const absl::Status& error, HttpResponder& responder) {
   responder.Respond(HttpStatusOf(error), kJsonType, ErrorBody(error));
 }
@@ -34,6 +39,13 @@ AnswerHandler<Reply> Answering(const Responder& responder) {
     reply.ok() ? responder->Respond(200, kJsonType, BodyOf(*reply))
                : RespondWithError(reply.status(), *responder);
   };
+}
+
+std::string Unescaped(const std::string& path) {
+  int size = 0;
+  const std::unique_ptr<char, void (*)(void*)> text(
+      curl_easy_unescape(nullptr, path.c_str(), 0, &size), curl_free);
+  return {text.get(), static_cast<size_t>(size)};
 }
 
 // Is set if the client leaves. This takes the responder's OnAbandoned.
@@ -51,7 +63,7 @@ class Routes final : public HttpHandler {
     const Route* route = Find(request);
     if (route == nullptr) return ExplainMiss(request.path);
     if (!route->needs_key) return std::nullopt;
-    const absl::Status refusal = inference_.Authorize(request.authorization);
+    const absl::Status refusal = inference_.Authorize(request.authorization).status();
     if (refusal.ok()) return std::nullopt;
     return HttpRefusal{HttpStatusOf(refusal), std::string(Message(refusal))};
   }
@@ -73,28 +85,37 @@ class Routes final : public HttpHandler {
  private:
   struct Route {
     std::string_view method;
-    std::string_view path;
+    std::string_view path;  // one that ends in a slash stands for all below it
     bool needs_key;
     void (Routes::*answer)(HttpRequest&, const Responder&);
+
+    bool Covers(std::string_view asked) const {
+      return path.ends_with('/') ? asked.starts_with(path) : asked == path;
+    }
   };
 
   static std::span<const Route> All() {
     static constexpr std::array kRoutes = {
         Route{"POST", "/v1/completions", true, &Routes::Generate<OpenAiRoute::kCompletions>},
         Route{"POST", "/v1/chat/completions", true, &Routes::Generate<OpenAiRoute::kChat>},
+        Route{"POST", "/invocations", true, &Routes::Invoke},
         Route{"POST", "/tokenize", true, &Routes::Tokenize},
         Route{"POST", "/detokenize", true, &Routes::Detokenize},
         Route{"GET", "/tokenizer_info", true, &Routes::DescribeTokenizer},
         Route{"GET", "/v1/models", true, &Routes::ListModels},
+        Route{"GET", kModelPath, true, &Routes::DescribeModel},
         Route{"GET", "/cluster", true, &Routes::DescribeCluster},
         Route{"GET", "/health", false, &Routes::CheckHealth},
         Route{"GET", "/health_generate", false, &Routes::CheckHealth},
+        Route{"GET", "/ready", false, &Routes::CheckHealth},
+        Route{"GET", "/readyz", false, &Routes::CheckHealth},
         Route{"GET", "/ping", false, &Routes::CheckHealth},
         Route{"POST", "/ping", false, &Routes::CheckHealth},
         Route{"GET", "/live", false, &Routes::ShowLife},
+        Route{"GET", "/load", false, &Routes::ShowLoad},
         Route{"GET", "/version", false, &Routes::ShowVersion},
-        Route{"GET", "/metrics", false, &Routes::Scrape<&Inference::ScrapeMetrics>},
-        Route{"GET", "/metrics/experts", false, &Routes::Scrape<&Inference::ScrapeExpertMetrics>}};
+        Route{"GET", "/metrics", false, &Routes::ShowMetrics},
+        Route{"GET", "/metrics/experts", true, &Routes::ShowExpertMetrics}};
     return kRoutes;
   }
 
@@ -103,7 +124,7 @@ class Routes final : public HttpHandler {
     const std::string_view method =
         request.method == "HEAD" ? std::string_view("GET") : request.method;
     for (const Route& route : All()) {
-      if (route.method == method && route.path == request.path) return &route;
+      if (route.method == method && route.Covers(request.path)) return &route;
     }
     return nullptr;
   }
@@ -111,10 +132,10 @@ class Routes final : public HttpHandler {
   static HttpRefusal ExplainMiss(const std::string& path) {
     std::vector<std::string_view> methods;
     for (const Route& route : All()) {
-      if (route.path == path) methods.push_back(route.method);
+      if (route.Covers(path)) methods.push_back(route.method);
     }
     if (methods.empty()) return {404, fmt::format("there is no route {}", Printable(path))};
-    return {405, fmt::format("{} takes {}", path, fmt::join(methods, " or "))};
+    return {405, fmt::format("{} takes {}", Printable(path), fmt::join(methods, " or "))};
   }
 
   // A body can be large, so `parse` reads it off the loop. `start` gets what that gives.
@@ -131,19 +152,33 @@ class Routes final : public HttpHandler {
 
   template <OpenAiRoute kRoute>
   void Generate(HttpRequest& request, const Responder& responder) {
-    Parse(
-        request, responder,
-        [id = request.request_id](const std::string& body) {
-          return ParseOpenAiRequest(kRoute, body, id);
-        },
-        [this, responder](OpenAiRequest parsed) { Start(std::move(parsed), responder); });
+    GenerateAs(kRoute, request, responder);
   }
 
-  void Start(OpenAiRequest request, const Responder& responder) {
+  // SageMaker's one route for both.
+  void Invoke(HttpRequest& request, const Responder& responder) {
+    GenerateAs(std::nullopt, request, responder);
+  }
+
+  void GenerateAs(std::optional<OpenAiRoute> route, HttpRequest& request,
+                  const Responder& responder) {
+    const ClientId client = *inference_.Authorize(request.authorization);
+    Parse(
+        request, responder,
+        [route, id = request.request_id](const std::string& body) {
+          return ParseOpenAiRequest(route, body, id);
+        },
+        [this, client, responder](OpenAiRequest parsed) {
+          Start(client, std::move(parsed), responder);
+        });
+  }
+
+  void Start(ClientId client, OpenAiRequest request, const Responder& responder) {
     const auto response = std::make_shared<CompletionResponse>(
         request, inference_.model_names().front(), responder, loop_);
-    const RequestId id = inference_.Generate(
-        std::move(request.generate), std::bind_front(&CompletionResponse::OnReply, response));
+    const RequestId id =
+        inference_.Generate(client, std::move(request.generate),
+                            std::bind_front(&CompletionResponse::OnReply, response));
     responder->OnAbandoned([this, id] { inference_.Cancel(id); });
   }
 
@@ -166,10 +201,32 @@ class Routes final : public HttpHandler {
     responder->Respond(200, kJsonType, BodyOf(inference_.DescribeTokenizer()));
   }
 
+  ModelCard Card() const {
+    return {inference_.model_names().front(), inference_.DescribeCluster().max_model_len(),
+            created_};
+  }
+
   void ListModels(HttpRequest& /*request*/, const Responder& responder) {
-    const int max_model_len = inference_.DescribeCluster().max_model_len();
+    responder->Respond(200, kJsonType, ModelsBody(inference_.model_names(), Card()));
+  }
+
+  void DescribeModel(HttpRequest& request, const Responder& responder) {
+    const std::string name = Unescaped(request.path.substr(kModelPath.size()));
+    if (name.empty()) return ListModels(request, responder);
+    if (std::ranges::count(inference_.model_names(), name) == 0) {
+      return RespondWithError(NotFound("the model `{}` does not exist", Printable(name)),
+                              *responder);
+    }
+    responder->Respond(200, kJsonType, ModelBody(name, Card()));
+  }
+
+  void ShowLoad(HttpRequest& /*request*/, const Responder& responder) {
     responder->Respond(200, kJsonType,
-                       ModelsBody(inference_.model_names(), max_model_len, created_));
+                       JsonWriter()
+                           .BeginObject()
+                           .Field("server_load", inference_.open_calls())
+                           .EndObject()
+                           .Take());
   }
 
   void DescribeCluster(HttpRequest& /*request*/, const Responder& responder) {
@@ -192,9 +249,16 @@ class Routes final : public HttpHandler {
         JsonWriter().BeginObject().Field("version", CONCLAVE_VERSION).EndObject().Take());
   }
 
-  template <std::string (Inference::*kScrape)()>
-  void Scrape(HttpRequest& /*request*/, const Responder& responder) {
-    responder->Respond(200, "text/plain; version=0.0.4; charset=utf-8", (inference_.*kScrape)());
+  void ShowMetrics(HttpRequest& /*request*/, const Responder& responder) {
+    responder->Respond(200, kMetricsType, inference_.ScrapeMetrics());
+  }
+
+  // Counts by expert show what every client sends, so they are for the operator alone.
+  void ShowExpertMetrics(HttpRequest& request, const Responder& responder) {
+    if (*inference_.Authorize(request.authorization) != kFirstClient) {
+      return Refuse(403, "/metrics/experts takes only the first of the API keys", *responder);
+    }
+    responder->Respond(200, kMetricsType, inference_.ScrapeExpertMetrics());
   }
 
   Inference& inference_;

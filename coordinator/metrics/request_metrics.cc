@@ -1,6 +1,7 @@
 #include "coordinator/metrics/request_metrics.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "coordinator/metrics/series_factory.h"
@@ -157,7 +158,8 @@ void RequestMetrics::OnStep(const control::StepReport& report) {
 
 void RequestMetrics::OnReply(const v1::GenerateReply& reply, Clock::time_point now,
                              RequestTimes& times) {
-  series_->generation_tokens.Increment(reply.token_ids_size());
+  const int tokens = reply.usage().completion_tokens();
+  series_->generation_tokens.Increment(tokens - std::exchange(times.tokens, tokens));
   if (times.last_token) {
     series_->inter_token_time.Observe(Seconds(now - *times.last_token));
   } else {

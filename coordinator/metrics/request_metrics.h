@@ -20,6 +20,7 @@ struct RequestTimes {
   std::optional<Clock::time_point> scheduled;
   std::optional<Clock::time_point> first_token;
   std::optional<Clock::time_point> last_token;
+  int tokens = 0;  // by the time of last_token. A reply may withhold its own
 };
 
 enum class Abandonment : uint8_t { kTimeout, kSuspect };

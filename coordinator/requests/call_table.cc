@@ -65,6 +65,7 @@ void CallTable::OnReply(RequestId id, absl::StatusOr<v1::GenerateReply> reply) {
     const v1::Usage& usage = reply->usage();
     v1::Usage& total = call->total;
     total.set_completion_tokens(total.completion_tokens() + usage.completion_tokens());
+    total.set_reasoning_tokens(total.reasoning_tokens() + usage.reasoning_tokens());
     if (reply->index() % call->choices_per_prompt == 0) {
       total.set_prompt_tokens(total.prompt_tokens() + usage.prompt_tokens());
       total.set_cached_tokens(total.cached_tokens() + usage.cached_tokens());

@@ -27,6 +27,7 @@ class CallTable {
   void Start(RequestId id, std::vector<std::unique_ptr<Generation>> generations);
   void Refuse(RequestId id, const absl::Status& error);
   void Cancel(RequestId id);
+  int size() const { return static_cast<int>(calls_.size()); }
 
  private:
   // Of one prompt's choices.

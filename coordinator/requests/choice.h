@@ -9,6 +9,7 @@
 #include "conclave/control/control.pb.h"
 #include "text/detokenizer.h"
 #include "text/parsers/output_parser.h"
+#include "text/stop_filter.h"
 
 namespace conclave {
 
@@ -21,7 +22,9 @@ struct CallShape {
 struct Choice {
   std::vector<int32_t> prompt;
   control::Decoding decoding;
+  std::string cache_scope;  // see control::Submit
   Detokenizer::Options text;
+  StopFilter::Options stops;
   // Those of the decoding's stop tokens that the client named.
   std::vector<int32_t> requested_stop_tokens;
   int32_t index = 0;

@@ -19,7 +19,8 @@ Generation::Generation(Choice choice, const Tokenizer& tokenizer)
     : tokenizer_(tokenizer),
       choice_(std::move(choice)),
       tokens_(std::move(choice_.prompt)),
-      detokenizer_(tokenizer, choice_.text) {
+      detokenizer_(tokenizer, choice_.text),
+      stops_(choice_.stops) {
   usage_.set_prompt_tokens(static_cast<int32_t>(tokens_.size()));
   if (choice_.parsing) parser_.emplace(*choice_.parsing);
 }
@@ -30,6 +31,7 @@ control::Submit Generation::BeginAttempt(const control::AttemptId& id) {
   submit.mutable_tokens()->Add(tokens_.begin(), tokens_.end());
   submit.set_prompt_length(usage_.prompt_tokens());
   *submit.mutable_decoding() = choice_.decoding;
+  submit.set_cache_scope(choice_.cache_scope);
   // The prompt's scores go out with the first token. Until then, each attempt makes them afresh.
   prompt_logprobs_.Clear();
   if (usage_.completion_tokens() > 0) submit.mutable_decoding()->clear_prompt_logprobs();
@@ -62,15 +64,22 @@ absl::StatusOr<std::optional<v1::GenerateReply>> Generation::Advance(
   reply.set_index(choice_.index);
   if (first_reply) AddPromptDetails(reply);
   if (choice_.prompt_only) reply.set_finish_reason(v1::FINISH_REASON_LENGTH);
+  ParsedOutput output;
   for (int index = 0; index < progress.tokens_size() && !IsLast(reply); ++index) {
     const bool last = index + 1 == progress.tokens_size();
+    const bool was_in_reasoning = in_reasoning();
     AddToken(progress.tokens(index),
-             last ? progress.finish_reason() : v1::FINISH_REASON_UNSPECIFIED, reply);
+             last ? progress.finish_reason() : v1::FINISH_REASON_UNSPECIFIED, output, reply);
+    if (was_in_reasoning && in_reasoning())
+      usage_.set_reasoning_tokens(usage_.reasoning_tokens() + 1);
+    // The tokens and their scores would spell the reasoning out.
+    if (!choice_.include_reasoning && (was_in_reasoning || in_reasoning())) continue;
+    reply.add_token_ids(progress.tokens(index));
     if (index < progress.logprobs_size()) {
       *reply.add_logprobs() = WithTokenBytes(progress.logprobs(index));
     }
   }
-  if (parser_) Parse(reply);
+  Deliver(std::move(output), reply);
   *reply.mutable_usage() = usage_;
   return reply;
 }
@@ -83,36 +92,43 @@ void Generation::AddPromptDetails(v1::GenerateReply& reply) {
   reply.mutable_prompt_logprobs()->Swap(&prompt_logprobs_);
 }
 
-void Generation::AddToken(int32_t token, v1::FinishReason finish_reason, v1::GenerateReply& reply) {
+void Generation::AddToken(int32_t token, v1::FinishReason finish_reason, ParsedOutput& output,
+                          v1::GenerateReply& reply) {
   tokens_.push_back(token);
   usage_.set_completion_tokens(usage_.completion_tokens() + 1);
-  reply.add_token_ids(token);
 
-  std::string& text = *reply.mutable_text();
   const bool is_stop_token = finish_reason == v1::FINISH_REASON_STOP;
-  if (!is_stop_token || choice_.text.include_stop_string) {
-    const bool may_stop = usage_.completion_tokens() > choice_.decoding.min_tokens();
-    text += detokenizer_.Push(token, may_stop);
-  }
-  if (finish_reason != v1::FINISH_REASON_UNSPECIFIED && !detokenizer_.stop_string()) {
-    text += detokenizer_.Flush();
-  }
+  const bool last = finish_reason != v1::FINISH_REASON_UNSPECIFIED;
+  std::string text;
+  if (!is_stop_token || choice_.stops.include_stop_string) text = detokenizer_.Push(token);
+  if (last) text += detokenizer_.Flush();
+  AddText(text, last, output);
   reply.set_finish_reason(finish_reason);
-  if (detokenizer_.stop_string()) {
+  if (stops_.stop_string()) {
     reply.set_finish_reason(v1::FINISH_REASON_STOP);
-    reply.set_stop_string(*detokenizer_.stop_string());
+    reply.set_stop_string(*stops_.stop_string());
   } else if (std::ranges::binary_search(choice_.requested_stop_tokens, token)) {
     reply.set_stop_token_id(token);
   }
 }
 
-void Generation::Parse(v1::GenerateReply& reply) {
-  ParsedOutput parsed;
-  parser_->Push(reply.text(), parsed);
-  if (IsLast(reply)) parser_->Finish(parsed);
-  reply.set_text(std::move(parsed.content));
-  if (choice_.include_reasoning) reply.set_reasoning(std::move(parsed.reasoning));
-  for (CallPiece& piece : parsed.calls) {
+void Generation::AddText(std::string_view text, bool last, ParsedOutput& output) {
+  std::string answer = std::exchange(output.content, {});
+  if (parser_) {
+    parser_->Push(text, output);
+    if (last) parser_->Finish(output);
+    text = output.content;
+  }
+  answer += stops_.Push(text, usage_.completion_tokens() > choice_.decoding.min_tokens());
+  if (last) answer += stops_.Flush();
+  output.content = std::move(answer);
+}
+
+void Generation::Deliver(ParsedOutput output, v1::GenerateReply& reply) const {
+  reply.mutable_text()->append(output.content);
+  if (!parser_) return;
+  if (choice_.include_reasoning) reply.set_reasoning(std::move(output.reasoning));
+  for (CallPiece& piece : output.calls) {
     v1::ToolCall& call = *reply.add_tool_calls();
     call.set_index(piece.index);
     if (!piece.name.empty()) call.set_id(RandomId("call_"));

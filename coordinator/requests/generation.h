@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include <absl/status/statusor.h>
@@ -11,6 +12,7 @@
 #include "conclave/control/control.pb.h"
 #include "coordinator/requests/choice.h"
 #include "text/detokenizer.h"
+#include "text/stop_filter.h"
 #include "text/tokenizer.h"
 
 namespace conclave {
@@ -29,14 +31,19 @@ class Generation {
 
   // The prompt, then the output.
   std::span<const int32_t> tokens() const { return tokens_; }
+  const std::string& cache_scope() const { return choice_.cache_scope; }
   const v1::Usage& usage() const { return usage_; }
   int max_tokens() const { return choice_.decoding.max_tokens(); }
 
  private:
   void AddPromptDetails(v1::GenerateReply& reply);
-  void AddToken(int32_t token, v1::FinishReason finish_reason, v1::GenerateReply& reply);
-  // Replaces the reply's text by the content, reasoning and calls in it.
-  void Parse(v1::GenerateReply& reply);
+  // Appends what the token makes final to `output`, and may end the reply.
+  void AddToken(int32_t token, v1::FinishReason finish_reason, ParsedOutput& output,
+                v1::GenerateReply& reply);
+  // Sorts text into reasoning, calls and the answer, and ends the answer at a stop string.
+  void AddText(std::string_view text, bool last, ParsedOutput& output);
+  void Deliver(ParsedOutput output, v1::GenerateReply& reply) const;
+  bool in_reasoning() const { return parser_ && parser_->in_reasoning(); }
   v1::TokenLogprobs WithTokenBytes(v1::TokenLogprobs logprobs) const;
 
   const Tokenizer& tokenizer_;
@@ -44,6 +51,7 @@ class Generation {
   std::vector<int32_t> tokens_;
   Detokenizer detokenizer_;
   std::optional<OutputParser> parser_;
+  StopFilter stops_;
   google::protobuf::RepeatedPtrField<v1::TokenLogprobs> prompt_logprobs_;
   v1::Usage usage_;
 };

@@ -8,8 +8,8 @@
 #include <variant>
 
 #include "base/printable.h"
+#include "coordinator/chat/render_chat.h"
 #include "coordinator/field_error.h"
-#include "coordinator/requests/render_chat.h"
 #include "coordinator/requests/reply_form.h"
 #include "coordinator/requests/sampling.h"
 #include "coordinator/requests/tokenizing.h"
@@ -52,14 +52,16 @@ struct PromptReader {
   int max_model_len;
   std::optional<int32_t> kept_tokens;
 
+  // A chat template writes them itself.
+  bool AddsSpecialTokens() const {
+    return request.has_add_special_tokens() ? request.add_special_tokens() : !request.has_chat();
+  }
+
   absl::StatusOr<std::vector<int32_t>> TokensOf(const Prompt& prompt) const {
     if (const auto* tokens = std::get_if<absl::Span<const int32_t>>(&prompt)) {
       return std::vector(tokens->begin(), tokens->end());
     }
-    // A chat template writes the special tokens itself.
-    const bool add_special_tokens =
-        request.has_add_special_tokens() ? request.add_special_tokens() : !request.has_chat();
-    return EncodePrompt(*model.tokenizer, std::get<std::string_view>(prompt), add_special_tokens,
+    return EncodePrompt(*model.tokenizer, std::get<std::string_view>(prompt), AddsSpecialTokens(),
                         max_model_len, kept_tokens);
   }
 
@@ -68,11 +70,13 @@ struct PromptReader {
     ASSIGN_OR_RETURN(tokens, TokensOf(prompt));
     if (tokens.empty()) return InvalidArgument("the prompt is empty");
     const bool cut = kept_tokens && std::ssize(tokens) > *kept_tokens;
-    if (cut) tokens = std::vector(tokens.end() - *kept_tokens, tokens.end());
+    const auto* text = std::get_if<std::string_view>(&prompt);
+    if (cut)
+      TruncatePrompt(*model.tokenizer, text != nullptr && AddsSpecialTokens(), *kept_tokens,
+                     tokens);
     RETURN_IF_ERROR(CheckTokens("prompt", tokens, model.vocabulary_size()));
     RETURN_IF_ERROR(SetLength(request, model, max_model_len, choice));
     if (request.echo()) {
-      const auto* text = std::get_if<std::string_view>(&prompt);
       choice.echo =
           text != nullptr && !cut ? std::string(*text) : DecodePrompt(*model.tokenizer, tokens);
     }
@@ -83,7 +87,7 @@ struct PromptReader {
 absl::Status NamingPrompt(const v1::GenerateRequest& request, size_t index, absl::Status error) {
   error = Blaming(request.has_chat() ? "messages" : "prompt", std::move(error));
   if (error.ok() || request.batch().prompts_size() < 2) return error;
-  return Blaming(BlamedField(error), WithContext(error, fmt::format("prompt[{}]", index)));
+  return WithContext(error, fmt::format("prompt[{}]", index));
 }
 
 }  // namespace
@@ -136,7 +140,7 @@ absl::StatusOr<std::vector<Choice>> Prepare(const v1::GenerateRequest& request,
     }
     // Without a seed of the client's, equal prompts must still get different samples.
     const uint64_t seed =
-        shared.decoding.seed() + (request.sampling().has_seed() ? 0 : choices.size());
+        shared.decoding.seed() + (IsSeeded(request.sampling()) ? 0 : choices.size());
     for (int sample = 0; sample < n; ++sample) {
       choice.index = static_cast<int32_t>(choices.size());
       choice.decoding.set_seed(seed + sample);

@@ -209,7 +209,8 @@ void RequestTable::Assign(Request& request, Candidates candidates) {
   }
   if (candidates.empty()) return;
 
-  request.rank = router_.Assign(request.generation->tokens(), candidates);
+  request.rank =
+      router_.Assign(request.generation->cache_scope(), request.generation->tokens(), candidates);
   request.begun = false;
   request.suspicion.OnRunning();
   if (request.suspicion.suspect()) {

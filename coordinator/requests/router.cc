@@ -15,8 +15,9 @@ constexpr int64_t kTokensPerRequest = 128;
 
 }  // namespace
 
-int Router::Assign(std::span<const int32_t> tokens, std::span<const Candidate> candidates) {
-  const std::vector<size_t> prefixes = HashPrefixes(tokens);
+int Router::Assign(std::string_view cache_scope, std::span<const int32_t> tokens,
+                   std::span<const Candidate> candidates) {
+  const std::vector<size_t> prefixes = HashPrefixes(cache_scope, tokens);
   const Candidate chosen = std::ranges::min(candidates, {}, [&](const Candidate& candidate) {
     const Rank& rank = ranks_[candidate.rank];
     return std::pair(Cost(rank, prefixes), rank.last_assigned);
@@ -37,10 +38,11 @@ void Router::ForgetCache(int rank) {
   ranks_[rank].older.clear();
 }
 
-std::vector<size_t> Router::HashPrefixes(std::span<const int32_t> tokens) const {
+std::vector<size_t> Router::HashPrefixes(std::string_view cache_scope,
+                                         std::span<const int32_t> tokens) const {
   std::vector<size_t> prefixes;
   if (block_tokens_ == 0) return prefixes;
-  size_t hash = 0;
+  size_t hash = absl::HashOf(cache_scope);
   for (; std::ssize(tokens) >= block_tokens_; tokens = tokens.subspan(block_tokens_)) {
     hash = absl::HashOf(hash, absl::MakeConstSpan(tokens.data(), block_tokens_));
     prefixes.push_back(hash);

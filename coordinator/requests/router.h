@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include <absl/container/flat_hash_set.h>
@@ -24,7 +25,8 @@ class Router {
 
   // Picks the candidate where the request should cost least, and counts it there until Finish.
   // There must be at least one candidate.
-  int Assign(std::span<const int32_t> tokens, std::span<const Candidate> candidates);
+  int Assign(std::string_view cache_scope, std::span<const int32_t> tokens,
+             std::span<const Candidate> candidates);
   void Finish(int rank) { --ranks_[rank].requests; }
   // The rank's cache is gone.
   void ForgetCache(int rank);
@@ -38,7 +40,8 @@ class Router {
     absl::flat_hash_set<size_t> older;
   };
 
-  std::vector<size_t> HashPrefixes(std::span<const int32_t> tokens) const;
+  std::vector<size_t> HashPrefixes(std::string_view cache_scope,
+                                   std::span<const int32_t> tokens) const;
   int64_t Cost(const Rank& rank, std::span<const size_t> prefixes) const;
 
   int block_tokens_;

@@ -1,6 +1,7 @@
 #include "coordinator/requests/sampling.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <set>
 #include <type_traits>
@@ -11,6 +12,8 @@
 
 namespace conclave {
 namespace {
+
+constexpr float kMaxBias = 100;
 
 // NaN is in no range.
 template <typename Number>
@@ -23,7 +26,7 @@ absl::Status CheckRange(std::string_view field, Number value, std::type_identity
 absl::Status SetDistribution(const v1::Sampling& asked, const v1::Sampling& defaults,
                              control::Decoding& out) {
   RETURN_IF_ERROR(CheckDistribution(asked));
-  out.set_seed(asked.has_seed() ? asked.seed() : RandomBits());
+  out.set_seed(IsSeeded(asked) ? asked.seed() : RandomBits());
   out.set_temperature(1);
   out.set_top_p(1);
   out.set_repetition_penalty(1);
@@ -33,25 +36,23 @@ absl::Status SetDistribution(const v1::Sampling& asked, const v1::Sampling& defa
     if (given->has_top_k()) out.set_top_k(std::max(given->top_k(), 0));
     if (given->has_min_p()) out.set_min_p(given->min_p());
     if (given->has_repetition_penalty()) out.set_repetition_penalty(given->repetition_penalty());
+    if (given->has_presence_penalty()) out.set_presence_penalty(given->presence_penalty());
+    if (given->has_frequency_penalty()) out.set_frequency_penalty(given->frequency_penalty());
   }
-  out.set_presence_penalty(asked.presence_penalty());
-  out.set_frequency_penalty(asked.frequency_penalty());
   return absl::OkStatus();
 }
 
 absl::Status SetBiases(const v1::Sampling& asked, int vocabulary_size, control::Decoding& out) {
   for (const auto& [token, bias] : asked.logit_bias()) {
     RETURN_IF_ERROR(CheckTokens("logit_bias", {&token, 1}, vocabulary_size));
-    RETURN_IF_ERROR(CheckRange("logit_bias", bias, -100, 100));
+    if (std::isnan(bias)) return BadField("logit_bias", "must map token ids to numbers, not NaN");
+    (*out.mutable_logit_bias())[token] = std::clamp(bias, -kMaxBias, kMaxBias);
   }
-  *out.mutable_logit_bias() = asked.logit_bias();
   return absl::OkStatus();
 }
 
-absl::Status SetScores(const v1::GenerateRequest& request, int vocabulary_size,
-                       control::Decoding& out) {
+absl::Status SetScores(const v1::GenerateRequest& request, int most, control::Decoding& out) {
   const v1::Sampling& asked = request.sampling();
-  const int most = std::min<int>(control::LIMIT_TOP_LOGPROBS, vocabulary_size);
   RETURN_IF_ERROR(
       CheckRange(request.has_chat() ? "top_logprobs" : "logprobs", asked.logprobs(), 0, most));
   RETURN_IF_ERROR(CheckRange("prompt_logprobs", asked.prompt_logprobs(), 0, most));
@@ -76,7 +77,7 @@ absl::Status SetStopTokens(const v1::Sampling& asked, const ServedModel& model, 
   return absl::OkStatus();
 }
 
-absl::Status SetText(const v1::Sampling& asked, Detokenizer::Options& out) {
+absl::Status SetText(const v1::Sampling& asked, const v1::Sampling& defaults, Choice& out) {
   if (asked.stop_size() > kMaxStopStrings) {
     return BadField("stop", "may have {} strings, not {}", kMaxStopStrings, asked.stop_size());
   }
@@ -85,10 +86,13 @@ absl::Status SetText(const v1::Sampling& asked, Detokenizer::Options& out) {
       return BadField("stop", "takes strings of 1 to {} bytes, not {}", kMaxStopStringBytes,
                       stop.size());
     }
-    out.stop_strings.push_back(stop);
+    out.stops.stop_strings.push_back(stop);
   }
-  out.include_stop_string = asked.include_stop_str_in_output();
-  out.skip_special_tokens = !asked.has_skip_special_tokens() || asked.skip_special_tokens();
+  out.stops.include_stop_string = asked.include_stop_str_in_output();
+  for (const v1::Sampling* given : {&defaults, &asked}) {
+    if (given->has_skip_special_tokens())
+      out.text.skip_special_tokens = given->skip_special_tokens();
+  }
   return absl::OkStatus();
 }
 
@@ -133,9 +137,9 @@ absl::Status SetSampling(const v1::GenerateRequest& request, const ServedModel& 
   }
   RETURN_IF_ERROR(SetDistribution(asked, model.defaults.sampling, choice.decoding));
   RETURN_IF_ERROR(SetBiases(asked, model.vocabulary_size(), choice.decoding));
-  RETURN_IF_ERROR(SetScores(request, model.vocabulary_size(), choice.decoding));
+  RETURN_IF_ERROR(SetScores(request, model.max_logprobs, choice.decoding));
   RETURN_IF_ERROR(SetStopTokens(asked, model, choice));
-  return SetText(asked, choice.text);
+  return SetText(asked, model.defaults.sampling, choice);
 }
 
 absl::Status SetLength(const v1::GenerateRequest& request, const ServedModel& model,
@@ -145,9 +149,9 @@ absl::Status SetLength(const v1::GenerateRequest& request, const ServedModel& mo
   if (room < 1) {
     return Blaming(
         request.has_chat() ? "messages" : "prompt",
-        InvalidArgument(
-            "the prompt has {} tokens, which leaves no room in the maximum context length of {}",
-            prompt_length, max_model_len));
+        ContextOverflow(max_model_len,
+                        fmt::format("the prompt has {} tokens, which leaves no room for a reply",
+                                    prompt_length)));
   }
   const v1::Sampling& defaults = model.defaults.sampling;
   const int64_t usual =
@@ -155,10 +159,11 @@ absl::Status SetLength(const v1::GenerateRequest& request, const ServedModel& mo
   const int32_t max_tokens =
       AskedTokens(request.sampling(), model.defaults).value_or(static_cast<int32_t>(usual));
   if (max_tokens > room) {
-    return BadField(
-        "max_tokens",
-        "is {}, but a prompt of {} tokens leaves {} of the maximum context length of {}",
-        max_tokens, prompt_length, room, max_model_len);
+    return Blaming("max_tokens",
+                   ContextOverflow(
+                       max_model_len,
+                       fmt::format("max_tokens is {}, and the prompt's {} tokens leave room for {}",
+                                   max_tokens, prompt_length, room)));
   }
   RETURN_IF_ERROR(CheckRange("min_tokens", request.sampling().min_tokens(), 0, max_tokens));
   choice.decoding.set_min_tokens(request.sampling().min_tokens());

@@ -17,6 +17,11 @@ struct ServedModel;
 inline constexpr int kMaxStopStrings = 64;
 inline constexpr int kMaxStopStringBytes = 4096;
 
+// As in vLLM, a seed of -1 is none.
+inline bool IsSeeded(const v1::Sampling& sampling) {
+  return sampling.has_seed() && sampling.seed() != -1;
+}
+
 absl::Status CheckTokens(std::string_view field, absl::Span<const int32_t> tokens,
                          int vocabulary_size);
 // The fields that shape the distribution, where they are set.

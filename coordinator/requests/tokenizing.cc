@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "coordinator/chat/render_chat.h"
 #include "coordinator/field_error.h"
-#include "coordinator/requests/render_chat.h"
 #include "coordinator/requests/sampling.h"
 #include "text/detokenizer.h"
 #include "text/unicode.h"
@@ -31,8 +31,21 @@ absl::StatusOr<std::vector<int32_t>> EncodePrompt(const Tokenizer& tokenizer, st
                      tokenizer.Encode({start, text.end()}, add_special_tokens));
     if (std::ssize(tokens) > *last) return tokens;
   }
-  return InvalidArgument("the prompt has {} bytes, too many for the maximum context length of {}",
-                         text.size(), max_model_len);
+  return ContextOverflow(max_model_len, fmt::format("the prompt has {} bytes", text.size()));
+}
+
+void TruncatePrompt(const Tokenizer& tokenizer, bool has_added_tokens, int32_t length,
+                    std::vector<int32_t>& tokens) {
+  ptrdiff_t opening = 0;
+  if (has_added_tokens) {
+    const std::vector<int32_t> plain =
+        tokenizer.Encode("a", false).value_or(std::vector<int32_t>());
+    const std::vector<int32_t> whole = tokenizer.Encode("a", true).value_or(plain);
+    opening = std::ranges::search(whole, plain).begin() - whole.begin();
+    if (std::ssize(whole) - std::ssize(plain) > length) opening = 0;
+  }
+  tokens.erase(tokens.begin() + opening, tokens.end() - (length - opening));
+  tokens.shrink_to_fit();
 }
 
 std::string DecodePrompt(const Tokenizer& tokenizer, absl::Span<const int32_t> tokens) {

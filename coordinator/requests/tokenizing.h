@@ -21,6 +21,10 @@ namespace conclave {
 absl::StatusOr<std::vector<int32_t>> EncodePrompt(const Tokenizer& tokenizer, std::string_view text,
                                                   bool add_special_tokens, int max_model_len,
                                                   std::optional<int32_t> last = std::nullopt);
+// Cuts a longer prompt from its start, down to `length` tokens. Those that the tokenizer added
+// stay, if they fit: many models are lost without their start token.
+void TruncatePrompt(const Tokenizer& tokenizer, bool has_added_tokens, int32_t length,
+                    std::vector<int32_t>& tokens);
 // Special tokens are spelt out.
 std::string DecodePrompt(const Tokenizer& tokenizer, absl::Span<const int32_t> tokens);
 

@@ -39,6 +39,11 @@ class ClientCalls {
     ServeAs<StreamingCall<Request, Reply>>(service, method, access, on_call);
   }
 
+  // It is OK for an admitted call of a method that needs the key.
+  absl::StatusOr<ClientId> ClientOf(const auto& call) const {
+    return inference_.Authorize(Metadata(call.context, "authorization"));
+  }
+
   // Runs a request for as long as its call is open and its client keeps up. `send` passes one reply
   // on to the call. This sets the call's on_done, which ends by calling `on_done`.
   template <typename Call>
@@ -46,7 +51,7 @@ class ClientCalls {
                      std::function<void(v1::GenerateReply)> send,
                      std::function<void()> on_done = nullptr) {
     const auto running = std::make_shared<Running<Call>>(Running<Call>{call, std::move(send)});
-    running->id = inference_.Generate(std::move(request),
+    running->id = inference_.Generate(*ClientOf(*call), std::move(request),
                                       [this, running](absl::StatusOr<v1::GenerateReply> reply) {
                                         Deliver(*running, std::move(reply));
                                       });
@@ -80,9 +85,7 @@ class ClientCalls {
         },
         [this, access, on_call](const std::shared_ptr<Call>& call) {
           const absl::Status refusal =
-              access == Access::kOpen
-                  ? absl::OkStatus()
-                  : inference_.Authorize(Metadata(call->context, "authorization"));
+              access == Access::kOpen ? absl::OkStatus() : ClientOf(*call).status();
           refusal.ok() ? on_call(call) : call->Finish(refusal);
         });
   }

@@ -71,7 +71,7 @@ class ClientServices final : public RpcListener {
                           .stranger_timeout = options.front.client_timeout,
                           .open_to_all = options.api_keys.empty()};
     RETURN_IF_ERROR(
-        server_.StartForClients(options.grpc, options.front, rules, core_.Authorize("")));
+        server_.StartForClients(options.grpc, options.front, rules, core_.Authorize("").status()));
     ServeInference();
     ServeHealth();
     vllm_->Serve(calls_);

@@ -125,6 +125,8 @@ std::string DefaultsAsJson(const v1::Sampling& defaults) {
   add("top_k", defaults.has_top_k(), defaults.top_k());
   add("min_p", defaults.has_min_p(), defaults.min_p());
   add("repetition_penalty", defaults.has_repetition_penalty(), defaults.repetition_penalty());
+  add("presence_penalty", defaults.has_presence_penalty(), defaults.presence_penalty());
+  add("frequency_penalty", defaults.has_frequency_penalty(), defaults.frequency_penalty());
   return members.empty() ? "" : fmt::format("{{{}}}", fmt::join(members, ","));
 }
 

@@ -25,10 +25,12 @@ class Engine final : public VllmService {
   void Serve(ClientCalls& calls) override {
     calls.Serve(service_, &Service::RequestGenerate, Access::kNeedsKey,
                 [this, &calls](const auto& call) { Generate(call, calls); });
-    calls.Serve(service_, &Service::RequestAbort, Access::kNeedsKey, [this](const auto& call) {
-      for (const std::string& name : call->request.request_ids()) Abort(name);
-      call->Finish(vllm::AbortResponse());
-    });
+    calls.Serve(service_, &Service::RequestAbort, Access::kNeedsKey,
+                [this, &calls](const auto& call) {
+                  const ClientId client = *calls.ClientOf(*call);
+                  for (const std::string& name : call->request.request_ids()) Abort({client, name});
+                  call->Finish(vllm::AbortResponse());
+                });
     calls.Serve(service_, &Service::RequestHealthCheck, Access::kOpen,
                 [this](const auto& call) { call->Finish(CheckHealth()); });
     calls.Serve(
@@ -44,6 +46,9 @@ class Engine final : public VllmService {
   }
 
  private:
+  // A client can abort only its own calls.
+  using CallName = std::pair<ClientId, std::string>;  // with the request_id
+
   struct OpenCall {
     GenerateCall::Pointer call;
     VllmResponder responder;
@@ -57,17 +62,18 @@ class Engine final : public VllmService {
     if (!translated.ok()) return call->Finish(translated.status());
 
     const auto send = [call](vllm::GenerateResponse response) { call->Send(std::move(response)); };
-    const auto entry = open_.emplace(
-        request.request_id(), OpenCall{call, VllmResponder(*translated, request.stream(), send)});
+    const auto entry =
+        open_.emplace(CallName(*calls.ClientOf(*call), request.request_id()),
+                      OpenCall{call, VllmResponder(*translated, request.stream(), send)});
     entry->second.id = calls.Generate(
         call, *std::move(translated),
         [entry](const v1::GenerateReply& reply) { entry->second.responder.OnReply(reply); },
         [this, entry] { open_.erase(entry); });
   }
 
-  void Abort(const std::string& name) {
+  void Abort(const CallName& name) {
     // That would be every call that has no name.
-    if (name.empty()) return;
+    if (name.second.empty()) return;
     const auto [first, end] = open_.equal_range(name);
     for (auto entry = first; entry != end; ++entry) {
       inference_.Cancel(entry->second.id);
@@ -102,7 +108,7 @@ class Engine final : public VllmService {
   Inference& inference_;
   const control::EngineSettings& settings_;
   Service service_;
-  std::multimap<std::string, OpenCall> open_;  // by request_id
+  std::multimap<CallName, OpenCall> open_;
   const std::chrono::steady_clock::time_point started_at_ = std::chrono::steady_clock::now();
   Seconds last_request_at_{};
 };

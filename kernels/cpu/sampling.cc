@@ -150,10 +150,10 @@ Values ApplyEdits(Values logits, const SamplingRow& row, const LogitEdit* edits,
   if (row.edit_count == 0 && row.allowed == nullptr) return logits;
   edited.assign(logits.begin(), logits.end());
   if (row.allowed != nullptr) ApplyMask(row.allowed, edited);
-  for (const auto& [token, repetition, offset] :
+  for (const auto& [token, repetition, offset, bias] :
        std::span(edits + row.first_edit, row.edit_count)) {
-    float& logit = edited[token];
-    logit = (logit > 0 ? logit / repetition : logit * repetition) + offset;
+    const float logit = edited[token] + bias;
+    edited[token] = (logit > 0 ? logit / repetition : logit * repetition) + offset;
   }
   return edited;
 }

@@ -110,7 +110,7 @@ __device__ void EditSlice(const Round& round, int row, const LogitEdit* edits) {
   for (int index = ThreadIndex(); index < settings.edit_count; index += ThreadCount()) {
     const LogitEdit edit = edits[settings.first_edit + index];
     if (edit.token < begin || edit.token >= end) continue;
-    const float logit = edited[edit.token];
+    const float logit = edited[edit.token] + edit.bias;
     edited[edit.token] =
         (logit > 0 ? logit / edit.repetition : logit * edit.repetition) + edit.offset;
   }

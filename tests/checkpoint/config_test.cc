@@ -114,7 +114,7 @@ TEST(ConfigTest, ReadsSettingsAtEitherLevel) {
     ASSERT_TRUE(IsOk(checkpoint));
     EXPECT_TRUE((*checkpoint)->ties_head());
     EXPECT_FLOAT_EQ((*checkpoint)->model().ropes[0].inverse_frequencies[1], 1 / std::cbrt(9.0F));
-    EXPECT_EQ((*checkpoint)->generation_defaults().end_tokens, (std::vector<int32_t>{3, 5}));
+    EXPECT_EQ((*checkpoint)->end_tokens(), (std::vector<int32_t>{3, 5}));
   }
 }
 
@@ -170,25 +170,17 @@ TEST(ConfigTest, NamesEverySettingThatIsAbsurd) {
   }
 }
 
-TEST(GenerationDefaultsTest, JoinsBothFiles) {
+TEST(EndTokensTest, JoinsBothFiles) {
   DraftCheckpoint draft;
-  EXPECT_EQ(draft.WriteAndOpen().value()->generation_defaults().temperature, std::nullopt);
-  draft.folder.Write("generation_config.json", R"({"eos_token_id": [7, 19, 2, 7], "top_k": 0,
-      "temperature": 0.5, "top_p": 0.75, "min_p": null, "repetition_penalty": 1.25})");
-  const auto checkpoint = draft.Open().value();
-  const GenerationDefaults& defaults = checkpoint->generation_defaults();
-  EXPECT_EQ(defaults.end_tokens, (std::vector<int32_t>{2, 3, 7}));
-  EXPECT_EQ(defaults.temperature, 0.5F);
-  EXPECT_EQ(defaults.top_p, 0.75F);
-  EXPECT_EQ(defaults.repetition_penalty, 1.25F);
-  EXPECT_EQ(defaults.min_p, std::nullopt);
-  EXPECT_EQ(defaults.top_k, std::nullopt);
+  draft.folder.Write("generation_config.json", R"({"eos_token_id": [7, 19, 2, 7]})");
+  const auto checkpoint = draft.WriteAndOpen().value();
+  EXPECT_EQ(checkpoint->end_tokens(), (std::vector<int32_t>{2, 3, 7}));
   EXPECT_EQ(checkpoint->notices().size(), 1);
 }
 
-TEST(GenerationDefaultsTest, RefusesABrokenFile) {
+TEST(EndTokensTest, RefusesABrokenFile) {
   DraftCheckpoint draft;
-  for (const char* contents : {"{", R"({"top_p": 80})", R"({"eos_token_id": "</s>"})"}) {
+  for (const char* contents : {"{", R"({"eos_token_id": "</s>"})"}) {
     draft.folder.Write("generation_config.json", contents);
     EXPECT_TRUE(FailsWith(draft.WriteAndOpen(), "generation_config.json: "));
   }

@@ -98,7 +98,7 @@ absl::StatusOr<Json> Describe(const std::string& folder, bool reads_weights) {
                     {"embedding_scale", model.embedding_scale},
                     {"residual_scale", model.residual_scale},
                     {"logit_scale", model.logit_scale},
-                    {"end_tokens", checkpoint->generation_defaults().end_tokens},
+                    {"end_tokens", checkpoint->end_tokens()},
                     {"bytes", checkpoint->replicated_bytes() + checkpoint->expert_bytes()},
                     {"warnings", checkpoint->warnings()},
                     {"notices", checkpoint->notices()},

@@ -204,7 +204,8 @@ def test_headers_wait_for_a_rate_limit(hub, shards, check):
 
 def test_vllms_flags_give_the_token_and_the_cache(hub, run, build_folder, tmp_path):
     flags = ("--hf-token", "given", "--download-dir", tmp_path / "downloads", "--json")
-    assert run(build_folder / "conclave", "check", NAME, *flags, HF_TOKEN="other")["loadable"]
+    variables = {"HF_TOKEN": "other", "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
+    assert run(build_folder / "conclave", "check", NAME, *flags, **variables)["loadable"]
     assert hub.requests[0].headers["Authorization"] == "Bearer given"
     assert [path.name for path in tmp_path.glob("*/models--*")] == ["models--owner--model"]
     assert (tmp_path / "downloads/models--owner--model").is_dir()

@@ -145,10 +145,10 @@ TEST(MembershipTest, TheSmallestCacheLimitsTheContextAndBindsReplacements) {
 class RouterTest : public testing::Test {
  protected:
   // Prompts with one `first` token are equal, and others share nothing.
-  int Assign(int32_t first, int length = 320) {
+  int Assign(int32_t first, int length = 320, std::string_view scope = "") {
     std::vector<int32_t> tokens(length);
     std::iota(tokens.begin(), tokens.end(), first);
-    return router().Assign(tokens, std::vector<Router::Candidate>{{0, 1280}, {1, 1280}});
+    return router().Assign(scope, tokens, std::vector<Router::Candidate>{{0, 1280}, {1, 1280}});
   }
   int AssignAndFinish(int32_t first) {
     const int rank = Assign(first);
@@ -172,6 +172,12 @@ TEST_F(RouterTest, APrefixDrawsRequestsUntilItsRankIsBusy) {
   std::vector<int> ranks(4);
   for (int& rank : ranks) rank = Assign(1);
   EXPECT_EQ(ranks, (std::vector{0, 0, 0, 1}));
+}
+
+TEST_F(RouterTest, APrefixDrawsNoRequestOfAnotherScope) {
+  EXPECT_EQ(Assign(1, 320, "one"), 0);
+  EXPECT_EQ(Assign(1, 320, "one"), 0);
+  EXPECT_EQ(Assign(1, 640, "two"), 1);
 }
 
 TEST_F(RouterTest, ForgetsALostRanksCache) {

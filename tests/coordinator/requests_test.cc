@@ -39,7 +39,7 @@ constexpr std::string_view kEnoughToClear = "abcdefgh";
 
 std::unique_ptr<Generation> MakeGeneration(std::vector<std::string> stop_strings = {},
                                            int min_tokens = 0) {
-  Choice request{.prompt = {'Q', ':'}, .text = {.stop_strings = std::move(stop_strings)}};
+  Choice request{.prompt = {'Q', ':'}, .stops = {.stop_strings = std::move(stop_strings)}};
   request.decoding.set_min_tokens(min_tokens);
   request.decoding.set_prompt_logprobs(0);
   return std::make_unique<Generation>(std::move(request), Bytes());

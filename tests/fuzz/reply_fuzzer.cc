@@ -16,7 +16,7 @@ void Fuzz(std::string_view input) {
         .start = ReplyStart::kUndecided, .dialect = sample.dialect, .tools = SampleTools()};
     const Reading whole = ReadChunks(options, {text});
     CONCLAVE_CHECK(ReadChunks(options, Bytes(text)) == whole);
-    CONCLAVE_CHECK(HasOnlyJsonObjects(whole));
+    CONCLAVE_CHECK(OnlyBrokenCallsAreOpen(whole));
     input_was_accepted |= !whole.output.calls.empty() && !whole.broken;
   }
 }

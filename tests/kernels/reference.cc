@@ -216,7 +216,7 @@ Choice Route(Floats logits, RoutingRule rule, Floats bias, int per_row) {
 std::vector<float> ApplyEdits(Floats logits, std::span<const LogitEdit> edits) {
   std::vector<float> out(logits.begin(), logits.end());
   for (const LogitEdit& edit : edits) {
-    const float logit = logits[edit.token];
+    const float logit = logits[edit.token] + edit.bias;
     out[edit.token] = edit.offset + (logit > 0 ? logit / edit.repetition : logit * edit.repetition);
   }
   return out;

@@ -61,7 +61,7 @@ TEST(SamplingNoise, IsFiniteAtTheExtremes) {
 
 TEST_P(DeviceTest, SampleDrawsWhatTheReferenceDraws) {
   constexpr int kDraws = 20;
-  const std::vector<LogitEdit> edits{{0, 1, kNan}, {0, 1.5F, 2}, {1, 2, 0}, {2, 1, -kInfinity}};
+  const std::vector<LogitEdit> edits{{0, 1, kNan}, {0, 1.5F, 2}, {1, 2, 0, 5}, {2, 1, -kInfinity}};
   for (const int vocabulary : {3, 37, 2051}) {
     const std::vector<float> logits = RandomFloats(vocabulary, 2);
     for (SamplingRow row : kSettings) {
@@ -92,7 +92,7 @@ TEST_P(DeviceTest, SampleTreatsEachRowOfARealVocabularyOnItsOwn) {
     const auto first = static_cast<int32_t>(edits.size());
     if (index % 2 == 0) {
       const auto likeliest = static_cast<int32_t>(std::ranges::max_element(own) - own.begin());
-      edits.insert(edits.end(), {{likeliest, 1, -kInfinity}, {kVocabulary - 1, 1.5F, 9}});
+      edits.insert(edits.end(), {{likeliest, 1, -kInfinity}, {kVocabulary - 1, 1.5F, 5, 6}});
     }
     SamplingRow& row = rows[index];
     row.first_edit = first;

@@ -7,13 +7,13 @@
 namespace conclave {
 namespace {
 
-// The JSON, and after a bar the text that had no place in it, if the value was not complete.
+// The JSON, and after a bar the text that was not taken, if the value was not complete.
 std::string Pass(std::string_view text) {
   JsonStream stream;
   std::string json;
   stream.Read(text, json);
-  const std::string held = stream.Close(json);
-  return stream.complete() ? json : json + "|" + held + std::string(text);
+  stream.End(json);
+  return stream.complete() ? json : json + "|" + std::string(text);
 }
 
 TEST(JsonStreamTest, LeavesStrictJsonAlone) {
@@ -33,21 +33,21 @@ TEST(JsonStreamTest, MendsWhatModelsWrite) {
             R"("\ufffd \ufffd \ufffd\ud83d\ude00\ufffd")");
 }
 
-TEST(JsonStreamTest, ClosesWhatIsCutOff) {
-  EXPECT_EQ(Pass(R"({"a": [{"b": "c)"), R"({"a": [{"b": "c"}]}|)");
-  EXPECT_EQ(Pass(R"({"a": 1, "b)"), R"({"a": 1}|, "b)");
-  EXPECT_EQ(Pass(R"({"a": tr)"), R"({}|"a": tr)");
-  EXPECT_EQ(Pass(R"(["a\ud83d\ude)"), R"(["a"]|\ud83d\ude)");
+TEST(JsonStreamTest, LeavesWhatIsCutOffAsItIs) {
+  for (const std::string text :
+       {R"({"a": [{"b": "c)", R"({"a": 1, "b)", R"({"a": 12)", R"({"a": tr)", R"(["a\ud83d\ude)"}) {
+    EXPECT_EQ(Pass(text), text + "|");
+  }
 }
 
 TEST(JsonStreamTest, StopsAtWhatIsMalformed) {
-  EXPECT_EQ(Pass(R"({"a": })"), R"({}|"a": })");
-  EXPECT_EQ(Pass(R"({"a"})"), R"({}|"a"})");
-  EXPECT_EQ(Pass("[1 2]"), "[1]| 2]");
-  EXPECT_EQ(Pass("[1}"), "[1]|}");
-  EXPECT_EQ(Pass("[,]"), "[]|,]");
-  EXPECT_EQ(Pass("[NaN]"), "[]|NaN]");
-  EXPECT_EQ(Pass(std::string(65, '[')), std::string(64, '[') + std::string(64, ']') + "|[");
+  EXPECT_EQ(Pass(R"({"a": })"), R"({"a": |})");
+  EXPECT_EQ(Pass(R"({"a"})"), R"({"a"|})");
+  EXPECT_EQ(Pass("[1 2]"), "[1 |2]");
+  EXPECT_EQ(Pass("[1}"), "[1|}");
+  EXPECT_EQ(Pass("[,]"), "[|,]");
+  EXPECT_EQ(Pass("[NaN]"), "[NaN|]");
+  EXPECT_EQ(Pass(std::string(65, '[')), std::string(64, '[') + "|[");
 }
 
 }  // namespace

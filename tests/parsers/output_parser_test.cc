@@ -4,10 +4,13 @@
 #include <string>
 #include <vector>
 
+#include <absl/strings/str_replace.h>
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
 #include "tests/parsers/sample_replies.h"
+#include "text/parsers/call_writer.h"
+#include "text/parsers/lookahead.h"
 #include "text/unicode.h"
 
 namespace conclave {
@@ -71,21 +74,50 @@ TEST(OutputParserTest, StreamsAStringBeforeItEnds) {
   }
 }
 
-TEST(OutputParserTest, ClosesACallThatIsCutOffAnywhere) {
+TEST(OutputParserTest, ACallThatIsCutOffAnywhereIsWholeOrNotJson) {
   for (const auto& [dialect, calls] : kSampleReplies) {
     for (size_t size = 0; size < calls.size(); ++size) {
       const std::string text = calls.substr(0, size);
       if (!IsUtf8(text)) continue;
       const Reading reading = ReadChunks(With(dialect), {text});
-      ASSERT_TRUE(HasOnlyJsonObjects(reading)) << reading;
+      ASSERT_TRUE(OnlyBrokenCallsAreOpen(reading)) << reading;
       if (reading.output.calls.empty()) {
         EXPECT_EQ(reading.output.content, text);
-      } else if (!reading.broken) {
-        EXPECT_EQ(reading.output.calls[0], kSampleCalls[0]) << text;
+      }
+      for (const CallPiece& call : reading.output.calls) {
+        EXPECT_EQ(IsJson(call.arguments), call == kSampleCalls[call.index]) << text;
       }
     }
     EXPECT_EQ(Read(With(dialect), calls.substr(0, calls.find(" paulo"))),
-              Broken(Call("book", R"({"city": "são"})")));
+              Broken(Call("book", R"({"city": "são)")));
+  }
+}
+
+TEST(OutputParserTest, ArgumentsThatCloseTooEarlyStayOpen) {
+  const std::string start = R"(<tool_call>{"name": "book", "arguments": )";
+  EXPECT_EQ(Read(With(kHermes), start + R"({"note": "rm -r "} old"}})"),
+            Broken(Call("book", R"({"note": "rm -r ")", R"( old"}})")));
+  EXPECT_EQ(Read(With(kHermes), start + R"({"note": "a"}, "days": 2})"),
+            Broken(Call("book", R"({"note": "a")", R"(, "days": 2})")));
+  EXPECT_EQ(Read(With(kDeepSeekV31),
+                 R"(<｜tool▁call▁begin｜>book<｜tool▁sep｜>{"note": "a"}, "days": 2})"),
+            Broken(Call("book", R"({"note": "a")", R"(, "days": 2})")));
+  for (const std::string& text :
+       {start + "}", std::string(R"(<tool_call>{"arguments": {}, "days": 2, "name": "book"})")}) {
+    EXPECT_EQ(Read(With(kHermes), text), Prose("", text));
+  }
+}
+
+TEST(OutputParserTest, CallsAreWrittenAsTheModelsWriteThem) {
+  std::vector<WholeCall> written;
+  for (const CallPiece& call : kSampleCalls) written.push_back({call.name, call.arguments});
+  for (const auto& [dialect, calls] : kSampleReplies) {
+    // Only the white space of a list, and that of a DSML call with no arguments, may differ.
+    const auto squeezed = [](std::string_view text) {
+      return absl::StrReplaceAll(std::string(TrimSpaces(text)),
+                                 {{"true, ", "true,"}, {"\n\n", "\n"}});
+    };
+    EXPECT_EQ(squeezed(WriteCalls(dialect, written)), squeezed(calls));
   }
 }
 
@@ -159,7 +191,7 @@ TEST(OutputParserTest, ReadsOtherShapesOfAHermesCall) {
   EXPECT_EQ(read("{'name': 'f'}"), Call("f", "{}"));
   EXPECT_EQ(read(R"({"name": "f", "arguments": {}, "id": 1, "a": ["}"]})"), Call("f", "{}"));
   EXPECT_EQ(read(R"({"name": "f", "arguments": {}, and so on)"),
-            Call("f", "{}", ", and so on</tool_call>"));
+            Broken(Call("f", "{", ", and so on</tool_call>")));
 }
 
 TEST(OutputParserTest, ForgivesMissingTags) {
@@ -222,12 +254,12 @@ TEST(OutputParserTest, WhatIsNoCallIsContent) {
 
 TEST(OutputParserTest, TheRestOfMalformedArgumentsIsContent) {
   const std::string bad = R"(<tool_call>{"name": "f", "arguments": {"a": [1, oops]}}</tool_call>)";
-  Reading expected = Broken(Call("f", R"({"a": [1]})", ", oops]}}</tool_call>"));
+  Reading expected = Broken(Call("f", R"({"a": [1, oops)", "]}}</tool_call>"));
   EXPECT_EQ(Read(With(kHermes), bad), expected);
   expected.output.calls.push_back({1, "now", "{}"});
   EXPECT_EQ(Read(With(kHermes), bad + R"(<tool_call>{"name": "now"}</tool_call>)"), expected);
   EXPECT_EQ(Read(With(kGlm45), "<tool_call>f\n<arg_key>a</arg_key>oops</tool_call>"),
-            Broken(Call("f", "{}", "<arg_key>a</arg_key>oops</tool_call>")));
+            Broken(Call("f", "{", "<arg_key>a</arg_key>oops</tool_call>")));
 }
 
 TEST(OutputParserTest, TheSchemaTypesBareValues) {
@@ -321,7 +353,7 @@ RC_GTEST_PROP(OutputParserTest, AnySplitGivesTheSameValidCalls, ()) {
     const Reading whole = ReadChunks(options, {text});
     RC_ASSERT(ReadChunks(options, chunks) == whole);
     RC_ASSERT(ReadChunks(options, Bytes(text)) == whole);
-    RC_ASSERT(HasOnlyJsonObjects(whole));
+    RC_ASSERT(OnlyBrokenCallsAreOpen(whole));
     RC_ASSERT(IsUtf8(whole.output.reasoning) && IsUtf8(whole.output.content));
   }
 }

@@ -111,11 +111,16 @@ inline Reading ReadChunks(const OutputParser::Options& options,
   return reading;
 }
 
-inline bool HasOnlyJsonObjects(const Reading& reading) {
-  return std::ranges::all_of(reading.output.calls, [](const CallPiece& call) {
-    return call.arguments.starts_with('{') &&
-           ScanJson(call.arguments, [](const JsonEvent&) { return absl::OkStatus(); }).ok();
-  });
+inline bool IsJson(std::string_view text) {
+  return ScanJson(text, [](const JsonEvent&) { return absl::OkStatus(); }).ok();
+}
+
+// Every call's arguments open an object, and some are not JSON exactly if a call is broken.
+inline bool OnlyBrokenCallsAreOpen(const Reading& reading) {
+  const std::vector<CallPiece>& calls = reading.output.calls;
+  return std::ranges::all_of(
+             calls, [](const CallPiece& call) { return call.arguments.starts_with('{'); }) &&
+         std::ranges::all_of(calls, IsJson, &CallPiece::arguments) != reading.broken;
 }
 
 inline std::vector<std::string_view> Bytes(std::string_view text) {

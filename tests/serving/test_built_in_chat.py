@@ -42,9 +42,11 @@ def prompt_of(server, tokenizer, **fields):
 def test_the_encoding_is_built_in(conclave, folder, tokenizer):
     server = conclave.serve(folder, "--load-format", "dummy")
     start = "<｜begin▁of▁sentence｜><｜User｜>Hello<｜Assistant｜>"
-    assert prompt_of(server, tokenizer) == start + "</think>"
-    thinking = {"thinking": True}
-    assert prompt_of(server, tokenizer, chat_template_kwargs=thinking) == start + "<think>"
+    assert prompt_of(server, tokenizer) == start + "<think>"
+    thinking = {"thinking": False}
+    assert prompt_of(server, tokenizer, chat_template_kwargs=thinking) == start + "</think>"
+    parts = [{"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}]
+    assert "a\n\nb" in prompt_of(server, tokenizer, messages=parts)
     assert prompt_of(server, tokenizer, thinking={"type": "enabled"}) == start + "<think>"
     disabled = {"thinking": {"type": "disabled"}, "reasoning_effort": "low"}
     assert prompt_of(server, tokenizer, **disabled) == start + "</think>"

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 from tests.serving.grpc_client import GENERATE, GrpcClient
-from tests.serving.harness import QUESTION
+from tests.serving.harness import CHAT, QUESTION
 from tests.serving.openai_client import openai_client
 
 TEMPLATE = """
@@ -97,13 +97,20 @@ def ask(server, messages=QUESTION, **fields):
     return whole
 
 
+def parsed(arguments):
+    try:
+        return json.loads(arguments)
+    except json.JSONDecodeError:
+        return None
+
+
 def summary(choice):
     """The reasoning, the content, the calls and the finish reason."""
     message = choice.message
     reasoning = getattr(message, "reasoning", "")
     assert getattr(message, "reasoning_content", "") == reasoning
     functions = [call.function for call in message.tool_calls or []]
-    calls = [(function.name, json.loads(function.arguments)) for function in functions]
+    calls = [(function.name, parsed(function.arguments)) for function in functions]
     return reasoning, message.content or "", calls, choice.finish_reason
 
 
@@ -143,6 +150,8 @@ def test_published_templates_get_what_they_expect(conclave, model, tokenizer, re
     messages = as_clients_send(HISTORY) if name == "DeepSeek-V3" else copy.deepcopy(HISTORY)
     messages[2]["content"] = ""
     fields = {"tools": TOOLS[:1], "add_generation_prompt": True}
+    if name == "DeepSeek-V3":
+        del fields["tools"]  # which it does not show
     expected = tokenizer.apply_chat_template(
         messages, chat_template=path.read_text(), tokenize=False, **fields
     )
@@ -179,7 +188,46 @@ def test_calls_are_taken_out_of_the_text_unless_none_is_wanted(server):
 
 def test_a_call_that_is_cut_off_ends_by_length(server):
     choice = ask(server, tools=TOOLS, max_tokens=45, **saying(CALLING))
-    assert (choice.message.tool_calls[0].function.name, choice.finish_reason) == ("book", "length")
+    assert summary(choice)[2:] == ([("book", None)], "length")
+
+
+def test_a_stop_string_ends_only_the_answer(server, tokenizer):
+    fields = {"tools": TOOLS, "stop": ["paulo", "name", "END"]}
+    choice = ask(server, **fields, **saying(CALLING + "So END it is"))
+    assert summary(choice) == ("", "So ", CALLS, "tool_calls")
+    assert choice.stop_reason == "END"
+
+    end = tokenizer.convert_tokens_to_ids("</think>")
+    # The penalty wears the first bias down, until the second wins.
+    script = {"logit_bias": {tokenizer.convert_tokens_to_ids("Q"): 100, end: 80}, "temperature": 0}
+    fields = {**script, "frequency_penalty": 2, **opening("<think>"), **saying("aQQb")}
+    reasoning, *rest = summary(ask(server, stop="QQ", **fields))
+    assert re.fullmatch("Q{3,}", reasoning)
+    assert rest == ["a", [], "stop"]
+
+
+def test_reasoning_is_counted_and_when_hidden_is_not_spelt_out(server, tokenizer):
+    letter, end = tokenizer.convert_tokens_to_ids(["Q", "</think>"])
+    body = {"messages": QUESTION, "logit_bias": {letter: 100, end: 80}, "frequency_penalty": 2}
+    body |= {"temperature": 0, "logprobs": True, "return_token_ids": True}
+    body |= {**opening("<think>"), **saying("Yes")}
+    shown, hidden = (server.json(CHAT, {**body, "include_reasoning": on}) for on in (True, False))
+    (whole,), (answer,) = shown["choices"], hidden["choices"]
+    count = whole["token_ids"].index(end)
+    assert count == len(whole["message"]["reasoning"]) > 0
+    for reply in (shown, hidden):
+        assert reply["usage"]["completion_tokens_details"] == {"reasoning_tokens": count}
+    assert answer["token_ids"] == whole["token_ids"][count + 1 :]
+    assert answer["logprobs"]["content"] == whole["logprobs"]["content"][count + 1 :]
+
+
+def test_only_allowed_tools_are_offered(server, tokenizer):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "wait"}}]}
+    fields = {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}}
+    assert summary(ask(server, parallel_tool_calls=False, **fields))[2] == CALLS[1:]
+    assert "book" not in prompt_of(server, tokenizer, QUESTION, **fields)
+    status, text = server.request(CHAT, {"messages": QUESTION, **fields, "tools": TOOLS[:1]})
+    assert (status, "allowed_tools.tools[0].function.name" in text) == (400, True)
 
 
 def test_a_required_or_named_call_fits_its_schema(server):

@@ -55,7 +55,7 @@ BAD_COMPLETIONS = [
             "seed": [2**64],
             "logprobs": [21, -1, True],
             "prompt_logprobs": [21],
-            "logit_bias": [{"x": 1}, {"331": 1}, {"1": 101}, [1]],
+            "logit_bias": [{"x": 1}, {"331": 1}, {"1": "a"}, [1]],
             "stop": ["", [1], 1, ["a"] * 65],
             "stop_token_ids": [[331], 5],
             "stream": ["yes"],
@@ -72,7 +72,7 @@ BAD_COMPLETIONS = [
             "best_of": [2],
             "suffix": ["b"],
             "bad_words": [["a"]],
-            "cache_salt": ["a"],
+            "cache_salt": ["", ["a"]],
         }.items()
         for value in values
     ),
@@ -92,7 +92,7 @@ BAD_CHATS = [
     ),
     ({"messages": QUESTION, "top_logprobs": 2}, "needs logprobs"),
     ({"messages": [{"role": "user", "contents": "hi"}]}, "messages[0].content is required"),
-    ({"messages": [{"role": "user", "content": "a" * (5 << 20)}]}, "bytes, too many"),
+    ({"messages": [{"role": "user", "content": "a" * (5 << 20)}]}, "the prompt has 5242930 bytes"),
     ({"messages": QUESTION, "chat_template_kwargs": []}, "chat_template_kwargs"),
     ({"messages": QUESTION, "structured_outputs": {"jsn": {}}}, "structured_outputs.jsn"),
     ({"messages": QUESTION, "thinking": {"type": "auto"}}, "thinking.type"),
@@ -162,7 +162,7 @@ def test_a_bad_body_is_told_what_is_wrong(server, path, cases):
     ("path", "body", "field"),
     [
         (COMPLETIONS, {"prompt": "a", "top_p": 2}, "top_p"),
-        (COMPLETIONS, {"prompt": "a", "cache_salt": "b"}, "cache_salt"),
+        (COMPLETIONS, {"prompt": "a", "suffix": "b"}, "suffix"),
         (COMPLETIONS, {"prompt": "a", "regex": "("}, "response_format"),
         (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
         (CHAT, {"messages": QUESTION, "logprobs": True, "top_logprobs": 21}, "top_logprobs"),

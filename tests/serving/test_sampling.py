@@ -53,7 +53,9 @@ def test_draws_follow_the_warped_distribution(server, model, options):
 
 
 def edited(logits, output, options):
-    """transformers' repetition penalty, then OpenAI's formula for its penalties and the bias."""
+    """In vLLM's order: the bias, transformers' repetition penalty, and OpenAI's two penalties."""
+    for token, bias in options.get("logit_bias", {}).items():
+        logits[token] += max(-100, min(bias, 100))
     penalize = logits_process.RepetitionPenaltyLogitsProcessor(
         options.get("repetition_penalty", 1.0)
     )
@@ -61,8 +63,6 @@ def edited(logits, output, options):
     counts = torch.bincount(torch.tensor(output, dtype=torch.long), minlength=len(logits))
     logits -= options.get("frequency_penalty", 0) * counts
     logits -= options.get("presence_penalty", 0) * (counts > 0)
-    for token, bias in options.get("logit_bias", {}).items():
-        logits[token] += bias
     return logits
 
 
@@ -74,6 +74,8 @@ def edited(logits, output, options):
         {"presence_penalty": 1.5},
         {"frequency_penalty": 0.6},
         {"logit_bias": {7: 4.5, 200: 5, 31: -100}},
+        {"logit_bias": {7: 12, 200: 9}, "repetition_penalty": 3.0},
+        {"logit_bias": {7: 1000, 200: 150}},
         {"repetition_penalty": 1.2, "presence_penalty": -1, "frequency_penalty": 0.4},
     ],
     ids=str,
@@ -102,7 +104,7 @@ def test_only_a_seed_repeats_a_sample(server):
         return tuple(server.complete(PROMPT, temperature=2, seed=seed)["token_ids"])
 
     assert sample(-(2**63)) == sample(-(2**63))
-    assert len({sample(seed) for seed in (0, 1, 2**32, None, None)}) == 5
+    assert len({sample(seed) for seed in (0, 1, 2**32, None, None, -1, -1)}) == 7
 
 
 def test_top_logprobs_are_the_models_own_whatever_the_sampling(server, model):

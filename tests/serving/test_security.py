@@ -120,9 +120,9 @@ def test_tls_carries_large_bodies_and_notices_a_hang_up(guarded):
 
 
 def test_a_key_guards_every_route_but_health_and_metrics(guarded):
-    for path in ("/v1/models", "/cluster", "/tokenizer_info"):
+    for path in ("/v1/models", "/v1/models/a", "/cluster", "/tokenizer_info", "/metrics/experts"):
         assert guarded.request(path)[0] == 401
-    for path in (COMPLETIONS, CHAT, "/tokenize", "/detokenize"):
+    for path in (COMPLETIONS, CHAT, "/invocations", "/tokenize", "/detokenize"):
         assert guarded.request(path, {})[0] == 401
     for path in (
         "/health",

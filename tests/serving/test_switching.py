@@ -228,7 +228,7 @@ def test_a_config_file_serves_and_the_command_line_wins(conclave, model, tokeniz
         "enable-lora": False,
         "enable-prefix-caching": False,
         "allowed-origins": ["https://a.example"],
-        "chat-template": "{{ a | tojson }}\n{{ b }}",
+        "chat-template": "{{ a | tojson }}\n{{ b }}{{ messages[0].content }}",
         "default-chat-template-kwargs": variables,
     }
     file = tmp_path / "config.yaml"
@@ -249,7 +249,8 @@ def test_a_config_file_serves_and_the_command_line_wins(conclave, model, tokeniz
     for _ in range(3):
         reply = ask("one", CHAT, question)
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
-    assert tokenizer.decode(reply["prompt_token_ids"]) == json.dumps(variables["a"]) + "\nFalse"
+    prompt = json.dumps(variables["a"]) + "\nFalse" + QUESTION[0]["content"]
+    assert tokenizer.decode(reply["prompt_token_ids"]) == prompt
 
 
 def test_sglangs_command_line_serves_with_vllms_key(conclave, model):

@@ -8,21 +8,25 @@
 #include <rapidcheck/gtest.h>
 
 #include "tests/text/listed_tokens.h"
+#include "text/stop_filter.h"
 
 namespace conclave {
 namespace {
 
 using Pieces = std::vector<std::string>;
 
-// What each token releases, and lastly what Flush does.
-Pieces Stream(const Pieces& tokens, const Detokenizer::Options& options) {
+// What each token releases, and lastly what the end of the text does.
+Pieces Stream(const Pieces& tokens, const Detokenizer::Options& options,
+              const StopFilter::Options& stops = {}) {
   const ListedTokens tokenizer(tokens);
   Detokenizer detokenizer(tokenizer, options);
+  StopFilter filter(stops);
   Pieces pieces;
-  for (int32_t token = 0; token < tokenizer.size() && !detokenizer.stop_string(); ++token) {
-    pieces.push_back(detokenizer.Push(token));
+  for (int32_t token = 0; token < tokenizer.size() && !filter.stop_string(); ++token) {
+    pieces.push_back(filter.Push(detokenizer.Push(token)));
   }
-  pieces.push_back(detokenizer.Flush());
+  pieces.push_back(filter.stop_string() ? "" : filter.Push(detokenizer.Flush()));
+  pieces.back() += filter.Flush();
   return pieces;
 }
 
@@ -37,7 +41,7 @@ TEST(ToValidUtf8Test, ReplacesEachMaximalIllFormedPart) {
 TEST(DetokenizerTest, HoldsBackOnlyWhatIsUndecided) {
   EXPECT_EQ(Stream({"<s>", "a\xE4", "\xB8", "\xAD\xE0", "\x80", "\xC3"}, {}),
             (Pieces{"", "a", "", "中", "��", "", "�"}));
-  EXPECT_EQ(Stream({"<s>", "xa", "a", "a", "c", "aa"}, {.stop_strings = {"aab"}}),
+  EXPECT_EQ(Stream({"<s>", "xa", "a", "a", "c", "aa"}, {}, {.stop_strings = {"aab"}}),
             (Pieces{"", "x", "", "a", "aac", "", "aa"}));
 }
 
@@ -49,14 +53,12 @@ TEST(DetokenizerTest, DropsTheLeadingSpaceOnlyAtTheStartOfAText) {
             (Pieces{"<s>", " a", " b", ""}));
 }
 
-TEST(DetokenizerTest, AStopStringIsTextWhileStoppingIsNotAllowed) {
-  const ListedTokens tokenizer({"<s>", "a", "b"});
-  Detokenizer detokenizer(tokenizer, {.stop_strings = {"aba"}});
-  std::string text;
-  for (const int32_t token : {1, 2, 1, 2}) text += detokenizer.Push(token, /*may_stop=*/false);
-  EXPECT_EQ(detokenizer.stop_string(), std::nullopt);
-  EXPECT_EQ(text + detokenizer.Push(1), "ab");
-  EXPECT_EQ(detokenizer.stop_string(), "aba");
+TEST(StopFilterTest, AStopStringIsTextWhileStoppingIsNotAllowed) {
+  StopFilter filter({.stop_strings = {"aba"}});
+  const std::string text = filter.Push("abab", /*may_stop=*/false);
+  EXPECT_EQ(filter.stop_string(), std::nullopt);
+  EXPECT_EQ(text + filter.Push("a"), "ab");
+  EXPECT_EQ(filter.stop_string(), "aba");
 }
 
 // Up to `most` strings, each of one to three of `parts`.
@@ -71,7 +73,7 @@ Pieces PickStrings(const Pieces& parts, int most) {
   return strings;
 }
 
-std::string CutAtFirstStop(const std::string& text, const Detokenizer::Options& options) {
+std::string CutAtFirstStop(const std::string& text, const StopFilter::Options& options) {
   for (size_t end = 1; end <= text.size(); ++end) {
     size_t longest = 0;
     for (const std::string& stop : options.stop_strings) {
@@ -87,11 +89,11 @@ RC_GTEST_PROP(DetokenizerTest, AnyStreamGivesTheWholeTextResult, (bool include, 
   for (int trial = 0; trial < 20; ++trial) {
     const Pieces tokens = PickStrings(
         {"a", "a", "b", "", "é", "\xC3", "\xA9", "\xF0\x9F", "\x98", "\x80", "\xED", "\xFF"}, 12);
-    const Detokenizer::Options options{PickStrings({"a", "b", "ab", "é", "�"}, 3), include, skip};
+    const StopFilter::Options options{PickStrings({"a", "b", "ab", "é", "�"}, 3), include};
     std::string bytes;
     for (size_t token = skip ? 1 : 0; token < tokens.size(); ++token) bytes += tokens[token];
     std::string joined;
-    for (const std::string& piece : Stream(tokens, options)) {
+    for (const std::string& piece : Stream(tokens, {.skip_special_tokens = skip}, options)) {
       RC_ASSERT(ToValidUtf8(piece) == piece);
       joined += piece;
     }

@@ -74,7 +74,8 @@ def assert_same(probe, source, special_tokens):
 
 def test_hub_templates(probe, hub_folder):
     config = json.loads((hub_folder / "tokenizer_config.json").read_text())
-    special_tokens, source = probe("settings", folder=str(hub_folder))
+    special_tokens, sources = probe("settings", folder=str(hub_folder))
+    source = sources["default"]
     assert source == config["chat_template"]
     assert special_tokens["eos_token"] == config["eos_token"]
     assert_same(probe, source, special_tokens)

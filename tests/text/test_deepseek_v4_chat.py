@@ -18,12 +18,11 @@ REASONED = say("assistant", "A", reasoning_content="R")
 
 @pytest.fixture
 def encode(probe, tmp_path):
-    """Returns the prompt without its start token."""
+    """Returns the prompt without its start token. Unless a test says more, thinking is off."""
 
-    def call(messages, config=(), **variables):
-        settings = {"model_type": "deepseek_v4", **dict(config)}
-        (tmp_path / "config.json").write_text(json.dumps(settings))
-        variables["messages"] = messages
+    def call(messages, config=(), defaults=(("thinking", False),), **variables):
+        (tmp_path / "config.json").write_text(json.dumps(dict(config)))
+        variables = {**dict(defaults), **variables, "messages": messages}
         prompt = probe("built_in", folder=str(tmp_path), variables=variables)
         assert prompt.startswith(START)
         return prompt.removeprefix(START)
@@ -48,15 +47,17 @@ def test_the_published_pairs(probe, real_files, pair):
     assert prompt.encode() == (folder / f"encoding_test_output_{pair}.txt").read_bytes()
 
 
-def test_other_models_have_no_built_in_encoding(encode):
+def test_other_models_have_no_built_in_encoding(probe, tmp_path):
     with pytest.raises(ValueError, match="none"):
-        encode([QUESTION], {"model_type": "deepseek_v3"})
+        probe("built_in", family="DeepSeek V3", folder=str(tmp_path), variables={})
 
 
 @pytest.mark.parametrize(
     ("variables", "ending"),
     [
-        ({}, ANSWER),
+        ({}, THINK),
+        ({"enable_thinking": False}, ANSWER),
+        ({"reasoning_effort": "none"}, ANSWER),
         ({"thinking": True}, THINK),
         ({"enable_thinking": True}, THINK),
         ({"reasoning_effort": "low"}, THINK),
@@ -66,7 +67,7 @@ def test_other_models_have_no_built_in_encoding(encode):
     ],
 )
 def test_the_variables_choose_the_mode(encode, variables, ending):
-    assert encode([say("system", "S"), QUESTION], **variables) == f"S{USER}Q{ending}"
+    assert encode([say("system", "S"), QUESTION], (), (), **variables) == f"S{USER}Q{ending}"
 
 
 @pytest.mark.parametrize(
@@ -76,19 +77,39 @@ def test_the_variables_choose_the_mode(encode, variables, ending):
         ({}, "max", "Reasoning Effort: Absolute maximum .*\n.*\n.*\n\nS"),
         ({"dspark_block_size": 5}, "low", "S"),
         ({"dspark_block_size": 5}, "high", "Reasoning Effort: Absolute maximum .*\n.*\n.*\n\nS"),
+        ({"dspark_block_size": 5}, None, "Reasoning Effort: Absolute maximum .*\n.*\n.*\n\nS"),
+        ({"dspark_block_size": 5}, "xhigh", "Reasoning Effort: Absolute maximum .*\n.*\n.*\n\nS"),
         ({"dspark_block_size": 5}, "max", "Reasoning Effort: Beyond maximum .*\n.*\n.*\n\nS"),
     ],
 )
 def test_each_release_has_its_own_efforts(encode, config, effort, opening):
-    prompt = encode([say("system", "S"), QUESTION], config, reasoning_effort=effort)
+    prompt = encode([say("system", "S"), QUESTION], config, (), reasoning_effort=effort)
     assert re.fullmatch(f"{opening}{USER}Q{THINK}", prompt)
 
 
+@pytest.mark.parametrize(
+    ("config", "encoder", "opening"),
+    [({}, "Beyond maximum", "Reasoning Effort"), ({"dspark_block_size": 5}, "Absolute", USER)],
+)
+def test_the_releases_own_encoder_outweighs_its_drafter(encode, tmp_path, config, encoder, opening):
+    (tmp_path / "encoding").mkdir()
+    (tmp_path / "encoding/encoding_dsv4.py").write_text(encoder)
+    assert encode([QUESTION], config, ()).startswith(opening)
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_the_developers_text_always_stays(encode, thinking):
+    developer, ending = say("developer", "D"), THINK if thinking else ANSWER
+    messages = [say("system", "S"), developer, QUESTION, REASONED, developer, QUESTION]
+    expected = f"S\n\nD{USER}Q{ANSWER}A{END}{USER}D{USER}Q{ending}"
+    assert encode(messages, thinking=thinking) == expected
+
+
 def test_earlier_reasoning_is_dropped_unless_there_are_tools(encode):
-    messages = [say("developer", "D"), QUESTION, REASONED, QUESTION, REASONED]
+    messages = [QUESTION, REASONED, QUESTION, REASONED]
     plain, reasoned = f"{USER}Q{ANSWER}A{END}", f"{USER}Q{THINK}R</think>A{END}"
-    whole = f"{USER}D{reasoned}{reasoned}"
-    assert encode(messages) == f"{USER}D{plain}{plain}"
+    whole = reasoned + reasoned
+    assert encode(messages) == plain + plain
     assert encode(messages, thinking=True) == plain + reasoned
     assert encode(messages, thinking=True, drop_thinking=False) == whole
     assert encode(messages, thinking=True, tools=TOOLS).endswith(whole)

@@ -20,9 +20,9 @@ namespace {
 
 // Reads a reply as a server would that knows only the model's template, or its folder.
 absl::StatusOr<OrderedJson> ParseReply(const OrderedJson& request) {
-  ASSIGN_OR_RETURN(const auto chat_template, request.contains("source")
-                                                 ? ChatTemplate::Compile(request["source"])
-                                                 : FindBuiltInChat(request["folder"]));
+  ASSIGN_OR_RETURN(const auto chat_template,
+                   request.contains("source") ? ChatTemplate::Compile(request["source"])
+                                              : FindBuiltInChat("DeepSeek V4", request["folder"]));
   ASSIGN_OR_RETURN(const OutputFormat format, ChooseOutputFormat({}, chat_template->markup()));
   if (!format.calls_tools) return NotFound("the template shows no dialect");
   std::vector<ToolSchema> schemas;
@@ -54,13 +54,14 @@ class Probe {
       return chat_template->Render(request["variables"]);
     }
     if (operation == "built_in") {
-      ASSIGN_OR_RETURN(const auto chat_template, FindBuiltInChat(request["folder"]));
+      ASSIGN_OR_RETURN(const auto chat_template,
+                       FindBuiltInChat(request.value("family", "DeepSeek V4"), request["folder"]));
       return chat_template->Render(request["variables"]);
     }
     if (operation == "parse") return ParseReply(request);
     if (operation == "settings") {
       ASSIGN_OR_RETURN(const auto settings, ReadTokenizerSettings(request["folder"]));
-      return OrderedJson::array({settings.special_tokens, settings.chat_template.value_or("")});
+      return OrderedJson::array({settings.special_tokens, settings.chat_templates});
     }
     if (operation == "load") {
       ASSIGN_OR_RETURN(tokenizer_, Tokenizer::Load(request["file"]));

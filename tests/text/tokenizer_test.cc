@@ -129,7 +129,7 @@ TEST(TokenizerSettingsTest, EveryFileMayBeAbsent) {
   const auto settings = ReadTokenizerSettings(folder.path());
   ASSERT_TRUE(IsOk(settings));
   EXPECT_EQ(settings->special_tokens, SpecialTokens());
-  EXPECT_EQ(settings->chat_template, std::nullopt);
+  EXPECT_TRUE(settings->chat_templates.empty());
 }
 
 TEST(TokenizerSettingsTest, TheMapOverridesOnlyAnOldConfig) {
@@ -146,13 +146,17 @@ TEST(TokenizerSettingsTest, TheMapOverridesOnlyAnOldConfig) {
 
 TEST(TokenizerSettingsTest, TemplatesHaveAnOrderOfPrecedence) {
   const TemporaryFolder folder;
+  using Templates = std::map<std::string, std::string>;
+  const auto read = [&] { return ReadTokenizerSettings(folder.path())->chat_templates; };
   folder.Write("chat_template.json", R"({"chat_template": "processor"})");
-  EXPECT_EQ(ReadTokenizerSettings(folder.path())->chat_template, "processor");
+  EXPECT_EQ(read(), (Templates{{"default", "processor"}}));
+  folder.Write("tokenizer_config.json", R"({"chat_template": {"default": "object"}})");
+  EXPECT_EQ(read(), (Templates{{"default", "object"}}));
   folder.Write("tokenizer_config.json", R"({"chat_template": [
       {"name": "rag", "template": "other"}, {"name": "default", "template": "config"}]})");
-  EXPECT_EQ(ReadTokenizerSettings(folder.path())->chat_template, "config");
+  EXPECT_EQ(read(), (Templates{{"default", "config"}, {"rag", "other"}}));
   folder.Write("chat_template.jinja", "file");
-  EXPECT_EQ(ReadTokenizerSettings(folder.path())->chat_template, "file");
+  EXPECT_EQ(read(), (Templates{{"default", "file"}}));
 }
 
 TEST(TokenizerSettingsTest, NamesABrokenFile) {

@@ -24,7 +24,7 @@ constexpr Choice<Speaker> kRoles[] = {
     {"developer", Speaker::kDeveloper}, {"latest_reminder", Speaker::kReminder}};
 constexpr Choice<Effort> kEfforts[] = {{"none", Effort::kLow},  {"minimal", Effort::kLow},
                                        {"low", Effort::kLow},   {"medium", Effort::kLow},
-                                       {"high", Effort::kHigh}, {"xhigh", Effort::kMax},
+                                       {"high", Effort::kHigh}, {"xhigh", Effort::kHigh},
                                        {"max", Effort::kMax}};
 constexpr std::string_view kTasks[] = {"action", "query", "authority",
                                        "domain", "title", "read_url"};
@@ -176,6 +176,23 @@ void AddTurn(Turn turn, std::vector<Turn>& turns) {
   }
 }
 
+// To DeepSeek a developer is one who asks. In OpenAI's API it is the system prompt, which it can be
+// taken for where it comes before the user's first turn.
+void JoinLeadingInstructions(std::vector<Turn>& turns) {
+  const auto end = std::ranges::find_if(turns, [](const Turn& turn) {
+    return (turn.speaker != Speaker::kSystem && turn.speaker != Speaker::kDeveloper) ||
+           !turn.tools.empty() || !turn.response_format.empty() || !turn.task.empty();
+  });
+  if (end == turns.end() || end->speaker != Speaker::kUser ||
+      std::none_of(turns.begin(), end, std::mem_fn(&Turn::asks))) {
+    return;
+  }
+  turns[0].speaker = Speaker::kSystem;
+  for (Turn& turn : std::span(turns.begin() + 1, end))
+    turns[0].parts.push_back(std::move(turn.parts[0]));
+  turns.erase(turns.begin() + 1, end);
+}
+
 // The prompt has no ids, so only its place ties a result to its call. Other parts keep theirs.
 void SortToolResults(std::span<Turn> turns) {
   std::map<std::string, size_t> call_order;
@@ -195,15 +212,13 @@ void SortToolResults(std::span<Turn> turns) {
   }
 }
 
-// Asking for an effort turns thinking on, unless it has been turned off by name.
+// As in vLLM, thinking is on unless it is turned off.
 void ReadThinking(const Field& variables, Conversation& conversation) {
   const Field effort = variables["reasoning_effort"];
   if (effort.given()) conversation.effort = effort.Among(kEfforts, &Choice<Effort>::first).second;
   const Field thinking = variables["thinking"];
   const Field enabled = variables["enable_thinking"];
-  const bool asked = thinking.given() || enabled.given()
-                         ? thinking.Flag(false) || enabled.Flag(false)
-                         : effort.given();
+  const bool asked = thinking.Flag(!enabled.given()) || enabled.Flag(false);
   conversation.thinks = asked && effort.Text() != "none";
   conversation.drops_earlier_reasoning = variables["drop_thinking"].Flag(true);
 }
@@ -220,6 +235,7 @@ absl::StatusOr<Conversation> ReadConversation(const OrderedJson& variables) {
   RETURN_IF_ERROR(fault);
   if (turns.empty()) return InvalidArgument("messages is empty");
 
+  JoinLeadingInstructions(turns);
   if (!root["tools"].value().empty()) {
     if (turns[0].speaker != Speaker::kSystem) turns.insert(turns.begin(), Turn{Speaker::kSystem});
     AddTools(root["tools"], turns[0]);

@@ -48,8 +48,8 @@ enum class Effort : uint8_t { kLow, kHigh, kMax };
 
 struct Conversation {
   std::vector<Turn> turns;  // at least one
-  bool thinks = false;
-  Effort effort = Effort::kLow;
+  bool thinks = true;
+  Effort effort = Effort::kHigh;
   bool drops_earlier_reasoning = true;
   bool adds_generation_prompt = true;
 };

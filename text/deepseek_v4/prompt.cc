@@ -17,9 +17,9 @@ std::string_view EffortText(Effort effort, Release release) {
   return effort == Effort::kHigh ? kGreatEffort : kGreatestEffort;
 }
 
-// Returns the first turn whose reasoning stays, after dropping the developer's turns before it.
-size_t DropEarlierReasoning(Conversation& conversation) {
-  std::vector<Turn>& turns = conversation.turns;
+// The release's encoder also drops the developer's turns before it, which would lose instructions.
+size_t FirstTurnWithReasoning(const Conversation& conversation) {
+  const std::vector<Turn>& turns = conversation.turns;
   if (!conversation.thinks) return turns.size();
   const auto has_tools = [](const Turn& turn) { return !turn.tools.empty(); };
   const auto question = std::find_if(turns.rbegin(), turns.rend(), std::mem_fn(&Turn::asks));
@@ -27,11 +27,7 @@ size_t DropEarlierReasoning(Conversation& conversation) {
       question == turns.rend()) {
     return 0;
   }
-  const auto dropped =
-      std::ranges::remove(turns.begin(), question.base() - 1, Speaker::kDeveloper, &Turn::speaker);
-  const size_t first_kept = dropped.begin() - turns.begin();
-  turns.erase(dropped.begin(), dropped.end());
-  return first_kept;
+  return question.base() - 1 - turns.begin();
 }
 
 void WriteCalls(const std::vector<ToolCall>& calls, std::string& out) {
@@ -76,8 +72,8 @@ std::string Cue(const Turn& turn, bool reasons) {
 
 }  // namespace
 
-std::string WritePrompt(Conversation conversation, Release release) {
-  const size_t first_reasoned = DropEarlierReasoning(conversation);
+std::string WritePrompt(const Conversation& conversation, Release release) {
+  const size_t first_reasoned = FirstTurnWithReasoning(conversation);
   const std::vector<Turn>& turns = conversation.turns;
   std::string out = "<｜begin▁of▁sentence｜>";
   if (conversation.thinks) out += EffortText(conversation.effort, release);

@@ -11,6 +11,6 @@ namespace conclave::deepseek_v4 {
 // The releases differ in the paragraph that each effort adds.
 enum class Release : uint8_t { kApril, k0731 };
 
-std::string WritePrompt(Conversation conversation, Release release);
+std::string WritePrompt(const Conversation& conversation, Release release);
 
 }  // namespace conclave::deepseek_v4

@@ -1,5 +1,7 @@
 #include "text/parsers/call_object.h"
 
+#include <algorithm>
+
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
@@ -21,6 +23,15 @@ std::optional<WholeCall> ReadCallObject(std::string_view json) {
   }
   if (!arguments.is_object()) return std::nullopt;
   return WholeCall{std::move(name), arguments.dump()};
+}
+
+bool HasStrayArgument(std::string_view json, const ToolSet& tools, std::string_view tool) {
+  const Json call = ParseJson(json).value_or(Json::object());
+  return std::ranges::any_of(call.get_ref<const Json::object_t&>(), [&](const auto& member) {
+    const std::string& key = member.first;
+    return key != "name" && key != "arguments" && key != "parameters" &&
+           tools.Find(tool, key) != nullptr;
+  });
 }
 
 }  // namespace conclave

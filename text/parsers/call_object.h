@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "text/parsers/tool_set.h"
+
 namespace conclave {
 
 struct WholeCall {
@@ -15,5 +17,8 @@ struct WholeCall {
 // The arguments may come before the name, be called "parameters", be wrapped in a string, or be
 // absent. Returns nothing if `json` is no such call.
 std::optional<WholeCall> ReadCallObject(std::string_view json);
+
+// Whether a call's object has one of the tool's parameters beside its arguments.
+bool HasStrayArgument(std::string_view json, const ToolSet& tools, std::string_view tool);
 
 }  // namespace conclave

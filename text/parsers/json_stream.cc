@@ -53,11 +53,9 @@ void JsonStream::Read(std::string_view& text, std::string& json) {
   }
 }
 
-std::string JsonStream::Close(std::string& json) {
+void JsonStream::End(std::string& json) {
   if (state_ == State::kScalar) EndScalar(json);
-  if ((state_ == State::kString || state_ == State::kEscape) && !in_key_) json += '"';
-  json.append(closers_.rbegin(), closers_.rend());
-  return held_ + high_surrogate_ + token_;
+  json.append(held_).append(high_surrogate_).append(token_);
 }
 
 bool JsonStream::Take(char byte, std::string& json) {

@@ -1,4 +1,4 @@
-// Passes one JSON value through as it arrives, such that what has passed can always be completed.
+// Passes one JSON value through as it arrives.
 #pragma once
 
 #include <cstdint>
@@ -18,11 +18,11 @@ class JsonStream {
   // Takes bytes from the front of `text` until the value ends or a byte does not fit. A key is held
   // back until its value begins, and a number or a literal until it ends.
   void Read(std::string_view& text, std::string& json);
-  // Closes whatever is open, and returns the text that was held back and has no place in the value.
-  std::string Close(std::string& json);
+  // Gives up what was held back. Nothing is closed, so a value that is not whole stays invalid.
+  void End(std::string& json);
 
   bool wants_more() const { return state_ != State::kComplete && state_ != State::kMalformed; }
-  // After Close: whether the text held the whole value.
+  // After End: whether the text held the whole value.
   bool complete() const { return state_ == State::kComplete; }
 
  private:

@@ -78,6 +78,10 @@ class OutputParser::Reader {
 
   int call_count() const { return keeps_call() ? calls_seen_ : 1; }
   bool has_broken_call() const { return has_broken_call_; }
+  bool in_reasoning() const {
+    return state_ == &Reader::ReadReasoning ||
+           (state_ == &Reader::ReadOpening && options_.start == ReplyStart::kReasoning);
+  }
 
  private:
   using State = bool (Reader::*)();
@@ -151,7 +155,9 @@ class OutputParser::Reader {
         named.Then(syntax_.has_json_arguments() ? "{" : syntax_.parameter.key_begin);
     // Prose about GLM's two tags would look like a call of whatever stands between them.
     const bool is_prose = named.matched() && syntax_.block_begin.empty() && !Offers(name);
-    const Lookahead head = arguments.Or(is_prose ? named.Refused() : named.Then(syntax_.call_end));
+    const bool may_be_bare = !is_prose && !syntax_.call_is_object;
+    const Lookahead head =
+        arguments.Or(may_be_bare ? named.Then(syntax_.call_end) : named.Refused());
     if (Waits(head)) return head;
     if (!head.matched() || name.empty()) {
       return syntax_.call_is_object ? BeginObject(block) : head.Refused();
@@ -171,6 +177,7 @@ class OutputParser::Reader {
 
   void BeginArguments(std::string_view name) {
     if (syntax_.has_json_arguments()) {
+      tool_ = name;
       json_ = {};
       Enter(&Reader::ReadJsonArguments);
     } else {
@@ -182,41 +189,52 @@ class OutputParser::Reader {
   bool ReadJsonArguments() {
     std::string json;
     json_.Read(text_, json);
-    const bool closes = ended_ || !json_.wants_more();
-    if (closes) content_.Append(json_.Close(json), output_->content);
+    const bool ends = ended_ || !json_.wants_more();
+    if (ends) json_.End(json);
+    // The last brace waits until what follows it shows that it was meant to be the last.
+    if (json_.complete()) json.pop_back();
     AddArguments(json);
-    return closes && EndArguments(json_.complete());
+    if (!ends) return false;
+    return json_.complete() ? Enter(&Reader::ReadAfterArguments) : EndArguments(false);
   }
 
   bool ReadTaggedArguments() {
     std::string json;
-    const bool closed = tagged_->Read(text_, ended_, json);
+    const bool ends = tagged_->Read(text_, ended_, json);
     AddArguments(json);
-    return closed && EndArguments(tagged_->complete());
+    return ends && EndArguments(tagged_->complete());
   }
 
-  bool EndArguments(bool complete) {
-    has_broken_call_ |= !complete && keeps_call();
-    return Enter(complete && syntax_.call_is_object ? &Reader::ReadAfterArguments
-                                                    : &Reader::ReadCallEnd);
+  bool EndArguments(bool whole) {
+    if (whole && syntax_.has_json_arguments()) AddArguments("}");
+    has_broken_call_ |= !whole && keeps_call();
+    return Enter(&Reader::ReadCallEnd);
   }
 
-  // The call's object may have more members, such as an id, which carry nothing.
+  // A quote that is not escaped, or a brace too many, closes the arguments early. More of them then
+  // follow in place of a marker.
   bool ReadAfterArguments() {
-    const Lookahead comma = Lookahead(text_).ThenSpaces().Then(",");
-    if (Waits(comma)) return false;
-    if (!comma.matched()) return Enter(&Reader::ReadCallEnd);
+    constexpr std::string_view kMarkerStarts = "<}`";
+    const Lookahead next = Lookahead(text_).ThenSpaces();
+    if (Waits(next)) return false;
+    if (!syntax_.call_is_object || !next.Then(",").matched()) {
+      return EndArguments(!next.matched() ||
+                          kMarkerStarts.find(next.rest()[0]) != std::string_view::npos);
+    }
     object_text_.clear();
+    object_json_.clear();
     json_ = {};
     std::string_view members_so_far = R"({"arguments": {})";
     json_.Read(members_so_far, object_json_);
     return Enter(&Reader::ReadOtherMembers);
   }
 
+  // The call's object may have more members, such as an id, which carry nothing.
   bool ReadOtherMembers() {
     if (!TakeObjectText()) return false;
-    if (!json_.complete()) content_.Append(object_text_, output_->content);
-    return Enter(&Reader::ReadCallEnd);
+    const bool whole = json_.complete() && !HasStrayArgument(object_json_, *options_.tools, tool_);
+    if (!whole) content_.Append(object_text_, output_->content);
+    return EndArguments(whole);
   }
 
   Lookahead BeginObject(const Lookahead& block) {
@@ -241,7 +259,7 @@ class OutputParser::Reader {
   bool ReadObject() {
     if (!TakeObjectText()) return false;
     const auto call = json_.complete() ? ReadCallObject(object_json_) : std::nullopt;
-    if (!call) {
+    if (!call || HasStrayArgument(object_json_, *options_.tools, call->name)) {
       content_.Append(object_text_, output_->content);
       return Enter(&Reader::ReadContent);
     }
@@ -288,6 +306,7 @@ class OutputParser::Reader {
 
   Prose reasoning_{/*holds_end=*/true};
   Prose content_;
+  std::string tool_;  // whose JSON arguments are being read
   JsonStream json_;
   std::optional<TaggedArguments> tagged_;
   // A call that must be read whole: as it was written, and as strict JSON.
@@ -312,5 +331,7 @@ void OutputParser::Finish(ParsedOutput& output) { reader_->Read({}, /*ended=*/tr
 int OutputParser::call_count() const { return reader_->call_count(); }
 
 bool OutputParser::has_broken_call() const { return reader_->has_broken_call(); }
+
+bool OutputParser::in_reasoning() const { return reader_->in_reasoning(); }
 
 }  // namespace conclave

@@ -29,7 +29,8 @@ struct ParsedOutput {
 };
 
 // The joined output does not depend on how the text was split, and takes time in proportion to it.
-// Each call's arguments join to a JSON object, even if the text is malformed or cut off. Text that
+// A whole call's arguments join to a JSON object. Those of a call that is cut off or goes wrong
+// join to the start of one, which is never closed: an agent would run half a command. Text that
 // cannot be read as a call becomes content. If every piece of text is whole characters, so is every
 // piece of output.
 class OutputParser {
@@ -58,9 +59,10 @@ class OutputParser {
 
   // How many calls have begun.
   int call_count() const;
-  // After Finish: whether a call was malformed or cut off, so that its arguments had to be closed
-  // for it and may lack something.
+  // Whether a call has ended with its arguments open.
   bool has_broken_call() const;
+  // Whether the text so far ends inside the reasoning.
+  bool in_reasoning() const;
 
  private:
   class Reader;

@@ -20,8 +20,9 @@ bool TaggedArguments::Read(std::string_view& text, bool ended, std::string& json
     if (key.matched()) continue;
     const Lookahead end = MatchCallEnd(Lookahead(text).ThenSpaces());
     if (key.Or(end).ran_out() && !ended) return false;
-    json += has_members_ ? "}" : "{}";
     complete_ = end.matched();
+    if (!has_members_) json += '{';
+    if (complete_) json += '}';
     return true;
   }
   return false;
@@ -63,18 +64,17 @@ bool TaggedArguments::ReadValue(std::string_view& text, bool ended, std::string&
     if (end.ran_out() && !ended) return false;
     if (end.matched()) {
       text = end.rest();
-      ended = true;
-      break;
+      value_->End(json);
+      value_.reset();
+      return true;
     }
     const size_t size = std::min(text.find_first_of(starts, 1), text.size());
     value_->Append(text.substr(0, size), json);
     value_is_empty_ = false;
     text.remove_prefix(size);
   }
-  if (!ended) return false;
-  value_->End(json);
-  value_.reset();
-  return true;
+  if (ended) value_->Cut(json);
+  return ended;
 }
 
 Lookahead TaggedArguments::MatchValueEnd(std::string_view text, bool ended) const {

@@ -22,9 +22,9 @@ class TaggedArguments {
       : syntax_(syntax), tools_(tools), tool_(tool), forced_(forced) {}
 
   // Takes what it can from the front of `text`, which is all that is left if `ended`. Returns true
-  // once the object is closed: at the first text that is not a parameter.
+  // at the first text that is not a parameter.
   bool Read(std::string_view& text, bool ended, std::string& json);
-  // Whether that text was the call's end.
+  // Whether that text was the call's end. If not, the object is left open.
   bool complete() const { return complete_; }
 
  private:

@@ -16,7 +16,7 @@ std::optional<std::string> AsJson(std::string_view text) {
   JsonStream stream;
   std::string json;
   stream.Read(text, json);
-  stream.Close(json);
+  stream.End(json);
   if (!stream.complete() || !text.empty()) return std::nullopt;
   return json;
 }
@@ -51,6 +51,10 @@ void TaggedValue::Append(std::string_view text, std::string& json) {
   if (!MustBeString()) return;
   streams_ = true;
   AppendJsonEscaped(std::exchange(held_, {}), json += '"');
+}
+
+void TaggedValue::Cut(std::string& json) {
+  if (!streams_) AppendJsonEscaped(held_, json += '"');
 }
 
 void TaggedValue::End(std::string& json) {

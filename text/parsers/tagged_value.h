@@ -15,7 +15,9 @@ class TaggedValue {
   explicit TaggedValue(ValueTypes types) : types_(types) {}
 
   void Append(std::string_view text, std::string& json);
+  // Either is the last call. A value that is cut stays an open string.
   void End(std::string& json);
+  void Cut(std::string& json);
 
  private:
   bool MustBeString() const;

@@ -8,6 +8,12 @@
 
 namespace conclave {
 
+BlockHash HashScope(std::string_view scope) {
+  BlockHash hash;
+  CONCLAVE_CHECK(SHA256(reinterpret_cast<const uint8_t*>(scope.data()), scope.size(), hash.data()));
+  return hash;
+}
+
 BlockHash HashBlock(const BlockHash& previous, std::span<const int32_t> tokens) {
   SHA256_CTX context;
   BlockHash hash;

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <string_view>
 
 namespace conclave {
 
@@ -10,7 +11,8 @@ namespace conclave {
 // who could make two prefixes collide would be served another client's context.
 using BlockHash = std::array<uint8_t, 32>;
 
-// `previous` is all zeros for a sequence's first block.
+// What comes before the first block of every sequence in a control::Submit's `cache_scope`.
+BlockHash HashScope(std::string_view scope);
 BlockHash HashBlock(const BlockHash& previous, std::span<const int32_t> tokens);
 
 }  // namespace conclave

@@ -143,7 +143,7 @@ BlockHash CacheManager::Pool::KeyOf(int page, const CacheLease& lease) const {
 void CacheManager::HashBlocks(int blocks, std::span<const int32_t> tokens,
                               CacheLease& lease) const {
   while (std::ssize(lease.hashes) < blocks) {
-    const BlockHash previous = lease.hashes.empty() ? BlockHash{} : lease.hashes.back();
+    const BlockHash previous = lease.hashes.empty() ? lease.scope : lease.hashes.back();
     lease.hashes.push_back(HashBlock(
         previous, tokens.subspan(lease.hashes.size() * block_tokens_, block_tokens_ + lookahead_)));
   }

@@ -12,9 +12,10 @@
 
 namespace conclave {
 
-// One sequence's hold on the cache. Once it has its prompt's length, only CacheManager changes it.
+// One sequence's hold on the cache. Only CacheManager changes what follows the first two fields.
 struct CacheLease {
   int prompt_length = 0;
+  BlockHash scope = {};  // see HashScope
   // For each pool, the pages of whole blocks, with kNoPage where the pool does not keep the tokens.
   std::vector<std::vector<int32_t>> pages;
   // How many of the sequence's tokens the pages hold.

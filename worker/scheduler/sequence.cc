@@ -8,6 +8,7 @@ namespace conclave {
 Sequence::Sequence(const control::Submit& submit)
     : id_(submit.id()), decoding_(submit.decoding()), prompt_length_(submit.prompt_length()) {
   cache.prompt_length = prompt_length_;
+  cache.scope = HashScope(submit.cache_scope());
   next_scored = decoding_.has_prompt_logprobs() ? 1 : prompt_length_;
   for (const auto& [token, bias] : decoding_.logit_bias()) notable_[token].bias = bias;
   for (const int32_t token : decoding_.stop_tokens()) notable_[token].stops = true;
@@ -21,14 +22,14 @@ SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed, std::vector<Log
   const bool may_stop = allowed != nullptr || position - prompt_length_ >= decoding_.min_tokens();
   const auto add_edit = [&](int32_t token, const Notable& notable) {
     const auto count = notable.generated_count + std::ranges::count(assumed, token);
-    LogitEdit edit{.token = token, .offset = notable.bias};
+    LogitEdit edit{.token = token, .bias = notable.bias};
     if (notable.seen || count > 0) edit.repetition = decoding_.repetition_penalty();
     if (count > 0) {
       edit.offset -=
           decoding_.presence_penalty() + decoding_.frequency_penalty() * static_cast<float>(count);
     }
     if (notable.stops && !may_stop) edit.offset = -std::numeric_limits<float>::infinity();
-    if (edit.repetition != 1 || edit.offset != 0) edits.push_back(edit);
+    if (edit.repetition != 1 || edit.offset != 0 || edit.bias != 0) edits.push_back(edit);
   };
   for (const auto& [token, notable] : notable_) add_edit(token, notable);
   for (auto token = assumed.begin(); token != assumed.end(); ++token) {

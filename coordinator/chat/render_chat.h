@@ -9,7 +9,9 @@
 
 namespace conclave {
 
-// Applies the model's chat template, with the variables that transformers gives it.
+// Applies the model's chat template, with the variables that transformers gives it. What the
+// template would lose is rewritten so that it does not, or else refused by its place in the
+// request.
 absl::StatusOr<std::string> RenderChat(const v1::Chat& chat, const ServedModel& model);
 
 }  // namespace conclave

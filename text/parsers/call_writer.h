@@ -1,0 +1,19 @@
+// Writes tools and calls as text, for a chat template that cannot show them.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "text/parsers/call_object.h"
+#include "text/parsers/output_format.h"
+
+namespace conclave {
+
+// As a model of that dialect writes them, so OutputParser reads them back. Where the dialect has
+// tagged parameters, arguments that are no JSON object become one parameter named "arguments".
+std::string WriteCalls(CallDialect dialect, std::span<const WholeCall> calls);
+
+// A paragraph for the system message, with each tool's JSON and the way to call one.
+std::string DescribeTools(CallDialect dialect, std::span<const std::string> tools);
+
+}  // namespace conclave
