@@ -17,14 +17,20 @@ if(NOT EXISTS ${xgrammar_dir}/include/xgrammar/xgrammar.h)
     "${xgrammar_release}.tar.gz and name its folder with -DCONCLAVE_XGRAMMAR_DIR.")
 endif()
 
-# This release lets a string with a minLength or maxLength hold raw control characters, which is not
-# JSON. A corrected copy of the file is found before the original.
-set(corrected ${PROJECT_BINARY_DIR}/xgrammar)
-file(READ ${xgrammar_dir}/cpp/json_schema_converter.cc converter)
-string(REPLACE [[AddCharacterClass({{'"', '"'},]] [[AddCharacterClass({{0, 0x1f}, {'"', '"'},]]
-  converter "${converter}")
-file(WRITE ${corrected}/draft "${converter}")
-file(COPY_FILE ${corrected}/draft ${corrected}/json_schema_converter.cc ONLY_IF_DIFFERENT)
+# XGrammar unrolls a repeat of a rule in a way that leaves nearly every token to be judged at each
+# step. This keeps the repeats that Rules::ExpectAfterCounted has prepared as they are. A corrected
+# copy of the file is found before the original.
+set(corrected ${PROJECT_BINARY_DIR}/xgrammar-corrected)
+file(READ ${xgrammar_dir}/cpp/grammar_functor.cc functor)
+set(unroll "return HandleRepetitionRange(cur_rule_name_, ref_rule_id, lower, upper);")
+string(REPLACE "${unroll}" [[
+    if (upper != -1 && base_grammar_->GetRule(ref_rule_id).name.rfind("conclave_counted", 0) == 0) {
+      return builder_->AddRepeat(ref_rule_id, lower, upper);
+    }
+    return HandleRepetitionRange(cur_rule_name_, ref_rule_id, lower, upper);]]
+  functor "${functor}")
+file(WRITE ${corrected}/draft "${functor}")
+file(COPY_FILE ${corrected}/draft ${corrected}/grammar_functor.cc ONLY_IF_DIFFERENT)
 
 add_library(xgrammar STATIC ${PROJECT_SOURCE_DIR}/grammar/xgrammar_unity.cpp)
 target_include_directories(xgrammar PRIVATE ${PROJECT_SOURCE_DIR} ${corrected})

@@ -1,4 +1,9 @@
 conclave_library(grammar
-  SOURCES child_process.cc compiler.cc constraint.cc cursor.cc patterns.cc schemas.cc work_limit.cc
+  SOURCES
+    child_process.cc compiler.cc constraint.cc cursor.cc late_checks.cc structural_tags.cc
+    work_limit.cc
+    schema/automaton.cc schema/contents.cc schema/denial.cc schema/document.cc schema/json_rules.cc
+    schema/numerals.cc schema/parameter_rules.cc schema/pattern_syntax.cc schema/patterns.cc
+    schema/rules.cc schema/schema_grammar.cc schema/shape.cc schema/solver.cc schema/text_rules.cc
   PUBLIC conclave_base
-  PRIVATE conclave_proto xgrammar)
+  PRIVATE conclave_proto conclave_text xgrammar)

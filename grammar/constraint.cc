@@ -14,7 +14,8 @@
 #include "conclave/v1/inference.pb.h"
 #include "grammar/child_process.h"
 #include "grammar/recent_values.h"
-#include "grammar/schemas.h"
+#include "grammar/schema/rules.h"
+#include "grammar/structural_tags.h"
 #include "grammar/work_limit.h"
 #include "grammar/xgrammar_hooks.h"
 
@@ -42,23 +43,11 @@ std::string_view NameOf(Kind kind) {
   }
 }
 
-std::string EbnfLiteral(std::string_view text) {
-  std::string literal = "\"";
-  for (const char byte : text) {
-    if (byte == '"' || byte == '\\' || static_cast<unsigned char>(byte) < ' ') {
-      literal += fmt::format("\\u{:04x}", int{byte});
-    } else {
-      literal += byte;
-    }
-  }
-  return literal + '"';
-}
-
 absl::StatusOr<std::string> EbnfOf(const v1::Constraint::Choices& choices) {
   if (choices.texts().empty()) return InvalidArgument("it has nothing to choose from");
   std::string ebnf;
   for (const std::string& text : choices.texts()) {
-    ebnf += (ebnf.empty() ? "root ::= " : " | ") + EbnfLiteral(text);
+    ebnf += (ebnf.empty() ? "root ::= " : " | ") + Literal(text).text;
   }
   return ebnf;
 }
@@ -89,12 +78,7 @@ absl::StatusOr<std::string> TextOf(const v1::Constraint& constraint) {
 xgrammar::Grammar Parse(Kind kind, const std::string& text) {
   using xgrammar::Grammar;
   if (kind == Kind::kRegex) return Grammar::FromRegex(text);
-  if (kind == Kind::kChoice || kind == Kind::kGrammar) return Grammar::FromEBNF(text);
-  if (kind != Kind::kStructuralTag) {
-    return Grammar::FromJSONSchema(text, /*any_whitespace=*/true, /*indent=*/std::nullopt,
-                                   /*separators=*/std::nullopt, /*strict_mode=*/true,
-                                   kMaxWhitespace);
-  }
+  if (kind != Kind::kStructuralTag) return Grammar::FromEBNF(text);
   const auto parsed = Grammar::FromStructuralTag(text);
   if (const auto* error = std::get_if<xgrammar::StructuralTagError>(&parsed)) {
     std::visit([](const auto& each) { throw each; }, *error);
@@ -110,36 +94,30 @@ void Rehearse(const xgrammar::Grammar& grammar) {
 
 // Most of XGrammar's warnings say that it will ignore a part of the constraint.
 bool IsHarmless(std::string_view warning) {
-  // Pydantic gives every URL a generous length beside its format.
-  return warning.starts_with("oneOf") || warning.starts_with("format combined with minLength") ||
-         warning.find("Escape sequence") != std::string_view::npos;
+  return warning.find("Escape sequence") != std::string_view::npos;
 }
 
-absl::StatusOr<std::string> Convert(const v1::Constraint& constraint, OptionalReasoning reasoning,
-                                    std::string_view alternative) {
+absl::StatusOr<std::string> Convert(const v1::Constraint& constraint,
+                                    const Surroundings& surroundings) {
   ASSIGN_OR_RETURN(const std::string text, TextOf(constraint));
-  std::string other_text;
-  if (!alternative.empty()) {
-    ASSIGN_OR_RETURN(other_text, PrepareStructuralTag(alternative));
+  std::string alternative;
+  if (!surroundings.alternative.empty()) {
+    ASSIGN_OR_RETURN(alternative, PrepareStructuralTag(surroundings.alternative));
   }
-  const Kind kind = constraint.kind_case();
-  // Tools are often described by schemas that were written for no grammar.
-  bool strict = kind != Kind::kStructuralTag;
   std::string ignored;
   const WorkLimit limit{.processor_time = kConversionLimits.processor_time,
                         .on_warning = [&](const std::string& warning) {
-                          if (strict && ignored.empty() && !IsHarmless(warning)) ignored = warning;
+                          if (ignored.empty() && !IsHarmless(warning)) ignored = warning;
                         }};
   std::string source;
   RETURN_IF_ERROR(RunLimited(limit, [&] {
-    xgrammar::Grammar grammar = Parse(kind, text);
-    if (!alternative.empty()) {
-      strict = false;
-      grammar = xgrammar::Grammar::Union({grammar, Parse(Kind::kStructuralTag, other_text)});
+    using xgrammar::Grammar;
+    Grammar grammar = Parse(constraint.kind_case(), text);
+    if (!surroundings.opening.empty()) {
+      grammar = Grammar::Concat({Parse(Kind::kStructuralTag, surroundings.opening), grammar});
     }
-    if (!reasoning.begin.empty()) {
-      const std::string tag = OptionalBlockTag(reasoning.begin, reasoning.end);
-      grammar = xgrammar::Grammar::Concat({Parse(Kind::kStructuralTag, tag), grammar});
+    if (!alternative.empty()) {
+      grammar = Grammar::Union({grammar, Parse(Kind::kStructuralTag, alternative)});
     }
     source = grammar.SerializeJSON();
     if (source.size() <= kMaxSourceBytes) Rehearse(grammar);
@@ -156,10 +134,9 @@ absl::StatusOr<std::string> Convert(const v1::Constraint& constraint, OptionalRe
 
 // XGrammar's converters take unbounded time, memory and stack on some small inputs.
 absl::StatusOr<std::string> ConvertInChild(const v1::Constraint& constraint,
-                                           OptionalReasoning reasoning,
-                                           std::string_view alternative) {
-  absl::StatusOr<std::string> source = RunInChildProcess(
-      kConversionLimits, [&] { return Convert(constraint, reasoning, alternative); });
+                                           const Surroundings& surroundings) {
+  absl::StatusOr<std::string> source =
+      RunInChildProcess(kConversionLimits, [&] { return Convert(constraint, surroundings); });
   if (!absl::IsAborted(source.status())) return source;
   return InvalidArgument("it is too complex to convert within {} s and {}",
                          kConversionLimits.processor_time.count(),
@@ -169,8 +146,8 @@ absl::StatusOr<std::string> ConvertInChild(const v1::Constraint& constraint,
 }  // namespace
 
 absl::StatusOr<std::string> GrammarSource(const v1::Constraint& constraint,
-                                          OptionalReasoning reasoning,
-                                          std::string_view alternative) {
+                                          const Surroundings& surroundings) {
+  const auto& [opening, alternative] = surroundings;
   if (constraint.kind_case() == Kind::KIND_NOT_SET)
     return InvalidArgument("the constraint is empty");
   std::string name(NameOf(constraint.kind_case()));
@@ -181,14 +158,15 @@ absl::StatusOr<std::string> GrammarSource(const v1::Constraint& constraint,
     return InvalidArgument("{} is larger than {}", name, PrintableBytes(kMaxConstraintBytes));
   }
 
-  std::string key = constraint.SerializeAsString().append(reasoning.begin).append(reasoning.end);
-  key += alternative;
+  std::string key =
+      fmt::format("{} {} {}{}", opening.size(), alternative.size(), opening, alternative);
+  key += constraint.SerializeAsString();
   static std::mutex mutex;
   static auto& recent = *new RecentValues<std::string>(kCachedBytes);
   if (const std::lock_guard lock(mutex); std::optional<std::string> known = recent.Find(key)) {
     return *std::move(known);
   }
-  absl::StatusOr<std::string> source = ConvertInChild(constraint, reasoning, alternative);
+  absl::StatusOr<std::string> source = ConvertInChild(constraint, surroundings);
   RETURN_IF_ERROR(WithContext(source.status(), fmt::format("{} cannot be used", name)));
   const std::lock_guard lock(mutex);
   recent.Add(std::move(key), *source, source->size());

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <string>
-#include <string_view>
 
 #include <absl/status/statusor.h>
 
@@ -16,18 +15,16 @@ class Constraint;
 // For a schema, a regular expression, a grammar, a structural tag, or all choices together.
 inline constexpr size_t kMaxConstraintBytes = 256 << 10;
 
-// What encloses the reasoning that a model may choose to open its output with. Empty for none.
-struct OptionalReasoning {
-  std::string_view begin;
-  std::string_view end;
+// Structural tags. Either may be empty.
+struct Surroundings {
+  std::string opening;      // comes before the text that the constraint covers
+  std::string alternative;  // may stand in place of both
 };
 
 // Gives control::Grammar's `source`. A constraint that is unset, malformed or too large is
 // kInvalidArgument, with a reason that is fit for the client. This can take seconds, so keep it
-// off the event loop. Any number of threads may call it at once. If there is an `alternative`,
-// which is a structural tag, the output may match that instead.
+// off the event loop. Any number of threads may call it at once.
 absl::StatusOr<std::string> GrammarSource(const v1::Constraint& constraint,
-                                          OptionalReasoning reasoning = {},
-                                          std::string_view alternative = {});
+                                          const Surroundings& surroundings = {});
 
 }  // namespace conclave

@@ -6,6 +6,7 @@
 #include <xgrammar/matcher.h>
 
 #include "base/status.h"
+#include "grammar/late_checks.h"
 #include "grammar/work_limit.h"
 
 namespace conclave {
@@ -43,6 +44,7 @@ absl::Status GrammarCursor::Advance(std::span<const int32_t> tokens,
     }));
   }
   for (const int32_t token : tokens) RETURN_IF_ERROR(Push(token));
+  RETURN_IF_ERROR(RunLateChecks());
   masks_.clear();
   ASSIGN_OR_RETURN(bool goes_on, AddMask());
   if (!goes_on) return InvalidArgument("it allows no token after {} tokens", output_.size());
@@ -53,7 +55,7 @@ absl::Status GrammarCursor::Advance(std::span<const int32_t> tokens,
     if ((latest != nullptr && !Allows(latest, draft)) || Ends(allowed_drafts(), draft)) break;
     RETURN_IF_ERROR(Push(draft));
     ASSIGN_OR_RETURN(goes_on, AddMask());
-    if (goes_on) continue;
+    if (goes_on && RunLateChecks().ok()) continue;
     // That is an error only if the model draws the draft.
     masks_.pop_back();
     break;
@@ -91,6 +93,13 @@ void GrammarCursor::Pop() {
     matcher_->Rollback(1);
   }
   output_.pop_back();
+}
+
+absl::Status GrammarCursor::RunLateChecks() const {
+  for (const auto& [check, text] : matcher_->GetCaptures()) {
+    RETURN_IF_ERROR(RunLateCheck(check, text));
+  }
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> GrammarCursor::AddMask() {

@@ -36,8 +36,9 @@ class GrammarCursor {
   ~GrammarCursor();
 
   // Moves past `tokens`, and makes the masks for the next token and for the one after each draft,
-  // up to the first draft that is not allowed. kInvalidArgument means that no token is allowed, or
-  // that finding them costs too much. After any error the cursor cannot be used.
+  // up to the first draft that is not allowed. kInvalidArgument means that no token is allowed,
+  // that finding them costs too much, or that a late check has failed. After any error the cursor
+  // cannot be used.
   absl::Status Advance(std::span<const int32_t> tokens, std::span<const int32_t> drafts);
 
   // How many of the latest drafts have a mask after them.
@@ -54,6 +55,8 @@ class GrammarCursor {
 
   absl::Status Push(int32_t token);
   void Pop();
+  // The first of the grammar's late checks that the output fails.
+  absl::Status RunLateChecks() const;
   // Adds the mask for the next token, and says whether it allows any.
   absl::StatusOr<bool> AddMask();
   void ApplyRules(Mask& mask) const;

@@ -53,6 +53,13 @@ CompiledGrammar CompileAlone(const Grammar& grammar, const TokenizerInfo& tokens
   return GrammarCompilerSub(tokens, /*max_threads=*/1, rules).CompileGrammar(grammar);
 }
 
+std::optional<std::string> PatternOfFormat(const std::string& format) {
+  struct Access : JSONSchemaConverter {
+    using JSONSchemaConverter::JSONFormatToRegexPattern;
+  };
+  return Access::JSONFormatToRegexPattern(format);
+}
+
 // Conclave takes no Lark, which saves compiling its converter.
 Grammar LarkToGrammar(const std::string& /*source*/, const std::optional<TokenizerInfo>& /*tokens*/,
                       const std::vector<NamedGrammar>& /*named*/) {

@@ -1,10 +1,13 @@
 #include "coordinator/requests/reply_form.h"
 
+#include <algorithm>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "coordinator/field_error.h"
 #include "grammar/constraint.h"
+#include "text/parsers/call_syntax.h"
 #include "text/parsers/forced_call.h"
 
 namespace conclave {
@@ -20,6 +23,13 @@ bool ForcesCall(const v1::ToolChoice& choice) {
 
 bool WantsJson(const v1::GenerateRequest& request) {
   return request.constraint().has_json_schema() || request.constraint().has_json_object();
+}
+
+// Whether the model is free to call tools, of which some are strict.
+bool MayCallStrictTool(const v1::Chat& chat) {
+  return !ForcesCall(chat.tool_choice()) &&
+         chat.tool_choice().mode() == v1::ToolChoice::MODE_AUTO &&
+         std::ranges::any_of(chat.tools(), &v1::Tool::strict);
 }
 
 absl::Status CheckToolChoice(const v1::GenerateRequest& request, const OutputFormat& format) {
@@ -39,6 +49,10 @@ absl::Status CheckToolChoice(const v1::GenerateRequest& request, const OutputFor
     return BadField("tool_choice",
                     "cannot be \"auto\", since the server has no parser for this model's calls. "
                     "Name a tool, use \"required\", or start the server with --tool-call-parser");
+  } else if (MayCallStrictTool(chat) && HasConstraint(request) && !WantsJson(request)) {
+    return BadField("tools",
+                    "cannot be `strict` while the output has a constraint that is not JSON, "
+                    "since that constraint covers the calls too");
   }
   return absl::OkStatus();
 }
@@ -55,58 +69,70 @@ absl::StatusOr<OutputParser::Options> ChooseParsing(const v1::Chat& chat,
   if (chat.tools().empty()) return options;
 
   std::vector<ToolSchema> schemas;
-  for (const v1::Tool& tool : chat.tools())
-    schemas.push_back({tool.name(), tool.parameters_json()});
+  for (const v1::Tool& tool : chat.tools()) {
+    schemas.push_back({tool.name(), tool.parameters_json(), tool.strict()});
+  }
   const auto tools = ToolSet::Create(std::move(schemas));
   RETURN_IF_ERROR(Blaming("tools", tools.status()));
   if (chat.tool_choice().mode() != v1::ToolChoice::MODE_NONE) options.tools = *tools;
   return options;
 }
 
-absl::Status SetGrammar(const v1::Constraint& constraint, ReplyStart start,
-                        const ServedModel& model, control::Decoding& decoding,
-                        std::string_view alternative = {}) {
-  constexpr OptionalReasoning kReasoning{kReasoningBegin, kReasoningEnd};
-  const OptionalReasoning room = start == ReplyStart::kUndecided ? kReasoning : OptionalReasoning();
+absl::Status SetGrammar(const v1::Constraint& constraint, const Surroundings& surroundings,
+                        const ServedModel& model, control::Decoding& decoding) {
   control::Grammar& grammar = *decoding.mutable_grammar();
-  ASSIGN_OR_RETURN(*grammar.mutable_source(), GrammarSource(constraint, room, alternative));
+  ASSIGN_OR_RETURN(*grammar.mutable_source(), GrammarSource(constraint, surroundings));
   grammar.mutable_end_tokens()->Add(model.end_tokens.begin(), model.end_tokens.end());
-  if (start != ReplyStart::kReasoning) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::vector<int32_t> end,
-                   model.tokenizer->Encode(kReasoningEnd, /*add_special_tokens=*/false));
-  grammar.mutable_begins_after()->Add(end.begin(), end.end());
   return absl::OkStatus();
 }
 
-absl::Status ForceCall(const v1::ToolChoice& wanted, const OutputParser::Options& parsing,
-                       const ServedModel& model, control::Decoding& decoding) {
-  const bool in_reasoning = parsing.start == ReplyStart::kReasoning;
+ForcedCall CallFor(const OutputParser::Options& parsing, const std::string& name = "") {
+  return {.dialect = parsing.dialect,
+          .name = name,
+          .parallel = parsing.parallel_calls,
+          .start = parsing.start};
+}
+
+absl::Status ConstrainCalls(const v1::ToolChoice& wanted, const OutputParser::Options& parsing,
+                            const ServedModel& model, control::Decoding& decoding) {
   const absl::StatusOr<std::string> tag =
-      ForcedCallTag(*parsing.tools, {.dialect = parsing.dialect,
-                                     .name = wanted.name(),
-                                     .parallel = parsing.parallel_calls,
-                                     .in_reasoning = in_reasoning});
-  RETURN_IF_ERROR(Blaming("tool_choice", tag.status()));
+      ForcesCall(wanted) ? ForcedCallTag(*parsing.tools, CallFor(parsing, wanted.name()))
+                         : StrictCallsTag(*parsing.tools, CallFor(parsing));
+  RETURN_IF_ERROR(Blaming(ForcesCall(wanted) ? "tool_choice" : "tools", tag.status()));
   v1::Constraint constraint;
   constraint.set_structural_tag(*tag);
-  // The tag covers open reasoning, so the grammar starts at once.
-  const ReplyStart start = in_reasoning ? ReplyStart::kContent : parsing.start;
-  return Blaming("tools", WithContext(SetGrammar(constraint, start, model, decoding), "tools"));
+  return Blaming("tools", WithContext(SetGrammar(constraint, {}, model, decoding), "tools"));
 }
 
 absl::Status AllowCallsOrJson(const v1::Constraint& json, const OutputParser::Options& parsing,
                               const ServedModel& model, control::Decoding& decoding) {
-  const absl::StatusOr<std::string> calls = ForcedCallTag(
-      *parsing.tools, {.dialect = parsing.dialect, .parallel = parsing.parallel_calls});
+  const absl::StatusOr<std::string> calls = ForcedCallTag(*parsing.tools, CallFor(parsing));
   RETURN_IF_ERROR(Blaming("tools", calls.status()));
-  return WithContext(SetGrammar(json, parsing.start, model, decoding, *calls),
+  const Surroundings surroundings{ReasoningTag(parsing.start, parsing.dialect), *calls};
+  return WithContext(SetGrammar(json, surroundings, model, decoding),
                      "response_format, with calls of the tools as its alternative");
+}
+
+absl::Status ConstrainAnswer(const v1::Constraint& constraint, const OutputParser::Options& parsing,
+                             const ServedModel& model, control::Decoding& decoding) {
+  const std::optional<CallDialect> dialect =
+      parsing.tools ? std::optional(parsing.dialect) : std::nullopt;
+  const bool may_call_early = dialect && SyntaxOf(*dialect).block_ends_reasoning;
+  if (parsing.start != ReplyStart::kReasoning || may_call_early) {
+    return SetGrammar(constraint, {ReasoningTag(parsing.start, dialect)}, model, decoding);
+  }
+  // Only its marker can end the reasoning, so until then no masks are needed.
+  ASSIGN_OR_RETURN(const std::vector<int32_t> end,
+                   model.tokenizer->Encode(kReasoningEnd, /*add_special_tokens=*/false));
+  decoding.mutable_grammar()->mutable_begins_after()->Add(end.begin(), end.end());
+  return SetGrammar(constraint, {}, model, decoding);
 }
 
 }  // namespace
 
 bool NeedsGrammar(const v1::GenerateRequest& request) {
-  return HasConstraint(request) || ForcesCall(request.chat().tool_choice());
+  return HasConstraint(request) || ForcesCall(request.chat().tool_choice()) ||
+         MayCallStrictTool(request.chat());
 }
 
 absl::Status SetReplyForm(const v1::GenerateRequest& request, const ServedModel& model,
@@ -128,8 +154,8 @@ absl::Status SetReplyForm(const v1::GenerateRequest& request, const ServedModel&
     choice.include_reasoning = !chat.has_include_reasoning() || chat.include_reasoning();
     if (chat.tool_choice().has_name()) choice.finish_after_calls = v1::FINISH_REASON_STOP;
   }
-  if (ForcesCall(chat.tool_choice())) {
-    return ForceCall(chat.tool_choice(), parsing, model, choice.decoding);
+  if (NeedsGrammar(request) && !HasConstraint(request)) {
+    return ConstrainCalls(chat.tool_choice(), parsing, model, choice.decoding);
   }
   if (!HasConstraint(request)) return absl::OkStatus();
   // To a grammar these are text, so leaving them out could break the match.
@@ -138,7 +164,7 @@ absl::Status SetReplyForm(const v1::GenerateRequest& request, const ServedModel&
     return AllowCallsOrJson(request.constraint(), parsing, model, choice.decoding);
   }
   return Blaming("response_format",
-                 SetGrammar(request.constraint(), parsing.start, model, choice.decoding));
+                 ConstrainAnswer(request.constraint(), parsing, model, choice.decoding));
 }
 
 }  // namespace conclave

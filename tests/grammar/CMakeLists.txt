@@ -1,1 +1,4 @@
 conclave_test(grammar SOURCES grammar_test.cc LIBRARIES conclave_worker)
+
+add_executable(grammar_probe grammar_probe.cc)
+target_link_libraries(grammar_probe PRIVATE conclave_grammar conclave_proto conclave_text)

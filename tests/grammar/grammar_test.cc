@@ -15,10 +15,11 @@
 #include "grammar/constraint.h"
 #include "grammar/cursor.h"
 #include "grammar/recent_values.h"
-#include "grammar/schemas.h"
+#include "grammar/structural_tags.h"
 #include "grammar/work_limit.h"
 #include "grammar/xgrammar_hooks.h"
 #include "tests/status_expectations.h"
+#include "text/parsers/forced_call.h"
 #include "worker/guidance/grammar_service.h"
 #include "worker/scheduler/scheduler.h"
 
@@ -70,7 +71,7 @@ std::string Repeated(std::string_view text, int count) {
   return repeated;
 }
 
-CompiledGrammar Compiled(const v1::Constraint& constraint, OptionalReasoning reasoning = {}) {
+CompiledGrammar Compiled(const v1::Constraint& constraint, const Surroundings& reasoning = {}) {
   const std::string source = GrammarSource(constraint, reasoning).value();
   return GrammarCompiler(Vocabulary()).Compile(source, nullptr).value();
 }
@@ -78,7 +79,7 @@ CompiledGrammar Compiled(const v1::Constraint& constraint, OptionalReasoning rea
 const OutputRules kPlainRules{.end_tokens = {kEnd}, .stop_tokens = {kEnd}};
 
 bool Matches(const v1::Constraint& constraint, const std::string& text,
-             OptionalReasoning reasoning = {}) {
+             const Surroundings& reasoning = {}) {
   GrammarCursor cursor(Compiled(constraint, reasoning), kPlainRules);
   const auto length = static_cast<int>(text.size());
   return cursor.Advance({}, TokensOf(text)).ok() && cursor.allowed_drafts() == length &&
@@ -117,10 +118,35 @@ TEST(ConstraintTest, ContentsThatAreNotDescribedAreFree) {
   EXPECT_FALSE(Matches(schema, R"({"other": 1})"));
 }
 
-TEST(ConstraintTest, AStringOfBoundedLengthHoldsNoControlCharacter) {
-  const v1::Constraint schema = Schema(R"({"type": "string", "maxLength": 2})");
-  EXPECT_TRUE(Matches(schema, "\"é \""));
-  for (const char* text : {"\"abc\"", "\"\t\"", "\"\x1f\""}) EXPECT_FALSE(Matches(schema, text));
+TEST(ConstraintTest, AnEscapeIsOneCharacterOfAStringsLength) {
+  for (const auto& [min, max] : {std::pair(1, 2), {0, 33}, {32, 34}, {40, 300}}) {
+    const v1::Constraint schema =
+        Schema(fmt::format(R"({{"minLength": {}, "maxLength": {}}})", min, max));
+    for (const char* character : {"é", "\\n", "\\\"", "\\u00e9", "\\ud83d\\ude42"}) {
+      for (const int length : {std::max(min - 1, 0), min, max, max + 1}) {
+        EXPECT_EQ(Matches(schema, '"' + Repeated(character, length) + '"'),
+                  length >= min && length <= max)
+            << length << " of " << character;
+      }
+    }
+    for (const char* wrong : {"\t", "\x1f", "\\x", "\\ud83d"}) {
+      EXPECT_FALSE(Matches(schema, '"' + Repeated("a", min) + wrong + '"')) << wrong;
+    }
+  }
+}
+
+TEST(ConstraintTest, ALengthThatIsTooCostlyToMaskIsCheckedAtTheStringsEnd) {
+  const CompiledGrammar grammar = Compiled(Schema(R"({"pattern": "^a+$", "maxLength": 500})"));
+  const auto advance = [&](int length) {
+    return GrammarCursor(grammar, kPlainRules)
+        .Advance(TokensOf('"' + Repeated("a", length) + '"'), {});
+  };
+  EXPECT_TRUE(IsOk(advance(500)));
+  EXPECT_TRUE(FailsWith(advance(501), "longer than its `maxLength`"));
+
+  GrammarCursor drafting(grammar, kPlainRules);
+  EXPECT_TRUE(IsOk(drafting.Advance(TokensOf('"' + Repeated("a", 500)), TokensOf("a\"$"))));
+  EXPECT_EQ(drafting.allowed_drafts(), 1);
 }
 
 TEST(ConstraintTest, APatternIsAnchoredOnlyWhereItSays) {
@@ -170,12 +196,12 @@ TEST(ConstraintTest, ChoicesAreTakenLiterally) {
 }
 
 TEST(ConstraintTest, LeavesRoomForReasoningOnlyIfAsked) {
-  const OptionalReasoning reasoning{"<t>", "</t>"};
-  EXPECT_TRUE(Matches(Regex("ab"), "<t>so <b></t>\n\nab", reasoning));
+  const Surroundings reasoning{ReasoningTag(ReplyStart::kUndecided, std::nullopt)};
+  EXPECT_TRUE(Matches(Regex("ab"), "<think>so <b></think>\n\nab", reasoning));
   EXPECT_TRUE(Matches(Regex("ab"), "ab", reasoning));
-  EXPECT_FALSE(Matches(Regex("ab"), "<t>ab", reasoning));
-  EXPECT_FALSE(Matches(Regex("ab"), "<t></t>x</t>ab", reasoning));
-  EXPECT_FALSE(Matches(Regex("ab"), "<t></t>ab"));
+  EXPECT_FALSE(Matches(Regex("ab"), "<think>ab", reasoning));
+  EXPECT_FALSE(Matches(Regex("ab"), "<think></think>x</think>ab", reasoning));
+  EXPECT_FALSE(Matches(Regex("ab"), "<think></think>ab"));
 }
 
 TEST(ConstraintTest, TakesTheOlderFormOfAStructuralTag) {
@@ -183,6 +209,16 @@ TEST(ConstraintTest, TakesTheOlderFormOfAStructuralTag) {
       "structures": [{"begin": "<f=a>", "schema": {"type": "boolean"}, "end": "</f>"}]})");
   EXPECT_TRUE(Matches(tag, "so <f=a>true</f> then"));
   EXPECT_FALSE(Matches(tag, "so <f=a>1</f> then"));
+}
+
+// It has two to the power of `count` cases.
+std::string ManyChoices(int count) {
+  std::string members = "{}";
+  while (count-- > 0) {
+    members += fmt::format(R"(, {{"anyOf": [{{"required": ["a{0}"]}}, {{"required": ["b{0}"]}}]}})",
+                           count);
+  }
+  return R"({"allOf": [)" + members + "]}";
 }
 
 TEST(ConstraintTest, SaysWhatIsWrong) {
@@ -195,10 +231,22 @@ TEST(ConstraintTest, SaysWhatIsWrong) {
       {Schema(R"({"type": "colour"})"), "colour"},
       {Schema(R"({"$ref": "#/$defs/lost"})"), "lost"},
       {Schema(R"({"$ref": "elsewhere.json"})"), "cannot be enforced"},
-      {Schema(R"({"items": {"uniqueItems": true}})"), "`uniqueItems` is not supported"},
-      {Schema(R"({"type": "number", "multipleOf": 0.5})"), "multipleOf"},
-      {Schema(R"({"anyOf": [{"type": "string", "pattern": "(?=a)a"}]})"), "Lookahead"},
-      {Schema(R"({"required": ["a"]})"), "`required` names `a`"},
+      {Schema(R"({"items": {"uniqueItems": true}})"), "`uniqueItems` can be enforced only"},
+      {Schema(R"({"type": "number", "multipleOf": 0.1})"), "`multipleOf` of 0.1"},
+      {Schema(R"({"anyOf": [{"type": "string", "pattern": "(?<=a)a"}]})"), "lookbehind"},
+      {Schema(R"({"pattern": "(a)\\1"})"), "the escape \\1"},
+      {Schema(R"({"oneOf": [{"type": "null"}, {"const": null}]})"),
+       "`oneOf` whose members overlap"},
+      {Schema(R"({"required": ["a"], "properties": {"a": {"$ref": "#"}}})"), "never ends"},
+      {Schema(R"({"properties": {"a": {"not": {"uniqueItems": true}}}})"), "has `uniqueItems`"},
+      {Schema(R"({"minProperties": 2})"), "`minProperties` of 2"},
+      {Schema(R"({"contains": {}, "maxContains": 2})"), "`maxContains`"},
+      {Schema(R"({"$dynamicRef": "#a"})"), "`$dynamicRef`"},
+      {Schema(R"({"minLength": "2"})"), "`minLength` must be a number"},
+      {Schema(ManyChoices(30)), "too many cases"},
+      {Tag(R"({"format": {"type": "json_schema", "json_schema": {"uniqueItems": true,
+          "type": "array"}}})"),
+       "`uniqueItems`"},
       {Schema(Repeated("[", 200) + Repeated("]", 200)), "128"},
       {Regex("(a"), "the regular expression cannot be used"},
       {Regex(std::string("a\0b", 3)), "NUL"},

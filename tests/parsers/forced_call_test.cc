@@ -33,15 +33,17 @@ const std::vector<std::string>& Vocabulary() {
   return vocabulary;
 }
 
-CompiledGrammar Compile(const ToolSet& tools, const ForcedCall& call,
-                        OptionalReasoning reasoning = {}) {
+CompiledGrammar Compile(const absl::StatusOr<std::string>& tag) {
   v1::Constraint constraint;
-  constraint.set_structural_tag(ForcedCallTag(tools, call).value());
-  const std::string source = GrammarSource(constraint, reasoning).value();
+  constraint.set_structural_tag(tag.value());
+  const std::string source = GrammarSource(constraint).value();
   return GrammarCompiler(Vocabulary()).Compile(source, nullptr).value();
 }
 
-constexpr OptionalReasoning kReasoning = {kReasoningBegin, kReasoningEnd};
+CompiledGrammar Compile(const ToolSet& tools, const ForcedCall& call) {
+  return Compile(ForcedCallTag(tools, call));
+}
+
 const OutputRules kRules = {.end_tokens = {kEnd}, .stop_tokens = {kEnd}};
 
 bool Permits(const GrammarCursor& cursor, int32_t token) {
@@ -96,7 +98,8 @@ bool FitsSchema(const CallPiece& call) {
 
 TEST(ForcedCallTest, AllowsWhatTheTemplatesWriteAndNoProse) {
   for (const auto& [dialect, calls] : kSampleReplies) {
-    const CompiledGrammar required = Compile(*SampleTools(), {dialect}, kReasoning);
+    const CompiledGrammar required =
+        Compile(*SampleTools(), {.dialect = dialect, .start = ReplyStart::kUndecided});
     EXPECT_TRUE(Allows(required, calls)) << calls;
     EXPECT_TRUE(Allows(required, "\n<think>\nHm.\n</think>" + calls)) << calls;
     for (const std::string& text :
@@ -112,8 +115,8 @@ TEST(ForcedCallTest, EveryAllowedOutputIsReadAsCallsThatFitTheSchema) {
   for (const SampleReply& sample : kSampleReplies) {
     for (ForcedCall demand : demands) {
       demand.dialect = sample.dialect;
-      const CompiledGrammar grammar =
-          Compile(*SampleTools(), demand, demand.name.empty() ? OptionalReasoning() : kReasoning);
+      if (!demand.name.empty()) demand.start = ReplyStart::kUndecided;
+      const CompiledGrammar grammar = Compile(*SampleTools(), demand);
       for (int attempt = 0; attempt < 12; ++attempt) {
         const std::string text = RandomOutput(grammar, random);
         const Reading reading =
@@ -133,7 +136,7 @@ TEST(ForcedCallTest, OpenReasoningLeadsOnlyToTheForcedCall) {
   for (const auto& [dialect, calls] : kSampleReplies) {
     const bool is_dsml = dialect >= CallDialect::kDeepSeekV32;
     const CompiledGrammar grammar =
-        Compile(*SampleTools(), {.dialect = dialect, .in_reasoning = true});
+        Compile(*SampleTools(), {.dialect = dialect, .start = ReplyStart::kReasoning});
     EXPECT_TRUE(Allows(grammar, "Hm, <é>.\n</think>" + calls)) << calls;
     EXPECT_EQ(Allows(grammar, "Hm." + calls), is_dsml) << calls;
     EXPECT_EQ(Allows(grammar, calls + "Hm.</think>" + calls), !is_dsml) << calls;
@@ -179,6 +182,69 @@ TEST(ForcedCallTest, ContentsThatAreNotDescribedMayBeAnything) {
   EXPECT_TRUE(allows("f", R"({"a": [1, "b"], "o": {"c": 2}})"));
   EXPECT_TRUE(allows("g", R"({"a": 1})"));
   EXPECT_FALSE(allows("g", "[1]"));
+}
+
+std::string Replaced(std::string text, std::string_view old, std::string_view replacement) {
+  return text.replace(text.find(old), old.size(), replacement);
+}
+
+std::shared_ptr<const ToolSet> SampleToolsWithStrict(size_t index) {
+  std::vector<ToolSchema> tools = SampleTools()->tools();
+  tools[index].strict = true;
+  return *ToolSet::Create(std::move(tools));
+}
+
+TEST(StrictCallsTest, TextIsFreeAndOnlyAStrictToolIsHeldToItsSchema) {
+  for (const auto& [dialect, calls] : kSampleReplies) {
+    SCOPED_TRACE(calls);
+    const std::string too_long = Replaced(calls, "12", "31");
+    const CompiledGrammar grammar = Compile(StrictCallsTag(*SampleToolsWithStrict(0), {dialect}));
+    for (const std::string& text : {std::string(), std::string("a < b"), "So:" + calls + "Done."}) {
+      EXPECT_TRUE(Allows(grammar, text)) << text;
+    }
+    EXPECT_FALSE(Allows(grammar, too_long));
+    EXPECT_FALSE(Allows(grammar, Replaced(calls, "book", "cook")));
+    EXPECT_TRUE(Allows(Compile(StrictCallsTag(*SampleToolsWithStrict(1), {dialect})), too_long));
+    EXPECT_FALSE(Allows(
+        Compile(StrictCallsTag(*SampleToolsWithStrict(0), {.dialect = dialect, .parallel = false})),
+        calls));
+  }
+}
+
+TEST(StrictCallsTest, NoCallThatTheParserReadsEscapesTheSchema) {
+  const auto tools = SampleToolsWithStrict(0);
+  for (const auto& [dialect, calls] : kSampleReplies) {
+    const std::string wrong = Replaced(calls, "12", "31");
+    const std::string bare = wrong.substr(wrong.find('>') + 1);
+    for (const ReplyStart start : {ReplyStart::kUndecided, ReplyStart::kReasoning}) {
+      const CompiledGrammar grammar =
+          Compile(StrictCallsTag(*tools, {.dialect = dialect, .start = start}));
+      EXPECT_TRUE(Allows(grammar, "<think>Hm.</think>So." + calls)) << calls;
+      for (const std::string opening : {"", "<think>", "<think></think>", " <think>a</think>b"}) {
+        for (const std::string& text : {opening + wrong, opening + bare}) {
+          const auto read = ReadChunks({start, dialect, tools}, {text}).output.calls;
+          EXPECT_TRUE(std::ranges::all_of(read, FitsSchema) || !Allows(grammar, text)) << text;
+        }
+      }
+    }
+  }
+}
+
+TEST(ForcedCallTest, RepeatedItemsFailACallOfAToolThatIsNotStrict) {
+  ToolSchema tool{"f", R"({"properties": {"a": {"type": "array", "uniqueItems": true}}})"};
+  const CompiledGrammar grammar = Compile(**ToolSet::Create({tool}), {CallDialect::kGlm47});
+  const auto allows = [&](const std::string& items) {
+    return Allows(grammar, "<tool_call>f<arg_key>a</arg_key><arg_value>" + items +
+                               "</arg_value></tool_call>");
+  };
+  EXPECT_TRUE(allows(R"([1, "1", [1], true])"));
+  EXPECT_FALSE(allows("[1, 2, 1.0]"));
+
+  tool.strict = true;
+  v1::Constraint constraint;
+  constraint.set_structural_tag(*ForcedCallTag(**ToolSet::Create({tool}), {}));
+  EXPECT_NE(Message(GrammarSource(constraint).status()).find(R"(of "f": `uniqueItems`)"),
+            std::string::npos);
 }
 
 TEST(ForcedCallTest, RefusesWhatCannotBeCalled) {

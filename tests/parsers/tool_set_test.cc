@@ -51,5 +51,13 @@ TEST(ToolSetTest, NamesTheToolAtFault) {
   EXPECT_EQ(error({"files.read-all 2", ""}), "");
 }
 
+TEST(ToolSetTest, ANameThatIsNotListedHasTheTypesOfAdditionalProperties) {
+  const auto tools = *ToolSet::Create(
+      {{"f", R"({"additionalProperties": {"type": "string"}})"},
+       {"g", R"({"additionalProperties": {"type": "string"}, "patternProperties": {"a": {}}})"}});
+  EXPECT_EQ(tools->TypesOf("f", "a"), value_type::kString);
+  EXPECT_EQ(tools->TypesOf("g", "a"), value_type::kAny);
+}
+
 }  // namespace
 }  // namespace conclave

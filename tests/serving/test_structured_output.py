@@ -196,6 +196,31 @@ def test_an_output_goes_on_within_its_grammar_after_its_rank_dies(conclave, mode
     assert streamed_tokens(events) == cluster.server.complete("a", **request)["token_ids"]
 
 
+def test_a_strict_tool_is_enforced_though_no_call_is_forced(conclave, model, tmp_path):
+    from transformers import AutoTokenizer
+
+    folder = shutil.copytree(model, tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<tool_call>"])
+    tokenizer.chat_template = "{{ tools | tojson }}" + tokenizer.chat_template
+    tokenizer.save_pretrained(folder)
+    server = conclave.serve(folder, "--tool-call-parser", "hermes")
+    tools = [{"type": "function", "function": {"name": "go", "parameters": TRIP, "strict": True}}]
+    body = {"messages": QUESTION, "tools": tools, "parallel_tool_calls": False, "max_tokens": 1500}
+
+    def messages(calling):
+        bias = {tokenizer.convert_tokens_to_ids("<tool_call>"): calling, tokenizer.eos_token_id: 50}
+        reply = server.json(CHAT, {**body, "logit_bias": bias, "n": 4, "seed": 1, "temperature": 3})
+        return [choice["message"] for choice in reply["choices"]]
+
+    for message in messages(calling=100):
+        (call,) = message["tool_calls"]
+        jsonschema.validate(json.loads(call["function"]["arguments"]), TRIP)
+    assert not any(message.get("tool_calls") for message in messages(calling=-100))
+    status, text = server.request(CHAT, {**body, "structured_outputs": {"regex": "a"}})
+    assert (status, "`strict`" in text) == (400, True)
+
+
 def test_reasoning_is_free_and_the_answer_is_not(conclave, model, tmp_path):
     from transformers import AutoTokenizer
 

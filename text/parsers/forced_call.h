@@ -1,6 +1,8 @@
-// The grammar of a reply that must call a tool.
+// The grammars of replies whose calls must fit their schemas, as structural tags in JSON. See
+// PrepareStructuralTag for the one format that XGrammar lacks.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include <absl/status/statusor.h>
@@ -14,13 +16,21 @@ struct ForcedCall {
   CallDialect dialect = CallDialect::kHermes;
   std::string name;      // of the tool to call once. If it is empty, any tool will do
   bool parallel = true;  // without a name: whether several calls may be made
-  // The prompt has opened the reasoning. The tag then covers that too, so that the reply can
-  // neither end in it nor make a free call from it.
-  bool in_reasoning = false;
+  // The tag covers the reasoning too, so that the reply can neither end in it nor make a free call
+  // from it.
+  ReplyStart start = ReplyStart::kContent;
 };
 
-// Returns an XGrammar structural tag, as JSON, for the calls. A name that is not
-// among the tools, or no tools at all, is kInvalidArgument.
+// For a reply that is calls and nothing else. A name that is not among the tools, or no tools at
+// all, is kInvalidArgument.
 absl::StatusOr<std::string> ForcedCallTag(const ToolSet& tools, const ForcedCall& call);
+
+// For a reply that is free text, with any number of calls in it. Each names one of the tools, and
+// fits its schema if the tool is strict. `call` has no name.
+absl::StatusOr<std::string> StrictCallsTag(const ToolSet& tools, const ForcedCall& call);
+
+// For the reasoning before an answer, up to and with its closing marker. Empty for kContent. If
+// calls are read, give their dialect.
+std::string ReasoningTag(ReplyStart start, std::optional<CallDialect> dialect);
 
 }  // namespace conclave

@@ -18,6 +18,11 @@ namespace {
 using value_type::kAny;
 using Parameters = std::map<std::string, ToolParameter, std::less<>>;
 
+struct Description {
+  Parameters parameters;
+  ValueTypes types_of_others = kAny;
+};
+
 // Of references and alternatives within one another. What lies deeper may be of any type.
 constexpr int kMaxSchemaDepth = 32;
 
@@ -69,18 +74,21 @@ class SchemaWalk {
  public:
   explicit SchemaWalk(const Json& root) : root_(root) { AddParameters(root, 0); }
 
-  Parameters TakeParameters() { return std::move(parameters_); }
+  Description Describe() {
+    const bool has_patterns = root_.contains("patternProperties");
+    return {std::move(parameters_),
+            has_patterns ? kAny : TypesOf(Member(root_, "additionalProperties"), 0)};
+  }
 
  private:
   void AddParameters(const Json& schema, int depth) {
     if (!schema.is_object() || depth > kMaxSchemaDepth || !visited_.insert(&schema).second) return;
     for (const auto& [name, property] : Member(schema, "properties").items()) {
-      ToolParameter& parameter = parameters_[name];
-      parameter.types |= TypesOf(property, depth);
-      parameter.limits_text |= limit_text_.contains(&property);
+      parameters_[name].types |= TypesOf(property, depth);
     }
     AddParameters(Referent(schema), depth + 1);
-    for (const char* key : {"allOf", "anyOf", "oneOf"}) {
+    for (const char* key : {"then", "else"}) AddParameters(Member(schema, key), depth + 1);
+    for (const char* key : {"allOf", "anyOf", "oneOf", "dependentSchemas"}) {
       for (const Json& part : Member(schema, key)) AddParameters(part, depth + 1);
     }
   }
@@ -90,12 +98,7 @@ class SchemaWalk {
     const auto [known, is_new] = types_.emplace(&schema, kAny);
     if (!is_new) return known->second;
 
-    if (schema.contains("pattern") || schema.contains("maxLength")) limit_text_.insert(&schema);
-    const auto of_part = [&](const Json& part) {
-      const ValueTypes types = TypesOf(part, depth + 1);
-      if (limit_text_.contains(&part)) limit_text_.insert(&schema);
-      return types;
-    };
+    const auto of_part = [&](const Json& part) { return TypesOf(part, depth + 1); };
     const auto of_name = [](const Json& name) { return TypesNamed(TextOf(name)); };
     ValueTypes types = Union(Member(schema, "type"), of_name) &
                        Union(Member(schema, "enum"), TypesOfValue) &
@@ -124,11 +127,10 @@ class SchemaWalk {
   const Json& root_;
   std::set<const Json*> visited_;
   std::map<const Json*, ValueTypes> types_;
-  std::set<const Json*> limit_text_;  // among the keys of `types_`
   Parameters parameters_;
 };
 
-absl::StatusOr<Parameters> ReadTool(const ToolSchema& tool) {
+absl::StatusOr<Description> ReadTool(const ToolSchema& tool) {
   const std::string_view name = tool.name;
   if (name.empty() || name.size() > Lookahead::kMaxWordBytes || TrimSpaces(name) != name ||
       name.find_first_of(kNameStops) != std::string_view::npos) {
@@ -137,13 +139,13 @@ absl::StatusOr<Parameters> ReadTool(const ToolSchema& tool) {
         "end, found \"{}\"",
         Lookahead::kMaxWordBytes, Printable(name, 60));
   }
-  if (tool.parameters_json.empty()) return Parameters();
+  if (tool.parameters_json.empty()) return Description();
   const absl::StatusOr<Json> schema = ParseJson(tool.parameters_json);
   RETURN_IF_ERROR(WithContext(schema.status(), "parameters"));
   if (!schema->is_object()) {
     return InvalidArgument("parameters: expected an object, found {}", schema->type_name());
   }
-  return SchemaWalk(*schema).TakeParameters();
+  return SchemaWalk(*schema).Describe();
 }
 
 }  // namespace
@@ -151,13 +153,27 @@ absl::StatusOr<Parameters> ReadTool(const ToolSchema& tool) {
 absl::StatusOr<std::shared_ptr<const ToolSet>> ToolSet::Create(std::vector<ToolSchema> tools) {
   auto set = std::make_shared<ToolSet>();
   for (size_t index = 0; index < tools.size(); ++index) {
-    absl::StatusOr<Parameters> parameters = ReadTool(tools[index]);
-    RETURN_IF_ERROR(WithContext(parameters.status(), fmt::format("tools[{}]", index)));
+    absl::StatusOr<Description> description = ReadTool(tools[index]);
+    RETURN_IF_ERROR(WithContext(description.status(), fmt::format("tools[{}]", index)));
     // Clients that gather tools from several servers repeat a name at times. The first counts.
-    set->parameters_.emplace(tools[index].name, *std::move(parameters));
+    set->parameters_.emplace(tools[index].name, std::move(description->parameters));
+    set->types_of_others_.emplace(tools[index].name, description->types_of_others);
   }
   set->tools_ = std::move(tools);
   return set;
+}
+
+bool ToolSet::IsStrict(std::string_view tool) const {
+  const auto found = std::ranges::find(tools_, tool, &ToolSchema::name);
+  return found != tools_.end() && found->strict;
+}
+
+std::vector<std::string> ToolSet::ParameterNames(std::string_view tool) const {
+  std::vector<std::string> names;
+  if (const auto parameters = parameters_.find(tool); parameters != parameters_.end()) {
+    for (const auto& [name, parameter] : parameters->second) names.push_back(name);
+  }
+  return names;
 }
 
 const ToolParameter* ToolSet::Find(std::string_view tool, std::string_view parameter) const {
@@ -169,7 +185,12 @@ const ToolParameter* ToolSet::Find(std::string_view tool, std::string_view param
 
 ValueTypes ToolSet::TypesOf(std::string_view tool, std::string_view parameter) const {
   const ToolParameter* found = Find(tool, parameter);
-  return found == nullptr ? kAny : found->types;
+  return found == nullptr ? TypesOfOthers(tool) : found->types;
+}
+
+ValueTypes ToolSet::TypesOfOthers(std::string_view tool) const {
+  const auto found = types_of_others_.find(tool);
+  return found == types_of_others_.end() ? kAny : found->second;
 }
 
 }  // namespace conclave

@@ -16,6 +16,7 @@ namespace conclave {
 struct ToolSchema {
   std::string name;
   std::string parameters_json;  // a JSON Schema, or empty if the tool takes no arguments
+  bool strict = false;          // its calls must fit the schema even when none is forced
 };
 
 // The set of what a parameter's schema lets its value be. Some dialects write the string "1" and
@@ -37,7 +38,7 @@ inline constexpr ValueTypes kAny = 0xFF;
 
 struct ToolParameter {
   ValueTypes types = 0;
-  bool limits_text = false;  // by a pattern or a maximum length
+  bool limits_text = false;  // never set: no grammar pads a value
 };
 
 // Immutable, so the choices of a request share one.
@@ -48,10 +49,13 @@ class ToolSet {
 
   const std::vector<ToolSchema>& tools() const { return tools_; }
   bool Has(std::string_view tool) const { return parameters_.contains(tool); }
+  bool IsStrict(std::string_view tool) const;
+  std::vector<std::string> ParameterNames(std::string_view tool) const;
   // Null for a parameter that the schema does not describe.
   const ToolParameter* Find(std::string_view tool, std::string_view parameter) const;
-  // Every type, for a parameter that the schema does not describe.
   ValueTypes TypesOf(std::string_view tool, std::string_view parameter) const;
+  // For a parameter that the schema does not list: those of its `additionalProperties`, or all.
+  ValueTypes TypesOfOthers(std::string_view tool) const;
 
  private:
   template <typename Value>
@@ -59,6 +63,7 @@ class ToolSet {
 
   std::vector<ToolSchema> tools_;
   ByName<ByName<ToolParameter>> parameters_;
+  ByName<ValueTypes> types_of_others_;
 };
 
 }  // namespace conclave

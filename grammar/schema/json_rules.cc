@@ -1,0 +1,302 @@
+#include "grammar/schema/json_rules.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <set>
+#include <utility>
+
+#include "grammar/late_checks.h"
+#include "grammar/schema/contents.h"
+#include "grammar/schema/numerals.h"
+#include "grammar/schema/refusal.h"
+
+namespace conclave {
+namespace {
+
+// Each subset of these needs a rule.
+constexpr size_t kMaxItemsInAnyOrder = 8;
+constexpr size_t kMaxKindsOfNames = 64;
+
+// Names that match the same patterns.
+struct KindOfNames {
+  Automaton names;
+  std::vector<std::string> patterns;
+};
+
+std::vector<KindOfNames> SplitByPatterns(const Automaton& names, const Shape& object,
+                                         SchemaDocument& document) {
+  std::vector<KindOfNames> kinds = {{names}};
+  for (const std::string& pattern : NamePatternsIn(object)) {
+    for (size_t index = kinds.size(); index-- > 0;) {
+      KindOfNames matching = kinds[index];
+      matching.names = Intersection(matching.names, document.Matching(pattern));
+      matching.patterns.push_back(pattern);
+      kinds[index].names = Without(kinds[index].names, document.Matching(pattern));
+      kinds.push_back(std::move(matching));
+    }
+    std::erase_if(kinds, [](const KindOfNames& kind) { return kind.names.empty(); });
+    if (kinds.size() > kMaxKindsOfNames) RefuseSchema("too many `patternProperties` overlap");
+  }
+  return kinds;
+}
+
+Sequence Separated(int64_t count, const ListSyntax& syntax, Sequence rest) {
+  if (count > 0) rest.insert(rest.begin(), syntax.separator);
+  return rest;
+}
+
+}  // namespace
+
+JsonRules::JsonRules(const OrderedJson& root, bool strict, int max_spaces, Rules& rules,
+                     TextRules& text)
+    : strict_(strict),
+      document_(root),
+      rules_(rules),
+      spaces_(rules.Add({{{.text = fmt::format(R"([ \n\r\t]{{0,{}}})", max_spaces)}}})),
+      text_(text) {}
+
+Shapes JsonRules::ShapesOf(const Goal& goal) {
+  auto [shapes, passed_over] = solver_.Solve(goal);
+  // Otherwise an optional member would never be written, and no one would be told.
+  if (shapes.empty() && passed_over != nullptr &&
+      std::ranges::all_of(goal, &Goal::value_type::holds)) {
+    RefuseSchema("no value can be found for a `oneOf`, `not` or `if` that has `{}` in it",
+                 passed_over);
+  }
+  if (std::ranges::any_of(shapes, [](const Shape& each) { return each.hinted && !each.named; })) {
+    std::erase_if(shapes, [](const Shape& each) { return !each.hinted && !each.named; });
+  }
+  return shapes;
+}
+
+Shapes JsonRules::ObjectsOf(const OrderedJson& schema) {
+  static const OrderedJson object = {{"type", "object"}};
+  return ShapesOf({{&object}, {&schema}});
+}
+
+TextSet JsonRules::TextsOf(const Shape& string) {
+  Automaton texts = AnyText();
+  for (const auto& [pattern, holds] : string.patterns) {
+    texts = holds ? Intersection(texts, *pattern) : Without(texts, *pattern);
+  }
+  std::vector<std::string> excluded;
+  for (const OrderedJson* value : string.excluded) excluded.push_back(*value);
+  return {Without(texts, OneOfTexts(excluded)), string.min_size, string.max_size};
+}
+
+Symbol JsonRules::Value(const Goal& goal) {
+  const auto [known, is_new] = values_.try_emplace(solver_.Canonical(goal));
+  if (!is_new) return known->second;
+  known->second = rules_.Declare();
+  Alternatives alternatives;
+  for (const Shape& shape : ShapesOf(goal)) alternatives.push_back({Value(shape)});
+  rules_.Define(known->second, std::move(alternatives));
+  return known->second;
+}
+
+Symbol JsonRules::Value(const Shape& shape) {
+  if (shape.values) {
+    Alternatives alternatives;
+    for (const OrderedJson* value : *shape.values) alternatives.push_back({Spelt(*value)});
+    return rules_.Add(std::move(alternatives));
+  }
+  if (shape.type == JsonType::kString) return text_.Quoted(TextsOf(shape));
+  if (shape.type == JsonType::kNumber) return Number(shape);
+  return shape.type == JsonType::kObject ? Object(shape) : Array(shape);
+}
+
+Symbol JsonRules::Spelt(const OrderedJson& scalar) {
+  std::string text = scalar.dump();
+  if (scalar.is_number() && text.ends_with(".0")) text.resize(text.size() - 2);
+  // The barrier is a closing tag, and its slash may be escaped.
+  for (size_t at = 0;
+       !text_.barrier().empty() && (at = text.find(text_.barrier())) != std::string::npos;) {
+    text.insert(at + 1, "\\");
+  }
+  return Literal(text);
+}
+
+Symbol JsonRules::Number(const Shape& number) {
+  for (const auto& [shape, rule] : numbers_) {
+    if (shape == number) return rule;
+  }
+  Alternatives alternatives;
+  for (const Automaton& numerals : NumeralsOf(number, strict_)) {
+    alternatives.push_back({text_.Exactly(numerals)});
+  }
+  return numbers_.emplace_back(number, rules_.Add(std::move(alternatives))).second;
+}
+
+ListSyntax JsonRules::JsonList(std::string_view end) {
+  return {rules_.Add({{Literal(","), spaces_}}), Literal(end)};
+}
+
+Symbol JsonRules::Object(const Shape& object) {
+  const auto member = [&](const Symbol& name, const Goal& value) {
+    return rules_.Add({{name, spaces_, Literal(":"), spaces_, Value(value), spaces_}});
+  };
+  const ObjectSyntax syntax = {
+      JsonList("}"),
+      [&](const std::string& name, const Goal& value) { return member(Spelt(name), value); },
+      [&](const TextSet& names, const Goal& value) { return member(text_.Quoted(names), value); }};
+  return rules_.Add({{Literal("{"), spaces_, Members(object, syntax)}});
+}
+
+Symbol JsonRules::Members(const Shape& object, const ObjectSyntax& syntax) {
+  std::vector<Entry> entries;
+  for (const std::string& name : NamesIn(object)) {
+    Goal naming = GoalOfNames(object);
+    if (!naming.empty()) naming.push_back({&document_.SchemaOfValue(name)});
+    const Symbol rule = solver_.Solve(naming).shapes.empty()
+                            ? rules_.Add({})
+                            : syntax.member(name, GoalOfMember(object, name, document_));
+    entries.push_back({rule, object.Requires(name)});
+  }
+  const Alternatives others = OtherMember(object, syntax);
+  if (!others.empty() && object.min_size > std::ssize(entries) + 1) {
+    RefuseSchema(
+        "a `minProperties` of {} cannot be enforced, since a grammar cannot keep names that are "
+        "not listed from repeating",
+        object.min_size);
+  }
+  return InOrder(entries, object, syntax.list, others);
+}
+
+std::vector<TextSet> JsonRules::OtherNames(const Shape& object) {
+  std::vector<std::string> taken = NamesIn(object);
+  for (const auto& [name, goal] : object.members) taken.push_back(name);
+  std::vector<TextSet> sets;
+  for (const Shape& shape : ShapesOf(GoalOfNames(object))) {
+    if (shape.type != JsonType::kString) continue;
+    TextSet& set = sets.emplace_back(TextsOf(shape));
+    if (shape.values) {
+      std::vector<std::string> listed;
+      for (const OrderedJson* value : *shape.values) listed.push_back(*value);
+      set.texts = OneOfTexts(listed);
+    }
+    set.texts = Without(set.texts, OneOfTexts(taken));
+  }
+  return sets;
+}
+
+Alternatives JsonRules::OtherMember(const Shape& object, const ObjectSyntax& syntax) {
+  Alternatives others;
+  const bool takes_any = TakesOtherNames(object);
+  if (!takes_any && NamePatternsIn(object).empty()) return others;
+  for (const TextSet& set : OtherNames(object)) {
+    for (const auto& [names, patterns] : SplitByPatterns(set.texts, object, document_)) {
+      const Goal value = GoalOfOtherMember(object, patterns);
+      if ((patterns.empty() && !takes_any) || ShapesOf(value).empty()) continue;
+      others.push_back({syntax.other_member({names, set.min_length, set.max_length}, value)});
+    }
+  }
+  return others;
+}
+
+Symbol JsonRules::Array(const Shape& array) {
+  const ListSyntax syntax = JsonList("]");
+  const auto opened = [&](const Symbol& items) {
+    return rules_.Add({{Literal("["), spaces_, items}});
+  };
+  if (!array.unique || array.max_size <= 1) return opened(Items(array, syntax));
+  if (const std::optional<std::vector<Entry>> listed = ListedItems(array)) {
+    return opened(listed->size() <= kMaxItemsInAnyOrder ? InAnyOrder(*listed, array, syntax)
+                                                        : InOrder(*listed, array, syntax, {}));
+  }
+  if (strict_) RefuseSchema("`uniqueItems` can be enforced only on items from an `enum`");
+  return rules_.Checked(opened(Items(array, syntax)), kUniqueItemsCheck);
+}
+
+Symbol JsonRules::Items(const Shape& array, const ListSyntax& syntax) {
+  const auto item = [&](int64_t index) {
+    return rules_.Add({Separated(index, syntax, {Value(GoalOfItem(array, index)), spaces_})});
+  };
+  // The first item stands apart in any case, since no comma comes before it.
+  const int64_t distinct = std::clamp<int64_t>(CountDistinctItems(array), 1, kUnbounded);
+  const int64_t head = std::min(distinct, array.max_size);
+  Symbol rest = rules_.Add({{syntax.end}});
+  if (array.max_size > head && TakesOtherItems(array)) {
+    const int64_t most = array.max_size == kUnbounded ? kUnbounded : array.max_size - head;
+    const int64_t fewest = std::max<int64_t>(array.min_size - head, 0);
+    rest = rules_.Add({{rules_.Repeat(item(head), fewest, most), syntax.end}});
+  }
+  for (int64_t index = head; index-- > 0;) {
+    Alternatives alternatives = {{item(index), rest}};
+    if (index >= array.min_size) alternatives.push_back({syntax.end});
+    rest = rules_.Add(std::move(alternatives));
+  }
+  return rest;
+}
+
+std::optional<std::vector<JsonRules::Entry>> JsonRules::ListedItems(const Shape& array) {
+  if (CountDistinctItems(array) > 0) return std::nullopt;
+  std::vector<Entry> entries;
+  std::set<OrderedJson> seen;
+  for (const Shape& shape : ShapesOf(GoalOfItem(array, 0))) {
+    if (!shape.values) return std::nullopt;
+    for (const OrderedJson* value : *shape.values) {
+      if (seen.insert(*value).second) entries.push_back({rules_.Add({{Spelt(*value), spaces_}})});
+    }
+  }
+  return entries;
+}
+
+Symbol JsonRules::InOrder(const std::vector<Entry>& entries, const Shape& sizes,
+                          const ListSyntax& syntax, const Alternatives& others) {
+  const int64_t size = std::ssize(entries);
+  const bool is_capped = sizes.max_size < (others.empty() ? size : kUnbounded);
+  // Counts past this one are not told apart.
+  const int64_t top =
+      std::min(size, is_capped ? sizes.max_size : std::max<int64_t>(sizes.min_size, 1));
+  // What follows the entries that are done, for each count of those that were written.
+  std::vector<Symbol> rests;
+  for (int64_t count = 0; count <= top; ++count)
+    rests.push_back(Rest(count, sizes, syntax, others));
+  for (int64_t index = size; index-- > 0;) {
+    for (int64_t count = 0; count <= std::min(index, top); ++count) {
+      Alternatives alternatives;
+      if (count < sizes.max_size) {
+        const Symbol rest = rests[std::min(count + 1, top)];
+        alternatives.push_back(Separated(count, syntax, {entries[index].rule, rest}));
+      }
+      if (!entries[index].required) alternatives.push_back({rests[count]});
+      rests[count] = rules_.Add(std::move(alternatives));
+    }
+  }
+  return rests[0];
+}
+
+// Other members may repeat a name, so together they count as one towards the minimum.
+Symbol JsonRules::Rest(int64_t count, const Shape& sizes, const ListSyntax& syntax,
+                       const Alternatives& others) {
+  Alternatives alternatives;
+  if (count >= sizes.min_size) alternatives.push_back({syntax.end});
+  if (!others.empty() && count + 1 >= sizes.min_size && count < sizes.max_size) {
+    const Symbol other = rules_.Add(others);
+    const int64_t most = sizes.max_size == kUnbounded ? kUnbounded : sizes.max_size - count - 1;
+    const Symbol more = rules_.Repeat(rules_.Add({{syntax.separator, other}}), 0, most);
+    alternatives.push_back(Separated(count, syntax, {other, more, syntax.end}));
+  }
+  return rules_.Add(std::move(alternatives));
+}
+
+Symbol JsonRules::InAnyOrder(const std::vector<Entry>& entries, const Shape& sizes,
+                             const ListSyntax& syntax) {
+  // By the set of entries that were written.
+  std::vector<Symbol> rests(size_t{1} << entries.size());
+  for (size_t written = rests.size(); written-- > 0;) {
+    const int count = std::popcount(written);
+    Alternatives alternatives;
+    if (count >= sizes.min_size) alternatives.push_back({syntax.end});
+    for (size_t index = 0; index < entries.size() && count < sizes.max_size; ++index) {
+      const size_t more = written | size_t{1} << index;
+      if (more == written) continue;
+      alternatives.push_back(Separated(count, syntax, {entries[index].rule, rests[more]}));
+    }
+    rests[written] = rules_.Add(std::move(alternatives));
+  }
+  return rests[0];
+}
+
+}  // namespace conclave

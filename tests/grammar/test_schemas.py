@@ -1,0 +1,244 @@
+"""What the masks of a JSON Schema allow, judged by the jsonschema package."""
+
+import datetime
+import decimal
+import enum
+import json
+import os
+import uuid
+from typing import Annotated, Any, Literal
+
+import jsonschema
+import pydantic
+import pytest
+
+from tests.grammar.random_schemas import SchemaMaker
+
+SEEDS = range(int(os.environ.get("CONCLAVE_SCHEMA_SEEDS", "80")))
+DRAWS = 6
+# The indices of CallDialect. The others write their arguments as one of these does.
+DIALECTS = {"hermes": 0, "qwen3_coder": 1, "glm45": 2, "deepseek_v4": 7}
+FORMS = {"answer": {}, **{name: {"dialect": index} for name, index in DIALECTS.items()}}
+
+
+def validator(schema):
+    kind = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    return kind(schema, format_checker=kind.FORMAT_CHECKER)
+
+
+def faults(schema, reply, form):
+    if "error" in reply:
+        return [reply["error"]]
+    checker = validator(schema)
+
+    def fits(value):
+        return checker.is_valid(value) and (form == "answer" or isinstance(value, dict))
+
+    return [text for text in reply["values"] if not fits(json.loads(text))]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_replies_fit_random_schemas(probe, form):
+    accepted, finished, wrong = 0, 0, []
+    for seed in SEEDS:
+        schema = SchemaMaker(f"{form} {seed}").document(None if form == "answer" else "object")
+        reply = probe(schema, count=DRAWS, seed=seed, **FORMS[form])
+        if "refusal" in reply:
+            assert "`" in reply["refusal"], f"no keyword is named for {json.dumps(schema)}"
+            continue
+        accepted += 1
+        finished += len(reply.get("values", []))
+        wrong += [(seed, text, json.dumps(schema)) for text in faults(schema, reply, form)[:1]]
+    assert not wrong, f"{len(wrong)} schemas were broken: {min(wrong, key=lambda w: len(w[2]))}"
+    # Nearly all the others contradict themselves.
+    assert accepted > 0.6 * len(SEEDS)
+    assert finished > 0.9 * DRAWS * accepted
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    BLUE = "blue"
+
+
+class Cat(pydantic.BaseModel):
+    name: str = pydantic.Field(min_length=1)
+    kind: Literal["cat"]
+    kittens: list["Cat"] = []
+
+
+class Dog(pydantic.BaseModel):
+    name: str
+    kind: Literal["dog"]
+    weight: float = pydantic.Field(gt=0, le=99.5)
+
+
+class Order(pydantic.BaseModel):
+    id: uuid.UUID
+    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
+    title: str | None = pydantic.Field(None, max_length=200)
+    link: pydantic.HttpUrl | None = None
+    price: decimal.Decimal = pydantic.Field(0, max_digits=5, decimal_places=2)
+    due: datetime.datetime | None = None
+    colours: set[Colour] = set()
+    place: tuple[int, str] = (0, "")
+    count: int = pydantic.Field(5, gt=0, multiple_of=5)
+    labels: dict[str, int] = {}
+    extra: Any | None = None
+
+
+ORDER = {
+    "id": "123e4567-e89b-12d3-a456-426614174000",
+    "pet": {"name": 'a "b"\n', "kind": "cat", "kittens": [{"name": "c", "kind": "cat"}]},
+    "title": "x\\y " * 50,
+    "link": "https://a.org/b%20c?d=1#e",
+    "price": "123.45",
+    "due": "2024-02-29T12:00:00Z",
+    "colours": ["blue", "red"],
+    "place": [1, "a"],
+    "count": 1005,
+    "labels": {"a b": 1},
+    "extra": [{"a": None}],
+}
+SAFE_INTEGER = {"type": "integer", "minimum": -(2**53) + 1, "maximum": 2**53 - 1}
+EMAIL = r"^(?!\.)(?!.*\.\.)[\w'+.-]*[\w+-]@([A-Za-z0-9][A-Za-z0-9-]*\.)+[A-Za-z]{2,}$"
+# In the manner of Zod: draft 7, patterns beside formats, and references to any part.
+ZOD = {
+    "$schema": "http://json-schema.org/draft-07/schema#",
+    "type": "object",
+    "properties": {
+        "from": {"type": "string", "format": "email", "pattern": EMAIL, "maxLength": 254},
+        "to": {"$ref": "#/properties/from"},
+        "pair": {"type": "array", "items": [SAFE_INTEGER, {"type": "null"}]},
+        "note": {"anyOf": [{"not": {}}, {"type": "string"}]},
+        "env": {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {}},
+    },
+    "required": ["from"],
+    "additionalProperties": False,
+}
+
+
+def requiring(**properties):
+    return {"properties": properties, "required": list(properties)}
+
+
+def tagged(count):
+    return [{"type": "object", **requiring(n={}, t={"const": tag})} for tag in range(count)]
+
+
+def conditions(count):
+    return [
+        {"if": requiring(t={"const": n}), "then": requiring(n={"const": n})} for n in range(count)
+    ]
+
+
+NODE = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node", "required": ["n"]}}}
+# Each schema, with values that it must allow. jsonschema says which, and the others it must not.
+EXAMPLES = {
+    "pydantic": (
+        Order.model_json_schema(),
+        [ORDER, {**ORDER, "colours": ["red", "red"]}, {**ORDER, "price": "1.234"}],
+    ),
+    "zod": (
+        ZOD,
+        [
+            {"from": "a.b@c.org", "to": "d@e.io", "pair": [-5, None], "note": "", "env": {"a": 1}},
+            {"from": "a..b@c.org"},
+        ],
+    ),
+    "siblings of oneOf": (
+        {**requiring(id={}), "oneOf": tagged(40)},
+        [{"id": 1, "n": 2, "t": 39}, {"n": 2, "t": 39}],
+    ),
+    "one of two names": (
+        {"properties": {"a": {}, "b": {}}, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        [{"a": 1}, {"b": 1}, {"a": 1, "b": 1}, {}],
+    ),
+    "overlapping members": (
+        requiring(a={"oneOf": [{"type": "integer"}, {"type": "number", "maximum": 3}]}),
+        [{"a": 4}, {"a": 2.5}, {"a": 2}, {"a": 4.5}],
+    ),
+    "allOf": (
+        {"allOf": [requiring(a={"minimum": 1}), requiring(b={}, a={"maximum": 5})]},
+        [{"a": 5, "b": 0}, {"a": 6, "b": 0}, {"a": 5}],
+    ),
+    "recursion with siblings": (
+        {"$ref": "#/$defs/node", "$defs": {"node": NODE}},
+        [{"next": {"next": {"n": 1}, "n": 2}}, {"next": {"next": {}, "n": 2}}],
+    ),
+    "patternProperties": (
+        {
+            "properties": {"a": {"type": "integer"}},
+            "patternProperties": {"^a": {"minimum": 50}, "b": {"maximum": 60}},
+        },
+        [{"a": 50, "ab": 60, "cb": 1}, {"a": 42}, {"ab": 61}, {"ab": 1}],
+    ),
+    "enum beside bounds": (
+        requiring(a={"type": "string", "enum": ["x", "xyz", 1], "maxLength": 2}),
+        [{"a": "x"}, {"a": "xyz"}, {"a": 1}],
+    ),
+    "many items": (
+        requiring(a={"items": {"type": "string"}, "maxItems": 140}),
+        [{"a": ["b\n"] * count} for count in (0, 140, 141)],
+    ),
+    "integer": (requiring(a={"type": "integer"}), [{"a": -(2**127)}, {"a": 0.5}]),
+    "conditions": (
+        {**requiring(t={"type": "integer"}), "allOf": conditions(20)},
+        [{"t": 7, "n": 7}, {"t": 20}, {"t": 7, "n": 8}, {"t": 7}],
+    ),
+    "names like annotations": (
+        requiring(a=requiring(title={"type": "null"}), b=requiring(title={"type": "boolean"})),
+        [{"a": {"title": None}, "b": {"title": each}} for each in (True, None)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_ordinary_values_are_allowed_and_wrong_ones_are_not(probe, name):
+    schema, values = EXAMPLES[name]
+    expected = [validator(schema).is_valid(value) for value in values]
+    assert set(expected) == {True, False}
+    for indent in (None, 2):
+        reply = probe(schema, texts=[json.dumps(value, indent=indent) for value in values])
+        assert reply.get("allowed") == expected, reply
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_replies_fit_ordinary_schemas(probe, form):
+    for name, (schema, _) in EXAMPLES.items():
+        reply = probe(schema, count=4, **FORMS[form])
+        assert reply.get("values"), (name, reply)
+        assert faults(schema, reply, form) == [], name
+
+
+def test_a_tagged_string_is_never_what_the_parser_would_take_for_another_type(probe):
+    schema = requiring(a={"type": ["string", "integer"], "minimum": 20})
+    call = "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>{}</arg_value>\n</tool_call>"
+    texts = [call.format(text) for text in ("21", "12 a", "<b>\n</b>", "12", " 12")]
+    reply = probe(schema, dialect=DIALECTS["glm45"], texts=texts)
+    assert reply["allowed"] == [True, True, True, False, False]
+
+
+def test_a_tagged_string_may_look_like_a_number_if_it_can_be_nothing_else(probe):
+    text = {"type": "string"}
+    call = "<tool_call>f\n<arg_key>zip</arg_key>\n<arg_value>12345</arg_value>\n</tool_call>"
+    for schema in ({"additionalProperties": text}, {"if": {}, "then": requiring(zip=text)}):
+        assert probe(schema, dialect=DIALECTS["glm45"], texts=[call])["allowed"] == [True]
+
+
+def test_formats_tell_members_apart_only_for_a_tool_that_is_not_strict(probe):
+    schema = requiring(a={"oneOf": [{"format": "date"}, {"format": "uuid"}], "type": "string"})
+    assert "`oneOf`" in probe(schema, dialect=DIALECTS["hermes"])["refusal"]
+    calls = [
+        {"name": "f", "arguments": {"a": a}} for a in ("2024-02-29", ORDER["id"], "2023-02-29")
+    ]
+    texts = [f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls]
+    reply = probe(schema, dialect=DIALECTS["hermes"], strict=False, texts=texts)
+    assert reply["allowed"] == [True, True, False]
+
+
+def test_a_decimal_multiple_is_kept_for_a_tool_that_is_not_strict(probe):
+    schema = requiring(a={"type": "number", "multipleOf": 0.05})
+    values = probe(schema, dialect=DIALECTS["hermes"], strict=False, count=20)["values"]
+    numbers = [json.loads(text, parse_float=decimal.Decimal)["a"] for text in values]
+    assert len(numbers) == 20
+    assert all(number * 20 == int(number * 20) for number in numbers)
