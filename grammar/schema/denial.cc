@@ -137,10 +137,11 @@ class SchemaSolver::Denial {
       if (is_open && std::ranges::count(names, each.key()) == 0) names.push_back(each.key());
     }
     // A tag is the likeliest to settle it.
-    std::ranges::stable_partition(names, [&](const std::string& name) {
+    const auto tag = std::ranges::find_if(names, [&](const std::string& name) {
       return properties.contains(name) &&
              (properties[name].contains("const") || properties[name].contains("enum"));
     });
+    if (tag != names.end()) std::rotate(names.begin(), tag, tag + 1);
     for (const std::string& name : names) {
       for (const auto& demand : GoalOfMember(schema, name, solver_.document_)) {
         BreakMember(name, *demand.subject);

@@ -86,7 +86,7 @@ const Solution* SchemaSolver::SolveUnlessBegun(const Goal& goal) {
     shapes.push_back(Shape::Of(static_cast<JsonType>(type)));
   }
   for (const auto& [schema, holds] : demands) {
-    if (std::ranges::count(demands, Demand{schema, !holds}) > 0) shapes.clear();
+    if (std::ranges::count(demands, Goal::value_type{schema, !holds}) > 0) shapes.clear();
     shapes = holds ? Fit(std::move(shapes), *schema) : Denying(std::move(shapes), *schema);
   }
   Shapes left;

@@ -225,6 +225,15 @@ def test_a_tagged_string_may_look_like_a_number_if_it_can_be_nothing_else(probe)
         assert probe(schema, dialect=DIALECTS["glm45"], texts=[call])["allowed"] == [True]
 
 
+@pytest.mark.parametrize("limit", [5, 300])
+def test_a_tagged_string_keeps_its_own_spaces_and_its_length(probe, limit):
+    schema = requiring(a={"type": "string", "minLength": 3, "maxLength": limit})
+    call = "<tool_call>\n<function=f>\n<parameter=a>\n{}\n</parameter>\n</function>\n</tool_call>"
+    values = [" é\n", "é" * limit, "é" * (limit + 1), "é "]
+    reply = probe(schema, dialect=DIALECTS["qwen3_coder"], texts=[call.format(v) for v in values])
+    assert reply["allowed"] == [True, True, False, False]
+
+
 def test_formats_tell_members_apart_only_for_a_tool_that_is_not_strict(probe):
     schema = requiring(a={"oneOf": [{"format": "date"}, {"format": "uuid"}], "type": "string"})
     assert "`oneOf`" in probe(schema, dialect=DIALECTS["hermes"])["refusal"]
