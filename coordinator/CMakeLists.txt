@@ -25,9 +25,10 @@ conclave_library(coordinator
     http/json_writer.cc
     http/logprobs.cc
     http/openai_request.cc
-    http/unimplemented_fields.cc
     http/request_reader.cc
     http/routes.cc
+    http/thinking_fields.cc
+    http/unimplemented_fields.cc
     json_field.cc
     metrics/cluster_metrics.cc
     metrics/request_metrics.cc

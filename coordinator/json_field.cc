@@ -84,6 +84,13 @@ JsonField JsonField::operator[](std::string_view name) const {
   return Member(name, found == value_.end() ? Absent() : *found);
 }
 
+JsonField JsonField::FirstGiven(std::initializer_list<std::string_view> names) const {
+  for (const std::string_view name : names) {
+    if ((*this)[name].given()) return (*this)[name];
+  }
+  return (*this)[*names.begin()];
+}
+
 JsonField JsonField::front() const {
   return is_list() && !value_.empty() ? Item(0) : JsonField(Absent(), path_, fault_);
 }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -34,6 +35,8 @@ class JsonField {
 
   // A member of this object. All members of an absent object are absent.
   JsonField operator[](std::string_view name) const;
+  // Of the names that several APIs have for one member, the first that is there.
+  JsonField FirstGiven(std::initializer_list<std::string_view> names) const;
   // The first item of this list. Absent if there is none.
   JsonField front() const;
   // These two visit nothing in an absent value, and stop at a fault.

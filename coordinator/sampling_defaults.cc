@@ -100,6 +100,9 @@ absl::StatusOr<GenerationConfig> ReadConfig(std::string_view text) {
     }
     object.ForEachMember([&](std::string_view key, const JsonField& value) {
       if (std::ranges::count(kApplied, key) > 0 || AsksForNothing(key, value)) return;
+      const bool is_greedy =
+          config.sampling.has_temperature() && config.sampling.temperature() == 0;
+      if (key == "do_sample" && is_greedy) return;
       config.unused_keys.push_back(Printable(key, 40));
     });
   }));
@@ -183,6 +186,10 @@ absl::StatusOr<SamplingDefaults> ReadSamplingDefaults(const std::filesystem::pat
   RETURN_IF_ERROR(add("--preferred-sampling-params",
                       ReadFlag(sources.preferred_sampling_params, vocabulary_size),
                       /*caps=*/false));
+  if (defaults.max_tokens_cap) {
+    defaults.sampling.set_max_tokens(
+        std::min(defaults.sampling.max_tokens(), *defaults.max_tokens_cap));
+  }
   return defaults;
 }
 

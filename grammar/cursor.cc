@@ -51,8 +51,7 @@ absl::Status GrammarCursor::Advance(std::span<const int32_t> tokens,
 
   const size_t known = output_.size();
   for (const int32_t draft : drafts) {
-    const uint32_t* latest = mask(allowed_drafts());
-    if ((latest != nullptr && !Allows(latest, draft)) || Ends(allowed_drafts(), draft)) break;
+    if (!Allows(mask(allowed_drafts()), draft) || Ends(draft)) break;
     RETURN_IF_ERROR(Push(draft));
     ASSIGN_OR_RETURN(goes_on, AddMask());
     if (goes_on && RunLateChecks().ok()) continue;
@@ -64,9 +63,7 @@ absl::Status GrammarCursor::Advance(std::span<const int32_t> tokens,
   return absl::OkStatus();
 }
 
-bool GrammarCursor::Ends(int drafts, int32_t token) const {
-  return mask(drafts) != nullptr && Contains(rules_.end_tokens, token);
-}
+bool GrammarCursor::Ends(int32_t token) const { return Contains(rules_.end_tokens, token); }
 
 absl::Status GrammarCursor::Push(int32_t token) {
   output_.push_back(token);
@@ -104,16 +101,17 @@ absl::Status GrammarCursor::RunLateChecks() const {
 
 absl::StatusOr<bool> GrammarCursor::AddMask() {
   Mask& mask = masks_.emplace_back();
-  if (!begins_at_) return true;
   const int vocabulary = grammar_.tables->GetTokenizerInfo().GetVocabSize();
   int64_t words = xgrammar::GetBitmaskSize(vocabulary);
-  mask.resize(words);
+  mask.resize(words, ~uint32_t{0});
   DLTensor tensor{.data = mask.data(),
                   .device = {kDLCPU, 0},
                   .ndim = 1,
                   .dtype = xgrammar::GetBitmaskDLType(),
                   .shape = &words};
-  RETURN_IF_ERROR(RunLimited(kPerToken, [&] { matcher_->FillNextTokenBitmask(&tensor); }));
+  if (begins_at_) {
+    RETURN_IF_ERROR(RunLimited(kPerToken, [&] { matcher_->FillNextTokenBitmask(&tensor); }));
+  }
   // XGrammar may set the bits past the last token.
   if (vocabulary % 32 != 0) mask.back() &= BitOf(vocabulary) - 1;
   ApplyRules(mask);
@@ -123,7 +121,7 @@ absl::StatusOr<bool> GrammarCursor::AddMask() {
 void GrammarCursor::ApplyRules(Mask& mask) const {
   for (const int32_t token : rules_.end_tokens) {
     mask[token / 32] &= ~BitOf(token);
-    if (matcher_->IsCompleted()) mask[token / 32] |= BitOf(token);
+    if (begins_at_ && matcher_->IsCompleted()) mask[token / 32] |= BitOf(token);
   }
 
   const bool too_short = std::ssize(output_) < rules_.min_tokens;

@@ -43,12 +43,11 @@ class GrammarCursor {
 
   // How many of the latest drafts have a mask after them.
   int allowed_drafts() const { return static_cast<int>(masks_.size()) - 1; }
-  // As SamplingRow::allowed, for the token after that many drafts. Null until the grammar begins.
-  const uint32_t* mask(int drafts) const {
-    return masks_[drafts].empty() ? nullptr : masks_[drafts].data();
-  }
-  // Whether `token`, drawn under that mask, ends the output.
-  bool Ends(int drafts, int32_t token) const;
+  // As SamplingRow::allowed, for the token after that many drafts. Until the grammar begins, it
+  // allows all but the end tokens.
+  const uint32_t* mask(int drafts) const { return masks_[drafts].data(); }
+  // Whether `token`, drawn under a mask, ends the output.
+  bool Ends(int32_t token) const;
 
  private:
   using Mask = std::vector<uint32_t>;

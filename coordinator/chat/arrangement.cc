@@ -1,13 +1,15 @@
 #include "coordinator/chat/arrangement.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include <absl/strings/str_join.h>
 #include <nlohmann/json.hpp>
 
-#include "coordinator/field_error.h"
+#include "base/status.h"
+#include "checkpoint/digest.h"
 #include "coordinator/json_field.h"
 #include "text/parsers/call_writer.h"
 
@@ -27,33 +29,56 @@ void AppendText(v1::ChatMessage& message, std::string_view separator, std::strin
   message.mutable_content()->append(text);
 }
 
-v1::ChatMessage& FirstMessageAs(const char* role, Messages& messages) {
-  if (messages.empty() || messages.front().role() != role) {
-    messages.emplace(messages.begin())->set_role(role);
-  }
-  return messages.front();
-}
-
 bool Instructs(const v1::ChatMessage& message) {
   return message.role() == "system" || message.role() == "developer";
 }
 
+bool IsResult(const v1::ChatMessage& message) { return message.role() == "tool"; }
+
+// Each chosen message from `first` on stays in its place, and makes one turn with the user's
+// messages beside it: templates often insist on taking turns.
+void GiveToUser(bool (*chosen)(const v1::ChatMessage&), size_t first, std::string_view separator,
+                Messages& messages) {
+  Messages turns;
+  bool follows_given = false;
+  for (v1::ChatMessage& message : messages) {
+    const bool is_given = turns.size() >= first && chosen(message);
+    if (is_given) message.set_role("user");
+    const bool joins = std::exchange(follows_given, is_given) || is_given;
+    if (joins && message.role() == "user" && !turns.empty() && turns.back().role() == "user") {
+      AppendText(turns.back(), separator, TextOf(message));
+    } else {
+      turns.push_back(std::move(message));
+    }
+  }
+  messages = std::move(turns);
+}
+
+// A later message is not moved to the start, where it would lose its meaning and spoil the cached
+// prefix.
 void RewriteSystem(Rewrites::System rewrite, Messages& messages) {
   if (rewrite == Rewrites::System::kAsGiven) return;
-  v1::ChatMessage joined;
-  for (const v1::ChatMessage& message : messages) {
-    if (Instructs(message)) AppendText(joined, "\n\n", TextOf(message));
+  const auto end = std::ranges::find_if_not(messages, Instructs);
+  const bool keeps_first = rewrite == Rewrites::System::kJoined && end != messages.begin();
+  if (keeps_first) {
+    messages.front().set_role("system");
+    for (const v1::ChatMessage& message : std::span(messages.begin() + 1, end)) {
+      AppendText(messages.front(), "\n\n", TextOf(message));
+    }
+    messages.erase(messages.begin() + 1, end);
   }
-  std::erase_if(messages, Instructs);
-  if (joined.content().empty()) return;
-  v1::ChatMessage& first =
-      FirstMessageAs(rewrite == Rewrites::System::kJoined ? "system" : "user", messages);
-  AppendText(joined, "\n\n", TextOf(first));
-  SetText(first, joined.content());
+  GiveToUser(Instructs, keeps_first ? 1 : 0, "\n\n", messages);
 }
 
 std::string ArgumentsOf(const v1::ToolCall& call) {
-  return call.arguments().empty() ? "{}" : call.arguments();
+  return call.arguments().empty() || call.arguments() == "null" ? "{}" : call.arguments();
+}
+
+std::string IdFor(const std::string& id, const TemplateShapes& shapes) {
+  if (!shapes.short_call_ids || id.size() == kShortCallIdBytes) return id;
+  Digest digest(Digest::Algorithm::kSha256);
+  digest.Add(id);
+  return digest.Finish().substr(0, kShortCallIdBytes);
 }
 
 void WriteCallsInContent(CallDialect dialect, Messages& messages) {
@@ -67,23 +92,12 @@ void WriteCallsInContent(CallDialect dialect, Messages& messages) {
   }
 }
 
-// Results, and what the user says next, make one turn: such templates often insist on taking turns.
 void GiveResultsToUser(Messages& messages) {
-  Messages turns;
-  bool follows_result = false;
   for (v1::ChatMessage& message : messages) {
-    const bool is_result = message.role() == "tool";
-    if (is_result) {
+    if (IsResult(message))
       SetText(message, "<tool_response>\n" + TextOf(message) + "\n</tool_response>");
-      message.set_role("user");
-    }
-    if (std::exchange(follows_result, is_result) && message.role() == "user") {
-      AppendText(turns.back(), "\n", TextOf(message));
-    } else {
-      turns.push_back(std::move(message));
-    }
   }
-  messages = std::move(turns);
+  GiveToUser(IsResult, 0, "\n", messages);
 }
 
 absl::StatusOr<OrderedJson> ToolsOf(const v1::Chat& chat) {
@@ -105,7 +119,8 @@ absl::StatusOr<OrderedJson> ToolsOf(const v1::Chat& chat) {
 void DescribeInSystem(const OrderedJson& tools, CallDialect dialect, Messages& messages) {
   std::vector<std::string> lines;
   for (const OrderedJson& tool : tools) lines.push_back(tool["function"].dump());
-  AppendText(FirstMessageAs("system", messages), "\n\n", DescribeTools(dialect, lines));
+  if (messages.front().role() != "system") messages.emplace(messages.begin())->set_role("system");
+  AppendText(messages.front(), "\n\n", DescribeTools(dialect, lines));
 }
 
 OrderedJson ToVariable(const v1::ToolCall& call, const TemplateShapes& shapes) {
@@ -115,7 +130,7 @@ OrderedJson ToVariable(const v1::ToolCall& call, const TemplateShapes& shapes) {
     absl::StatusOr<OrderedJson> parsed = ParseOrderedJson(ArgumentsOf(call));
     if (parsed.ok() && parsed->is_object()) arguments = *std::move(parsed);
   }
-  return {{"id", call.id()},
+  return {{"id", IdFor(call.id(), shapes)},
           {"type", "function"},
           {"function", {{"name", call.name()}, {"arguments", std::move(arguments)}}}};
 }
@@ -149,7 +164,7 @@ OrderedJson ToVariable(const v1::ChatMessage& message, const TemplateShapes& sha
   for (const v1::ToolCall& call : message.tool_calls()) {
     variable["tool_calls"].push_back(ToVariable(call, shapes));
   }
-  if (message.has_tool_call_id()) variable["tool_call_id"] = message.tool_call_id();
+  if (message.has_tool_call_id()) variable["tool_call_id"] = IdFor(message.tool_call_id(), shapes);
   return variable;
 }
 
@@ -164,7 +179,10 @@ absl::StatusOr<OrderedJson> Arrange(const v1::Chat& chat, const TemplateShapes& 
     if (message.role() == "developer" && !shapes.knows_developer) message.set_role("system");
   }
   if (rewrites.calls != Rewrites::Calls::kAsGiven) WriteCallsInContent(dialect, messages);
-  if (chat.continue_final_message()) AppendText(messages.back(), "", kCutMark);
+  if (chat.continue_final_message()) {
+    auto& parts = *messages.back().mutable_content_parts();
+    (parts.empty() ? *messages.back().mutable_content() : *parts.rbegin()).append(kCutMark);
+  }
   if (rewrites.calls == Rewrites::Calls::kWithUserResults) GiveResultsToUser(messages);
 
   OrderedJson variables = {{"messages", OrderedJson::array()}};

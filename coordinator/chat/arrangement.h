@@ -15,6 +15,9 @@
 
 namespace conclave {
 
+// Mistral's templates refuse the id of a call unless it has this length.
+inline constexpr size_t kShortCallIdBytes = 9;
+
 // How a template takes the content of one role's messages.
 struct ContentShape {
   bool takes_string = true;       // if not, even a lone text is a list of parts
@@ -27,6 +30,7 @@ struct TemplateShapes {
   bool knows_developer = false;                              // if not, that role is "system"
   bool arguments_as_string = false;
   bool null_content_with_calls = false;  // for an empty one
+  bool short_call_ids = false;           // see kShortCallIdBytes
   bool shows_tools = true;
 };
 
@@ -35,8 +39,8 @@ struct TemplateShapes {
 struct Rewrites {
   enum class System : uint8_t {
     kAsGiven,
-    kJoined,      // into one message at the start
-    kInUserTurn,  // joined, at the start of the first message if that is the user's
+    kJoined,    // the leading messages are one, and later ones are the user's
+    kFromUser,  // all are the user's
   };
   enum class Calls : uint8_t {
     kAsGiven,

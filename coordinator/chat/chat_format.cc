@@ -1,5 +1,6 @@
 #include "coordinator/chat/chat_format.h"
 
+#include <bitset>
 #include <initializer_list>
 #include <utility>
 
@@ -15,8 +16,7 @@ namespace {
 // A trial is tiny, and a template that never ends must not hold up the start once for each.
 constexpr TemplateLimits kTrialLimits = {.steps = 1'000'000, .bytes = 64 << 20};
 
-// Mistral's templates insist on nine characters.
-constexpr const char* kCallId = "call12345";
+constexpr const char* kCallId = "call_0123456789";
 
 v1::ChatMessage Saying(const std::string& role) {
   v1::ChatMessage message;
@@ -68,7 +68,7 @@ class Trials {
     }
     v1::Chat with_tool = ChatAround(Saying("user"));
     v1::Tool& tool = *with_tool.add_tools();
-    tool.set_description("text");
+    tool.set_description("");
     tool.set_parameters_json("{}");
     shapes_.shows_tools = Shows(with_tool, /*refuses_python=*/false);
     return shapes_;
@@ -112,16 +112,18 @@ class Trials {
       v1::ChatMessage result = Saying("tool");
       result.clear_content();
       const v1::Chat chat = ChatOf({Saying("user"), Calling(arguments), result});
-      for (const bool null_content : {false, true}) {
-        for (const bool as_string : {false, true}) {
-          shapes_.null_content_with_calls = null_content;
-          shapes_.arguments_as_string = as_string;
-          if (Shows(chat)) return;
-        }
+      for (unsigned variant = 0; variant < 8; ++variant) {
+        SetCallShapes(variant);
+        if (Shows(chat)) return;
       }
     }
-    shapes_.null_content_with_calls = false;
-    shapes_.arguments_as_string = false;
+    SetCallShapes(0);
+  }
+
+  void SetCallShapes(std::bitset<3> variant) {
+    shapes_.arguments_as_string = variant[0];
+    shapes_.null_content_with_calls = variant[1];
+    shapes_.short_call_ids = variant[2];
   }
 
   const ChatTemplate& template_;

@@ -72,7 +72,7 @@ std::vector<Rewrites> RewritesFor(const v1::Chat& chat, const TemplateShapes& sh
   const bool has_calls = has_role("tool") || has_role("function") ||
                          std::ranges::any_of(chat.messages(), &v1::ChatMessage::tool_calls_size);
   const bool instructs = has_role("system") || has_role("developer");
-  const bool has_tools = !chat.tools().empty();
+  const bool has_tools = OffersTools(chat);
   std::vector<Rewrites> all;
   for (const bool describes : {false, true}) {
     if (describes ? !has_tools : has_tools && !shapes.shows_tools) continue;
@@ -81,7 +81,7 @@ std::vector<Rewrites> RewritesFor(const v1::Chat& chat, const TemplateShapes& sh
       all.push_back({System::kAsGiven, calls, describes});
       if (!instructs && !describes) continue;
       all.push_back({System::kJoined, calls, describes});
-      all.push_back({System::kInUserTurn, calls, describes});
+      all.push_back({System::kFromUser, calls, describes});
     }
   }
   return all;
@@ -123,7 +123,8 @@ struct Renderer {
       lost = stand_in.FirstLost(*marks);
       if (lost) continue;
       RETURN_IF_ERROR(CheckDocuments(stand_in.chat(), rewrites, *marks));
-      return Render(chat, rewrites);
+      // The template may still fail on what the marks stand for, such as an unusual schema.
+      if (absl::StatusOr<std::string> prompt = Render(chat, rewrites); prompt.ok()) return prompt;
     }
     if (!lost) return Render(chat, candidates.front());  // for the template's own complaint
     return BadField(*lost,

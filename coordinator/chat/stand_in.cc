@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "text/parsers/lookahead.h"
 
 namespace conclave {
 namespace {
@@ -16,7 +17,7 @@ constexpr std::string_view kMarkStart = "90817";
 constexpr size_t kNumberDigits = 8;
 
 Json ObjectIn(const std::string& text) {
-  return ParseJson(text.empty() ? "{}" : text).value_or(Json());
+  return ParseJson(text.empty() || text == "null" ? "{}" : text).value_or(Json());
 }
 
 }  // namespace
@@ -25,6 +26,10 @@ StandIn::StandIn(const v1::Chat& original) {
   chat_.set_continue_final_message(original.continue_final_message());
   for (const v1::ChatMessage& message : original.messages())
     AddMessage(message, chat_.messages_size());
+  if (!OffersTools(original)) {
+    *chat_.mutable_tools() = original.tools();
+    return;
+  }
   for (const v1::Tool& tool : original.tools()) AddTool(tool, chat_.tools_size());
 }
 
@@ -55,7 +60,7 @@ void StandIn::AddMessage(const v1::ChatMessage& original, int index) {
   if (original.has_tool_call_id()) message.set_tool_call_id(original.tool_call_id());
   if (original.has_reasoning()) message.set_reasoning(original.reasoning().empty() ? "" : "Hm.");
   const auto mark = [&](const std::string& text) {
-    return text.empty() ? text : Mark({"messages", index, "content"});
+    return TrimSpaces(text).empty() ? text.substr(0, 1) : Mark({"messages", index, "content"});
   };
   message.set_content(mark(original.content()));
   for (const std::string& part : original.content_parts()) message.add_content_parts(mark(part));
@@ -83,10 +88,16 @@ void StandIn::AddTool(const v1::Tool& original, int index) {
   }
   if (original.parameters_json().empty()) return;
   Json schema = {{"type", "object"}, {"properties", Json::object()}, {"required", Json::array()}};
-  if (Json given = ObjectIn(original.parameters_json());
-      given.is_object() && !given["properties"].empty()) {
-    schema["properties"][Mark({"tools", index, "parameters"})] = {{"type", "string"},
-                                                                  {"description", "Text"}};
+  const Json given = ObjectIn(original.parameters_json());
+  const auto has = [&](const char* key) { return given.contains(key) && !given[key].empty(); };
+  const auto property = [&] {
+    return Json{
+        {Mark({"tools", index, "parameters"}), {{"type", "string"}, {"description", "Text"}}}};
+  };
+  if (has("properties")) {
+    schema["properties"] = property();
+  } else if (has("$ref") || has("anyOf") || has("oneOf") || has("allOf")) {
+    schema["anyOf"].push_back({{"properties", property()}});
   }
   tool.set_parameters_json(schema.dump());
 }

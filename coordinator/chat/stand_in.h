@@ -10,6 +10,11 @@
 
 namespace conclave {
 
+// Under a `tool_choice` of "none" the model need not see the tools.
+inline bool OffersTools(const v1::Chat& chat) {
+  return !chat.tools().empty() && chat.tool_choice().mode() != v1::ToolChoice::MODE_NONE;
+}
+
 // A conversation of the same shape, in which each text, call and tool is a short mark of its own.
 // The real texts would not do: they repeat, and templates trim and escape them.
 //

@@ -1,13 +1,13 @@
 #include "coordinator/http/chat_fields.h"
 
 #include <algorithm>
-#include <initializer_list>
-#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "coordinator/http/json_writer.h"
+#include "coordinator/http/thinking_fields.h"
 #include "coordinator/http/unimplemented_fields.h"
 
 namespace conclave {
@@ -36,9 +36,10 @@ void ReadPart(const JsonField& part, v1::ChatMessage& out) {
   if (type == "thinking" || type == "reasoning" || type == "reasoning_text") {
     return ReadReasoningPart(part, type, out);
   }
+  if (type == "redacted_thinking") return;  // which only its maker can read
   if (type == "refusal") return out.add_content_parts(RequiredText(part["refusal"]));
   if (type != "text" && type != "input_text" && type != "output_text") {
-    part["type"].Refuse("must be \"text\": images, audio and files are not supported");
+    part["type"].Refuse("must be \"text\": images, audio, files and the like are not supported");
   }
   out.add_content_parts(RequiredText(part["text"]));
 }
@@ -61,17 +62,36 @@ void ReadCall(const JsonField& call, v1::ToolCall& out) {
   out.set_arguments(function["arguments"].AsJsonText().value_or(""));
 }
 
+// Gateways send the same reasoning under several of these names.
+void ReadReasoning(const JsonField& message, v1::ChatMessage& out) {
+  for (const char* name :
+       {"reasoning", "reasoning_content", "thinking", "thinking_blocks", "reasoning_details"}) {
+    const JsonField reasoning = message[name];
+    if (!reasoning.given() || !out.reasoning().empty()) continue;
+    if (!reasoning.is_list()) {
+      out.set_reasoning(RequiredText(reasoning));
+      continue;
+    }
+    reasoning.ForEachItem([&](const JsonField& block) {
+      for (const char* member : {"thinking", "text"}) {
+        if (const auto text = block[member].As<std::string>()) AddReasoning(*text, out);
+      }
+    });
+  }
+}
+
 void ReadMessage(const JsonField& message, v1::ChatMessage& out) {
   out.set_role(RequiredText(message["role"]));
   const bool may_be_empty =
       out.role() == "assistant" || out.role() == "tool" || out.role() == "function";
   if (!may_be_empty) message["content"].Required();
-  ReadContent(message[message["content"].given() ? "content" : "refusal"], out);
-  if (const auto name = message["name"].As<std::string>()) out.set_name(*name);
-  for (const char* spelling : {"reasoning_content", "reasoning"}) {
-    const auto reasoning = message[spelling].As<std::string>();
-    if (reasoning && (!reasoning->empty() || !out.has_reasoning())) out.set_reasoning(*reasoning);
+  ReadContent(message["content"], out);
+  if (const auto refusal = message["refusal"].As<std::string>(); refusal && !refusal->empty()) {
+    if (!out.content().empty()) out.add_content_parts(std::exchange(*out.mutable_content(), {}));
+    out.add_content_parts(*refusal);
   }
+  if (const auto name = message["name"].As<std::string>()) out.set_name(*name);
+  ReadReasoning(message, out);
   message["tool_calls"].ForEachItem(
       [&](const JsonField& call) { ReadCall(call, *out.add_tool_calls()); });
   if (const auto id = message["tool_call_id"].As<std::string>()) out.set_tool_call_id(*id);
@@ -85,7 +105,8 @@ void ReadTool(const JsonField& tool, v1::Tool& out) {
   const JsonField function = FunctionOf(tool);
   out.set_name(RequiredText(function["name"]));
   if (const auto text = function["description"].As<std::string>()) out.set_description(*text);
-  out.set_parameters_json(function["parameters"].AsObjectText().value_or(""));
+  out.set_parameters_json(
+      function.FirstGiven({"parameters", "input_schema"}).AsObjectText().value_or(""));
   if (const auto strict = function["strict"].As<bool>()) out.set_strict(*strict);
 }
 
@@ -121,46 +142,22 @@ void ReadToolChoice(const JsonField& choice, v1::Chat& chat) {
   chat.mutable_tool_choice()->set_name(RequiredText(FunctionOf(choice)["name"]));
 }
 
-void RefuseOtherMembers(const JsonField& object, std::initializer_list<std::string_view> known) {
-  object.ForEachMember([&](std::string_view name, const JsonField& member) {
-    if (std::ranges::count(known, name) == 0 && member.given()) member.Refuse("is not supported");
-  });
-}
-
-// By DeepSeek's and GLM's switch, by Qwen's, by OpenRouter's, or else by the effort.
-std::optional<bool> ReadThinking(const JsonField& body, const std::optional<std::string>& effort) {
-  if (const JsonField thinking = body["thinking"]; thinking.given()) {
-    const std::string type = RequiredText(thinking["type"]);
-    if (type != "enabled" && type != "disabled") {
-      thinking["type"].Mistyped(R"("enabled" or "disabled")");
-    }
-    RefuseOtherMembers(thinking, {"type"});
-    return type == "enabled";
-  }
-  for (const JsonField& enabled : {body["enable_thinking"], body["reasoning"]["enabled"]}) {
-    if (enabled.given()) return enabled.As<bool>();
-  }
-  return effort ? std::optional(*effort != "none") : std::nullopt;
-}
-
-std::string ReadTemplateVariables(const JsonField& body) {
+std::string ReadTemplateVariables(const JsonField& body, const Thinking& thinking) {
   const JsonField given = body["chat_template_kwargs"];
-  RefuseOtherMembers(body["reasoning"], {"effort", "enabled", "exclude"});
-  auto effort = body["reasoning_effort"].As<std::string>();
-  if (!effort) effort = body["reasoning"]["effort"].As<std::string>();
-  const std::optional<bool> thinks = ReadThinking(body, effort);
   JsonWriter variables;
   variables.BeginObject();
-  // Templates know the switch by one of two names.
-  if (thinks && !given["thinking"].given() && !given["enable_thinking"].given()) {
-    variables.Field("thinking", *thinks).Field("enable_thinking", *thinks);
+  // Templates know the switch by one of two names. Of two members with one name, the later counts.
+  if (thinking.is_on) {
+    variables.Field("enable_thinking", *thinking.is_on);
+    if (!given["enable_thinking"].given()) variables.Field("thinking", *thinking.is_on);
   }
+  if (thinking.clears_earlier) variables.Field("clear_thinking", *thinking.clears_earlier);
   if (body["documents"].given()) variables.Key("documents").Literal(body["documents"].Dump());
-  // Of two members with one name, the later counts. As in vLLM, null is absent.
+  // As in vLLM, null is absent.
   given.ForEachMember([&](std::string_view name, const JsonField& value) {
     if (value.given()) variables.Key(name).Literal(value.Dump());
   });
-  if (effort) variables.Field("reasoning_effort", *effort);
+  if (thinking.effort) variables.Field("reasoning_effort", *thinking.effort);
   return variables.EndObject().Take();
 }
 
@@ -172,13 +169,13 @@ void ReadChat(const JsonField& body, v1::Chat& chat) {
   body["tools"].ForEachItem([&](const JsonField& tool) { ReadTool(tool, *chat.add_tools()); });
   ReadToolChoice(body["tool_choice"], chat);
   chat.set_parallel_tool_calls(body["parallel_tool_calls"].As<bool>().value_or(true));
-  chat.set_include_reasoning(body["include_reasoning"].As<bool>().value_or(
-      !body["reasoning"]["exclude"].As<bool>().value_or(false)));
   if (const auto add = body["add_generation_prompt"].As<bool>()) {
     chat.set_add_generation_prompt(*add);
   }
   chat.set_continue_final_message(body["continue_final_message"].As<bool>().value_or(false));
-  chat.set_template_variables_json(ReadTemplateVariables(body));
+  const Thinking thinking = ReadThinking(body);
+  chat.set_include_reasoning(thinking.is_included);
+  chat.set_template_variables_json(ReadTemplateVariables(body, thinking));
 }
 
 }  // namespace conclave

@@ -1,8 +1,6 @@
 #include "coordinator/http/openai_request.h"
 
-#include <algorithm>
 #include <charconv>
-#include <initializer_list>
 #include <string>
 #include <utility>
 #include <vector>
@@ -23,13 +21,6 @@ constexpr int kDefaultCompletionTokens = 16;
 // Every chunk of a stream repeats it.
 constexpr size_t kMaxRequestIdBytes = 256;
 
-// Of a field's names in various servers, the first that the body has.
-JsonField FirstGiven(const JsonField& body, std::initializer_list<std::string_view> names) {
-  const auto* found =
-      std::ranges::find_if(names, [&](std::string_view name) { return body[name].given(); });
-  return body[*(found == names.end() ? names.begin() : found)];
-}
-
 void ReadTokens(const JsonField& list, google::protobuf::RepeatedField<int32_t>& out) {
   const std::vector<int32_t> tokens = list.AsList<int32_t>();
   out.Add(tokens.begin(), tokens.end());
@@ -45,7 +36,8 @@ void ReadLogitBias(const JsonField& biases, v1::Sampling& sampling) {
 }
 
 void ReadStops(const JsonField& body, v1::Sampling& sampling) {
-  if (const JsonField stop = FirstGiven(body, {"stop", "stop_sequences"}); stop.is_string()) {
+  if (const JsonField stop = body.FirstGiven({"stop", "stop_sequences", "stop_strings"});
+      stop.is_string()) {
     sampling.add_stop(stop.As<std::string>().value_or(""));
   } else {
     for (std::string& text : stop.AsList<std::string>()) sampling.add_stop(std::move(text));
@@ -55,12 +47,13 @@ void ReadStops(const JsonField& body, v1::Sampling& sampling) {
       body["include_stop_str_in_output"].As<bool>().value_or(false));
   sampling.set_ignore_eos(body["ignore_eos"].As<bool>().value_or(false));
   sampling.set_min_tokens(
-      FirstGiven(body, {"min_tokens", "min_new_tokens"}).As<int32_t>().value_or(0));
+      body.FirstGiven({"min_tokens", "min_new_tokens"}).As<int32_t>().value_or(0));
   // To llama.cpp, -1 is no limit.
-  const int32_t predicted = body["n_predict"].As<int32_t>().value_or(-1);
+  const int32_t predicted =
+      body.FirstGiven({"n_predict", "num_predict"}).As<int32_t>().value_or(-1);
   if (predicted != -1) sampling.set_max_tokens(predicted);
-  const JsonField most = FirstGiven(
-      body, {"max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens"});
+  const JsonField most = body.FirstGiven(
+      {"max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens"});
   if (const auto value = most.As<int32_t>()) sampling.set_max_tokens(*value);
 }
 
@@ -68,8 +61,9 @@ void ReadSampling(const JsonField& body, v1::Sampling& sampling) {
   if (const auto value = body["repeat_penalty"].As<float>())
     sampling.set_repetition_penalty(*value);
   ReadDistribution(body, sampling);
-  if (const auto value = body["n"].As<int32_t>()) sampling.set_n(*value);
-  if (const auto value = FirstGiven(body, {"seed", "sampling_seed", "random_seed"}).As<int64_t>())
+  if (body["do_sample"].As<bool>() == false) sampling.set_temperature(0);
+  if (const auto value = body.FirstGiven({"n", "n_cmpl"}).As<int32_t>()) sampling.set_n(*value);
+  if (const auto value = body.FirstGiven({"seed", "sampling_seed", "random_seed"}).As<int64_t>())
     sampling.set_seed(*value);
   if (const auto value = body["prompt_logprobs"].As<int32_t>()) {
     sampling.set_prompt_logprobs(*value);

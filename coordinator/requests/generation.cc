@@ -5,12 +5,17 @@
 
 #include "base/status.h"
 #include "coordinator/random.h"
+#include "text/parsers/lookahead.h"
 
 namespace conclave {
 namespace {
 
 bool IsLast(const v1::GenerateReply& reply) {
   return reply.finish_reason() != v1::FINISH_REASON_UNSPECIFIED;
+}
+
+bool EndsInSpace(const std::string& text) {
+  return kSpaces.find(text.back()) != std::string_view::npos;
 }
 
 }  // namespace
@@ -22,7 +27,10 @@ Generation::Generation(Choice choice, const Tokenizer& tokenizer)
       detokenizer_(tokenizer, choice_.text),
       stops_(choice_.stops) {
   usage_.set_prompt_tokens(static_cast<int32_t>(tokens_.size()));
-  if (choice_.parsing) parser_.emplace(*choice_.parsing);
+  if (!choice_.parsing) return;
+  choice_.parsing->keeps_trailing_space =
+      std::ranges::any_of(choice_.stops.stop_strings, EndsInSpace);
+  parser_.emplace(*choice_.parsing);
 }
 
 control::Submit Generation::BeginAttempt(const control::AttemptId& id) {

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "coordinator/chat/arrangement.h"
 #include "coordinator/field_error.h"
 #include "grammar/constraint.h"
 #include "text/parsers/call_syntax.h"
@@ -60,8 +61,8 @@ absl::Status CheckToolChoice(const v1::GenerateRequest& request, const OutputFor
 absl::StatusOr<OutputParser::Options> ChooseParsing(const v1::Chat& chat,
                                                     const OutputFormat& format,
                                                     std::string_view prompt) {
-  std::string_view continued;
-  if (chat.continue_final_message()) continued = chat.messages().rbegin()->content();
+  std::string continued;
+  if (chat.continue_final_message()) continued = TextOf(*chat.messages().rbegin());
   OutputParser::Options options{
       .start = FindReplyStart(format, prompt, continued),
       .dialect = format.dialect,
@@ -121,7 +122,7 @@ absl::Status ConstrainAnswer(const v1::Constraint& constraint, const OutputParse
   if (parsing.start != ReplyStart::kReasoning || may_call_early) {
     return SetGrammar(constraint, {ReasoningTag(parsing.start, dialect)}, model, decoding);
   }
-  // Only its marker can end the reasoning, so until then no masks are needed.
+  // Only its marker can end the reasoning, so until then the grammar need not be followed.
   ASSIGN_OR_RETURN(const std::vector<int32_t> end,
                    model.tokenizer->Encode(kReasoningEnd, /*add_special_tokens=*/false));
   decoding.mutable_grammar()->mutable_begins_after()->Add(end.begin(), end.end());

@@ -14,7 +14,13 @@ TOKENS_THAT_CLEAR = 8
 STYLES = [
     {"temperature": 8, "top_p": 0.95, "frequency_penalty": 0.1},
     {"temperature": 0, "logit_bias": dict.fromkeys(range(10, 14), 12)},
-    {"temperature": 8, "top_k": 200},
+    {
+        "temperature": 8,
+        "top_k": 200,
+        "cache_salt": "a",
+        "logit_bias": {10: 9},
+        "repetition_penalty": 1.1,
+    },
 ]
 
 

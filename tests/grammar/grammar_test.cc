@@ -45,13 +45,14 @@ Tokens TokensOf(std::string_view text) {
   return tokens;
 }
 
+// "anything" is every token but the end.
 std::string Allowed(const uint32_t* mask) {
-  if (mask == nullptr) return "anything";
+  if (mask == nullptr) return "no mask";
   std::string text;
   for (int token = 0; token <= kEnd; ++token) {
     if ((mask[token / 32] >> token % 32 & 1) != 0) text += token == kEnd ? '$' : token;
   }
-  return text;
+  return text.size() == kEnd && !text.ends_with('$') ? "anything" : text;
 }
 
 #define DEFINE_CONSTRAINT(Name, field)           \
@@ -334,8 +335,7 @@ TEST(CursorTest, DraftsGetMasksAcrossTheGrammarsStartAndLeaveNoTrace) {
     return all;
   };
   EXPECT_EQ(masks("!x..", ".!abc$a"), "anything anything a b cd $");
-  EXPECT_FALSE(cursor.Ends(1, kEnd));
-  EXPECT_TRUE(cursor.Ends(5, kEnd));
+  EXPECT_EQ(masks("", "$"), "anything");
   EXPECT_EQ(masks("", "x!"), "anything anything anything");
   EXPECT_EQ(masks("!", "axc"), "a b");
   EXPECT_EQ(masks("a", "bd"), "b cd");
@@ -398,7 +398,7 @@ TEST_F(GuidedSchedulerTest, OthersRunWhileAGuideIsBusy) {
   const auto guide = std::make_shared<Guide>(submit, queue, wake_);
   scheduler_.Add(submit, guide);
   scheduler_.Add(Request(2, ""));
-  EXPECT_EQ(Plan(), "anything;");
+  EXPECT_EQ(Plan(), "no mask;");
   scheduler_.Abort(Request(2, "").id());
   guide->Start(Compiled(Regex("ab")));
   EXPECT_EQ(AwaitPlan(), "a;");
@@ -408,7 +408,7 @@ TEST_F(GuidedSchedulerTest, OthersRunWhileAGuideIsBusy) {
   scheduler_.Commit({.sampled_tokens = {'a'}});
   scheduler_.Add(Request(3, ""));
   scheduler_.AwaitGuides();
-  EXPECT_EQ(Plan(), "anything;");
+  EXPECT_EQ(Plan(), "no mask;");
   scheduler_.Commit({.sampled_tokens = {'z'}});
   EXPECT_EQ(scheduler_.TakeReport()->progress(1).id().request(), 3);
   scheduler_.Abort(Request(3, "").id());

@@ -9,6 +9,7 @@
 #include <rapidcheck/gtest.h>
 
 #include "tests/parsers/sample_replies.h"
+#include "text/parsers/call_syntax.h"
 #include "text/parsers/call_writer.h"
 #include "text/parsers/lookahead.h"
 #include "text/unicode.h"
@@ -106,6 +107,38 @@ TEST(OutputParserTest, ArgumentsThatCloseTooEarlyStayOpen) {
        {start + "}", std::string(R"(<tool_call>{"arguments": {}, "days": 2, "name": "book"})")}) {
     EXPECT_EQ(Read(With(kHermes), text), Prose("", text));
   }
+}
+
+TEST(OutputParserTest, OnlyAWholeMarkerConfirmsTheArguments) {
+  for (const auto& [dialect, start] : std::vector<SampleReply>{
+           {kHermes, R"(<tool_call>{"name": "book", "arguments": )"},
+           {kHermes, R"(<tool_call>{"name": "book", "parameters": )"},
+           {kDeepSeekV3, "<｜tool▁call▁begin｜>function<｜tool▁sep｜>book\n```json\n"},
+           {kDeepSeekV31, "<｜tool▁call▁begin｜>book<｜tool▁sep｜>"}}) {
+    for (const char* arguments : {R"({"note": "a"}}, "days": 2})", R"({"note": "<a href="}<b>"}})",
+                                  R"({"note": "echo `x "}` y"}})"}) {
+      const Reading reading = Read(With(dialect), start + arguments);
+      EXPECT_TRUE(OnlyBrokenCallsAreOpen(reading) &&
+                  (reading.broken || reading.output.calls.empty()))
+          << reading;
+    }
+  }
+}
+
+TEST(OutputParserTest, AValueWithNoClearEndIsNeverPartOfAWholeCall) {
+  for (const CallDialect dialect : {kGlm45, kGlm47, kDeepSeekV32, kDeepSeekV4}) {
+    const std::string& calls = kSampleReplies[static_cast<size_t>(dialect)].text;
+    const std::string_view tag = SyntaxOf(dialect).parameter.value_end;
+    for (size_t at = calls.find(tag); at != std::string::npos; at = calls.find(tag, at + 1)) {
+      const Reading reading = Read(With(dialect), std::string(calls).erase(at, tag.size()));
+      EXPECT_FALSE(IsJson(reading.output.calls.at(0).arguments)) << reading;
+      EXPECT_EQ(reading.output.calls.back(), kSampleCalls[1]);
+    }
+  }
+  EXPECT_EQ(
+      Read(With(kQwen3Coder),
+           "<function=book><parameter=note>\na </parameter></function> b\n</parameter></function>"),
+      Call("book", R"({"note": "a </parameter></function> b"})"));
 }
 
 TEST(OutputParserTest, CallsAreWrittenAsTheModelsWriteThem) {

@@ -178,6 +178,13 @@ def test_the_final_message_is_continued_as_in_transformers(server, tokenizer, ro
     assert summary(choice) == ("", " Paris", [], "stop")
 
 
+def test_reasoning_that_is_continued_may_come_in_parts(server):
+    parts = [{"type": "text", "text": text} for text in ("<think>", "So")]
+    messages = [*QUESTION, {"role": "user", "content": parts}]
+    choice = ask(server, messages, continue_final_message=True, max_tokens=3, ignore_eos=True)
+    assert (choice.message.content, choice.finish_reason) == (None, "length")
+
+
 def test_calls_are_taken_out_of_the_text_unless_none_is_wanted(server):
     fields = {"tools": TOOLS, **saying("Sure." + CALLING)}
     assert summary(ask(server, **fields)) == ("", "Sure.", CALLS, "tool_calls")
@@ -196,6 +203,10 @@ def test_a_stop_string_ends_only_the_answer(server, tokenizer):
     choice = ask(server, **fields, **saying(CALLING + "So END it is"))
     assert summary(choice) == ("", "So ", CALLS, "tool_calls")
     assert choice.stop_reason == "END"
+    lines = {"tools": TOOLS, "stop": "\n"}
+    assert summary(ask(server, **lines, **saying("So\n" + CALLING))) == ("", "So", [], "stop")
+    apart = "So" + CALLING.replace("><", ">\n<")
+    assert summary(ask(server, **lines, **saying(apart))) == ("", "So", CALLS, "tool_calls")
 
     end = tokenizer.convert_tokens_to_ids("</think>")
     # The penalty wears the first bias down, until the second wins.
@@ -247,6 +258,14 @@ def test_a_forced_call_is_made_though_the_model_would_end_in_its_reasoning(serve
     bias = {tokenizer.eos_token_id: 100, tokenizer.convert_tokens_to_ids("</think>"): 50}
     fields = {"tools": TOOLS[1:], "tool_choice": "required", "logit_bias": bias}
     assert summary(ask(server, **fields, **opening("<think>"))) == ("", "", CALLS[1:], "tool_calls")
+
+
+def test_a_constrained_answer_is_given_though_the_model_would_end_in_its_reasoning(
+    server, tokenizer
+):
+    bias = {tokenizer.eos_token_id: 100, tokenizer.convert_tokens_to_ids("</think>"): 50}
+    choice = ask(server, logit_bias=bias, **opening("<think>"), **saying("Yes"))
+    assert summary(choice) == ("", "Yes", [], "stop")
 
 
 def test_with_tools_and_a_schema_the_model_may_call_or_answer(server, tokenizer):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import pytest
@@ -144,7 +145,11 @@ def test_only_what_would_be_lost_is_rewritten(serve):
     prompt_of = serve("--chat-template", TEMPLATES["first system only"])
     system, user = say("system", "S"), say("user", "U")
     assert prompt_of([system, user]) == "[system]S[user]U"
-    assert prompt_of([system, user, say("developer", "D")]) == "[system]S\n\nD[user]U"
+    developer = say("developer", "D")
+    assert prompt_of([system, developer, user]) == "[system]S\n\nD[user]U"
+    assert prompt_of([system, user, developer]) == "[system]S[user]U\n\nD"
+    assert prompt_of([user, say("assistant", "A"), system]) == "[user]U[assistant]A[user]S"
+    assert prompt_of([user], tools=[tool("f")], tool_choice="none") == "[user]U"
     calling = say("assistant", None, tool_calls=[call("f", '{"a": 1}')])
     assert prompt_of([user, calling, say("tool", "R"), user]) == (
         '[user]U[assistant]<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
@@ -154,6 +159,30 @@ def test_only_what_would_be_lost_is_rewritten(serve):
     assert prompt_of([user, calling, say("function", "R")]) == (
         '[user]U[assistant]call f{"a": 1}[tool]R'
     )
+
+
+def test_calls_stay_native_beside_blank_text_and_with_any_id(serve):
+    template = (
+        "{% for m in messages %}{% for c in m.tool_calls %}{% if c.id | length != 9 %}"
+        "{{ raise_exception('Nine') }}{% endif %}({{ c.id }}){{ c.function | tojson }}"
+        "{% else %}({{ m.tool_call_id }}){{ m.content }}{% endfor %}{% endfor %}"
+    )
+    calling = say("assistant", "\n\n", tool_calls=[call("f", "null")])
+    prompt = serve("--chat-template", template)([calling, say("tool", "R", tool_call_id="f")])
+    assert re.fullmatch(r'(\(\w{9}\))\{"name": "f", "arguments": \{}}\1R', prompt)
+
+
+def test_a_schema_that_the_template_cannot_list_is_described(serve):
+    template = (
+        "{% for t in tools or [] %}{{ t.function.name }}"
+        "{% for key in t.function.parameters.properties %} {{ key }}{% endfor %}{% endfor %}" + EACH
+    )
+    prompt_of = serve("--chat-template", template)
+    listed = {"properties": {"city": {}}}
+    for schema, start in [(listed, "f city[user]"), ({"anyOf": [listed]}, "[system]## Tools")]:
+        tools = [{"function": {"name": "f", "input_schema": schema}}]
+        prompt = prompt_of([say("user", "U")], tools=tools)
+        assert (prompt.startswith(start), "city" in prompt) == (True, True)
 
 
 def test_tools_are_described_in_the_models_dialect(serve, real_files):
@@ -194,7 +223,12 @@ def test_parts_that_hold_text_or_reasoning_are_read_as_such(serve):
         answer = say("assistant", [part, {"type": "output_text", "text": "A"}])
         question = say("user", [{"type": "input_text", "text": "U"}, "V"])
         assert prompt_of([question, answer]) == "[user]()U\nV[assistant](R)A"
-    assert prompt_of([say("assistant", None, refusal="No")]) == "[assistant]()No"
+    for fields in [
+        {"thinking": "R"},
+        {"reasoning_content": "R", "thinking_blocks": [{"type": "thinking", "thinking": "R"}]},
+        {"reasoning_details": [{"type": "reasoning.text", "text": "R"}]},
+    ]:
+        assert prompt_of([say("assistant", "", refusal="No", **fields)]) == "[assistant](R)No"
 
 
 def test_a_chat_with_tools_gets_the_template_for_them(conclave, model, tokenizer, tmp_path):
@@ -233,6 +267,10 @@ def test_every_switch_for_thinking_reaches_the_template(serve):
         ({"reasoning": {"effort": "low"}}, "True low"),
         ({"reasoning": {"enabled": True}}, "True "),
         ({"enable_thinking": True}, "True "),
+        ({"think": True}, "True "),
+        ({"thinking": {"type": "adaptive", "clear_thinking": False}}, "True "),
+        ({"thinking": False, "reasoning": {"effort": "low", "summary": "auto"}}, "False low"),
+        ({"reasoning_effort": "low", "chat_template_kwargs": {"thinking": True}}, "True low"),
     ]:
         assert prompt_of([say("user", "U")], **fields) == "U" + expected
     assert (

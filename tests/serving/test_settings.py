@@ -95,6 +95,11 @@ def test_other_servers_names_for_a_setting_mean_the_same(server):
         )
 
 
+def test_do_sample_false_is_greedy(server):
+    greedy = server.complete(PROMPT)["token_ids"]
+    assert server.complete(PROMPT, temperature=5, do_sample=False)["token_ids"] == greedy
+
+
 def test_other_servers_fields_are_refused_unless_they_ask_for_nothing(server):
     for name, neutral, active in [
         ("watermarking", False, True),

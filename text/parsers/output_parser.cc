@@ -22,6 +22,12 @@ class Prose {
   // Blank lines are dropped if no text has come yet. The first line keeps its indentation.
   void FollowMarker() { drops_blank_lines_ = !has_text_; }
 
+  // Keeps white space back until the next text, in any case.
+  void FollowCall() {
+    FollowMarker();
+    follows_call_ = true;
+  }
+
   void Append(std::string_view text, std::string& output) {
     const size_t end = text.find_last_not_of(kSpaces) + 1;
     if (end > 0) {
@@ -30,10 +36,11 @@ class Prose {
         held_.erase(0, held_.rfind('\n', held_.find_first_not_of(kSpaces)) + 1);
       }
       has_text_ = true;
+      follows_call_ = false;
       Flush(output);
     }
     held_ += text.substr(end);
-    if (!holds_end_) Flush(output);
+    if (!holds_end_ && !follows_call_) Flush(output);
   }
 
   bool has_text() const { return has_text_; }
@@ -48,6 +55,7 @@ class Prose {
   bool holds_end_;
   bool drops_blank_lines_ = false;
   bool has_text_ = false;
+  bool follows_call_ = false;
   std::string held_;
 };
 
@@ -61,7 +69,7 @@ class OutputParser::Reader {
         syntax_(SyntaxOf(options_.dialect)),
         state_(options_.start == ReplyStart::kContent ? &Reader::ReadContent
                                                       : &Reader::ReadOpening),
-        content_(/*holds_end=*/options_.tools != nullptr) {
+        content_(/*holds_end=*/options_.tools && !options_.keeps_trailing_space) {
     reasoning_.FollowMarker();
     if (options_.follows_marker) content_.FollowMarker();
   }
@@ -181,7 +189,8 @@ class OutputParser::Reader {
       json_ = {};
       Enter(&Reader::ReadJsonArguments);
     } else {
-      tagged_.emplace(syntax_, *options_.tools, name, options_.follows_grammar);
+      tagged_.emplace(syntax_, *options_.tools, name,
+                      options_.follows_grammar || options_.tools->IsStrict(name));
       Enter(&Reader::ReadTaggedArguments);
     }
   }
@@ -211,16 +220,10 @@ class OutputParser::Reader {
     return Enter(&Reader::ReadCallEnd);
   }
 
-  // A quote that is not escaped, or a brace too many, closes the arguments early. More of them then
-  // follow in place of a marker.
   bool ReadAfterArguments() {
-    constexpr std::string_view kMarkerStarts = "<}`";
-    const Lookahead next = Lookahead(text_).ThenSpaces();
-    if (Waits(next)) return false;
-    if (!syntax_.call_is_object || !next.Then(",").matched()) {
-      return EndArguments(!next.matched() ||
-                          kMarkerStarts.find(next.rest()[0]) != std::string_view::npos);
-    }
+    const Lookahead comma = Lookahead(text_).ThenSpaces().Then(",");
+    if (Waits(comma)) return false;
+    if (!syntax_.call_is_object || !comma.matched()) return Enter(&Reader::ConfirmArguments);
     object_text_.clear();
     object_json_.clear();
     json_ = {};
@@ -233,8 +236,28 @@ class OutputParser::Reader {
   bool ReadOtherMembers() {
     if (!TakeObjectText()) return false;
     const bool whole = json_.complete() && !HasStrayArgument(object_json_, *options_.tools, tool_);
-    if (!whole) content_.Append(object_text_, output_->content);
-    return EndArguments(whole);
+    if (whole) return Enter(&Reader::ConfirmArguments);
+    content_.Append(object_text_, output_->content);
+    return EndArguments(false);
+  }
+
+  // A quote that is not escaped, or a brace too many, closes the arguments early. More of them then
+  // follow, in place of a marker or the reply's end.
+  bool ConfirmArguments() {
+    constexpr int kMostBraces = 3;
+    Lookahead next = Lookahead(text_).ThenSpaces();
+    // A brace ends the call's own object, so it shows nothing. Models add one or leave it out.
+    for (int count = 0; syntax_.call_is_object && count < kMostBraces && next.Then("}").matched();
+         ++count) {
+      next = next.Then("}").ThenSpaces();
+    }
+    const std::string_view call_end = syntax_.call_is_object ? "" : syntax_.call_end;
+    const Lookahead marker =
+        next.ThenIfAny(call_end)
+            .Or(next.ThenIfAny(call_end.substr(std::min(call_end.find('<'), call_end.size()))))
+            .Or(next.Then(syntax_.block_end))
+            .Or(next.Then(syntax_.calls_share_block ? syntax_.call_begin : syntax_.block_begin));
+    return !Waits(marker) && EndArguments(marker.matched() || marker.ran_out());
   }
 
   Lookahead BeginObject(const Lookahead& block) {
@@ -264,8 +287,8 @@ class OutputParser::Reader {
       return Enter(&Reader::ReadContent);
     }
     BeginCall(call->name);
-    AddArguments(call->arguments);
-    return Enter(&Reader::ReadCallEnd);
+    AddArguments(std::string_view(call->arguments).substr(0, call->arguments.size() - 1));
+    return Enter(&Reader::ConfirmArguments);
   }
 
   // Closing markers carry nothing, so they may be missing, repeated or cut short.
@@ -282,7 +305,7 @@ class OutputParser::Reader {
   bool keeps_call() const { return options_.parallel_calls || calls_seen_ <= 1; }
 
   void BeginCall(std::string_view name) {
-    content_.FollowMarker();
+    content_.FollowCall();
     ++calls_seen_;
     if (keeps_call()) output_->calls.push_back({calls_seen_ - 1, std::string(name)});
   }

@@ -45,6 +45,8 @@ class OutputParser {
     bool follows_grammar = false;
     // The prompt ends with kReasoningEnd, so blank lines that start the reply are dropped.
     bool follows_marker = false;
+    // White space at the end of content is given at once, and so stays even before a call.
+    bool keeps_trailing_space = false;
   };
 
   explicit OutputParser(Options options);

@@ -16,6 +16,7 @@ std::string_view WithoutPadding(std::string_view text, std::string_view padding)
 
 bool TaggedArguments::Read(std::string_view& text, bool ended, std::string& json) {
   while (!value_ || ReadValue(text, ended, json)) {
+    if (is_cut_) return true;
     const Lookahead key = ReadKey(text, json);
     if (key.matched()) continue;
     const Lookahead end = MatchCallEnd(Lookahead(text).ThenSpaces());
@@ -39,13 +40,9 @@ Lookahead TaggedArguments::ReadKey(std::string_view& text, std::string& json) {
   json += std::exchange(has_members_, true) ? ", \"" : "{\"";
   AppendJsonEscaped(key, json);
   json += "\": ";
-  const ToolParameter* parameter = tools_.Find(tool_, key);
-  seen_.insert(parameter);
-  padding_ = syntax.value_has_own_lines ? "\n" : "";
+  seen_.insert(tools_.Find(tool_, key));
   if (syntax.json_key_end.empty()) {
     value_.emplace(tools_.TypesOf(tool_, key));
-    // XGrammar allows a byte of white space on each side, beyond what the schema does.
-    if (forced_ && parameter != nullptr && parameter->limits_text) padding_ = kSpaces;
   } else {
     value_.emplace(opens_json.matched() ? value_type::kAny ^ value_type::kString
                                         : value_type::kString);
@@ -62,6 +59,15 @@ bool TaggedArguments::ReadValue(std::string_view& text, bool ended, std::string&
   while (!text.empty()) {
     const Lookahead end = MatchValueEnd(text, ended);
     if (end.ran_out() && !ended) return false;
+    // Without line breaks to go by, the value may have lost its tag or may quote the markers.
+    const Lookahead sequel = forced_ || syntax_.parameter.value_has_own_lines
+                                 ? end.Refused()
+                                 : MatchSequel(Lookahead(text));
+    if (sequel.ran_out() && !end.matched() && !ended) return false;
+    if (sequel.matched()) {
+      is_cut_ = true;
+      break;
+    }
     if (end.matched()) {
       text = end.rest();
       value_->End(json);
@@ -73,8 +79,9 @@ bool TaggedArguments::ReadValue(std::string_view& text, bool ended, std::string&
     value_is_empty_ = false;
     text.remove_prefix(size);
   }
-  if (ended) value_->Cut(json);
-  return ended;
+  is_cut_ |= ended;
+  if (is_cut_) value_->Cut(json);
+  return is_cut_;
 }
 
 Lookahead TaggedArguments::MatchValueEnd(std::string_view text, bool ended) const {
@@ -82,7 +89,8 @@ Lookahead TaggedArguments::MatchValueEnd(std::string_view text, bool ended) cons
   const Lookahead start(WithoutPadding(text, padding_));
   // Nothing in a value is escaped, so the tag counts only if the call goes on properly after it.
   const Lookahead tag = start.Then(syntax.value_end);
-  const Lookahead next = tag.ThenSpaces().Then(syntax.key_begin).Or(MatchCallEnd(tag.ThenSpaces()));
+  const Lookahead next =
+      tag.ThenSpaces().Then(syntax.key_begin).Or(MatchCallEndInFull(tag.ThenSpaces()));
   if (next.matched() || (ended && tag.matched() && next.ran_out())) return tag;
 
   // Models forget the tag. Before the reply's end, only what starts a line can show that.
@@ -96,13 +104,18 @@ Lookahead TaggedArguments::MatchValueEnd(std::string_view text, bool ended) cons
 
 Lookahead TaggedArguments::MatchSequel(const Lookahead& at) const {
   std::string_view key;
-  const Lookahead opens = MatchKey(at, key).Then(syntax_.parameter.key_end);
+  const Lookahead named = MatchKey(at, key);
+  const Lookahead opens =
+      named.Then(syntax_.parameter.key_end).Or(named.ThenIfAny(syntax_.parameter.json_key_end));
   if (opens.matched()) {
     const ToolParameter* parameter = tools_.Find(tool_, key);
     return parameter == nullptr || seen_.contains(parameter) ? opens.Refused() : opens;
   }
-  const Lookahead block_end = at.Then(syntax_.call_end).Then(syntax_.block_end);
-  return opens.Or(block_end.ThenSpaces().Then(syntax_.block_begin).Then(syntax_.call_begin));
+  Lookahead between = at.Then(syntax_.call_end);
+  if (!syntax_.calls_share_block) {
+    between = between.Then(syntax_.block_end).ThenSpaces().Then(syntax_.block_begin);
+  }
+  return opens.Or(between.ThenSpaces().Then(syntax_.call_begin));
 }
 
 Lookahead TaggedArguments::MatchKey(const Lookahead& at, std::string_view& key) const {
@@ -112,6 +125,14 @@ Lookahead TaggedArguments::MatchKey(const Lookahead& at, std::string_view& key) 
 
 Lookahead TaggedArguments::MatchCallEnd(const Lookahead& at) const {
   return at.Then(syntax_.call_end).Or(at.ThenIfAny(syntax_.block_end));
+}
+
+Lookahead TaggedArguments::MatchCallEndInFull(const Lookahead& at) const {
+  const Lookahead end = at.Then(syntax_.call_end);
+  return end.Then(syntax_.block_end)
+      .Or(end.ThenSpaces().Then(syntax_.call_begin))
+      .Or(end.ThenSpaces().ThenIfAny(syntax_.block_begin))
+      .Or(at.ThenIfAny(syntax_.block_end));
 }
 
 }  // namespace conclave

@@ -15,8 +15,7 @@ namespace conclave {
 
 class TaggedArguments {
  public:
-  // `syntax` and `tools` must outlive this object. `forced` is whether ForcedCallTag holds the
-  // call.
+  // `syntax` and `tools` must outlive this object. `forced` is whether a grammar holds the call.
   TaggedArguments(const CallSyntax& syntax, const ToolSet& tools, std::string_view tool,
                   bool forced)
       : syntax_(syntax), tools_(tools), tool_(tool), forced_(forced) {}
@@ -39,6 +38,8 @@ class TaggedArguments {
   // Matches up to the end of the key's name.
   Lookahead MatchKey(const Lookahead& at, std::string_view& key) const;
   Lookahead MatchCallEnd(const Lookahead& at) const;
+  // The same, if the block's end or another call follows.
+  Lookahead MatchCallEndInFull(const Lookahead& at) const;
 
   const CallSyntax& syntax_;
   const ToolSet& tools_;
@@ -46,10 +47,12 @@ class TaggedArguments {
   bool forced_;
   std::set<const ToolParameter*> seen_;
   std::optional<TaggedValue> value_;
-  std::string_view padding_;  // one of these bytes at either end is not part of the value
+  // One of these bytes at either end is not part of a value.
+  std::string_view padding_ = syntax_.parameter.value_has_own_lines ? "\n" : "";
   bool value_is_empty_ = true;
   bool has_members_ = false;
   bool skips_padding_ = false;
+  bool is_cut_ = false;  // inside a value
   bool complete_ = false;
 };
 

@@ -38,7 +38,6 @@ inline constexpr ValueTypes kAny = 0xFF;
 
 struct ToolParameter {
   ValueTypes types = 0;
-  bool limits_text = false;  // never set: no grammar pads a value
 };
 
 // Immutable, so the choices of a request share one.

@@ -327,7 +327,7 @@ bool Scheduler::CommitTokens(size_t index, const StepResult& result, control::Pr
                  sequence.decoding().logprobs(), *progress.add_logprobs());
     }
     progress.set_finish_reason(sequence.Append(token));
-    if (sequence.guide && sequence.guide->cursor().Ends(drafted, token)) {
+    if (sequence.guide && sequence.guide->cursor().Ends(token)) {
       progress.set_finish_reason(v1::FINISH_REASON_STOP);
     }
     if (progress.finish_reason() != v1::FINISH_REASON_UNSPECIFIED) break;
