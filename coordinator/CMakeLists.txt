@@ -46,6 +46,7 @@ conclave_library(coordinator
     rpc/client_services.cc
     rpc/header_fields.cc
     rpc/http2_frames.cc
+    rpc/refusals.cc
     rpc/relay.cc
     rpc/rpc_server.cc
     rpc/vllm_messages.cc

@@ -16,13 +16,21 @@ using http2::FrameHeader;
 using http2::FrameType;
 using Kind = Verdict::Kind;
 
-constexpr int kMaxBlockFrames = 32;
+// On a trusted connection, a header of up to this size fails only its own call.
+constexpr size_t kMaxSkippedHeaderBytes = 1 << 20;
+constexpr int kMaxLargeHeaders = 64;
+constexpr int kMaxBlockFrames = 128;
 constexpr size_t kMaxStrangerCalls = 64;
-// So that a probe that connects anew is answered while other strangers use up the port's allowance.
-constexpr int kFreeStrangerCalls = 2;
-// On a port that is open to all, for a connection's unfinished requests, and its resets at once.
-constexpr int kMaxUnprovenCalls = 16384;
-constexpr std::chrono::milliseconds kResetPeriod{1};
+// So that a probe or a worker that connects anew is answered while others use up the port's limits.
+constexpr int kFreeCalls = 2;
+constexpr size_t kMaxFreeCallLoad = CallLoad::kBytesOfACall + 4096;
+// One connection may have half, which is more calls than --max-queued-requests lets wait by
+// default.
+constexpr size_t kMaxPortLoad = 640 << 20;
+// gRPC queues its acknowledgements without limit. Real callers wait for each.
+constexpr int kMaxOwedAcks = 256;
+// More than one read can bring.
+constexpr size_t kMaxUntoldRefusals = 8192;
 // Of the messages of an open call.
 constexpr size_t kMaxOpenCallBytes = 4096;
 // Deflate can make a message a thousand times as large.
@@ -30,14 +38,31 @@ constexpr size_t kMaxCompressedOpenCallBytes = 256;
 
 // A stranger may spend this many units at once, and gets one back in each period. A frame costs
 // one, and more if it is large.
-constexpr int kAllowanceUnits = 2048;
-constexpr std::chrono::milliseconds kUnitPeriod{4};
-constexpr size_t kUnitsOfACall = 8;
+constexpr int kAllowanceUnits = 8192;
+constexpr std::chrono::milliseconds kUnitPeriod{1};
 constexpr size_t kParsedBytesInAUnit = 1 << 10;
-constexpr size_t kSkippedBytesInAUnit = 64 << 10;
+constexpr size_t kSkippedBytesInAUnit = 8 << 10;
 
+// Copies of a status share its message, so a flood of refusals takes little memory.
 absl::Status TooMuchMetadata() {
-  return ResourceExhausted("a call's metadata is over {}", PrintableBytes(kMaxHeaderBytes));
+  static const absl::Status status =
+      ResourceExhausted("a call's metadata is over {}", PrintableBytes(kMaxHeaderBytes));
+  return status;
+}
+
+absl::Status TooManyCalls() {
+  static const absl::Status status =
+      ResourceExhausted("the port has too many calls without credentials");
+  return status;
+}
+
+absl::Status NoSuchMethod() {
+  static const absl::Status status = absl::UnimplementedError(kNoSuchMethod);
+  return status;
+}
+
+bool IsPingOrSettings(const FrameHeader& header) {
+  return header.type == FrameType::kPing || header.type == FrameType::kSettings;
 }
 
 bool IsPartOfBlock(const FrameHeader& header) {
@@ -63,12 +88,11 @@ void DropRepeatsOfJudged(Fields& fields) {
 
 }  // namespace
 
-CallScreen::CallScreen(const PortRules& rules, Allowance& new_calls, std::string peer, Time now)
+CallScreen::CallScreen(const PortRules& rules, PortLoad& port, std::string peer, Time now)
     : rules_(rules),
-      new_calls_(new_calls),
+      port_(port),
       peer_(std::move(peer)),
       traffic_(kAllowanceUnits, kUnitPeriod),
-      resets_(kMaxUnprovenCalls, kResetPeriod),
       last_admitted_(now),
       frame_started_(now) {}
 
@@ -107,13 +131,27 @@ absl::Status CallScreen::BeginFrame(const FrameHeader& header, Time now) {
   }
   if (header.type == FrameType::kData) return Charge(1 + header.length / kSkippedBytesInAUnit, now);
   if (IsPartOfBlock(header)) {
-    if (!continues) block_header_ = header;
-    if (++block_frames_ > kMaxBlockFrames) return ResourceExhausted("a header has too many frames");
-    if (block_.size() + header.length > kMaxHeaderBytes) return TooMuchMetadata();
+    RETURN_IF_ERROR(BeginPartOfBlock(header));
   } else if (header.length > http2::kUsualFrameBytes) {
     return InvalidArgument("a frame is too large");
   }
   return Charge(1 + header.length / kParsedBytesInAUnit, now);
+}
+
+absl::Status CallScreen::BeginPartOfBlock(const FrameHeader& header) {
+  if (header.type == FrameType::kHeaders) block_header_ = header;
+  if (++block_frames_ > kMaxBlockFrames) return ResourceExhausted("a header has too many frames");
+  const size_t bytes = block_.size() + header.length;
+  if (bytes <= kMaxHeaderBytes) return absl::OkStatus();
+  if (bytes > max_header_bytes()) return TooMuchMetadata();
+  if (!std::exchange(block_is_large_, true) && ++port_.large_headers > kMaxLargeHeaders) {
+    return TooMuchMetadata();
+  }
+  return absl::OkStatus();
+}
+
+size_t CallScreen::max_header_bytes() const {
+  return trusted_ ? kMaxSkippedHeaderBytes : kMaxHeaderBytes;
 }
 
 void CallScreen::PassData(const Piece& piece, std::string& out) {
@@ -124,7 +162,6 @@ void CallScreen::PassData(const Piece& piece, std::string& out) {
       if (header.length > call.bytes_left) EndInput(header.stream, out);
       call.bytes_left -= std::min(call.bytes_left, header.length);
       call.input_over |= header.Has(http2::kEndStream);
-      if (trusted_ && call.input_over) calls_.erase(found);
     }
     http2::AppendHeader(header, out);
   }
@@ -135,6 +172,9 @@ void CallScreen::PassData(const Piece& piece, std::string& out) {
 
 absl::Status CallScreen::EndFrame(const FrameHeader& header, std::string_view payload, Time now,
                                   std::string& out) {
+  if (IsPingOrSettings(header) && !header.Has(http2::kAck) && ++owed_acks_ > kMaxOwedAcks) {
+    return ResourceExhausted("too many pings and settings await an answer");
+  }
   switch (header.type) {
     case FrameType::kHeaders: {
       const std::optional<std::string_view> fragment = http2::FragmentOf(header, payload);
@@ -146,9 +186,7 @@ absl::Status CallScreen::EndFrame(const FrameHeader& header, std::string_view pa
       block_ += payload;
       return header.Has(http2::kEndHeaders) ? EndHeaderBlock(now, out) : absl::OkStatus();
     case FrameType::kReset:
-      if (rules_.open_to_all && !resets_.Spend(1, now))
-        return ResourceExhausted("too many calls were cancelled");
-      calls_.erase(header.stream);
+      Forget(header.stream);
       [[fallthrough]];
     case FrameType::kSettings:
     case FrameType::kPing:
@@ -163,62 +201,91 @@ absl::Status CallScreen::EndFrame(const FrameHeader& header, std::string_view pa
 }
 
 absl::Status CallScreen::EndHeaderBlock(Time now, std::string& out) {
-  const std::string block = std::move(block_);
-  block_.clear();
-  absl::StatusOr<Fields> fields = decoder_.Decode(block, kMaxHeaderBytes);
+  absl::StatusOr<Fields> fields = decoder_.Decode(block_, max_header_bytes());
+  DropBlock();
   if (absl::IsResourceExhausted(fields.status())) return TooMuchMetadata();
   RETURN_IF_ERROR(fields.status());
   block_frames_ = 0;
-  RETURN_IF_ERROR(Charge(kUnitsOfACall + http2::SizeOf(*fields) / kParsedBytesInAUnit, now));
+  RETURN_IF_ERROR(Charge(http2::SizeOf(*fields) / kParsedBytesInAUnit, now));
   if (block_header_.stream % 2 == 0) return InvalidArgument("a caller's streams have odd numbers");
   // gRPC's callers send no trailers.
   if (block_header_.stream <= last_stream_) return InvalidArgument("a call has a second header");
   last_stream_ = block_header_.stream;
-  return OpenCall(block_header_, *std::move(fields), now, out);
+  absl::Status refusal = OpenCall(block_header_, *std::move(fields), now, out);
+  if (refusal.ok()) return refusal;
+  if (refusals_.size() >= kMaxUntoldRefusals) return ResourceExhausted("replies are left unread");
+  refusals_.Refuse(last_stream_, std::move(refusal), block_header_.Has(http2::kEndStream));
+  return absl::OkStatus();
 }
 
+void CallScreen::DropBlock() {
+  std::string().swap(block_);
+  if (std::exchange(block_is_large_, false)) --port_.large_headers;
+}
+
+// An error is for this call alone.
 absl::Status CallScreen::OpenCall(const FrameHeader& header, Fields fields, Time now,
                                   std::string& out) {
+  if (http2::SizeOf(fields) > kMaxHeaderBytes) return TooMuchMetadata();
   const std::string_view path = http2::ValueOf(fields, ":path");
   Call call{.verdict = rules_.judge({path, http2::ValueOf(fields, "authorization"), peer_}),
             .started = now,
             .input_over = header.Has(http2::kEndStream)};
   const Kind kind = call.verdict.kind;
+  if (kind == Kind::kRefused) return rules_.refusal;
+  if (kind == Kind::kUnknown) return NoSuchMethod();
   if (kind == Kind::kTrusted) {
     trusted_ = true;
     DropRepeatsOfJudged(fields);
-  } else if (kind == Kind::kOpen) {
-    last_admitted_ = now;
+  } else {
     const std::string encoding(http2::ValueOf(fields, "grpc-encoding"));
     const bool compressed = encoding == "gzip" || encoding == "deflate";
     call.bytes_left = compressed ? kMaxCompressedOpenCallBytes : kMaxOpenCallBytes;
     fields = PlainFields(path);
     if (compressed) fields.push_back({"grpc-encoding", encoding});
-  } else {
-    call.input_over = true;
-    fields = PlainFields(kind == Kind::kRefused ? kRefusedPath : kUnknownPath);
   }
-  RETURN_IF_ERROR(CountCall(now));
+  if (kind == Kind::kOpen || rules_.open_to_all) {
+    call.load = CallLoad::kBytesOfACall + 2 * http2::SizeOf(fields);
+    RETURN_IF_ERROR(Admit(call));
+    if (call.verdict.takes_thread) thread_calls_.push_back(header.stream);
+  }
+  last_admitted_ = now;
   http2::AppendHeaderBlock(header.stream, http2::Encode(fields), call.input_over, out);
-  const bool endless = kind == Kind::kTrusted && call.verdict.endless;
-  if (!trusted_ || !(endless || call.input_over)) calls_.emplace(header.stream, call);
+  calls_.emplace(header.stream, call);
   return absl::OkStatus();
 }
 
-absl::Status CallScreen::CountCall(Time now) {
-  if (trusted_) {
-    if (!rules_.open_to_all || calls_.size() < kMaxUnprovenCalls) return absl::OkStatus();
-    return ResourceExhausted("over {} requests are unfinished", kMaxUnprovenCalls);
-  }
-  if (calls_.size() >= kMaxStrangerCalls) {
-    return ResourceExhausted("over {} calls without credentials are open", kMaxStrangerCalls);
-  }
-  if (calls_made_ < kFreeStrangerCalls) {
+// A connection may take no more of the port's load than it leaves for the others.
+absl::Status CallScreen::Admit(const Call& call) {
+  if (calls_made_ < kFreeCalls && call.load <= kMaxFreeCallLoad) {
     ++calls_made_;
-  } else if (!new_calls_.Spend(1, now)) {
-    return ResourceExhausted("the port gets too many calls without credentials");
+  } else if (port_.calls.bytes() + load_.bytes() + call.load > kMaxPortLoad ||
+             stranger_calls() >= kMaxStrangerCalls ||
+             (!trusted_ && !port_.new_stranger_calls.Spend(1, call.started))) {
+    return TooManyCalls();
   }
+  load_.Open(call.load);
+  port_.calls.Open(call.load);
   return absl::OkStatus();
+}
+
+void CallScreen::Forget(uint32_t stream) {
+  const auto entry = calls_.extract(stream);
+  if (entry.empty()) return;
+  const Call& call = entry.mapped();
+  load_.End(call.load, call.replied);
+  port_.calls.End(call.load, call.replied);
+}
+
+void CallScreen::Evict(uint32_t stream, std::string& out) {
+  Forget(stream);
+  http2::AppendReset(stream, http2::ErrorCode::kEnhanceYourCalm, passing_data_ ? after_data_ : out);
+  refusals_.Reset(stream);
+}
+
+void CallScreen::Close() {
+  while (!calls_.empty()) Forget(calls_.begin()->first);
+  DropBlock();
 }
 
 // gRPC then fails the call if its message is not whole, and tells the caller.
@@ -234,16 +301,17 @@ absl::Status CallScreen::Charge(size_t units, Time now) {
   return ResourceExhausted("too much was sent without credentials");
 }
 
-absl::Status CallScreen::CheckDeadlines(Time now, std::string& out) {
+absl::Status CallScreen::Tick(Time now, std::string& out) {
+  load_.Fade();
   const bool unfinished = !caller_frames_.between_frames() || block_frames_ > 0;
   if (unfinished && now - frame_started_ > rules_.timeout) {
     return absl::DeadlineExceededError("a frame was left unfinished");
   }
   if (!trusted_) return CheckStranger(now);
   for (const auto& [stream, call] : calls_) {
-    if (now - call.started > rules_.timeout) EndInput(stream, out);
+    const bool may_go_on = call.verdict.kind == Kind::kTrusted && call.verdict.endless;
+    if (!may_go_on && now - call.started > rules_.timeout) EndInput(stream, out);
   }
-  std::erase_if(calls_, [](const auto& entry) { return entry.second.input_over; });
   return absl::OkStatus();
 }
 
@@ -260,26 +328,42 @@ absl::Status CallScreen::CheckStranger(Time now) const {
   return absl::DeadlineExceededError("no call was admitted in time");
 }
 
-void CallScreen::FromServer(std::string_view bytes) {
+void CallScreen::FromServer(std::string_view bytes, std::string& out) {
   while (const auto piece = server_frames_.Next(bytes)) {
     const FrameHeader& header = piece->header;
-    server_can_be_interrupted_ = !IsPartOfBlock(header) || header.Has(http2::kEndHeaders);
-    const bool trailers = header.type == FrameType::kHeaders && header.Has(http2::kEndStream);
-    if (trailers || header.type == FrameType::kReset) calls_.erase(header.stream);
+    if (piece->first) {
+      http2::AppendHeader(header, out);
+      NoteServerFrame(header);
+    }
+    out += piece->payload;
+    TellRefusals(out);
   }
 }
 
-std::string CallScreen::Farewell(const absl::Status& error) const {
-  std::string frames;
-  if (!server_can_be_interrupted_ || !server_frames_.between_frames()) return frames;
+void CallScreen::NoteServerFrame(const FrameHeader& header) {
+  server_at_rest_ = !IsPartOfBlock(header) || header.Has(http2::kEndHeaders);
+  if (IsPingOrSettings(header) && header.Has(http2::kAck)) --owed_acks_;
+  const bool headers = header.type == FrameType::kHeaders;
+  if (header.type == FrameType::kReset || (headers && header.Has(http2::kEndStream))) {
+    Forget(header.stream);
+  } else if (headers && IsOpen(header.stream)) {
+    calls_.at(header.stream).replied = true;
+  }
+}
+
+void CallScreen::TellRefusals(std::string& out) {
+  if (can_interrupt_server()) refusals_.Tell(out);
+}
+
+void CallScreen::TellError(const absl::Status& error, std::string& out) const {
+  if (!can_interrupt_server()) return;
   http2::ErrorCode code = http2::ErrorCode::kProtocol;
   if (absl::IsDeadlineExceeded(error)) code = http2::ErrorCode::kNone;
   if (absl::IsResourceExhausted(error)) code = http2::ErrorCode::kEnhanceYourCalm;
   // Without a status of its own, the call at fault would be tried again.
   const uint32_t at_fault = block_frames_ > 0 ? block_header_.stream : 0;
-  if (at_fault != 0) http2::AppendReset(at_fault, code, frames);
-  http2::AppendGoAway(std::max(last_stream_, at_fault), code, Message(error), frames);
-  return frames;
+  if (at_fault != 0) http2::AppendReset(at_fault, code, out);
+  http2::AppendGoAway(std::max(last_stream_, at_fault), code, Message(error), out);
 }
 
 }  // namespace conclave

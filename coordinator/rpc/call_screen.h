@@ -3,7 +3,8 @@
 // gRPC 1.51 reads a header of any size, in quadratic time, and buffers a call's whole message
 // before a handler can look at its credentials. So each header is decoded here, within limits, and
 // is judged and written anew. Other frames pass as they are, which leaves flow control to the two
-// ends: once gRPC has been told that a call's input is over, it skips the data that still comes.
+// ends: gRPC skips the data of a call that it does not know, or whose input it takes to be over. A
+// call that is refused is answered here, between gRPC's frames, and costs gRPC nothing.
 //
 // It touches no socket or clock.
 #pragma once
@@ -13,32 +14,52 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
 #include <absl/status/status.h>
 
 #include "coordinator/rpc/allowance.h"
+#include "coordinator/rpc/call_load.h"
 #include "coordinator/rpc/header_fields.h"
 #include "coordinator/rpc/http2_frames.h"
 #include "coordinator/rpc/port_rules.h"
+#include "coordinator/rpc/refusals.h"
 
 namespace conclave {
+
+// What the screens of one port count together.
+struct PortLoad {
+  CallLoad calls;  // those without credentials
+  Allowance new_stranger_calls{2048, std::chrono::milliseconds(1)};
+  int large_headers = 0;  // that are still arriving
+};
 
 class CallScreen {
  public:
   using Time = std::chrono::steady_clock::time_point;
 
-  // `new_calls` is shared by all strangers of the port. It and `rules` must outlive this.
-  CallScreen(const PortRules& rules, Allowance& new_calls, std::string peer, Time now);
+  // `rules` and `port` must outlive this.
+  CallScreen(const PortRules& rules, PortLoad& port, std::string peer, Time now);
 
-  // Both append what gRPC is to read to `out`. After an error the connection must be closed.
+  // These append what gRPC is to read to `out`. After an error the connection must be closed.
   absl::Status FromCaller(std::string_view bytes, Time now, std::string& out);
-  absl::Status CheckDeadlines(Time now, std::string& out);
+  // To be called once a second.
+  absl::Status Tick(Time now, std::string& out);
+  void Evict(uint32_t stream, std::string& out);
 
-  // What gRPC sends passes unchanged. It shows which calls have ended.
-  void FromServer(std::string_view bytes);
-  // Frames that tell the caller of an error above. None while gRPC is in the middle of one.
-  std::string Farewell(const absl::Status& error) const;
+  // These append what the caller is to read. What gRPC sends passes unchanged, and shows which
+  // calls have ended. Nothing is added to it in the middle of a frame.
+  void FromServer(std::string_view bytes, std::string& out);
+  void TellRefusals(std::string& out);
+  void TellError(const absl::Status& error, std::string& out) const;
 
+  // Gives back its share of the port's load, once gRPC's side of the connection is closed.
+  void Close();
+
+  // The calls without credentials that have taken a thread of gRPC's since this was last asked.
+  std::vector<uint32_t> TakeThreadCalls() { return std::exchange(thread_calls_, {}); }
+  bool IsOpen(uint32_t stream) const { return calls_.contains(stream); }
   bool trusted() const { return trusted_; }
   // How many calls are open, if it is a stranger.
   size_t stranger_calls() const { return trusted_ ? 0 : calls_.size(); }
@@ -50,29 +71,38 @@ class CallScreen {
     Time started;
     size_t bytes_left = SIZE_MAX;
     bool input_over = false;
+    size_t load = 0;  // 0 if it has credentials
+    bool replied = false;
   };
   using Piece = http2::FrameSplitter::Piece;
 
   absl::Status Take(const Piece& piece, Time now, std::string& out);
   absl::Status BeginFrame(const http2::FrameHeader& header, Time now);
+  absl::Status BeginPartOfBlock(const http2::FrameHeader& header);
   void PassData(const Piece& piece, std::string& out);
   absl::Status EndFrame(const http2::FrameHeader& header, std::string_view payload, Time now,
                         std::string& out);
   absl::Status EndHeaderBlock(Time now, std::string& out);
+  void DropBlock();
   absl::Status OpenCall(const http2::FrameHeader& header, http2::Fields fields, Time now,
                         std::string& out);
-  absl::Status CountCall(Time now);
+  absl::Status Admit(const Call& call);
   void EndInput(uint32_t stream, std::string& out);
+  void NoteServerFrame(const http2::FrameHeader& header);
+  void Forget(uint32_t stream);
   absl::Status Charge(size_t units, Time now);
   absl::Status CheckStranger(Time now) const;
+  size_t max_header_bytes() const;
+  bool can_interrupt_server() const { return server_at_rest_ && server_frames_.between_frames(); }
 
   const PortRules& rules_;
-  Allowance& new_calls_;
+  PortLoad& port_;
   const std::string peer_;
   bool trusted_ = false;
-  Allowance traffic_;   // while it is a stranger
-  Allowance resets_;    // on a port that is open to all
-  int calls_made_ = 0;  // while it was a stranger
+  Allowance traffic_;  // while it is a stranger
+  CallLoad load_;
+  int calls_made_ = 0;  // without credentials, as far as they are free
+  int owed_acks_ = 0;   // by gRPC, for pings and settings
   Time last_admitted_;
 
   std::string_view preface_left_ = http2::kPreface;
@@ -86,13 +116,15 @@ class CallScreen {
   http2::FrameHeader block_header_;
   int block_frames_ = 0;  // 0 outside a header block
   std::string block_;
+  bool block_is_large_ = false;
 
   uint32_t last_stream_ = 0;
-  // All of a stranger's calls. Of a trusted connection's, those whose limited input is not over.
-  std::map<uint32_t, Call> calls_;
+  std::map<uint32_t, Call> calls_;  // that gRPC has been given, and neither side has ended
+  std::vector<uint32_t> thread_calls_;
+  Refusals refusals_;
 
   http2::FrameSplitter server_frames_;
-  bool server_can_be_interrupted_ = false;  // after its first frame, and outside a header block
+  bool server_at_rest_ = false;  // after its first frame, and outside a header block
 };
 
 }  // namespace conclave

@@ -24,7 +24,7 @@ using WatchCall = StreamingCall<HealthCheckRequest, HealthCheckResponse>;
 // No service has a name this long.
 constexpr size_t kMaxServiceNameBytes = 256;
 
-// The open methods here must be those that are served with Access::kOpen.
+// The services check the key again, so a method is open only if it is also served as Access::kOpen.
 Verdict Judge(const std::vector<std::string>& keys, const CallHead& call) {
   using Kind = Verdict::Kind;
   const std::string_view path = call.path;
@@ -32,11 +32,11 @@ Verdict Judge(const std::vector<std::string>& keys, const CallHead& call) {
                         path == "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
   const auto borne = [&](const std::string& key) { return BearsSecret(call.authorization, key); };
   if (keys.empty() || std::ranges::any_of(keys, borne))
-    return {Kind::kTrusted, /*endless=*/reflects};
+    return {Kind::kTrusted, /*endless=*/reflects, /*takes_thread=*/reflects};
   if (path == "/grpc.health.v1.Health/Watch") return {Kind::kOpen, /*endless=*/true};
   if (reflects || path == "/grpc.health.v1.Health/Check" ||
       path == "/vllm.grpc.engine.VllmEngine/HealthCheck") {
-    return {Kind::kOpen};
+    return {.kind = Kind::kOpen, .takes_thread = reflects};
   }
   const bool ours = path.starts_with("/conclave.v1.Inference/") ||
                     path.starts_with("/vllm.grpc.engine.VllmEngine/");
@@ -67,11 +67,11 @@ class ClientServices final : public RpcListener {
         .RegisterService(&health_)
         .RegisterService(vllm_->service());
     const PortRules rules{.judge = std::bind_front(Judge, options.api_keys),
+                          .refusal = core_.Authorize("").status(),
                           .timeout = options.front.client_timeout,
                           .stranger_timeout = options.front.client_timeout,
                           .open_to_all = options.api_keys.empty()};
-    RETURN_IF_ERROR(
-        server_.StartForClients(options.grpc, options.front, rules, core_.Authorize("").status()));
+    RETURN_IF_ERROR(server_.StartForClients(options.grpc, options.front, rules));
     ServeInference();
     ServeHealth();
     vllm_->Serve(calls_);

@@ -30,7 +30,8 @@ std::string Encode(const Fields& fields);
 class FieldDecoder {
  public:
   FieldDecoder();
-  // Fails as ResourceExhausted as soon as the fields come to more than `max_size`.
+  // Fails as ResourceExhausted as soon as the fields come to more than `max_size`. A name or value
+  // of over 64 KiB is replaced by another of 64 KiB.
   absl::StatusOr<Fields> Decode(std::string_view block, size_t max_size);
 
  private:

@@ -24,6 +24,7 @@ enum class FrameType : uint8_t {
   kContinuation = 9
 };
 
+inline constexpr uint8_t kAck = 1;
 inline constexpr uint8_t kEndStream = 1;
 inline constexpr uint8_t kEndHeaders = 4;
 inline constexpr uint8_t kPadded = 8;

@@ -5,6 +5,8 @@
 #include <functional>
 #include <string_view>
 
+#include <absl/status/status.h>
+
 namespace conclave {
 
 struct CallHead {
@@ -24,16 +26,18 @@ struct Verdict {
   Kind kind;
   // If trusted, the caller may go on sending for ever. If open, it may go on listening for ever.
   bool endless = false;
+  // It holds one of gRPC's threads for as long as it is open.
+  bool takes_thread = false;
 };
 
-// gRPC gets a refused or unknown call under one of these paths, and with no message.
-inline constexpr std::string_view kRefusedPath = "/conclave.Screen/Refused";
-inline constexpr std::string_view kUnknownPath = "/conclave.Screen/Unknown";
+inline constexpr const char* kNoSuchMethod = "this port has no such method";
 
 // A connection is a stranger until it has made a trusted call.
 struct PortRules {
   // Is called on the port's own thread, and not on the event loop.
   std::function<Verdict(const CallHead&)> judge;
+  // What a refused call ends with.
+  absl::Status refusal;
   // For a request to arrive, and for the caller to take more of what it is sent.
   std::chrono::seconds timeout;
   // For a stranger to make a call that is not refused, and then for each further one.

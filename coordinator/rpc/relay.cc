@@ -17,12 +17,12 @@
 
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
-#include <boost/asio/posix/stream_descriptor.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
 
 #include "base/status.h"
 #include "coordinator/rpc/call_screen.h"
+#include "coordinator/socket.h"
 
 namespace conclave {
 namespace {
@@ -31,19 +31,25 @@ namespace asio = boost::asio;
 using boost::system::error_code;
 using std::chrono::steady_clock;
 using Outcome = Transfer::Outcome;
-using Socket = asio::posix::basic_stream_descriptor<asio::io_context::executor_type>;
 
 constexpr size_t kReadBytes = 64 << 10;
 // The caller's socket, and both ends of the pair.
 constexpr int kDescriptorsOfAConnection = 3;
 constexpr size_t kMaxStrangers = 1024;
 constexpr size_t kMaxCallsOfAllStrangers = 2048;
+// Half of gRPC's threads.
+constexpr size_t kMaxThreadCalls = 32;
 // Closing with unread input would reset a connection, and could cost the caller its last frames.
 constexpr std::chrono::seconds kLingerTime{2};
 constexpr size_t kLingerBytes = 1 << 20;
 
 class Connection;
 using Connections = std::list<std::shared_ptr<Connection>>;
+
+struct ThreadCall {
+  std::weak_ptr<Connection> connection;
+  uint32_t stream;
+};
 
 // What the connections of one port share.
 struct Port {
@@ -57,8 +63,9 @@ struct Port {
   Connections strangers;
   Connections trusted;
   size_t stranger_calls = 0;
-  // gRPC queues new calls without limit, so strangers' must come slower than they are answered.
-  Allowance new_stranger_calls{2048, std::chrono::milliseconds(1)};
+  PortLoad load;
+  // Those without credentials, the oldest first. Some may have ended.
+  std::list<ThreadCall> thread_calls;
 
   std::atomic<int> backlogs = 0;
   std::atomic<int> undelivered = 0;  // connections that may yet pass on something of gRPC's
@@ -84,6 +91,7 @@ std::string PeerOf(int socket) {
 }
 
 void LimitStrangers(Port& port);
+void LimitThreadCalls(Port& port);
 
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
@@ -92,7 +100,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
         caller_{Socket(port.context, socket), port.make_transport(socket)},
         grpc_{Socket(port.context, pair[0]), MakePlainTransport(pair[0])},
         end_for_grpc_(pair[1]),
-        screen_(port.rules, port.new_stranger_calls, PeerOf(socket), steady_clock::now()) {}
+        screen_(port.rules, port.load, PeerOf(socket), steady_clock::now()) {}
 
   ~Connection() { CloseGrpcSide(); }
 
@@ -104,15 +112,21 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   const CallScreen& screen() const { return screen_; }
 
-  void CheckDeadlines(steady_clock::time_point now) {
+  void Tick(steady_clock::time_point now) {
     if (deadline_ && now > *deadline_) return Close();
-    if (phase_ == Phase::kRelaying) Pass(screen_.CheckDeadlines(now, grpc_.output));
+    if (phase_ == Phase::kRelaying) Pass(screen_.Tick(now, grpc_.output));
+  }
+
+  void Evict(uint32_t stream) {
+    screen_.Evict(stream, grpc_.output);
+    Pass(absl::OkStatus());
   }
 
   // The caller must hold it.
   void Close() {
     if (std::exchange(phase_, Phase::kClosed) == Phase::kClosed) return;
     CloseGrpcSide();
+    screen_.Close();
     error_code ignored;
     caller_.socket.close(ignored);
     backlog_.Set(false);
@@ -135,11 +149,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // Waiting even after a read that moved bytes gives other connections their turn.
   void After(Side& side, Outcome outcome, void (Connection::*next)()) {
-    side.socket.async_wait(
-        outcome == Outcome::kAwaitsWritable ? Socket::wait_write : Socket::wait_read,
-        [self = shared_from_this(), next](error_code error) {
-          if (!error && self->phase_ != Phase::kClosed) ((*self).*next)();
-        });
+    side.socket.async_wait(WaitAfter(outcome), [self = shared_from_this(), next](error_code error) {
+      if (!error && self->phase_ != Phase::kClosed) ((*self).*next)();
+    });
   }
 
   static Outcome Write(Side& side) {
@@ -165,6 +177,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (dropped_bytes_ > kLingerBytes) return Close();
     } else if (read.bytes > 0) {
       Pass(screen_.FromCaller({room.data(), read.bytes}, steady_clock::now(), grpc_.output));
+      CountThreadCalls();
       LimitStrangers(port_);
     }
     if (phase_ == Phase::kClosed) return;
@@ -172,10 +185,22 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (!caller_.paused) After(caller_, read.outcome, &Connection::ReadCaller);
   }
 
+  void CountThreadCalls() {
+    for (const uint32_t stream : screen_.TakeThreadCalls()) {
+      port_.thread_calls.push_back({weak_from_this(), stream});
+      LimitThreadCalls(port_);
+    }
+  }
+
   // Acts on what the screen has just said and written.
   void Pass(const absl::Status& verdict) {
     Recount();
-    if (!verdict.ok()) return Leave(screen_.Farewell(verdict));
+    if (!caller_.blocked) WriteCaller();
+    if (phase_ == Phase::kClosed) return;
+    if (!verdict.ok()) {
+      screen_.TellError(verdict, caller_.output);
+      return Leave();
+    }
     if (grpc_.output.empty() || grpc_.blocked) return;
     // gRPC spends nothing on a connection until that has greeted it.
     if (end_for_grpc_ >= 0) {
@@ -204,16 +229,20 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (phase_ != Phase::kRelaying) return;
     std::array<char, kReadBytes> room;
     const Transfer read = grpc_.transport->Read(room);
-    if (read.outcome == Outcome::kEnded) return Leave("");
-    screen_.FromServer({room.data(), read.bytes});
+    if (read.outcome == Outcome::kEnded) return Leave();
+    screen_.FromServer({room.data(), read.bytes}, caller_.output);
     Recount();
-    caller_.output.append(room.data(), read.bytes);
     grpc_.paused = true;
-    WriteCaller();
+    if (!caller_.blocked) WriteCaller();
   }
 
   void WriteCaller() {
-    const Outcome outcome = Write(caller_);
+    Outcome outcome = Write(caller_);
+    while (outcome == Outcome::kMoved && phase_ == Phase::kRelaying) {
+      screen_.TellRefusals(caller_.output);
+      if (caller_.output.empty()) break;
+      outcome = Write(caller_);
+    }
     if (outcome == Outcome::kEnded) return Close();
     backlog_.Set(caller_.blocked && screen_.trusted());
     if (caller_.blocked) {
@@ -227,11 +256,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
     deadline_ = steady_clock::now() + kLingerTime;
   }
 
-  void Leave(std::string_view last_frames) {
+  void Leave() {
     phase_ = Phase::kLeaving;
     CloseGrpcSide();
+    screen_.Close();
     Resume(caller_, &Connection::ReadCaller);
-    caller_.output += last_frames;
     if (!caller_.blocked) WriteCaller();
   }
 
@@ -268,7 +297,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
 // Refusing newcomers would let strangers keep everyone out. So the address that holds the most
 // loses its oldest connection, and one that shows its credentials promptly is never the oldest.
 void LimitStrangers(Port& port) {
-  if (port.rules.open_to_all) return;
   while (port.strangers.size() > port.max_strangers ||
          port.stranger_calls > kMaxCallsOfAllStrangers) {
     std::map<std::string_view, size_t> held;
@@ -281,13 +309,30 @@ void LimitStrangers(Port& port) {
   }
 }
 
+// Refusing the newest would let a few idle calls keep all others out.
+void LimitThreadCalls(Port& port) {
+  std::erase_if(port.thread_calls, [](const ThreadCall& call) {
+    const std::shared_ptr<Connection> connection = call.connection.lock();
+    return !connection || !connection->screen().IsOpen(call.stream);
+  });
+  if (port.thread_calls.size() <= kMaxThreadCalls) return;
+  const ThreadCall& oldest = port.thread_calls.front();
+  oldest.connection.lock()->Evict(oldest.stream);
+}
+
+size_t MaxStrangers(Callers callers, const PortRules& rules) {
+  // These are mere newcomers, whom the acceptor limits.
+  if (callers == Callers::kClients && rules.open_to_all) return SIZE_MAX;
+  return std::clamp<size_t>(DescriptorsForStrangers(callers) / kDescriptorsOfAConnection, 1,
+                            kMaxStrangers);
+}
+
 class ThreadedRelay final : public Relay {
  public:
-  ThreadedRelay(Callers callers, TransportFactory make_transport, PortRules rules,
+  ThreadedRelay(Callers callers, TransportFactory make_transport, const PortRules& rules,
                 Entrance entrance)
-      : port_{context_, std::move(make_transport), std::move(rules), std::move(entrance),
-              std::clamp<size_t>(DescriptorsForStrangers(callers) / kDescriptorsOfAConnection, 1,
-                                 kMaxStrangers)} {}
+      : port_{context_, std::move(make_transport), rules, std::move(entrance),
+              MaxStrangers(callers, rules)} {}
 
   ~ThreadedRelay() override {
     context_.stop();
@@ -339,7 +384,8 @@ class ThreadedRelay final : public Relay {
   }
 
   void Tick() {
-    for (const auto& connection : All()) connection->CheckDeadlines(steady_clock::now());
+    port_.load.calls.Fade();
+    for (const auto& connection : All()) connection->Tick(steady_clock::now());
     ticker_.expires_after(std::chrono::seconds(1));
     ticker_.async_wait([this](error_code /*error*/) { Tick(); });
   }
@@ -355,8 +401,8 @@ class ThreadedRelay final : public Relay {
 
 absl::StatusOr<std::unique_ptr<Relay>> Relay::Listen(Endpoint& endpoint, Callers callers,
                                                      TransportFactory make_transport,
-                                                     PortRules rules, Entrance entrance) {
-  auto relay = std::make_unique<ThreadedRelay>(callers, std::move(make_transport), std::move(rules),
+                                                     const PortRules& rules, Entrance entrance) {
+  auto relay = std::make_unique<ThreadedRelay>(callers, std::move(make_transport), rules,
                                                std::move(entrance));
   RETURN_IF_ERROR(relay->Start(endpoint, callers));
   return relay;

@@ -24,7 +24,7 @@ class Relay {
   // Fills in the endpoint's port if it was 0.
   static absl::StatusOr<std::unique_ptr<Relay>> Listen(Endpoint& endpoint, Callers callers,
                                                        TransportFactory make_transport,
-                                                       PortRules rules, Entrance entrance);
+                                                       const PortRules& rules, Entrance entrance);
   virtual ~Relay() = default;
 
   // The rest may be called from any other thread.

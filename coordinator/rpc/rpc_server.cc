@@ -45,45 +45,46 @@ RpcServer::~RpcServer() {
 }
 
 absl::Status RpcServer::StartForClients(Endpoint& endpoint, const FrontOptions& options,
-                                        PortRules rules, const absl::Status& refusal) {
+                                        const PortRules& rules) {
   ASSIGN_OR_RETURN(TransportFactory transport, MakeTransportFactory(options.tls, PortKind::kGrpc));
   LimitClients(options.client_timeout);
-  return Start(endpoint, Callers::kClients, std::move(transport), std::move(rules), refusal);
+  return Start(endpoint, Callers::kClients, std::move(transport), rules);
 }
 
 absl::Status RpcServer::StartForWorkers(Endpoint& endpoint,
                                         const std::optional<TlsIdentity>& mutual_tls,
-                                        PortRules rules, const absl::Status& refusal) {
+                                        const PortRules& rules) {
   std::optional<FrontTls> tls;
   if (mutual_tls) tls = {*mutual_tls, FrontTls::ClientCertificate::kRequired};
   ASSIGN_OR_RETURN(TransportFactory transport, MakeTransportFactory(tls, PortKind::kControl));
-  return Start(endpoint, Callers::kWorkers, std::move(transport), std::move(rules), refusal);
+  if (rules.open_to_all) {
+    builder_.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxBufferedRequestBytes));
+  }
+  return Start(endpoint, Callers::kWorkers, std::move(transport), rules);
 }
 
 // gRPC's own listener knows no limit, and stops for good once the process is out of descriptors.
 absl::Status RpcServer::Start(Endpoint& endpoint, Callers callers, TransportFactory transport,
-                              PortRules rules, const absl::Status& refusal) {
+                              const PortRules& rules) {
   builder_.RegisterAsyncGenericService(&strays_).AddChannelArgument(GRPC_ARG_MAX_METADATA_SIZE,
                                                                     kMaxHeaderBytes);
   server_ = builder_.BuildAndStart();
   CONCLAVE_CHECK(server_ != nullptr);
   StartPolling();
-  AnswerStrays(ToGrpc(refusal));
+  AnswerStrays();
   const auto enter = [this](int socket) { grpc::AddInsecureChannelFromFd(server_.get(), socket); };
-  ASSIGN_OR_RETURN(relay_,
-                   Relay::Listen(endpoint, callers, std::move(transport), std::move(rules), enter));
+  ASSIGN_OR_RETURN(relay_, Relay::Listen(endpoint, callers, std::move(transport), rules, enter));
   return absl::OkStatus();
 }
 
-void RpcServer::AnswerStrays(const grpc::Status& refusal) {
+void RpcServer::AnswerStrays() {
   ServeCalls<StrayCall>(
       *this,
       [this](StrayCall& call, void* tag) {
         strays_.RequestCall(&call.context, &call.stream, queue(), queue(), tag);
       },
-      [refusal](const std::shared_ptr<StrayCall>& call) {
-        const grpc::Status unknown(grpc::StatusCode::UNIMPLEMENTED, "this port has no such method");
-        call->stream.Finish(call->context.method() == kRefusedPath ? refusal : unknown,
+      [](const std::shared_ptr<StrayCall>& call) {
+        call->stream.Finish({grpc::StatusCode::UNIMPLEMENTED, kNoSuchMethod},
                             Tag([call](bool /*ok*/) {}));
       });
 }

@@ -37,11 +37,11 @@ class RpcServer {
 
   // For registering services and setting options, before the start.
   grpc::ServerBuilder& builder() { return builder_; }
-  // Both fill in the port if it was 0. A call that the rules refuse ends with `refusal`.
-  absl::Status StartForClients(Endpoint& endpoint, const FrontOptions& options, PortRules rules,
-                               const absl::Status& refusal);
+  // Both fill in the port if it was 0.
+  absl::Status StartForClients(Endpoint& endpoint, const FrontOptions& options,
+                               const PortRules& rules);
   absl::Status StartForWorkers(Endpoint& endpoint, const std::optional<TlsIdentity>& mutual_tls,
-                               PortRules rules, const absl::Status& refusal);
+                               const PortRules& rules);
 
   // Whether replies that gRPC has sent are still waiting for a client to take them.
   bool has_backlog() const { return relay_->has_backlog(); }
@@ -62,8 +62,8 @@ class RpcServer {
   };
 
   absl::Status Start(Endpoint& endpoint, Callers callers, TransportFactory transport,
-                     PortRules rules, const absl::Status& refusal);
-  void AnswerStrays(const grpc::Status& refusal);
+                     const PortRules& rules);
+  void AnswerStrays();
   void LimitClients(std::chrono::seconds timeout);
   void CancelWritesOlderThan(std::chrono::seconds timeout);
   void StartPolling();

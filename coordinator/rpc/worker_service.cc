@@ -107,11 +107,14 @@ class WorkerService final : public RpcListener {
         .AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
     const PortRules rules{
         .judge = TokenCheck(options.control_credentials.token),
+        .refusal = absl::UnauthenticatedError(kWrongToken),
         .timeout = std::max(options.front.client_timeout,
                             std::chrono::ceil<std::chrono::seconds>(ping_timeout)),
-        .stranger_timeout = std::min(options.front.client_timeout, kTimeToAuthenticate)};
-    RETURN_IF_ERROR(server_.StartForWorkers(options.control, options.control_credentials.tls, rules,
-                                            absl::UnauthenticatedError(kWrongToken)));
+        .stranger_timeout = std::min(options.front.client_timeout, kTimeToAuthenticate),
+        .open_to_all =
+            options.control_credentials.token.empty() && !options.control_credentials.tls};
+    RETURN_IF_ERROR(
+        server_.StartForWorkers(options.control, options.control_credentials.tls, rules));
     ServeCalls<JoinCall>(
         server_,
         [this](JoinCall& call, void* tag) {

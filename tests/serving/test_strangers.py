@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import socket
 import ssl
+import threading
 
 import grpc
 import pytest
@@ -17,6 +18,7 @@ from tests.serving.manual_cluster import start_coordinator, start_worker
 MIB = 1 << 20
 JOIN = "conclave.control.Control/Join"
 CHECK, WATCH = "grpc.health.v1.Health/Check", "grpc.health.v1.Health/Watch"
+REFLECT = "grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
 KEY = {"authorization": "Bearer key"}
 EMPTY_MESSAGE = bytes(5)
 
@@ -123,37 +125,136 @@ def test_a_flood_closes_its_connection_and_harms_nobody(cluster, flood):
     for port, method in [("client", GENERATE), ("client", CHECK), ("control", JOIN)]:
         with cluster.dial(port) as connection, pytest.raises((ConnectionError, ssl.SSLError)):
             # The kernel takes some megabytes on the server's behalf.
-            pour(connection, FLOODS[flood](method), 64 * MIB)
+            pour(connection, FLOODS[flood](method), 128 * MIB)
     assert cluster.program.process.memory_info().rss - before < 32 * MIB
     cluster.assert_unharmed()
 
 
-@pytest.mark.parametrize("flood", ["one huge header", "resets", "calls"])
-def test_a_server_with_no_key_also_ends_a_flood(server, flood):
-    host, _, port = server.grpc_address.rpartition(":")
-    with socket.create_connection((host, port), PATIENCE_SECONDS) as connection:
-        connection.sendall(http2.GREETING)
-        with pytest.raises(ConnectionError):
-            pour(connection, FLOODS[flood](GENERATE), 64 * MIB)
-    assert len(GrpcClient(server).generate({"text": "a"}, max_tokens=2, ignore_eos=True)[1]) == 2
+@pytest.fixture(scope="module")
+def unguarded(new_launcher, model):
+    """A coordinator with no key and no token, its two ports, and a method of each."""
+    with new_launcher() as launcher:
+        program, control = start_coordinator(launcher, model, ranks=1)
+        start_worker(launcher, control)
+        server = Server(program)
+        yield server, {CHECK: server.grpc_address.rpartition(":")[2], JOIN: control}
+
+
+def assert_answers(address):
+    with grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+        assert channel.unary_unary(f"/{CHECK}")(b"", timeout=PATIENCE_SECONDS) == b"\x08\x01"
+
+
+@pytest.mark.parametrize("flood", ["one huge header", "pings", "settings", "resets", "calls"])
+def test_a_port_that_is_open_to_all_also_ends_a_flood(unguarded, flood):
+    server, ports = unguarded
+    for method, port in ports.items():
+        with socket.create_connection(("127.0.0.1", port), PATIENCE_SECONDS) as connection:
+            connection.sendall(http2.GREETING)
+            if flood in ("pings", "settings"):
+                connection.sendall(http2.opening(method))
+            with pytest.raises(ConnectionError):
+                pour(connection, FLOODS[flood](method), 128 * MIB)
+    assert_answers(server.grpc_address)
+    assert "was lost" not in server.program.log()
+
+
+def refusals_of(connection, calls):
+    """Sends the calls while it reads, and counts those that the port had no room for."""
+    last = frame(http2.PING, payload=b"the last")
+    sender = threading.Thread(target=connection.sendall, args=[http2.GREETING + calls + last])
+    sender.start()
+    count = 0
+    for kind, _, _, payload in http2.frames_from(connection):
+        count += b"too many calls" in payload
+        if kind == http2.PING and payload == b"the last":
+            sender.join()
+            return count
+    raise AssertionError("the connection was closed")
+
+
+def test_whole_calls_count_until_they_end_and_over_all_connections(conclave, model):
+    """With their metadata, 640 MiB is about 4,700 of these."""
+    server = conclave.serve(model)
+    block = http2.header_block(WATCH)
+    remembered = b"\x40\1a" + http2.integer(4000, 7) + b"a" * 4000
+    calls = b"".join(
+        frame(http2.HEADERS, http2.END_HEADERS, n, block + remembered * (n == 1) + b"\xbe" * 14)
+        + frame(http2.DATA, http2.END_STREAM, n, EMPTY_MESSAGE)
+        for n in range(1, 6000, 2)
+    )
+    before = server.program.process.memory_info().rss
+    with contextlib.ExitStack() as stack:
+        address = server.grpc_address.rsplit(":", 1)
+        dialed = (socket.create_connection(address, PATIENCE_SECONDS) for _ in range(4))
+        taken = [3000 - refusals_of(stack.enter_context(each), calls) for each in dialed]
+        assert taken[0] > 2000
+        assert taken[-1] > 0
+        assert sum(taken) < 5500
+        assert server.program.process.memory_info().rss - before < 640 * MIB
+        assert_answers(server.grpc_address)
+
+
+def test_a_gateway_needs_no_key_for_thousands_of_streams(server):
+    client = GrpcClient(server)
+    request = {"text": "a", "sampling": {"max_tokens": 1, "ignore_eos": True}}
+    calls = [client.call(GENERATE, request) for _ in range(3000)]
+    assert sum(len(reply.token_ids) for call in calls for reply in call) == 3000
 
 
 def test_strangers_share_an_allowance_of_calls_that_spares_a_probe(conclave, model, tmp_path):
     cluster = Cluster(conclave, model, tmp_path)
-    calls = b"".join(itertools.islice(resets(GENERATE), 150))
+    calls = b"".join(itertools.islice(resets(CHECK), 1000))
 
     def is_turned_away():
-        last_frames = frame(http2.PING, payload=b"the last")
-        with cluster.dial(data=http2.GREETING + calls + last_frames) as connection:
-            for kind, _, _, payload in http2.frames_from(connection):
-                if kind == http2.PING and payload == b"the last":
-                    return False
-        return True
+        with cluster.dial(data=b"") as connection:
+            return refusals_of(connection, calls) > 0
 
     assert not is_turned_away()
-    assert any(is_turned_away() for _ in range(2000))
-    with grpc.insecure_channel(cluster.server.grpc_address) as channel:
-        assert channel.unary_unary(f"/{CHECK}")(b"", timeout=PATIENCE_SECONDS) == b"\x08\x01"
+    assert any(is_turned_away() for _ in range(200))
+    assert_answers(cluster.server.grpc_address)
+
+
+def test_idle_reflection_calls_of_strangers_give_way(cluster):
+    with contextlib.ExitStack() as stack:
+        idle = b"".join(http2.opening(REFLECT, n) for n in range(1, 60, 2))
+        oldest, *_ = connections = [stack.enter_context(cluster.dial(data=b"")) for _ in range(4)]
+        for connection in connections:
+            assert refusals_of(connection, idle) == 0
+        resets = (n for kind, _, n, _ in http2.frames_from(oldest) if kind == http2.RST_STREAM)
+        assert next(resets) == 1
+        reflect = cluster.client().channel.stream_stream(f"/{REFLECT}")
+        list_services = b"\x3a\0"
+
+        def lists(metadata):
+            with contextlib.suppress(grpc.RpcError):  # the threads take a moment to return
+                return b"Inference" in next(reflect(iter([list_services]), metadata=metadata))
+
+        wait_until(lambda: lists([*KEY.items()]) and lists([]))
+
+
+def test_many_calls_without_the_key_all_learn_why(cluster):
+    tokenize = cluster.client().channel.unary_unary("/conclave.v1.Inference/Tokenize")
+    calls = [tokenize.future(b"", timeout=PATIENCE_SECONDS) for _ in range(1000)]
+    assert {(call.code().name, "API key" in call.details()) for call in calls} == {
+        ("UNAUTHENTICATED", True)
+    }
+
+
+@pytest.mark.parametrize("sizes", [[70_000], [30_000] * 3, [900_000]], ids=str)
+def test_too_much_metadata_fails_only_its_own_call(cluster, sizes):
+    client = cluster.client()
+    describe = "conclave.v1.Inference/GetCluster"
+    watch = client.call(WATCH, {}, metadata=[*KEY.items()])
+    next(watch)
+    large = [(f"large{index}", "x" * size) for index, size in enumerate(sizes)]
+    with pytest.raises(grpc.RpcError) as caught:
+        client.call(describe, {}, metadata=[*large, *KEY.items()])
+    assert caught.value.code().name == "RESOURCE_EXHAUSTED"
+    assert "metadata is over 64" in caught.value.details()
+    assert client.call(describe, {}, metadata=[*KEY.items()]).serving
+    assert watch.is_active()
+    watch.cancel()
 
 
 def trailers_on(connection):

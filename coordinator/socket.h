@@ -1,0 +1,17 @@
+// Waiting for a socket whose bytes a Transport moves.
+#pragma once
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/posix/stream_descriptor.hpp>
+
+#include "coordinator/transport.h"
+
+namespace conclave {
+
+using Socket = boost::asio::posix::basic_stream_descriptor<boost::asio::io_context::executor_type>;
+
+inline Socket::wait_type WaitAfter(Transfer::Outcome outcome) {
+  return outcome == Transfer::Outcome::kAwaitsWritable ? Socket::wait_write : Socket::wait_read;
+}
+
+}  // namespace conclave
