@@ -21,7 +21,6 @@ struct Endpoint {
 
   // HOST:PORT, with brackets around an IPv6 address.
   std::string ToString() const {
-    if (disabled) return "no port";
     return (host.find(':') == std::string::npos ? host : "[" + host + "]") + ":" +
            std::to_string(port);
   }

@@ -261,9 +261,11 @@ void ClusterKeeper::AnnounceStart() const {
     spdlog::warn("the cache limits the context to {} of the model's {} tokens",
                  membership_.max_model_len(), model_max_positions_);
   }
-  spdlog::info("serving {} at {}://{}, and gRPC at {}", Printable(options_.model_names.front()),
-               options_.front.tls ? "https" : "http", Printable(options_.http.ToString()),
-               Printable(options_.grpc.ToString()));
+  const std::string grpc = options_.grpc.disabled
+                               ? "without gRPC"
+                               : "and gRPC at " + Printable(options_.grpc.ToString());
+  spdlog::info("serving {} at {}://{}, {}", Printable(options_.model_names.front()),
+               options_.front.tls ? "https" : "http", Printable(options_.http.ToString()), grpc);
   if (options_.hooks.on_started) options_.hooks.on_started();
 }
 

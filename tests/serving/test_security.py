@@ -228,7 +228,7 @@ def listening(program):
 
 def test_the_grpc_port_can_be_turned_off(conclave, model, server):
     program = conclave.start_serving(model, "--disable-grpc")
-    port = int(program.wait_for_log(r":(\d+), and gRPC at no port")[1])
+    port = int(program.wait_for_log(r":(\d+), without gRPC")[1])
     assert len(listening(program)) == len(listening(server.program)) - 1
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
         connection.request("POST", COMPLETIONS, json.dumps(completion("a")))
