@@ -39,8 +39,16 @@ bool IsThisMachine(const std::string& host) {
 bool IsPublicName(const std::string& host) {
   if (host.find('.') == host.npos || host.starts_with('[') || IsIpv4Address(host)) return false;
   return std::ranges::none_of(
-      std::initializer_list<std::string_view>{".localhost", ".localdomain", ".local", ".internal"},
+      std::initializer_list<std::string_view>{".localhost", ".localdomain", ".local", ".internal",
+                                              ".svc"},
       [&](std::string_view ending) { return host.ends_with(ending); });
+}
+
+// A page may change User-Agent and Accept-Language, but cannot remove the latter, which programs
+// seldom send. Node's fetch does, along with Sec-Fetch-Mode. A page cannot add that, and a browser
+// sends it to a public name only over HTTPS, where a rebound name would fail the certificate.
+bool IsFromBrowserInTheClear(const IncomingRequest& incoming) {
+  return incoming.has_languages && !incoming.has_fetch_mode;
 }
 
 // People copy an origin from the address bar, or write its default port.
@@ -68,7 +76,8 @@ PagePolicy::PagePolicy(const FrontOptions& options, const Endpoint& own)
   allows_all_ = std::ranges::count(*origins_, "*") > 0;
 }
 
-std::optional<HttpRefusal> PagePolicy::Screen(const IncomingRequest& incoming) const {
+std::optional<HttpRefusal> PagePolicy::Screen(const IncomingRequest& incoming,
+                                              bool unguarded) const {
   if (!incoming.origin.empty()) {
     if (Allows(incoming.origin)) return std::nullopt;
     return HttpRefusal{403,
@@ -77,7 +86,7 @@ std::optional<HttpRefusal> PagePolicy::Screen(const IncomingRequest& incoming) c
   }
   // A browser names the origin of every other request, even to the page's own site.
   const bool reads = incoming.request.method == "GET" || incoming.request.method == "HEAD";
-  if (!reads || !MayBeRebound(incoming.host)) return std::nullopt;
+  if (!reads || !MayBeRebound(incoming, unguarded)) return std::nullopt;
   return HttpRefusal{
       403, fmt::format("{0} may be another site's name for this machine; call localhost, set an "
                        "API key, or add \"http://{0}\" to --allowed-origins",
@@ -102,12 +111,16 @@ bool PagePolicy::Allows(std::string_view origin) const {
   return allows_all_ || std::ranges::count(*origins_, AsBrowsersSpell(std::string(origin))) > 0;
 }
 
-// A site that points its own name at this machine makes the browser call our very port by that
-// name. A proxy that passes its clients' Host on has a port of its own.
-bool PagePolicy::MayBeRebound(std::string_view host_field) const {
-  if (!checks_host_ || allows_all_) return false;
-  const Authority called = AuthorityOf(host_field);
-  if ((called.port.empty() ? "80" : called.port) != std::to_string(own_.port)) return false;
+// A site that points its own name at this machine makes the browser call our port by that name, or
+// a port that is forwarded to ours. A proxy that passes its clients' Host on has a port of its own,
+// most often the default one. Beyond loopback, programs rightly call us by public names.
+bool PagePolicy::MayBeRebound(const IncomingRequest& incoming, bool unguarded) const {
+  if (allows_all_) return false;
+  const Authority called = AuthorityOf(incoming.host);
+  const bool own_port = (called.port.empty() ? "80" : called.port) == std::to_string(own_.port);
+  const bool page_reads = unguarded && IsFromBrowserInTheClear(incoming);
+  const bool suspect = own_port ? checks_host_ || page_reads : page_reads && !called.port.empty();
+  if (!suspect) return false;
   if (!IsPublicName(called.host) || called.host == own_.host) return false;
   return !origins_ || std::ranges::none_of(*origins_, [&](const std::string& origin) {
     return AuthorityOf(origin).host == called.host;

@@ -19,14 +19,15 @@ class PagePolicy {
   PagePolicy(const FrontOptions& options, const Endpoint& own);
 
   // Judges a request by its header. A browser sends some requests without asking first, so merely
-  // withholding the fields below would still let a page put the server to work.
-  std::optional<HttpRefusal> Screen(const IncomingRequest& incoming) const;
+  // withholding the fields below would still let a page put the server to work. `unguarded` is
+  // what HttpHandler::IsUnguarded says.
+  std::optional<HttpRefusal> Screen(const IncomingRequest& incoming, bool unguarded) const;
   // Whole lines. There are none if the request has no origin, or one that is not allowed.
   std::string CorsFields(const IncomingRequest& incoming) const;
 
  private:
   bool Allows(std::string_view origin) const;
-  bool MayBeRebound(std::string_view host_field) const;
+  bool MayBeRebound(const IncomingRequest& incoming, bool unguarded) const;
 
   std::optional<std::vector<std::string>> origins_;  // as browsers spell them
   bool allows_all_ = false;

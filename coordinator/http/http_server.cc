@@ -8,7 +8,6 @@
 #include <utility>
 
 #include <boost/asio/io_context.hpp>
-#include <boost/asio/posix/stream_descriptor.hpp>
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
 
@@ -18,7 +17,7 @@
 #include "coordinator/client_limits.h"
 #include "coordinator/http/cors.h"
 #include "coordinator/http/request_reader.h"
-#include "coordinator/transport.h"
+#include "coordinator/socket.h"
 
 namespace conclave {
 namespace {
@@ -28,7 +27,6 @@ using boost::system::error_code;
 using std::chrono::steady_clock;
 using Outcome = Transfer::Outcome;
 using Progress = IncomingRequest::Progress;
-using Socket = asio::posix::basic_stream_descriptor<asio::io_context::executor_type>;
 
 // For a connection that is only being seen off.
 constexpr std::chrono::seconds kShortTimeout{5};
@@ -129,8 +127,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
       if (self->phase_ != Phase::kClosed) ((*self).*next)();
     };
     if (outcome == Outcome::kMoved) return asio::post(site_.context, std::move(resume));
-    socket_.async_wait(outcome == Outcome::kAwaitsReadable ? Socket::wait_read : Socket::wait_write,
-                       std::move(resume));
+    socket_.async_wait(WaitAfter(outcome), std::move(resume));
   }
 
   void SetDeadline(std::chrono::seconds timeout) {
@@ -218,7 +215,8 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   }
 
   std::optional<HttpRefusal> Screen(const IncomingRequest& incoming) const {
-    if (auto refusal = site_.pages->Screen(incoming)) return refusal;
+    const bool unguarded = site_.handler->IsUnguarded(incoming.request);
+    if (auto refusal = site_.pages->Screen(incoming, unguarded)) return refusal;
     return IsPreflight(incoming) ? std::nullopt : site_.handler->Screen(incoming.request);
   }
 

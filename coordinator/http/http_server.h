@@ -59,6 +59,8 @@ class HttpHandler {
     return std::nullopt;
   }
   virtual bool ReadsBody(const HttpRequest& /*request*/) const { return false; }
+  // Whether its response is private, and yet it needs no credentials.
+  virtual bool IsUnguarded(const HttpRequest& /*request*/) const { return false; }
 
   // Takes a request that has passed Screen. The response to a HEAD is sent without its body.
   virtual void Handle(HttpRequest request, const std::shared_ptr<HttpResponder>& responder) = 0;

@@ -47,6 +47,10 @@ class Parser final : public http::basic_parser</*isRequest=*/true> {
       incoming.host = std::string(value);
     } else if (name == http::field::origin) {
       incoming.origin = std::string(value);
+    } else if (name == http::field::accept_language) {
+      incoming.has_languages = true;
+    } else if (beast::iequals(spelling, "sec-fetch-mode")) {
+      incoming.has_fetch_mode = true;
     } else if (name == http::field::access_control_request_method) {
       incoming.intended_method = std::string(value);
     } else if (name == http::field::access_control_request_headers) {

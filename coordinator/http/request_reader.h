@@ -22,6 +22,8 @@ struct IncomingRequest {
   bool expects_continue = false;
   std::string host;
   std::string origin;
+  bool has_languages = false;   // Accept-Language
+  bool has_fetch_mode = false;  // Sec-Fetch-Mode
   // In a browser's preflight request, what it means to send.
   std::string intended_method;
   std::string intended_headers;

@@ -74,6 +74,11 @@ class Routes final : public HttpHandler {
     return route != nullptr && route->method == "POST" && route->needs_key;
   }
 
+  bool IsUnguarded(const HttpRequest& request) const override {
+    const Route* route = Find(request);
+    return route != nullptr && route->needs_key && inference_.Authorize("").ok();
+  }
+
   void Handle(HttpRequest request, const Responder& responder) override {
     (this->*Find(request)->answer)(request, responder);
   }

@@ -53,6 +53,23 @@ def test_a_site_that_points_its_name_at_this_machine_reads_nothing(server):
         assert status_by_name(server, proxy) == 200
 
 
+def test_beyond_loopback_a_rebound_page_is_told_from_a_program(conclave, model):
+    server = conclave.serve(model, "--host", "0.0.0.0")
+    own = f"site.example:{server.port}"
+    page = {"Accept-Language": "", "User-Agent": "curl/8.5.0"}  # the most that a script can change
+
+    def status(host, headers, path="/cluster"):
+        return reply(server, "GET", path, {"Host": host, **headers})[0]
+
+    assert status(own, page) == status(own, page, "/metrics/experts") == 403
+    assert status("site.example:9000", page) == 403  # as behind docker run -p 9000:8000
+    assert status(own, page, "/health") == status(own, page, "/metrics") == 200
+    assert status(own, {"User-Agent": "Prometheus/3.1"}) == 200
+    assert status(own, {"Accept-Language": "*", "Sec-Fetch-Mode": "cors"}) == 200  # Node, or HTTPS
+    for host in ("llm.example", f"10.1.2.3:{server.port}", f"llm.team.svc:{server.port}"):
+        assert status(host, page) == 200
+
+
 def test_a_list_of_origins_replaces_this_machine(conclave, model):
     server = conclave.serve(model, "--allowed-origins", '["https://Page.example:443/"]')
     assert reply(server, "POST", COMPLETIONS, {"Origin": PAGE})[:2] == (200, PAGE)
