@@ -8,10 +8,11 @@
 
 namespace conclave {
 
+using Outcome = Transfer::Outcome;
 using Socket = boost::asio::posix::basic_stream_descriptor<boost::asio::io_context::executor_type>;
 
-inline Socket::wait_type WaitAfter(Transfer::Outcome outcome) {
-  return outcome == Transfer::Outcome::kAwaitsWritable ? Socket::wait_write : Socket::wait_read;
+inline Socket::wait_type WaitAfter(Outcome outcome) {
+  return outcome == Outcome::kAwaitsWritable ? Socket::wait_write : Socket::wait_read;
 }
 
 }  // namespace conclave

@@ -25,7 +25,6 @@ namespace {
 namespace asio = boost::asio;
 using boost::system::error_code;
 using std::chrono::steady_clock;
-using Outcome = Transfer::Outcome;
 using Progress = IncomingRequest::Progress;
 
 // For a connection that is only being seen off.

@@ -30,7 +30,6 @@ namespace {
 namespace asio = boost::asio;
 using boost::system::error_code;
 using std::chrono::steady_clock;
-using Outcome = Transfer::Outcome;
 
 constexpr size_t kReadBytes = 64 << 10;
 // The caller's socket, and both ends of the pair.
