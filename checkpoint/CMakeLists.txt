@@ -4,8 +4,8 @@ conclave_library(checkpoint
     ledger.cc weight_samples.cc
 
     config.cc describe.cc describe_latents.cc describe_mlps.cc end_tokens.cc families.cc
-    family_choice.cc manifest.cc prediction_block.cc rope.cc tensor_names.cc text_prefix.cc
-    unused_rope_keys.cc weight_shapes.cc
+    family_choice.cc manifest.cc other_models.cc prediction_block.cc rope.cc tensor_names.cc
+    text_prefix.cc unused_settings.cc weight_shapes.cc
 
     exclusions.cc label_check.cc leftovers.cc quantization_labels.cc
     formats/awq_gemm.cc formats/awq_gemv.cc formats/bitsandbytes.cc formats/expert_numbers.cc

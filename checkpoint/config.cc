@@ -57,6 +57,10 @@ Config Config::TextModel() const {
   return text;
 }
 
+Config Config::ReportingTo(Findings& findings) const {
+  return {object_, context_, findings, read_};
+}
+
 bool Config::empty() const { return !outer_ && (!object_ || object_->empty()); }
 
 bool Config::IsSet(std::string_view key) const {
@@ -119,7 +123,7 @@ std::vector<int> Config::Integers(std::string_view key, Range range) const {
 
 std::vector<std::string> Config::Texts(std::string_view key) const {
   std::vector<std::string> texts;
-  for (const Json& item : Items(Find(key))) {
+  for (const Json& item : Items(Take(key))) {
     if (!item.is_string()) {
       Reject(key, "a list of strings");
       return {};

@@ -33,7 +33,7 @@ class Config {
     std::string path;  // printable, such as "config.json: rope_scaling.factor"
     std::string key;
     std::string value;      // printable, and the same for 1 and 1.0
-    bool was_read = false;  // as a number, a string, a flag or a list of integers
+    bool was_read = false;  // as a number, a string, a flag or a list
   };
 
   // The error is kNotFound only when the file does not exist. `findings` must outlive the result.
@@ -41,6 +41,9 @@ class Config {
 
   // The text model's settings: `text_config`, and for the keys that it lacks, this object.
   Config TextModel() const;
+
+  // A whole file's settings, whose findings go elsewhere. What either reads counts as read.
+  Config ReportingTo(Findings& findings) const;
 
   bool empty() const;
   // Whether the value is other than absent, null, false, zero or empty, as in a Python condition.
@@ -73,6 +76,8 @@ class Config {
   void Reject(std::string_view key, std::string_view expected) const;
   // Reports that the value is valid but asks for something that is not implemented.
   void Refuse(std::string_view key, std::string_view supported) const;
+  // Reports a fault that has a remedy of its own.
+  void Report(std::string_view key, std::string_view expected, std::string_view advice) const;
 
  private:
   using ValueSet = std::set<const Json*>;
@@ -87,7 +92,6 @@ class Config {
   const Json* Take(std::string_view key) const;
   void AddEntries(const std::string& key, int depth, std::vector<Entry>& entries) const;
   std::string Quote(std::string_view key) const;
-  void Report(std::string_view key, std::string_view expected, std::string_view advice) const;
 
   std::shared_ptr<const Json> object_;  // may be null
   std::string context_;                 // such as "config.json: rope_scaling."

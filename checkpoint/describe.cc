@@ -13,7 +13,7 @@
 #include "checkpoint/describe_mlps.h"
 #include "checkpoint/rope.h"
 #include "checkpoint/size_limits.h"
-#include "checkpoint/unused_rope_keys.h"
+#include "checkpoint/unused_settings.h"
 
 namespace conclave {
 namespace {
@@ -198,7 +198,7 @@ ModelDescription DescribeTextModel(const Family& family, const Config& config, b
   model.layers.resize(config.Integer("num_hidden_layers", kLayers, defaults.layers) +
                       (model.has_prediction_block() ? 1 : 0));
   DescribeAttention(family, config, model);
-  WarnOfUnusedRopeKeys(config);
+  WarnOfUnusedRopeKeys(config, model);
   DescribeMlps(family, config, model);
   return model;
 }

@@ -8,6 +8,11 @@
 
 #include <fmt/format.h>
 
+#include "base/printable.h"
+#include "checkpoint/describe.h"
+#include "checkpoint/other_models.h"
+#include "checkpoint/unused_settings.h"
+
 namespace conclave {
 namespace {
 
@@ -106,6 +111,35 @@ bool RefuseOwnCode(const Family& family, const Config& config) {
   return true;
 }
 
+// transformers goes by the model type and vLLM by the architecture, so either may be the true one.
+bool RefuseAnotherModel(const Family& family, const Config& holder, std::string_view key) {
+  const std::vector<std::string> labels =
+      key == kArchitectures ? Architectures(holder) : holder.Texts(key);
+  if (std::ranges::none_of(labels, NamesAnotherModel)) return false;
+  holder.Report(key, fmt::format("a label of {}, like the other", family.name),
+                "That is another model, which is not implemented. If it is a mistake, correct it");
+  return true;
+}
+
+// A model that is a family with one change tends to have a setting for that change.
+bool RefuseUnknownSettings(const Family& family, const Config& config, std::string_view stray) {
+  constexpr size_t kMaxShown = 8;
+  Findings trial;
+  const ModelDescription model = DescribeModel(family, config.ReportingTo(trial));
+  // The caller will find the same faults, and they may have kept settings from being read.
+  if (trial.has_faults()) return false;
+  std::vector<std::string> keys;
+  for (const Config::Entry& entry : UnknownSettings(family, config.TextModel(), model)) {
+    if (keys.size() < kMaxShown) keys.push_back(Printable(entry.key, 60));
+  }
+  if (keys.empty()) return false;
+  config.Report(stray, fmt::format("a label of {}, like the other", family.name),
+                fmt::format("It may be another model, since {0} does not read {1}. If it is {0}, "
+                            "correct the label",
+                            family.name, fmt::join(keys, ", ")));
+  return true;
+}
+
 }  // namespace
 
 std::vector<const Family*> LabelledFamilies(const Config& config) {
@@ -120,8 +154,12 @@ std::vector<const Family*> LabelledFamilies(const Config& config) {
 
 bool AcceptLabels(const Family& family, const Config& config) {
   const std::optional<std::string_view> stray = StrayLabel(family, config);
+  if (RefuseAnotherModel(family, config.Section("text_config"), kModelType)) return false;
   if (!stray) return true;
-  if (RefuseOwnCode(family, config)) return false;
+  if (RefuseAnotherModel(family, config, *stray) || RefuseOwnCode(family, config) ||
+      RefuseUnknownSettings(family, config, *stray)) {
+    return false;
+  }
   config.Warn(*stray, fmt::format("and is not believed: the model is read as {}, which {} names",
                                   family.name, stray == kModelType ? kArchitectures : kModelType));
   return true;

@@ -12,8 +12,9 @@ namespace conclave {
 // a fault, when neither label names a family that is implemented.
 std::vector<const Family*> LabelledFamilies(const Config& config);
 
-// Warns of a label that is not `family`'s. Returns false, after reporting a fault, if the
-// checkpoint also comes with a class of its own, since the label may then be true.
+// Warns of a label that is not `family`'s. Returns false, after reporting a fault, if the label
+// may be true: it is a real model's, or the checkpoint has a class of its own, or settings that
+// `family` does not read.
 bool AcceptLabels(const Family& family, const Config& config);
 
 // The first of LabelledFamilies, for use without tensors. Null after reporting a fault.

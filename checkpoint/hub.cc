@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <absl/strings/str_join.h>
+#include <absl/strings/str_replace.h>
 #include <spdlog/spdlog.h>
 
 #include "base/printable.h"
@@ -80,16 +81,6 @@ void WarnUnlessRecorded(const absl::Status& recorded) {
   if (!recorded.ok()) spdlog::warn("{}", Message(recorded));
 }
 
-// The snapshot will not have these, so the warning that a folder would get must come from here.
-void WarnOfSpareWeights(const FileNames& present, const std::vector<std::string>& weights) {
-  const FileNames spare = SpareFiles(present, {.names = {weights.begin(), weights.end()}});
-  if (spare.empty()) return;
-  spdlog::warn("The repository's {}{} may hold other weights, but the model is read from {}",
-               Printable(*spare.begin()),
-               spare.size() > 1 ? fmt::format(" and {} more like it", spare.size() - 1) : "",
-               Printable(weights.front()));
-}
-
 absl::StatusOr<std::vector<std::string>> DownloadSmallFiles(Listing& listing,
                                                             Downloader& downloader,
                                                             const fs::path& snapshot) {
@@ -108,8 +99,7 @@ absl::StatusOr<LocatedModel> Download(Repository& repository, const HubCache& ca
                                       const std::string& revision,
                                       const ProgressCallback& on_progress, Files wanted) {
   ASSIGN_OR_RETURN(Listing listing, Listing::Fetch(repository, revision));
-  const LocatedModel snapshot = {.folder = cache.Snapshot(listing.commit()),
-                                 .commit = listing.commit()};
+  LocatedModel snapshot = {.folder = cache.Snapshot(listing.commit()), .commit = listing.commit()};
   Downloader downloader(repository, cache, snapshot.commit, listing.files(), on_progress);
 
   const auto small_files = DownloadSmallFiles(listing, downloader, snapshot.folder);
@@ -124,8 +114,6 @@ absl::StatusOr<LocatedModel> Download(Repository& repository, const HubCache& ca
   ASSIGN_OR_RETURN(const std::vector<std::string> weights,
                    WeightFileNames(listing.names(), snapshot.folder));
   RETURN_IF_ERROR(CheckListed(weights, listing.names()));
-  // `check` and every coordinator begin with this, so it is said once.
-  if (wanted == Files::kAllButTensorData) WarnOfSpareWeights(listing.names(), weights);
   if (const auto missing = downloader.Missing(weights);
       wanted == Files::kAllButTensorData && !missing.empty()) {
     FileNames cached(weights.begin(), weights.end());
@@ -135,9 +123,11 @@ absl::StatusOr<LocatedModel> Download(Repository& repository, const HubCache& ca
     const absl::Status copied =
         CopyHeaders(repository, snapshot.commit, listing.files(), missing, mirror.folder);
     RETURN_IF_ERROR(IsOutOfReach(copied) ? absl::AbortedError(copied.message()) : copied);
+    mirror.warnings = WarningsOfFilesLeft(listing.names(), weights, mirror.folder);
     return mirror;
   }
   RETURN_IF_ERROR(downloader.Download(weights));
+  snapshot.warnings = WarningsOfFilesLeft(listing.names(), weights, snapshot.folder);
 
   // Only now, so that a branch goes on naming its last complete snapshot until there is a new one.
   WarnUnlessRecorded(cache.RecordCommit(revision, snapshot.commit));
@@ -176,7 +166,7 @@ absl::StatusOr<LocatedModel> LocateRepository(const std::string& name, const std
   const absl::StatusOr<CachedCopy> cached = FindInCache(cache, revision, wanted);
   if (settings.offline) return UseOffline(cached, name, settings);
   const bool is_whole = cached.ok() && cached->unknown_files.empty();
-  if (is_whole && IsCommit(revision)) return cached->model;
+  if (is_whole && IsCommit(revision) && !cached->lacks_chat_encoder) return cached->model;
 
   settings.token = CurrentToken(settings);
   const Tick on_wait = [&] {
@@ -198,6 +188,16 @@ absl::StatusOr<LocatedModel> LocateRepository(const std::string& name, const std
   return cached->model;
 }
 
+// Only a repository's owner can change its files.
+absl::Status AdviseACopy(const absl::Status& error, const std::string& name,
+                         const std::string& revision) {
+  const std::string quoted = absl::StrReplaceAll(Printable(revision), {{"'", R"('\'')"}});
+  return InvalidArgument(
+      "{}. Do that in a copy: run `hf download {}{} --local-dir FOLDER`, and then name FOLDER as "
+      "the model",
+      Message(error), name, revision.empty() ? "" : fmt::format(" --revision='{}'", quoted));
+}
+
 }  // namespace
 
 absl::StatusOr<LocatedModel> LocateModel(const std::string& model, const std::string& revision,
@@ -214,7 +214,10 @@ absl::StatusOr<LocatedModel> LocateModel(const std::string& model, const std::st
         "neither{}",
         Printable(model), error ? fmt::format(" ({})", error.message()) : "");
   }
-  return LocateRepository(model, revision.empty() ? "main" : revision, on_progress, wanted);
+  absl::StatusOr<LocatedModel> located =
+      LocateRepository(model, revision.empty() ? "main" : revision, on_progress, wanted);
+  if (IsAmbiguity(located.status())) return AdviseACopy(located.status(), model, revision);
+  return located;
 }
 
 }  // namespace conclave

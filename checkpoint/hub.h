@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <absl/status/statusor.h>
 
@@ -18,6 +19,8 @@ struct LocatedModel {
   // Set when the weight files hold only their headers. The folder is then a temporary one, which
   // is removed with the last copy of this.
   std::shared_ptr<const void> headers_only;
+  // What the folder cannot show, since it is about files of the repository that are not there.
+  std::vector<std::string> warnings;
 };
 
 struct DownloadProgress {

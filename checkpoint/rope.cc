@@ -8,6 +8,7 @@
 #include <numeric>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <fmt/core.h>
@@ -110,7 +111,8 @@ void ScaleAsYarn(const RopeSettings& settings, Rope& rope) {
   };
   double first = pair_that_turns(settings.FactorOr("beta_fast", 32));
   double last = pair_that_turns(settings.FactorOr("beta_slow", 1));
-  if (settings.parameters.Flag("truncate", true)) {
+  // transformers takes null for false.
+  if (settings.parameters.Flag("truncate", !settings.parameters.IsNull("truncate"))) {
     first = std::floor(first);
     last = std::ceil(last);
   }
@@ -194,6 +196,17 @@ void CheckSections(const Config& parameters, int pairs) {
   }
 }
 
+// Given a rope_scaling, transformers drops all of rope_parameters, and with it the base that the
+// model was trained with.
+void WarnIfTransformersDrops(const Config& version_5, const Config& config, std::string_view key,
+                             double fallback) {
+  const double theirs = config.OptionalNumber(key, kPositive).value_or(fallback);
+  if (version_5.OptionalNumber(key, kPositive).value_or(theirs) == theirs) return;
+  version_5.Warn(key, fmt::format("and is used, though beside a rope_scaling transformers takes "
+                                  "{:.10g}. Move the scaling into rope_parameters",
+                                  theirs));
+}
+
 }  // namespace
 
 Rope ReadRope(const Family& family, const Config& config, const RopeContext& context) {
@@ -220,6 +233,14 @@ Rope ReadRope(const Family& family, const Config& config, const RopeContext& con
           is_local ? family.defaults.local_rope_base : family.defaults.rope_base),
       .scales_scores = family.attention_rule == AttentionRule::kExpanded};
 
+  // Gemma's reader joins the two, as this one does.
+  if (!version_4.empty() && family.defaults.local_rope_base == 0) {
+    for (const auto& [key, fallback] :
+         {std::pair("rope_theta", family.defaults.rope_base),
+          std::pair("partial_rotary_factor", family.defaults.rotated_share)}) {
+      if (&holder_of(key) == &version_5) WarnIfTransformersDrops(version_5, config, key, fallback);
+    }
+  }
   if (family.may_rotate_part) CheckSections(parameters, DivideRoundingUp(settings.channels, 2));
   return ComputeRope(settings, family.pairing, context.max_positions);
 }

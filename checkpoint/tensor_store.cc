@@ -6,6 +6,8 @@
 #include <string_view>
 #include <utility>
 
+#include <re2/re2.h>
+
 #include "base/printable.h"
 #include "base/status.h"
 
@@ -33,17 +35,33 @@ void ReportUnchosen(const FileNames& present, const WeightFiles& chosen, Finding
     findings.AddNotice("stale index", fmt::format("set aside {}: it names files that are gone",
                                                   Printable(chosen.stale_index)));
   }
-  const std::string source = fmt::format("{}{}", Printable(*chosen.names.begin()),
-                                         chosen.names.size() > 1 ? " and its siblings" : "");
-  for (const std::string& name : SpareFiles(present, chosen)) {
-    findings.AddWarning(
-        name.starts_with("adapter_") ? "spare adapter" : "spare file",
-        fmt::format("{} is not used, though it may hold other weights; the model is read from {}",
-                    Printable(name), source));
-  }
+  WarnOfSpareFiles(present, chosen.names, findings);
   if (present.contains("adapter_config.json")) {
     findings.AddWarning("adapter config",
                         "adapter_config.json has no weights beside it, so no adapter is applied");
+  }
+}
+
+// PyTorch's wrappers for compiling, recomputing and sharding each add a level to a module's name.
+// One at the start is a prefix like any other.
+void DropWrapperNames(TensorsByName& tensors, Findings& findings) {
+  static const RE2 wrappers(
+      R"((?:\.(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module))+\.)", RE2::Latin1);
+  for (auto next = tensors.begin(); next != tensors.end();) {
+    const auto tensor = next++;
+    if (tensor->first.find("._") == std::string::npos) continue;
+    std::string name = tensor->first;
+    if (RE2::GlobalReplace(&name, wrappers, ".") == 0) continue;
+    if (tensors.try_emplace(name, tensor->second).second) {
+      findings.AddWarning("wrapper", fmt::format("{} has a wrapper's name in it, and is read as {}",
+                                                 Printable(tensor->first), Printable(name)));
+    } else {
+      findings.AddFault(
+          "wrapped twin",
+          fmt::format("{}: expected one copy, found another as {}. Save the model again",
+                      Printable(name), Printable(tensor->first)));
+    }
+    tensors.erase(tensor);
   }
 }
 
@@ -71,6 +89,7 @@ absl::Status TensorStore::AddFiles(Findings& findings) {
     RETURN_IF_ERROR(CheckTotalHeaderBytes(tally.header_bytes));
   }
   SettleUnlisted(tally, findings);
+  DropWrapperNames(tensors_, findings);
   return absl::OkStatus();
 }
 

@@ -5,6 +5,8 @@
 #include <optional>
 #include <system_error>
 
+#include <absl/strings/cord.h>
+
 #include "base/json_scan.h"
 #include "base/printable.h"
 #include "base/status.h"
@@ -18,6 +20,7 @@ constexpr std::string_view kSingleFile = "model.safetensors";
 constexpr std::string_view kIndexEnding = ".safetensors.index.json";
 constexpr std::string_view kAdapterConfig = "adapter_config.json";
 constexpr std::string_view kAdapterFile = "adapter_model.safetensors";
+constexpr const char* kAmbiguityKey = "conclave/ambiguous-files";
 constexpr size_t kMaxFiles = 100'000;  // as many as shards' names can number
 
 std::string ShardName(int number, int count) {
@@ -104,11 +107,16 @@ absl::StatusOr<WeightFiles> ReadIndex(const std::filesystem::path& path) {
       Printable(path.filename().string()));
 }
 
+absl::Status Ambiguous(absl::Status error) {
+  error.SetPayload(kAmbiguityKey, absl::Cord());
+  return error;
+}
+
 absl::Status TwoModels(std::string_view one, std::string_view other) {
-  return InvalidArgument(
+  return Ambiguous(InvalidArgument(
       "expected one model's weights, found both {} and {}. Remove the stale files, or name the "
       "file or index to use as transformers_weights in config.json",
-      Printable(one), Printable(other));
+      Printable(one), Printable(other)));
 }
 
 // transformers applies such an adapter, and vLLM does not.
@@ -116,27 +124,28 @@ absl::Status CheckNoAdapter(const FileNames& present) {
   if (!present.contains(kAdapterConfig)) return absl::OkStatus();
   for (const std::string_view name : {kAdapterFile, std::string_view("adapter_model.bin")}) {
     if (!present.contains(name)) continue;
-    return InvalidArgument(
+    return Ambiguous(InvalidArgument(
         "expected a model without an adapter, found {} and {}. Merge the adapter, as PEFT's "
         "merge_and_unload does. If it is merged already, or not wanted, remove those two files",
-        kAdapterConfig, name);
+        kAdapterConfig, name));
   }
   return absl::OkStatus();
 }
 
-// The file or index that config.json names, if it is there.
-std::optional<std::string> NamedByConfig(const FileNames& present,
-                                         const std::filesystem::path& folder) {
-  Findings unused;
-  const absl::StatusOr<Config> config = Config::Read(folder / "config.json", unused);
-  std::string name = config.ok() ? config->Text("transformers_weights").value_or("") : "";
-  if (!StaysInsideFolder(name) ||
-      !(name.ends_with(".safetensors") || name.ends_with(kIndexEnding))) {
-    return std::nullopt;
-  }
+// Other weights are no substitute for the named ones, and transformers takes none.
+absl::StatusOr<WeightFiles> ChooseNamed(const std::string& name, const FileNames& present,
+                                        const std::filesystem::path& folder) {
+  const bool is_index = name.ends_with(kIndexEnding);
   std::error_code error;
-  if (present.contains(name) || std::filesystem::exists(folder / name, error)) return name;
-  return std::nullopt;
+  if (!StaysInsideFolder(name) || !(is_index || name.ends_with(".safetensors")) ||
+      !(present.contains(name) || std::filesystem::exists(folder / name, error))) {
+    return Ambiguous(InvalidArgument(
+        "config.json: transformers_weights: expected one of the model's safetensors files or "
+        "indexes, found \"{}\". Add that file, or remove the setting",
+        Printable(name)));
+  }
+  if (is_index) return ReadIndex(folder / name);
+  return WeightFiles{.names = {name}};
 }
 
 // There must be some.
@@ -207,6 +216,12 @@ absl::StatusOr<FileNames> ListFolder(const std::filesystem::path& folder) {
   return names;
 }
 
+std::string NamedWeights(const std::filesystem::path& folder) {
+  Findings unused;
+  const absl::StatusOr<Config> config = Config::Read(folder / "config.json", unused);
+  return config.ok() ? config->Text("transformers_weights").value_or("") : "";
+}
+
 std::string ChooseIndex(const FileNames& present) {
   if (present.contains(kStandardIndex)) return std::string(kStandardIndex);
   const FileNames others = TopFilesEndingIn(present, kIndexEnding);
@@ -216,9 +231,8 @@ std::string ChooseIndex(const FileNames& present) {
 absl::StatusOr<WeightFiles> ChooseWeightFiles(const FileNames& present,
                                               const std::filesystem::path& folder) {
   RETURN_IF_ERROR(CheckNoAdapter(present));
-  if (const std::optional<std::string> named = NamedByConfig(present, folder)) {
-    if (named->ends_with(kIndexEnding)) return ReadIndex(folder / *named);
-    return WeightFiles{.names = {*named}};
+  if (const std::string named = NamedWeights(folder); !named.empty()) {
+    return ChooseNamed(named, present, folder);
   }
   if (const std::string index = ChooseIndex(present); !index.empty()) {
     return ChooseByIndex(index, present, folder);
@@ -233,13 +247,22 @@ absl::StatusOr<WeightFiles> ChooseWeightFiles(const FileNames& present,
   return WeightFiles{.names = others};
 }
 
-FileNames SpareFiles(const FileNames& present, const WeightFiles& chosen) {
+bool IsAmbiguity(const absl::Status& error) { return error.GetPayload(kAmbiguityKey).has_value(); }
+
+void WarnOfSpareFiles(const FileNames& present, const FileNames& chosen, Findings& findings) {
   FileNames spare = TopFilesEndingIn(present, ".safetensors");
   for (const std::string& name : TopFilesEndingIn(present, ".bin")) {
     if (name.starts_with("pytorch_model") || name.starts_with("adapter_model")) spare.insert(name);
   }
-  std::erase_if(spare, [&](const std::string& name) { return chosen.names.contains(name); });
-  return spare;
+  const std::string source =
+      fmt::format("{}{}", Printable(*chosen.begin()), chosen.size() > 1 ? " and its siblings" : "");
+  for (const std::string& name : spare) {
+    if (chosen.contains(name)) continue;
+    findings.AddWarning(
+        name.starts_with("adapter_") ? "spare adapter" : "spare file",
+        fmt::format("{} is not used, though it may hold other weights; the model is read from {}",
+                    Printable(name), source));
+  }
 }
 
 }  // namespace conclave

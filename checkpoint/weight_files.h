@@ -11,6 +11,8 @@
 
 #include <absl/status/statusor.h>
 
+#include "checkpoint/findings.h"
+
 namespace conclave {
 
 using FileNames = std::set<std::string, std::less<>>;
@@ -29,16 +31,22 @@ bool StaysInsideFolder(std::string_view name);
 // The names at the top of `folder`.
 absl::StatusOr<FileNames> ListFolder(const std::filesystem::path& folder);
 
+// The file or index that the folder's config.json names, unchecked, or else an empty string.
+std::string NamedWeights(const std::filesystem::path& folder);
+
 // The index among `present` that ChooseWeightFiles will read, or else an empty string.
 std::string ChooseIndex(const FileNames& present);
 
 // Chooses among the names in `present`. Only config.json and the index have to be in `folder`
 // already. It fails where servers disagree on what the files mean: for two models under
-// transformers' own names, or for an adapter beside the weights.
+// transformers' own names, for an adapter beside the weights, or for named weights that are absent.
 absl::StatusOr<WeightFiles> ChooseWeightFiles(const FileNames& present,
                                               const std::filesystem::path& folder);
 
-// The files in `present` that were not chosen, and that may hold other weights for the model.
-FileNames SpareFiles(const FileNames& present, const WeightFiles& chosen);
+// Whether the error is one of those, which only a change to the files can settle.
+bool IsAmbiguity(const absl::Status& error);
+
+// Warns of the files in `present` that were not chosen, and that may hold other weights.
+void WarnOfSpareFiles(const FileNames& present, const FileNames& chosen, Findings& findings);
 
 }  // namespace conclave

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdio>
 #include <filesystem>
+#include <iterator>
 #include <optional>
 
 #include "base/printable.h"
@@ -67,7 +68,8 @@ absl::Status Check(const CoordinatorFlags& flags, const CheckFlags& own, CheckRe
   report.commit = opened.location.commit;
   report.description = checkpoint.model();
   report.formats = checkpoint.formats();
-  report.diagnosis = {.warnings = checkpoint.warnings(), .notices = opened.model.notices};
+  report.diagnosis = {.warnings = opened.location.warnings, .notices = opened.model.notices};
+  std::ranges::copy(checkpoint.warnings(), std::back_inserter(report.diagnosis.warnings));
 
   ASSIGN_OR_RETURN(const control::EngineSettings settings,
                    EngineSettingsFor(flags, checkpoint.model()));

@@ -58,6 +58,10 @@ absl::StatusOr<OpenedModel> OpenModel(const ModelFlags& flags, Files wanted) {
     options.checkpoint.headers_only = location.headers_only != nullptr;
     ASSIGN_OR_RETURN(ServedModel model, ServedModel::Open(location.folder, options));
     RETURN_IF_ERROR(chat_template.status());
+    // `check`, which wants no more than headers, has them in its report.
+    if (wanted == Files::kAll && location.headers_only == nullptr) {
+      for (const std::string& warning : location.warnings) spdlog::warn("{}", warning);
+    }
     return OpenedModel{std::move(location), std::move(model)};
   };
   if (wanted == Files::kAll) {

@@ -4,7 +4,8 @@ conclave_library(text
     tokenizer_settings.cc unicode.cc
     bpe/added_tokens.cc bpe/byte_alphabet.cc bpe/declared_tokens.cc bpe/decoder.cc bpe/model.cc
     bpe/normalizer.cc bpe/pattern.cc bpe/post_processor.cc bpe/pre_tokenizer.cc
-    bpe/regex_dialect.cc bpe/round_trip.cc bpe/tokenizer_file.cc bpe/vocabulary.cc
+    bpe/regex_dialect.cc bpe/round_trip.cc bpe/special_tokens.cc bpe/tokenizer_file.cc
+    bpe/vocabulary.cc
     deepseek_v4/conversation.cc deepseek_v4/prompt.cc
     jinja/access.cc jinja/arguments.cc jinja/budget.cc jinja/evaluator.cc
     jinja/expression_parser.cc jinja/filters.cc jinja/formatting.cc jinja/globals.cc jinja/lexer.cc

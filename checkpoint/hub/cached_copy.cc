@@ -1,5 +1,7 @@
 #include "checkpoint/hub/cached_copy.h"
 
+#include <algorithm>
+#include <iterator>
 #include <optional>
 #include <system_error>
 
@@ -36,6 +38,8 @@ std::vector<std::string> AddUnlisted(const HubCache& cache, const std::string& c
       unknown.push_back(name);
     }
   }
+  const FileNames superseded = SupersededFiles(present, cache.Snapshot(commit));
+  std::erase_if(unknown, [&](const std::string& name) { return superseded.contains(name); });
   return unknown;
 }
 
@@ -58,13 +62,23 @@ absl::StatusOr<CachedCopy> FindInCache(const HubCache& cache, const std::string&
     RETURN_IF_ERROR(CheckListed(SmallFiles(*present, snapshot), *present));
   }
 
+  if (present->contains(kChatEncoder) && !CheckCached({kChatEncoder}, snapshot, listed).ok()) {
+    present->erase(kChatEncoder);
+    copy.lacks_chat_encoder = true;
+    copy.model.warnings.push_back(fmt::format(
+        "the cached copy lacks {}, so config.json decides which release's chat encoding is used",
+        kChatEncoder));
+  }
   RETURN_IF_ERROR(CheckCached(SmallFiles(*present, snapshot), snapshot, listed));
   if (wanted == Files::kAllButWeights) return copy;
   const absl::StatusOr<std::vector<std::string>> weights = WeightFileNames(*present, snapshot);
   if (!weights.ok()) {
-    return listed.empty() ? NotFound("its cached copy lacks the weights") : weights.status();
+    const bool may_be_partial = listed.empty() && !IsAmbiguity(weights.status());
+    return may_be_partial ? NotFound("its cached copy lacks the weights") : weights.status();
   }
   RETURN_IF_ERROR(CheckCached(*weights, snapshot, listed));
+  std::ranges::move(WarningsOfFilesLeft(*present, *weights, snapshot),
+                    std::back_inserter(copy.model.warnings));
   return copy;
 }
 

@@ -15,6 +15,8 @@ struct CachedCopy {
   LocatedModel model;
   // Files that would be needed if the commit had them, which only the hub can tell.
   std::vector<std::string> unknown_files;
+  // The commit has one. That is worth a download, but the copy counts as whole.
+  bool lacks_chat_encoder = false;
 };
 
 // The error is kNotFound when a download could help, and its message then ends a sentence.

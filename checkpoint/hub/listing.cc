@@ -35,7 +35,7 @@ FileNames Listing::names() const {
 
 absl::Status Listing::LookUpWeights(const std::filesystem::path& snapshot) {
   if (is_whole_) return absl::OkStatus();
-  if (const std::string named = NamedWeights(snapshot); !named.empty()) {
+  if (const std::string named = NamedWeights(snapshot); StaysInsideFolder(named)) {
     RETURN_IF_ERROR(LookUp({named}));
   }
   // An index that cannot be read is reported when the weights are chosen.
@@ -62,6 +62,7 @@ absl::Status Listing::AskByName(const std::string& revision) {
   ASSIGN_OR_RETURN(commit_, repository_->CommitOfFile(revision, "config.json"));
   RETURN_IF_ERROR(LookUp(WellKnownFiles({})));
   RETURN_IF_ERROR(LookUp(WellKnownFiles(names())));
+  RETURN_IF_ERROR(LookUp({kChatEncoder}));
   return files_.contains("tokenizer.json") ? absl::OkStatus() : LookUp(OtherVocabularies());
 }
 

@@ -3,9 +3,11 @@
 #include <array>
 #include <string_view>
 
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
 #include "base/printable.h"
 #include "base/status.h"
-#include "checkpoint/config.h"
 
 namespace conclave {
 namespace {
@@ -57,15 +59,24 @@ std::vector<std::string> WellKnownFiles(const FileNames& present) {
   return names;
 }
 
-std::vector<std::string> OtherVocabularies() {
-  return {"tiktoken.model", "tokenizer.model", "tekken.json", "vocab.json"};
+FileNames SupersededFiles(const FileNames& present, const std::filesystem::path& snapshot) {
+  FileNames names;
+  if (WeightFileNames(present, snapshot).ok()) {
+    names.insert({"model.safetensors", "model.safetensors.index.json"});
+  }
+  const Json config = ReadJsonObject(snapshot / "tokenizer_config.json").value_or(Json::object());
+  if (config.value("added_tokens_decoder", Json()).is_object()) {
+    names.insert({"special_tokens_map.json", "added_tokens.json"});
+  }
+  if (present.contains("chat_template.jinja") ||
+      config.value("chat_template", Json()).is_string()) {
+    names.insert("chat_template.json");
+  }
+  return names;
 }
 
-std::string NamedWeights(const std::filesystem::path& snapshot) {
-  Findings unused;
-  const absl::StatusOr<Config> config = Config::Read(snapshot / "config.json", unused);
-  const std::string name = config.ok() ? config->Text("transformers_weights").value_or("") : "";
-  return StaysInsideFolder(name) ? name : "";
+std::vector<std::string> OtherVocabularies() {
+  return {"tiktoken.model", "tokenizer.model", "tekken.json", "vocab.json"};
 }
 
 std::vector<std::string> SmallFiles(const FileNames& present,
@@ -75,7 +86,7 @@ std::vector<std::string> SmallFiles(const FileNames& present,
     if (present.contains(name)) names.emplace_back(name);
   }
   for (const std::string& name : present) {
-    if (IsNamedTemplate(name)) names.push_back(name);
+    if (IsNamedTemplate(name) || name == kChatEncoder) names.push_back(name);
   }
   const std::string named = NamedWeights(snapshot);
   const std::string index =
@@ -88,6 +99,15 @@ absl::StatusOr<std::vector<std::string>> WeightFileNames(const FileNames& presen
                                                          const std::filesystem::path& snapshot) {
   ASSIGN_OR_RETURN(const WeightFiles chosen, ChooseWeightFiles(present, snapshot));
   return std::vector(chosen.names.begin(), chosen.names.end());
+}
+
+std::vector<std::string> WarningsOfFilesLeft(FileNames listed,
+                                             const std::vector<std::string>& weights,
+                                             const std::filesystem::path& folder) {
+  for (const std::string& name : ListFolder(folder).value_or(FileNames())) listed.erase(name);
+  Findings findings;
+  WarnOfSpareFiles(listed, {weights.begin(), weights.end()}, findings);
+  return findings.Warnings();
 }
 
 absl::Status CheckListed(const std::vector<std::string>& names, const FileNames& present) {

@@ -11,14 +11,17 @@
 
 namespace conclave {
 
+// Its text tells DeepSeek V4's releases apart, and it is never run. A copy can do without it.
+inline constexpr const char* kChatEncoder = "encoding/encoding_dsv4.py";
+
 // The files that change what a model does, and that can be asked for by name where no list of the
 // repository's files is to be had. Some matter only beside another that is `present`.
 std::vector<std::string> WellKnownFiles(const FileNames& present);
+// Those that would not be read beside the files that `snapshot` has.
+FileNames SupersededFiles(const FileNames& present, const std::filesystem::path& snapshot);
 // Those that explain why a repository has no tokenizer.json.
 std::vector<std::string> OtherVocabularies();
 
-// The weight file or index that the config.json in `snapshot` names, or else an empty string.
-std::string NamedWeights(const std::filesystem::path& snapshot);
 // Everything that a model needs from `present` except its weights. Some may be absent. There may be
 // one more once config.json is in `snapshot`.
 std::vector<std::string> SmallFiles(const FileNames& present,
@@ -26,6 +29,11 @@ std::vector<std::string> SmallFiles(const FileNames& present,
 // The small files must be in `snapshot` already. Some of the result may be absent.
 absl::StatusOr<std::vector<std::string>> WeightFileNames(const FileNames& present,
                                                          const std::filesystem::path& snapshot);
+
+// The warnings that `folder` would get if it had all the `listed` files, and does not get now.
+std::vector<std::string> WarningsOfFilesLeft(FileNames listed,
+                                             const std::vector<std::string>& weights,
+                                             const std::filesystem::path& folder);
 
 // Says what the repository is, or lacks, unless it has all of `names`. The error is
 // kFailedPrecondition.

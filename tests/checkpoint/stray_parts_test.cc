@@ -65,6 +65,14 @@ TEST(TwoModelsTest, TheConfigMayNameTheWeights) {
   }
 }
 
+TEST(TwoModelsTest, OtherWeightsDoNotStandInForTheNamedOnes) {
+  for (const char* name : {"gone.safetensors", "../model.safetensors", "config.json"}) {
+    DraftCheckpoint draft;
+    draft.Configure(fmt::format(R"({{"transformers_weights": "{}"}})", name));
+    EXPECT_TRUE(FailsWith(draft.WriteAndOpen(), "transformers_weights: expected")) << name;
+  }
+}
+
 TEST(TwoModelsTest, AnIndexMayListTheSingleFile) {
   DraftCheckpoint draft;
   const DraftTensors head = {{"lm_head.weight", draft.tensors.at("lm_head.weight")}};
@@ -142,6 +150,39 @@ TEST(LabelsTest, RefusesARenamedModelThatHasItsOwnCode) {
   EXPECT_TRUE(FailsWith(draft.WriteAndOpen(), "no code of the model's own"));
 }
 
+TEST(LabelsTest, RefusesOneThatMayBeTrue) {
+  for (const auto& [settings, words] : std::initializer_list<std::pair<const char*, const char*>>{
+           {R"({"model_type": "olmoe"})", R"(found "olmoe". That is another model)"},
+           {R"({"architectures": ["FSDPQwen2MoeForCausalLM"]})", "That is another model"},
+           {R"({"text_config": {"model_type": "qwen3_5_moe_text"}})", "text_config.model_type"},
+           {R"({"model_type": "new", "logits_scaling": 8})", "does not read logits_scaling"},
+           {R"({"architectures": ["New"], "text_config": {"use_rope": false}})", "read use_rope"},
+           {R"({"model_type": "new", "rope_scaling": {"beta": 2}})", "does not read beta"},
+           {R"({"architectures": ["LlamaForCausalLM"], "clip_qkv": 8})", "read clip_qkv"}}) {
+    DraftCheckpoint draft;
+    draft.Configure(settings);
+    EXPECT_TRUE(FailsWith(draft.WriteAndOpen(), words)) << settings;
+  }
+}
+
+TEST(WrapperTest, IsDroppedFromWithinNames) {
+  for (const char* wrapper : {"_checkpoint_wrapped_module.", "_orig_mod.",
+                              "_fsdp_wrapped_module._checkpoint_wrapped_module."}) {
+    DraftCheckpoint draft;
+    constexpr std::string_view kLayer = "model.layers.0.";
+    for (const auto& [name, tensor] : std::exchange(draft.tensors, {})) {
+      const bool is_in_layer = name.starts_with("model.layers.");
+      draft.tensors[is_in_layer ? std::string(name).insert(kLayer.size(), wrapper) : name] = tensor;
+    }
+    draft.Write(2);
+    ExpectWarning(draft.Open(), "has a wrapper's name in it");
+
+    draft.tensors["model.layers.0.input_layernorm.weight"] = RandomTensor("", {12});
+    draft.Write(2);
+    EXPECT_TRUE(FailsWith(draft.Open(), "expected one copy"));
+  }
+}
+
 TEST(LeftoversTest, SetsAsideWhatTakesNoPartInTheLogits) {
   for (const char* name :
        {"v_head.summary.weight", "score.weight", "model.value_head.0.bias", "medusa_heads.1.weight",
@@ -216,6 +257,13 @@ TEST(RopeKeysTest, NamesEachThatIsNotUsed) {
             "rope_parameters.full_attention.rope_dim"},
            {R"("rope_parameters": {"rope_theta": 5}, "rope_theta": 6)", "rope_theta is 6"},
            {R"("text_config": {"rope_theta": 5}, "rope_theta": 6)", "rope_theta is 6"},
+           {R"("rope_parameters": {"rope_theta": 5}, "rope_scaling": {"type": "default"})",
+            "rope_parameters.rope_theta is 5, and is used, though beside a rope_scaling"},
+           {R"("llama_4_scaling": {"beta": 0.1})", "llama_4_scaling.beta"},
+           {R"("use_dynamic_ntk": true)", "use_dynamic_ntk"},
+           {R"("use_logn_attn": true)", "use_logn_attn"},
+           {R"("nope_layer_interval": 2)", "nope_layer_interval"},
+           {R"("rope_interleaved": true)", "rope_interleaved"},
            {R"("rotary_dim": 2)", "rotary_dim"},
            {R"("no_rope_layers": [1, 0])", "no_rope_layers"}}) {
     const std::vector<std::string> warnings = WarningsWith(fmt::format("{{{}}}", settings));

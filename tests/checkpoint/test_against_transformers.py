@@ -56,6 +56,7 @@ RECIPES = {
     "yarn": yarn(),
     "yarn-mscale": yarn(mscale=0.7, mscale_all_dim=1.3, beta_fast=16, beta_slow=2),
     "yarn-exact-ramp": yarn(truncate=False, attention_factor=1.25),
+    "yarn-null-truncate": yarn(truncate=None),
     "yarn-implied-factor": yarn(factor=None),
 }
 

@@ -89,7 +89,20 @@ def test_judges_a_repository_as_it_would_the_folder(
     for name, contents in hub.files.items():
         (folder / name).write_bytes(contents)
     remote, local = check(), check(folder)
-    assert (remote["loadable"], remote["faults"]) == (is_loadable, local["faults"])
+    assert remote["loadable"] == is_loadable
+    for ours, theirs in zip(remote["faults"], local["faults"], strict=True):
+        assert ours.startswith(f"{theirs}. Do that in a copy: run `hf download {NAME} --local-dir")
+
+
+def test_reports_spare_weights_as_for_a_folder(hub, check, run, probe, tmp_path_factory):
+    hub.files["consolidated.safetensors"] = b"x"
+    folder = tmp_path_factory.mktemp("copy")
+    for name, contents in hub.files.items():
+        (folder / name).write_bytes(contents)
+    (warning,) = check(folder)["warnings"]
+    assert check()["warnings"] == [warning]
+    run(probe, "locate", NAME, "", str(2**62))
+    assert check()["warnings"] == check(HF_HUB_OFFLINE="1")["warnings"] == [warning]
 
 
 def test_a_later_download_is_whole_and_then_serves_check(hub, shards, check, run, probe, tmp_path):
@@ -194,7 +207,7 @@ def test_serve_downloads_a_model_whose_headers_it_cannot_get(hub, shards, failed
 
 def test_serve_names_the_weights_that_it_leaves(hub, failed_start):
     hub.files["consolidated.safetensors"] = b"x"
-    assert failed_start().count("consolidated.safetensors may hold other weights") == 1
+    assert failed_start().count("consolidated.safetensors is not used") == 1
 
 
 def test_headers_wait_for_a_rate_limit(hub, shards, check):

@@ -20,6 +20,7 @@ from tests.checkpoint.mock_hub import NAME
 from tests.serving.harness import wait_until
 
 LEFT_OUT = ("generation_config.json", "chat_template.jinja", TOOL_TEMPLATE)
+ENCODER = "encoding/encoding_dsv4.py"
 
 
 def python_fetch(hub, client, name):
@@ -55,6 +56,36 @@ def test_offline_mode_names_only_what_is_unknown(hub, client, partial_copy):
     assert all(name in warning for name in LEFT_OUT)
     assert "chat_template.json" not in warning
     assert "quant_config.json" not in warning
+
+
+def test_files_that_would_not_be_read_are_not_in_doubt(hub, client):
+    config = {"added_tokens_decoder": {}, "chat_template": "x"}
+    hub.files["tokenizer_config.json"] = json.dumps(config).encode()
+    for name in NEEDED.keys() - {"added_tokens.json", *LEFT_OUT} | {"tokenizer_config.json"}:
+        python_fetch(hub, client, name)
+    hub.refusals["/"] = 403, ""
+    said = client.error()
+    assert "generation_config.json" in said
+    for name in ("model.safetensors", "added_tokens", "special_tokens_map", "chat_template.json"):
+        assert name not in said
+
+
+@pytest.mark.parametrize("has_api", [True, False])
+def test_the_chat_encoder_is_downloaded(hub, client, has_api):
+    hub.files[ENCODER] = b"text"
+    hub.refusals = {} if has_api else {"/api/": (404, "")}
+    assert files_of(client.locate())[ENCODER] == b"text"
+
+
+def test_a_copy_without_the_chat_encoder_is_whole_but_gets_it(hub, client):
+    hub.files[ENCODER] = b"text"
+    client.locate()
+    next(client.cache.rglob("encoding_dsv4.py")).unlink()
+    hub.refusals["/"] = 403, ""
+    for variables in ({}, {"HF_HUB_OFFLINE": "1"}):
+        assert files_of(client.locate(NAME, hub.commit, **variables)) == NEEDED
+    hub.refusals.clear()
+    assert ENCODER in files_of(client.locate(NAME, hub.commit))
 
 
 def test_our_own_copy_is_known_to_have_lost_a_file(hub, client):

@@ -40,6 +40,25 @@ DECLARATIONS = {
     "a list does not": ({"additional_special_tokens": ["<plain>", "<z>", "<s>", "<x>"]}, {}),
     "extras by role": ({"extra_special_tokens": {"image_token": "<x>"}, "eos_token": "<y>"}, {}),
     "extras in a list": ({"extra_special_tokens": ["<y>", "<x>"]}, {}),
+    "roles in the file's order": (
+        {"z_token": "<z>", "y_token": token("<y>"), "x_token": "<x>"},
+        {},
+    ),
+    "extras in the file's order": ({"extra_special_tokens": {"z": "<z>", "x": "<x>"}}, {}),
+    "model-specific": ({"model_specific_special_tokens": {"z_token": "<z>", "x_token": "<x>"}}, {}),
+    "model-specific, superseded": (
+        {"model_specific_special_tokens": {"z_token": "<z>"}, "x_token": "<x>"},
+        {"special_tokens_map": {"y_token": "<y>"}},
+    ),
+    "two lists": ({"additional_special_tokens": ["<x>"], "extra_special_tokens": ["<z>"]}, {}),
+    "a list in each file": (
+        {"additional_special_tokens": ["<x>"]},
+        {"special_tokens_map": {"additional_special_tokens": ["<z>"]}},
+    ),
+    "the map's extras are added": (
+        {"additional_special_tokens": ["<z>"]},
+        {"special_tokens_map": {"extra_special_tokens": ["<x>"]}},
+    ),
     "the map": (
         {"eos_token": "<x>"},
         {

@@ -11,6 +11,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/status.h"
+#include "text/bpe/special_tokens.h"
 
 namespace conclave::bpe {
 namespace {
@@ -18,8 +19,6 @@ namespace {
 using Effect = TokenDeclaration::Effect;
 using Declarations = std::vector<TokenDeclaration>;
 
-constexpr auto kStandardRoles = std::to_array<const char*>(
-    {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"});
 // The classes that obey add_bos_token in transformers 4, for which DeepSeek V2 and V3 were
 // published. Each also has a "Fast" twin.
 constexpr auto kClassesWithStartFlag = std::to_array<std::string_view>(
@@ -29,68 +28,6 @@ absl::StatusOr<Json> ReadIfPresent(const std::filesystem::path& file) {
   absl::StatusOr<Json> object = ReadJsonObject(file);
   return absl::IsNotFound(object.status()) ? Json::object() : std::move(object);
 }
-
-// Special tokens that have a role, such as "eos_token", and those that are only listed.
-class SpecialTokens {
- public:
-  // A role that is given again takes the later token.
-  absl::Status Collect(const Setting& file) {
-    for (const std::string& key : file.Keys()) {
-      if (key.ends_with("_token")) RETURN_IF_ERROR(Assign(key, file[key]));
-    }
-    for (const char* key : {"extra_special_tokens", "additional_special_tokens"}) {
-      RETURN_IF_ERROR(CollectExtras(file[key]));
-    }
-    return absl::OkStatus();
-  }
-
-  std::optional<std::string> Spelling(const std::string& role) const {
-    const auto found = by_role_.find(role);
-    if (found == by_role_.end()) return std::nullopt;
-    return found->second.text;
-  }
-
-  Declarations InOrder() const {
-    Declarations tokens;
-    std::map<std::string, AddedToken> others = by_role_;
-    for (const char* role : kStandardRoles) {
-      if (const auto token = others.extract(role)) {
-        tokens.push_back({token.mapped(), Effect::kMakesSpecial});
-      }
-    }
-    for (const auto& [role, token] : others) tokens.push_back({token, Effect::kMakesSpecial});
-    for (const AddedToken& token : listed_) tokens.push_back({token, Effect::kNone});
-    return tokens;
-  }
-
- private:
-  static absl::StatusOr<AddedToken> Read(const Setting& setting) {
-    if (!setting.is_string()) return ReadAddedToken(setting, /*is_special=*/true);
-    return AddedToken{.text = *setting.String(), .special = true};
-  }
-
-  // Null withdraws a token. Flags such as add_bos_token also end in "_token".
-  absl::Status Assign(const std::string& role, const Setting& setting) {
-    if (setting.is_null()) by_role_.erase(role);
-    if (!setting.is_string() && setting["content"].is_null()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(by_role_[role], Read(setting));
-    if (by_role_[role].text.empty()) by_role_.erase(role);
-    return absl::OkStatus();
-  }
-
-  absl::Status CollectExtras(const Setting& extras) {
-    for (const std::string& role : extras.Keys()) RETURN_IF_ERROR(Assign(role, extras[role]));
-    if (extras.is_object()) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const std::vector<Setting> items, extras.Items());
-    for (const Setting& item : items) {
-      ASSIGN_OR_RETURN(listed_.emplace_back(), Read(item));
-    }
-    return absl::OkStatus();
-  }
-
-  std::map<std::string, AddedToken> by_role_;
-  std::vector<AddedToken> listed_;
-};
 
 Declarations InOrderOfId(const std::multimap<int32_t, AddedToken>& tokens, Effect effect) {
   Declarations ordered;
@@ -129,7 +66,7 @@ absl::StatusOr<Declarations> ReadOlderFiles(const std::filesystem::path& folder,
   constexpr const char* kMap = "special_tokens_map.json";
   constexpr const char* kAdded = "added_tokens.json";
   ASSIGN_OR_RETURN(const Json map, ReadIfPresent(folder / kMap));
-  RETURN_IF_ERROR(WithContext(specials.Collect(Setting(map, "")), kMap));
+  RETURN_IF_ERROR(WithContext(specials.CollectMap(Setting(map, ""), folder / kMap), kMap));
   ASSIGN_OR_RETURN(const Json added, ReadIfPresent(folder / kAdded));
   absl::StatusOr<Declarations> tokens = ReadIdsBySpelling(Setting(added, ""), specials.InOrder());
   RETURN_IF_ERROR(WithContext(tokens.status(), kAdded));
@@ -150,7 +87,8 @@ struct Configured {
   bool adds_start_token = false;
 };
 
-absl::Status ReadConfig(const Setting& config, Configured& configured) {
+absl::Status ReadConfig(const Setting& config, const std::filesystem::path& path,
+                        Configured& configured) {
   // It would spell out a chat template's markers as text.
   const Setting splits = config["split_special_tokens"];
   if (splits.Flag(false).value_or(true)) return splits.Unsupported();
@@ -158,7 +96,7 @@ absl::Status ReadConfig(const Setting& config, Configured& configured) {
   if (const Setting table = config["added_tokens_decoder"]; table.is_object()) {
     ASSIGN_OR_RETURN(configured.added, ReadTokensById(table));
   }
-  return configured.specials.Collect(config);
+  return configured.specials.CollectConfig(config, path);
 }
 
 }  // namespace
@@ -167,7 +105,8 @@ absl::StatusOr<DeclaredTokens> ReadDeclaredTokens(const std::filesystem::path& f
   constexpr const char* kConfig = "tokenizer_config.json";
   ASSIGN_OR_RETURN(const Json config, ReadIfPresent(folder / kConfig));
   Configured configured;
-  RETURN_IF_ERROR(WithContext(ReadConfig(Setting(config, ""), configured), kConfig));
+  RETURN_IF_ERROR(
+      WithContext(ReadConfig(Setting(config, ""), folder / kConfig, configured), kConfig));
   if (!configured.added) {
     ASSIGN_OR_RETURN(configured.added, ReadOlderFiles(folder, configured.specials));
   }
