@@ -3,7 +3,8 @@ conclave_library(grammar
     child_process.cc compiler.cc constraint.cc cursor.cc late_checks.cc structural_tags.cc
     work_limit.cc
     schema/automaton.cc schema/contents.cc schema/denial.cc schema/document.cc schema/json_rules.cc
-    schema/numerals.cc schema/parameter_rules.cc schema/pattern_syntax.cc schema/patterns.cc
-    schema/rules.cc schema/schema_grammar.cc schema/shape.cc schema/solver.cc schema/text_rules.cc
+    schema/numeral_order.cc schema/numerals.cc schema/parameter_rules.cc schema/pattern_syntax.cc
+    schema/patterns.cc schema/rules.cc schema/schema_grammar.cc schema/shape.cc schema/solver.cc
+    schema/text_rules.cc
   PUBLIC conclave_base
-  PRIVATE conclave_proto conclave_text xgrammar)
+  PRIVATE conclave_proto conclave_text PkgConfig::UTF8PROC xgrammar)

@@ -1,7 +1,6 @@
 // What grammar/xgrammar_unity.cpp adds to XGrammar.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -17,12 +16,6 @@ CompiledGrammar CompileAlone(const Grammar& grammar, const TokenizerInfo& tokens
 
 // Nothing for a format that it does not know.
 std::optional<std::string> PatternOfFormat(const std::string& format);
-
-// These two are XGrammar's own, from a header that it does not publish. Each gives an anchored
-// pattern for the numerals in a range.
-std::string GenerateRangeRegex(std::optional<int64_t> start, std::optional<int64_t> end);
-std::string GenerateFloatRangeRegex(std::optional<double> start, std::optional<double> end,
-                                    bool exclusive_start, bool exclusive_end);
 
 }  // namespace xgrammar
 

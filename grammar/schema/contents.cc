@@ -77,8 +77,10 @@ std::vector<std::string> NamesIn(const Shape& object) {
 }
 
 bool TakesOtherNames(const Shape& object) {
-  const auto lists = [](const OrderedJson& part) {
-    return part.contains("properties") || part.contains("patternProperties");
+  const auto lists = [&](const OrderedJson& part) {
+    return !ObjectKeyword(part, "properties").empty() ||
+           !ObjectKeyword(part, "patternProperties").empty() ||
+           (object.is_arguments && part.contains("properties"));
   };
   const auto asks = [](const OrderedJson& part) {
     return part.value("additionalProperties", OrderedJson(false)) != false ||
@@ -86,6 +88,10 @@ bool TakesOtherNames(const Shape& object) {
   };
   return !AnyPart(object, lists) || AnyPart(object, asks) ||
          object.min_size > std::ssize(NamesIn(object));
+}
+
+bool NeedsSeveralOtherNames(const Shape& object) {
+  return object.min_size > std::ssize(NamesIn(object)) + 1;
 }
 
 std::vector<std::string> NamePatternsIn(const Shape& object) {

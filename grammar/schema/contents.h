@@ -16,7 +16,10 @@ std::vector<std::string> RequiredBy(const OrderedJson& schema);
 // The names that the shape lists or requires, in the order in which they are written.
 std::vector<std::string> NamesIn(const Shape& object);
 // An object that lists `properties` or `patternProperties` gets no others unless it asks for them.
+// An empty list is how some clients write a dictionary, but also a tool that takes no arguments.
 bool TakesOtherNames(const Shape& object);
+// Whether `minProperties` needs two or more names that are not listed.
+bool NeedsSeveralOtherNames(const Shape& object);
 std::vector<std::string> NamePatternsIn(const Shape& object);
 
 // What one schema asks of a member.

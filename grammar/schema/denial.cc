@@ -116,7 +116,7 @@ class SchemaSolver::Denial {
     const Automaton* texts = format == nullptr ? nullptr : solver_.document_.OfFormat(*format);
     if (texts == nullptr) return;
     for (const auto& [pattern, holds] : shape_.patterns) {
-      if (solver_.trusts_formats_ && holds && Intersection(*pattern, *texts).empty()) {
+      if (!solver_.strict_ && holds && Intersection(*pattern, *texts).empty()) {
         AddCertain(shape_);
       }
     }

@@ -70,9 +70,11 @@ Shapes JsonRules::ShapesOf(const Goal& goal) {
   return shapes;
 }
 
-Shapes JsonRules::ObjectsOf(const OrderedJson& schema) {
+Shapes JsonRules::ArgumentsOf(const OrderedJson& schema) {
   static const OrderedJson object = {{"type", "object"}};
-  return ShapesOf({{&object}, {&schema}});
+  Shapes shapes = ShapesOf({{&object}, {&schema}});
+  for (Shape& shape : shapes) shape.is_arguments = true;
+  return shapes;
 }
 
 TextSet JsonRules::TextsOf(const Shape& string) {
@@ -82,7 +84,7 @@ TextSet JsonRules::TextsOf(const Shape& string) {
   }
   std::vector<std::string> excluded;
   for (const OrderedJson* value : string.excluded) excluded.push_back(*value);
-  return {Without(texts, OneOfTexts(excluded)), string.min_size, string.max_size};
+  return Simplified({Without(texts, OneOfTexts(excluded)), string.min_size, string.max_size});
 }
 
 Symbol JsonRules::Value(const Goal& goal) {
@@ -96,11 +98,7 @@ Symbol JsonRules::Value(const Goal& goal) {
 }
 
 Symbol JsonRules::Value(const Shape& shape) {
-  if (shape.values) {
-    Alternatives alternatives;
-    for (const OrderedJson* value : *shape.values) alternatives.push_back({Spelt(*value)});
-    return rules_.Add(std::move(alternatives));
-  }
+  if (shape.values) return Listed(shape);
   if (shape.type == JsonType::kString) return text_.Quoted(TextsOf(shape));
   if (shape.type == JsonType::kNumber) return Number(shape);
   return shape.type == JsonType::kObject ? Object(shape) : Array(shape);
@@ -117,6 +115,22 @@ Symbol JsonRules::Spelt(const OrderedJson& scalar) {
   return Literal(text);
 }
 
+Symbol JsonRules::Listed(const Shape& shape) {
+  // Among 1.0 and 1.5, a model that has written "1." must be able to mean the first.
+  const bool has_fraction = std::ranges::any_of(*shape.values, [](const OrderedJson* value) {
+    return value->is_number() && NumberOf(*value) != std::floor(NumberOf(*value));
+  });
+  Alternatives alternatives;
+  for (const OrderedJson* value : *shape.values) {
+    alternatives.push_back({Spelt(*value)});
+    if (!has_fraction) continue;
+    const OrderedJson with_point = value->get<double>();
+    if (NumberOf(with_point) == NumberOf(*value))
+      alternatives.push_back({Literal(with_point.dump())});
+  }
+  return rules_.Add(std::move(alternatives));
+}
+
 Symbol JsonRules::Number(const Shape& number) {
   for (const auto& [shape, rule] : numbers_) {
     if (shape == number) return rule;
@@ -125,7 +139,9 @@ Symbol JsonRules::Number(const Shape& number) {
   for (const Automaton& numerals : NumeralsOf(number, strict_)) {
     alternatives.push_back({text_.Exactly(numerals)});
   }
-  return numbers_.emplace_back(number, rules_.Add(std::move(alternatives))).second;
+  Symbol rule = rules_.Add(std::move(alternatives));
+  if (!number.divisors.empty()) rule = rules_.Checked(rule, kDigitsCheck);
+  return numbers_.emplace_back(number, rule).second;
 }
 
 ListSyntax JsonRules::JsonList(std::string_view end) {
@@ -140,7 +156,9 @@ Symbol JsonRules::Object(const Shape& object) {
       JsonList("}"),
       [&](const std::string& name, const Goal& value) { return member(Spelt(name), value); },
       [&](const TextSet& names, const Goal& value) { return member(text_.Quoted(names), value); }};
-  return rules_.Add({{Literal("{"), spaces_, Members(object, syntax)}});
+  const Symbol rule = rules_.Add({{Literal("{"), spaces_, Members(object, syntax)}});
+  return NeedsSeveralOtherNames(object) ? rules_.Checked(rule, MembersCheck(object.min_size))
+                                        : rule;
 }
 
 Symbol JsonRules::Members(const Shape& object, const ObjectSyntax& syntax) {
@@ -153,14 +171,7 @@ Symbol JsonRules::Members(const Shape& object, const ObjectSyntax& syntax) {
                             : syntax.member(name, GoalOfMember(object, name, document_));
     entries.push_back({rule, object.Requires(name)});
   }
-  const Alternatives others = OtherMember(object, syntax);
-  if (!others.empty() && object.min_size > std::ssize(entries) + 1) {
-    RefuseSchema(
-        "a `minProperties` of {} cannot be enforced, since a grammar cannot keep names that are "
-        "not listed from repeating",
-        object.min_size);
-  }
-  return InOrder(entries, object, syntax.list, others);
+  return InOrder(entries, object, syntax.list, OtherMember(object, syntax));
 }
 
 std::vector<TextSet> JsonRules::OtherNames(const Shape& object) {
@@ -200,12 +211,16 @@ Symbol JsonRules::Array(const Shape& array) {
     return rules_.Add({{Literal("["), spaces_, items}});
   };
   if (!array.unique || array.max_size <= 1) return opened(Items(array, syntax));
-  if (const std::optional<std::vector<Entry>> listed = ListedItems(array)) {
-    return opened(listed->size() <= kMaxItemsInAnyOrder ? InAnyOrder(*listed, array, syntax)
-                                                        : InOrder(*listed, array, syntax, {}));
+  const std::optional<std::vector<Symbol>> listed = ListedItems(array);
+  if (!listed && strict_)
+    RefuseSchema("`uniqueItems` can be enforced only on items from an `enum`");
+  if (listed && listed->size() <= kMaxItemsInAnyOrder) {
+    return opened(InAnyOrder(*listed, array, syntax));
   }
-  if (strict_) RefuseSchema("`uniqueItems` can be enforced only on items from an `enum`");
-  return rules_.Checked(opened(Items(array, syntax)), kUniqueItemsCheck);
+  Shape fewer = array;
+  if (listed) fewer.max_size = std::min(array.max_size, std::ssize(*listed));
+  if (!fewer.Settle()) return rules_.Add({});
+  return rules_.Checked(opened(Items(fewer, syntax)), kUniqueItemsCheck);
 }
 
 Symbol JsonRules::Items(const Shape& array, const ListSyntax& syntax) {
@@ -229,17 +244,17 @@ Symbol JsonRules::Items(const Shape& array, const ListSyntax& syntax) {
   return rest;
 }
 
-std::optional<std::vector<JsonRules::Entry>> JsonRules::ListedItems(const Shape& array) {
+std::optional<std::vector<Symbol>> JsonRules::ListedItems(const Shape& array) {
   if (CountDistinctItems(array) > 0) return std::nullopt;
-  std::vector<Entry> entries;
+  std::vector<Symbol> items;
   std::set<OrderedJson> seen;
   for (const Shape& shape : ShapesOf(GoalOfItem(array, 0))) {
     if (!shape.values) return std::nullopt;
     for (const OrderedJson* value : *shape.values) {
-      if (seen.insert(*value).second) entries.push_back({rules_.Add({{Spelt(*value), spaces_}})});
+      if (seen.insert(*value).second) items.push_back(rules_.Add({{Spelt(*value), spaces_}}));
     }
   }
-  return entries;
+  return items;
 }
 
 Symbol JsonRules::InOrder(const std::vector<Entry>& entries, const Shape& sizes,
@@ -267,32 +282,33 @@ Symbol JsonRules::InOrder(const std::vector<Entry>& entries, const Shape& sizes,
   return rests[0];
 }
 
-// Other members may repeat a name, so together they count as one towards the minimum.
+// Other members may repeat a name. Where the listed ones suffice, they together count as one.
 Symbol JsonRules::Rest(int64_t count, const Shape& sizes, const ListSyntax& syntax,
                        const Alternatives& others) {
   Alternatives alternatives;
   if (count >= sizes.min_size) alternatives.push_back({syntax.end});
-  if (!others.empty() && count + 1 >= sizes.min_size && count < sizes.max_size) {
+  const int64_t fewest = std::max<int64_t>(sizes.min_size - count - 1, 0);
+  if (!others.empty() && (fewest == 0 || NeedsSeveralOtherNames(sizes)) && count < sizes.max_size) {
     const Symbol other = rules_.Add(others);
     const int64_t most = sizes.max_size == kUnbounded ? kUnbounded : sizes.max_size - count - 1;
-    const Symbol more = rules_.Repeat(rules_.Add({{syntax.separator, other}}), 0, most);
+    const Symbol more = rules_.Repeat(rules_.Add({{syntax.separator, other}}), fewest, most);
     alternatives.push_back(Separated(count, syntax, {other, more, syntax.end}));
   }
   return rules_.Add(std::move(alternatives));
 }
 
-Symbol JsonRules::InAnyOrder(const std::vector<Entry>& entries, const Shape& sizes,
+Symbol JsonRules::InAnyOrder(const std::vector<Symbol>& items, const Shape& sizes,
                              const ListSyntax& syntax) {
-  // By the set of entries that were written.
-  std::vector<Symbol> rests(size_t{1} << entries.size());
+  // By the set of items that were written.
+  std::vector<Symbol> rests(size_t{1} << items.size());
   for (size_t written = rests.size(); written-- > 0;) {
     const int count = std::popcount(written);
     Alternatives alternatives;
     if (count >= sizes.min_size) alternatives.push_back({syntax.end});
-    for (size_t index = 0; index < entries.size() && count < sizes.max_size; ++index) {
+    for (size_t index = 0; index < items.size() && count < sizes.max_size; ++index) {
       const size_t more = written | size_t{1} << index;
       if (more == written) continue;
-      alternatives.push_back(Separated(count, syntax, {entries[index].rule, rests[more]}));
+      alternatives.push_back(Separated(count, syntax, {items[index], rests[more]}));
     }
     rests[written] = rules_.Add(std::move(alternatives));
   }

@@ -36,12 +36,15 @@ class JsonRules {
 
   // Where no type is named but keywords hint at some, as `properties` does, only those are written.
   Shapes ShapesOf(const Goal& goal);
-  Shapes ObjectsOf(const OrderedJson& schema);
+  // The objects that fit a tool's schema.
+  Shapes ArgumentsOf(const OrderedJson& schema);
   // The shape must be a string's, and not list its values.
   static TextSet TextsOf(const Shape& string);
 
+  // A rule matches nothing if no value fits.
   Symbol Value(const Goal& goal);
   Symbol Value(const Shape& shape);
+  // Names that are not listed can repeat, and each time count towards `minProperties`.
   Symbol Members(const Shape& object, const ObjectSyntax& syntax);
 
  private:
@@ -51,6 +54,7 @@ class JsonRules {
   };
 
   Symbol Spelt(const OrderedJson& scalar);
+  Symbol Listed(const Shape& shape);
   Symbol Number(const Shape& number);
   Symbol Object(const Shape& object);
   // One member that the object does not list, if it can have any.
@@ -59,20 +63,19 @@ class JsonRules {
   Symbol Array(const Shape& array);
   Symbol Items(const Shape& array, const ListSyntax& syntax);
   // Each value that the items may have, if they are all listed and the same for all items.
-  std::optional<std::vector<Entry>> ListedItems(const Shape& array);
+  std::optional<std::vector<Symbol>> ListedItems(const Shape& array);
 
   // Some of the entries, as many as `sizes` allows, and then any number of `others`.
   Symbol InOrder(const std::vector<Entry>& entries, const Shape& sizes, const ListSyntax& syntax,
                  const Alternatives& others);
   Symbol Rest(int64_t count, const Shape& sizes, const ListSyntax& syntax,
               const Alternatives& others);
-  Symbol InAnyOrder(const std::vector<Entry>& entries, const Shape& sizes,
-                    const ListSyntax& syntax);
+  Symbol InAnyOrder(const std::vector<Symbol>& items, const Shape& sizes, const ListSyntax& syntax);
   ListSyntax JsonList(std::string_view end);
 
   const bool strict_;
   SchemaDocument document_;
-  SchemaSolver solver_{document_, /*trusts_formats=*/!strict_};
+  SchemaSolver solver_{document_, strict_};
   Rules& rules_;
   const Symbol spaces_;
   TextRules& text_;

@@ -2,49 +2,56 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <optional>
 #include <set>
+#include <string>
 
+#include "grammar/schema/numeral_order.h"
 #include "grammar/schema/patterns.h"
 #include "grammar/schema/refusal.h"
-#include "grammar/xgrammar_hooks.h"
 
 namespace conclave {
 namespace {
 
 constexpr int kDecimals = 6;
 constexpr int64_t kMaxModulus = 5000;
-constexpr long double kLargest = std::numeric_limits<int64_t>::max();
-// Below this, a double tells all numerals with six decimals apart.
-constexpr long double kLargestWithDecimals = 1e9;
+constexpr int kMaxExponent = 99;
 
-// A bound that no numeral reaches, such as the largest double, is moved to one that does.
-std::optional<int64_t> WholeBound(const std::optional<Bound>& bound, int inwards) {
-  if (!bound) return std::nullopt;
-  const long double outer = inwards * bound->value;
-  const long double inner = bound->exclusive ? std::floor(outer) + 1 : std::ceil(outer);
-  if (inner > kLargest) RefuseSchema("a `minimum` or `maximum` beyond 64 bits cannot be enforced");
-  return inwards * static_cast<int64_t>(std::max(inner, -kLargest));
+Automaton Within(const Shape& number, std::string_view pattern, Automaton (*on)(Side, Bound)) {
+  Automaton numerals = TextsMatching(fmt::format("^({})$", pattern));
+  if (number.low) numerals = Intersection(numerals, on(kAbove, *number.low));
+  if (number.high) numerals = Intersection(numerals, on(kBelow, *number.high));
+  return numerals;
 }
 
-Automaton Integers(const Shape& number) {
-  const std::optional<int64_t> low = WholeBound(number.low, 1);
-  const std::optional<int64_t> high = WholeBound(number.high, -1);
-  if (low && high && *low > *high) return {};
-  return Intersection(TextsMatching(xgrammar::GenerateRangeRegex(low, high)),
-                      TextsMatching(R"(^(0|-?[1-9]\d*)$)"));
+// The exponents that keep any number from 1 to 10 within the bounds, if it is so itself. Others
+// would let the model begin a number that is out of range, which it seldom brings back. The bounds
+// are those nearer to and farther from zero, with the sign that makes them positive.
+std::string Exponents(std::optional<long double> near, bool has_far) {
+  std::string exponents = has_far ? "[]" : R"(\+?\d?\d)";
+  if (!near || *near <= 0) return exponents + R"(|-\d?\d)";
+  for (int power = 1; power <= kMaxExponent && std::pow(10.0L, -power) > *near; ++power) {
+    exponents += fmt::format("|-{}{}", power < 10 ? "0?" : "", power);
+  }
+  return exponents;
 }
 
-// Numerals with a decimal point.
-Automaton Decimals(Shape number) {
-  number.Raise({-kLargestWithDecimals, true});
-  number.Lower({kLargestWithDecimals, true});
-  if (!number.Settle()) return {};
-  const Automaton inside = TextsMatching(xgrammar::GenerateFloatRangeRegex(
-      static_cast<double>(number.low->value), static_cast<double>(number.high->value),
-      number.low->exclusive, number.high->exclusive));
-  return Intersection(inside, TextsMatching(number.whole == false ? R"(\.\d*[1-9])" : R"(\.)"));
+// The pattern of the numerals that have a point or an exponent.
+std::string DecimalPattern(const Shape& number) {
+  // A double tells all of these apart, so its value is whole, or a multiple, if theirs is.
+  const std::string exact = fmt::format(R"(-?(0|[1-9]\d{{0,8}})\.\d{{0,{}}})", kDecimals - 1);
+  if (number.whole == false) return exact + "[1-9]";
+  if (!number.divisors.empty()) return exact + R"(\d)";
+  constexpr int kBriefDigits = 13;
+  const std::string decimals =
+      fmt::format(R"(\.\d{{1,{}}})", number.brief ? kBriefDigits : kMaxDecimals);
+  const auto value_of = [](const std::optional<Bound>& bound, int sign) {
+    return bound ? std::optional(sign * bound->value) : std::nullopt;
+  };
+  return fmt::format(R"(-?(0|[1-9]\d{{0,{1}}}){0}|[1-9]({0})?[eE]({2})|-[1-9]({0})?[eE]({3}))",
+                     decimals, (number.brief ? kBriefDigits : kMaxWholeDigits) - 1,
+                     Exponents(value_of(number.low, 1), number.high.has_value()),
+                     Exponents(value_of(number.high, -1), number.low.has_value()));
 }
 
 // A divisor as a count of its last decimal place: 0.25 is 25 with a scale of 100.
@@ -100,12 +107,10 @@ Automaton WithDivisors(Automaton numerals, const Shape& number, bool strict) {
   return numerals;
 }
 
-// A numeral that overflows a double is no number to most readers. Counting digits multiplies the
-// states, so it is not done for a large divisor.
-Automaton WithFewDigits(const Automaton& integers) {
-  constexpr int kMaxLength = 40;
+Automaton Integers(const Shape& number, bool strict) {
+  Automaton integers = WithDivisors(Within(number, R"(0|-?[1-9]\d*)", IntegersOn), number, strict);
   constexpr size_t kMaxStates = 600;
-  return WithLength(integers, 0, kMaxLength, kMaxStates).value_or(integers);
+  return WithLength(integers, 0, kMaxWholeDigits, kMaxStates).value_or(std::move(integers));
 }
 
 // The stretches between the excluded values.
@@ -132,10 +137,10 @@ std::vector<Automaton> NumeralsOf(const Shape& number, bool strict) {
   }
   std::vector<Automaton> all;
   for (const Shape& stretch : Stretches(number)) {
-    if (number.whole != false) {
-      all.push_back(WithFewDigits(WithDivisors(Integers(stretch), number, strict)));
-    }
-    if (number.whole != true) all.push_back(WithDivisors(Decimals(stretch), number, strict));
+    if (number.whole != false) all.push_back(Integers(stretch, strict));
+    if (number.whole == true) continue;
+    const Automaton decimals = Within(stretch, DecimalPattern(stretch), DecimalsOn);
+    all.push_back(WithDivisors(decimals, number, strict));
   }
   return all;
 }

@@ -8,8 +8,8 @@
 
 namespace conclave {
 
-// Each numeral of each automaton fits the shape, which must not list its values. Where there is a
-// bound, a numeral has at most six decimals and no exponent.
+// Each numeral of each automaton fits the shape, which must not list its values. Counting digits
+// multiplies the states, so under a large divisor an integer may have any number of them.
 //
 // Validators that divide in binary find that 0.07 is no multiple of 0.01. If `strict`, such a
 // `multipleOf` is refused.

@@ -6,6 +6,7 @@
 
 #include "base/printable.h"
 #include "base/status.h"
+#include "grammar/schema/contents.h"
 #include "grammar/schema/patterns.h"
 #include "grammar/schema/refusal.h"
 #include "text/parsers/lookahead.h"
@@ -63,6 +64,7 @@ bool NarrowToReadable(Shape& shape, ValueTypes types) {
   }
   if (shape.type == JsonType::kNumber && !shape.values) {
     // A long numeral would be taken for text.
+    shape.brief = true;
     shape.Raise({-kLargestBesideStrings});
     shape.Lower({kLargestBesideStrings});
   }
@@ -165,7 +167,11 @@ Symbol ParameterRules(const OrderedJson& schema, const ParameterSyntax& syntax, 
                                std::bind_front(&ParameterWriter::Named, &writer),
                                std::bind_front(&ParameterWriter::Other, &writer)};
   Alternatives alternatives;
-  for (const Shape& shape : json.ObjectsOf(schema)) {
+  for (const Shape& shape : json.ArgumentsOf(schema)) {
+    if (NeedsSeveralOtherNames(shape)) {
+      RefuseSchema("a `minProperties` of {} cannot be enforced on parameters that are not listed",
+                   shape.min_size);
+    }
     alternatives.push_back({json.spaces(), json.Members(shape, object)});
   }
   return json.rules().Add(std::move(alternatives));

@@ -1,5 +1,7 @@
 #include "grammar/schema/pattern_syntax.h"
 
+#include <utf8proc.h>
+
 #include <algorithm>
 #include <cctype>
 #include <charconv>
@@ -25,6 +27,19 @@ Characters ClassNamed(int letter) {
   if (letter != 's') return {};
   return {{'\t', '\r'},     {' ', ' '},       {0xA0, 0xA0},     {0x1680, 0x1680}, {0x2000, 0x200A},
           {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F}, {0x3000, 0x3000}, {0xFEFF, 0xFEFF}};
+}
+
+// A general category of Unicode, such as L or Lu. Empty for another name.
+Characters CategoryNamed(std::string_view name) {
+  Characters set;
+  for (char32_t character = 0; character <= kLastCharacter && !name.empty(); ++character) {
+    OnXGrammarProgress();
+    const std::string_view category = utf8proc_category_string(static_cast<int32_t>(character));
+    if (!category.starts_with(name)) continue;
+    if (set.empty() || set.back().last + 1 < character) set.push_back({character, character});
+    set.back().last = character;
+  }
+  return set;
 }
 
 Characters InBothCases(Characters set) {
@@ -186,11 +201,22 @@ class PatternParser {
     if (const size_t index = kControls.find(character); index != std::u32string_view::npos) {
       return Only('\t' + index);
     }
+    if (letter == 'p') return ReadCategory();
+    if (letter == 'P') return Complement(ReadCategory());
     if (letter == '0') return Only(0);
     if (letter == 'x') return Only(ReadHexadecimal(2));
     if (letter == 'U') return Only(ReadHexadecimal(8));
     if (letter == 'u') return Only(ReadUnicodeEscape());
     Fail(fmt::format("the escape \\{}", static_cast<char>(letter)));
+  }
+
+  Characters ReadCategory() {
+    const size_t end = rest_.find('}');
+    if (!rest_.starts_with('{') || end == std::string_view::npos) Fail("a malformed escape");
+    Characters set = CategoryNamed(rest_.substr(1, end - 1));
+    if (set.empty()) Fail("a \\p that names no general category, such as L or Nd");
+    rest_.remove_prefix(end + 1);
+    return set;
   }
 
   char32_t ReadHexadecimal(size_t digits) {

@@ -29,7 +29,8 @@ struct PatternNode {
 };
 
 // It also takes what Pydantic's users write: \A, \Z, (?P<name>) and a leading (?i) or (?s).
-// Refuses lookbehinds, backreferences, word boundaries and Unicode properties.
+// Refuses lookbehinds, backreferences, word boundaries and all Unicode properties but the general
+// categories.
 PatternNode ParsePattern(std::string_view pattern);
 
 [[noreturn]] void RefusePattern(std::string_view pattern, std::string_view reason);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 #include <string>
 #include <utility>
@@ -40,6 +41,9 @@ class Search {
     Guard guard = Guard::kAnywhere;
     std::vector<int> jumps;  // that take no character
     std::vector<Automaton::Edge> edges;
+    // The same place in the optional rounds of one repeat is of one family. The last to be built
+    // has the most rounds left, so a search that is there has no need of the others.
+    std::vector<int> families;
   };
 
   // Any text may follow.
@@ -62,9 +66,7 @@ class Search {
           place.edges.push_back({first, last, next});
         return Add(std::move(place));
       case Kind::kSequence:
-        for (auto part = node.parts.rbegin(); part != node.parts.rend(); ++part) {
-          next = Build(*part, next);
-        }
+        for (const PatternNode& part : std::views::reverse(node.parts)) next = Build(part, next);
         return next;
       case Kind::kChoice:
         for (const PatternNode& part : node.parts) place.jumps.push_back(Build(part, next));
@@ -89,15 +91,31 @@ class Search {
       --open_loops_;
       places_[start].jumps = {body, next};
     } else {
-      for (int64_t count = node.min; count < node.max; ++count) {
-        start = Add({.jumps = {Build(node.parts[0], start), next}});
-      }
+      start = BuildOptionalRounds(node.parts[0], node.max - node.min, next);
     }
     for (int64_t count = 0; count < node.min; ++count) start = Build(node.parts[0], start);
     return start;
   }
 
+  int BuildOptionalRounds(const PatternNode& body, int64_t rounds, int next) {
+    const size_t first = places_.size();
+    const int lookaheads = lookaheads_;
+    int start = next;
+    for (int64_t count = 0; count < rounds; ++count) {
+      start = Add({.jumps = {Build(body, start), next}});
+    }
+    // A lookahead takes in all that follows it, so its rounds are not alike.
+    if (rounds < 2 || lookaheads_ > lookaheads) return start;
+    const auto size = static_cast<int>((places_.size() - first) / rounds);
+    for (size_t index = first; index < places_.size(); ++index) {
+      places_[index].families.push_back(families_ + static_cast<int>(index - first) % size);
+    }
+    families_ += size;
+    return start;
+  }
+
   int BuildLookahead(const PatternNode& node, int next) {
+    ++lookaheads_;
     if (open_loops_ > 0) RefusePattern(pattern_, "a lookahead inside a repeat");
     const int ahead = Build(node.parts[0], kMatched);
     Place either;
@@ -142,8 +160,12 @@ class Search {
     const std::set<int> reached = Reach(places, at_start, /*at_end=*/false);
     if (reached.contains(kMatched)) return {1, kMatched};
     StateKey key = {Reach(places, at_start, /*at_end=*/true).contains(kMatched)};
-    for (const int place : reached) {
-      if (!places_[place].edges.empty()) key.push_back(place);
+    std::set<int> families;
+    for (const int index : std::views::reverse(reached)) {
+      const Place& place = places_[index];
+      bool is_needed = !place.edges.empty();
+      for (const int family : place.families) is_needed &= families.insert(family).second;
+      if (is_needed) key.push_back(index);
     }
     return key;
   }
@@ -181,10 +203,13 @@ class Search {
   const std::string_view pattern_;
   std::vector<Place> places_;
   int open_loops_ = 0;
+  int lookaheads_ = 0;
+  int families_ = 0;
 };
 
 // XGrammar's own patterns for these allow 31 February and an address such as 01.2.3.4, have JSON's
-// escapes built in, allow no scheme such as s3, or allow only relative references.
+// escapes built in, allow no scheme such as s3, or allow only relative references. It has
+// none for the international formats.
 std::optional<std::string> CorrectedPattern(std::string_view format) {
   constexpr std::string_view kDate =
       R"((?!0000)(\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30))"
@@ -196,19 +221,28 @@ std::optional<std::string> CorrectedPattern(std::string_view format) {
   constexpr std::string_view kWord = R"([\w!#$%&'*+/=?^`{|}~-]+)";
   constexpr std::string_view kLabel = R"([A-Za-z\d]([A-Za-z\d-]*[A-Za-z\d])?)";
   constexpr std::string_view kInUri = R"([\w.~!$&'()*+,;=-]|%[\dA-Fa-f]{2})";
+  constexpr std::string_view kBeyondAscii = R"([\u00a1-\u1fff\u3001-\ud7ff])";
   if (format == "date") return std::string(kDate);
   if (format == "time") return std::string(kTime);
   if (format == "date-time") return fmt::format("{}T{}", kDate, kTime);
   if (format == "ipv4") return fmt::format(R"({0}(\.{0}){{3}})", kByte);
   if (format == "email") return fmt::format(R"({0}(\.{0})*@{1}(\.{1})+)", kWord, kLabel);
+  if (format == "idn-email") {
+    return fmt::format(R"({0}(\.{0})*@{1}(\.{1})+)", fmt::format("({}|{})+", kWord, kBeyondAscii),
+                       fmt::format("({}|{})+", kLabel, kBeyondAscii));
+  }
+  if (format == "idn-hostname")
+    return R"((?!(.*\.)?..--))" + *xgrammar::PatternOfFormat("hostname");
   if (format == "uri-reference") {
     return *CorrectedPattern("uri") + '|' + *xgrammar::PatternOfFormat(std::string(format));
   }
-  if (format != "uri") return std::nullopt;
+  if (format == "iri-reference")
+    return *CorrectedPattern("iri") + '|' + *CorrectedPattern("uri-reference");
+  if (format != "uri" && format != "iri") return std::nullopt;
   return fmt::format(
       R"([A-Za-z][A-Za-z\d+.-]*:(//(({0}|:)*@)?({0})*(:\d+)?(/({0}|[:@/])*)?|(?!//)({0}|[:@/])+))"
       R"((\?({0}|[:@/?])*)?(#({0}|[:@/?])*)?)",
-      kInUri);
+      format == "uri" ? std::string(kInUri) : fmt::format("{}|{}", kInUri, kBeyondAscii));
 }
 
 }  // namespace

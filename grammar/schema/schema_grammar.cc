@@ -25,7 +25,7 @@ Symbol Arguments(const CallSchema& call, const ValueStyle& style, Rules& rules, 
   if (style.parameters != nullptr) {
     objects = {{ParameterRules(*call.parameters, *style.parameters, json)}};
   } else {
-    for (const Shape& shape : json.ObjectsOf(*call.parameters)) {
+    for (const Shape& shape : json.ArgumentsOf(*call.parameters)) {
       objects.push_back({json.Value(shape)});
     }
   }

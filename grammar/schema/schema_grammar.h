@@ -23,7 +23,7 @@ struct CallSchema {
   std::string head;  // the text before the arguments
   const OrderedJson* parameters = nullptr;
   // If not, `uniqueItems` is left to a late check where no grammar can hold it, `multipleOf` may be
-  // any decimal, and formats tell the members of a `oneOf` apart.
+  // any decimal, and formats are read as SchemaSolver describes.
   bool strict = true;
 };
 

@@ -75,6 +75,7 @@ struct Shape {
   std::optional<Bound> low;
   std::optional<Bound> high;
   std::optional<bool> whole;
+  bool brief = false;  // A numeral with a point has under 30 characters.
   std::vector<Demand<long double>> divisors;
 
   std::vector<Demand<const Automaton*>> patterns;
@@ -86,6 +87,7 @@ struct Shape {
   std::map<std::string, Goal> members;
   std::map<size_t, Goal> items;
   bool unique = false;
+  bool is_arguments = false;  // of a call
 };
 
 using Shapes = std::vector<Shape>;

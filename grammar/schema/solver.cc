@@ -1,6 +1,7 @@
 #include "grammar/schema/solver.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "grammar/schema/contents.h"
@@ -48,15 +49,39 @@ void FitArrayKeywords(Shape& array, const OrderedJson& schema) {
   array.hinted = true;
 }
 
-void FitFormat(Shape& string, const OrderedJson& schema, SchemaDocument& document) {
+void FitFormat(Shape& string, const OrderedJson& schema, SchemaDocument& document, bool strict) {
   const std::string* format = TextKeyword(schema, "format");
   const Automaton* texts = format == nullptr ? nullptr : document.OfFormat(*format);
   if (texts == nullptr) return;
-  // It gives way to a pattern beside it that allows nothing else, such as a time with no zone.
+  // Zod writes a time with no zone in this way.
   const std::string* pattern = TextKeyword(schema, "pattern");
-  if (pattern != nullptr && Intersection(*texts, document.Matching(*pattern)).empty()) return;
+  if (pattern != nullptr && Intersection(*texts, document.Matching(*pattern)).empty()) {
+    if (!strict) return;
+    RefuseSchema("no string fits both the `format` {} and the `pattern` beside it. Remove one",
+                 *format);
+  }
   string.patterns.push_back({texts});
   string.hinted = true;
+}
+
+// Enums with a title for each value are written as a `oneOf` of these.
+bool AreDifferentConstants(const OrderedJson& first, const OrderedJson& second) {
+  const OrderedJson* one = Keyword(first, "const");
+  const OrderedJson* other = one == nullptr ? nullptr : Keyword(second, "const");
+  return other != nullptr && one->is_primitive() && *one != *other;
+}
+
+// Adds the values that `more` lists to `shape`, if that is all in which they differ.
+bool Absorb(const Shape& more, Shape& shape) {
+  if (!more.values || !shape.values) return more == shape;
+  const auto rest = [](const Shape& each) {
+    return std::tie(each.type, each.named, each.hinted, each.denied);
+  };
+  if (rest(more) != rest(shape)) return false;
+  for (const OrderedJson* value : *more.values) {
+    if (std::ranges::count(*shape.values, value) == 0) shape.values->push_back(value);
+  }
+  return true;
 }
 
 Shapes Denying(Shapes shapes, const OrderedJson& schema) {
@@ -109,7 +134,8 @@ void SchemaSolver::CountStep(const OrderedJson& schema) {
 
 void SchemaSolver::Append(Shapes more, Shapes& shapes) {
   for (Shape& shape : more) {
-    if (std::ranges::find(shapes, shape) == shapes.end()) shapes.push_back(std::move(shape));
+    const auto absorbs = [&](Shape& each) { return Absorb(shape, each); };
+    if (std::ranges::none_of(shapes, absorbs)) shapes.push_back(std::move(shape));
   }
   if (shapes.size() > kMaxShapes) RefuseExpansion();
 }
@@ -149,7 +175,7 @@ bool SchemaSolver::FitOwnKeywords(Shape& shape, const OrderedJson& schema) {
     for (const std::string& name : RequiredBy(schema)) shape.Require(name);
     shape.hinted |= !shape.required.empty();
   }
-  if (shape.type == JsonType::kString) FitFormat(shape, schema, document_);
+  if (shape.type == JsonType::kString) FitFormat(shape, schema, document_, strict_);
   return shape.Settle();
 }
 
@@ -180,7 +206,10 @@ Shapes SchemaSolver::FitAny(const Shapes& shapes, const OrderedJson& members, bo
   for (const OrderedJson& member : members) {
     Shapes found = Fit(shapes, member);
     for (const OrderedJson& other : members) {
-      if (only_one && &other != &member) found = Denying(std::move(found), other);
+      if (!only_one || found.empty()) break;
+      OnXGrammarProgress();
+      if (&other == &member || AreDifferentConstants(member, other)) continue;
+      found = Denying(std::move(found), other);
     }
     Append(std::move(found), fitting);
   }

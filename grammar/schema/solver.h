@@ -20,10 +20,9 @@ struct Solution {
 // known.
 class SchemaSolver {
  public:
-  // To many validators a `format` asserts nothing, so no string breaks it. Only if `trusts_formats`
-  // can it tell the members of a `oneOf` apart.
-  SchemaSolver(SchemaDocument& document, bool trusts_formats)
-      : document_(document), trusts_formats_(trusts_formats) {}
+  // To many validators a `format` asserts nothing, so no string breaks it. Unless `strict`, it can
+  // still tell the members of a `oneOf` apart, and it gives way to a pattern that contradicts it.
+  SchemaSolver(SchemaDocument& document, bool strict) : document_(document), strict_(strict) {}
 
   // Goals that differ only by references or repeats become equal.
   Goal Canonical(const Goal& goal) const;
@@ -52,7 +51,7 @@ class SchemaSolver {
   Shapes RuleOutDenied(Shape shape);
 
   SchemaDocument& document_;
-  const bool trusts_formats_;
+  const bool strict_;
   std::map<Goal, std::optional<Solution>> solutions_;
   const char* passed_over_ = nullptr;  // for the innermost goal
   int steps_ = 0;

@@ -21,6 +21,9 @@ struct TextSet {
   int64_t max_length = kUnbounded;
 };
 
+// The same texts. If the automaton counts characters, as for ^.{1,500}$, the lengths do so instead.
+TextSet Simplified(const TextSet& set);
+
 class TextRules {
  public:
   // No string may hold `barrier`, a closing tag, unless it is empty.
@@ -43,17 +46,34 @@ class TextRules {
     std::string end;
   };
 
-  Symbol String(const TextSet& set, const Spelling& spelling);
+  struct Counted {
+    Automaton texts;
+    bool is_exact;  // If not, those that hold the start of the barrier may have any length.
+  };
+
+  struct Links {
+    std::map<int, Characters> fallbacks;
+    std::vector<Symbol> states;
+  };
+
+  Symbol String(const TextSet& texts_and_lengths, const Spelling& spelling);
+  // The texts that have such a length and lack the barrier. Nothing, if that takes too many states.
+  std::optional<Counted> Count(const Automaton& texts, int64_t min, int64_t max,
+                               size_t max_states) const;
   Symbol Chain(const Automaton& texts, const Spelling& spelling);
-  Symbol LongJsonString(int64_t min_length, int64_t max_length);
+  // The alternatives of one state, whose targets have their rules.
+  Alternatives WaysOn(const Automaton& texts, int index, const Links& links,
+                      const Spelling& spelling);
+  Symbol LongJsonString(const Characters& characters, int64_t min_length, int64_t max_length);
+  Symbol CountedCharacter(const Characters& characters);
   // One of the characters, and then `next`.
   Alternatives Step(const Characters& characters, bool escapes, const Symbol& next);
 
   Rules& rules_;
   const std::string barrier_;
   Sequence after_json_ = {{.text = R"([ \n\r\t,:}\]])"}};
-  std::map<std::tuple<std::vector<int>, bool, std::string>, Symbol> chains_;
-  std::optional<Symbol> counted_character_;
+  std::map<std::tuple<std::vector<int>, bool, std::string>, std::vector<Symbol>> loops_;
+  std::map<Characters, Symbol> counted_characters_;
 };
 
 }  // namespace conclave

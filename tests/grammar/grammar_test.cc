@@ -137,7 +137,7 @@ TEST(ConstraintTest, AnEscapeIsOneCharacterOfAStringsLength) {
 }
 
 TEST(ConstraintTest, ALengthThatIsTooCostlyToMaskIsCheckedAtTheStringsEnd) {
-  const CompiledGrammar grammar = Compiled(Schema(R"({"pattern": "^a+$", "maxLength": 500})"));
+  const CompiledGrammar grammar = Compiled(Schema(R"({"pattern": "^a+b?$", "maxLength": 500})"));
   const auto advance = [&](int length) {
     return GrammarCursor(grammar, kPlainRules)
         .Advance(TokensOf('"' + Repeated("a", length) + '"'), {});
@@ -240,7 +240,12 @@ TEST(ConstraintTest, SaysWhatIsWrong) {
        "`oneOf` whose members overlap"},
       {Schema(R"({"required": ["a"], "properties": {"a": {"$ref": "#"}}})"), "never ends"},
       {Schema(R"({"properties": {"a": {"not": {"uniqueItems": true}}}})"), "has `uniqueItems`"},
-      {Schema(R"({"minProperties": 2})"), "`minProperties` of 2"},
+      {Schema(R"({"format": "time", "pattern": "^..:..$"})"), "`format` time and the `pattern`"},
+      {Schema(R"({"pattern": "\\p{Han}"})"), "no general category"},
+      {Schema(R"({"minimum": 1e50})"), "`minimum` or `maximum` of over 40 digits"},
+      {Tag(R"({"format": {"type": "json_schema", "style": "glm_xml",
+          "json_schema": {"minProperties": 2}}})"),
+       "`minProperties` of 2"},
       {Schema(R"({"contains": {}, "maxContains": 2})"), "`maxContains`"},
       {Schema(R"({"$dynamicRef": "#a"})"), "`$dynamicRef`"},
       {Schema(R"({"minLength": "2"})"), "`minLength` must be a number"},

@@ -3,8 +3,11 @@
 import datetime
 import decimal
 import enum
+import itertools
 import json
+import math
 import os
+import re
 import uuid
 from typing import Annotated, Any, Literal
 
@@ -181,6 +184,41 @@ EXAMPLES = {
         [{"a": ["b\n"] * count} for count in (0, 140, 141)],
     ),
     "integer": (requiring(a={"type": "integer"}), [{"a": -(2**127)}, {"a": 0.5}]),
+    "times and measures": (
+        requiring(a={"type": "number", "minimum": 0}),
+        [
+            {"a": each}
+            for each in (1735689600123, 1735689600.125, 2e9, 0.1 + 0.2, 6e23, 1e-7, -1e-7)
+        ],
+    ),
+    "a rate": (
+        requiring(a={"type": "number", "minimum": 1e-9, "maximum": 1}),
+        [{"a": each} for each in (1e-5, 1e-8, 1.0, 1e-10, 1.5)],
+    ),
+    "listed numbers": (requiring(a={"enum": [1.0, 1.5]}), [{"a": each} for each in (1, 1.0, 2.0)]),
+    "dictionaries": (
+        requiring(a={"type": "object", "properties": {}}, b={"type": "object", "minProperties": 2}),
+        [{"a": {"x": 1}, "b": b} for b in ({"x": 1, "y": 2}, {"x": 1})],
+    ),
+    "a set of many choices": (
+        requiring(a={"uniqueItems": True, "items": {"enum": list(range(12))}}),
+        [{"a": each} for each in ([9, 2], [9, 2, 9], [12])],
+    ),
+    "a long run of some characters": (
+        requiring(a={"pattern": "^[^<>]{2,400}$"}, b={"pattern": "^[a-f]+$", "minLength": 40}),
+        [
+            {"a": a, "b": "b" * b}
+            for a, b in (('"\n' * 200, 40), ("a" * 401, 40), ("a", 40), ("a<", 40), ("aa", 39))
+        ],
+    ),
+    "at most some words": (
+        requiring(a={"pattern": r"^(\w+ ?){1,60}$"}),
+        [{"a": "a " * count} for count in (1, 60, 61)],
+    ),
+    "international formats": (
+        requiring(a={"format": "idn-email", "type": "string"}),
+        [{"a": "zoe@example.org"}, {"a": "zoe"}],
+    ),
     "conditions": (
         {**requiring(t={"type": "integer"}), "allOf": conditions(20)},
         [{"t": 7, "n": 7}, {"t": 20}, {"t": 7, "n": 8}, {"t": 7}],
@@ -251,3 +289,79 @@ def test_a_decimal_multiple_is_kept_for_a_tool_that_is_not_strict(probe):
     numbers = [json.loads(text, parse_float=decimal.Decimal)["a"] for text in values]
     assert len(numbers) == 20
     assert all(number * 20 == int(number * 20) for number in numbers)
+
+
+BOUNDS = [0, -0.5, 0.1, 1, -7, 99.95, 1e-7, 2**53 + 1, 2**64 - 1]
+
+
+@pytest.mark.parametrize("keyword", ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"])
+def test_numbers_are_allowed_right_up_to_a_bound(probe, keyword):
+    for bound in BOUNDS:
+        schema = {"type": "number", keyword: bound}
+        near = [math.nextafter(bound, side) for side in (-math.inf, math.inf)]
+        numbers = [bound, -bound, bound * 10, int(bound) - 1, int(bound) + 1, *near]
+        texts = [f"{decimal.Decimal(repr(number)):f}" for number in numbers]
+        texts = [text for text in texts if len(text.partition(".")[2]) <= 20]
+        reply = probe(schema, texts=texts, count=DRAWS)
+        assert reply["allowed"] == [validator(schema).is_valid(json.loads(each)) for each in texts]
+        assert faults(schema, reply, "answer") == []
+
+
+def test_a_number_cannot_begin_out_of_range(probe):
+    reply = probe({"minimum": 0, "maximum": 1}, texts=["0.85", "8.5e-1"])
+    assert reply["allowed"] == [True, False]
+
+
+def test_an_integer_under_a_large_divisor_has_an_end(probe):
+    texts = ["97" + "0" * zeros for zeros in (20, 400)]
+    assert probe({"type": "integer", "multipleOf": 97}, texts=texts)["allowed"] == [True, False]
+
+
+def test_a_name_counts_once_towards_min_properties(probe):
+    texts = ['{"a": 1, "b": 1}', '{"a": 1, "a": 1}']
+    assert probe({"minProperties": 2}, texts=texts)["allowed"] == [True, False]
+
+
+@pytest.mark.parametrize("keyword", ["anyOf", "oneOf"])
+def test_thousands_of_titled_choices_are_served(probe, keyword):
+    members = [{"const": number, "title": "t"} for number in [*range(2100), 7.0]]
+    reply = probe({keyword: members}, texts=["2099", "2100", "7"])
+    assert reply["allowed"] == [True, False, keyword == "anyOf"]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["^(a+b?){1,3}$", "a.{0,3}c", "^((ab?){0,2}c?){0,2}$", "^((?!ab).){0,3}$", "^[ab]{2,4}$"],
+)
+def test_bounded_repeats_match_as_in_python(probe, pattern):
+    words = ["".join(each) for size in range(6) for each in itertools.product("abc", repeat=size)]
+    reply = probe({"pattern": pattern}, texts=[json.dumps(word) for word in words])
+    assert reply["allowed"] == [re.search(pattern, word) is not None for word in words]
+
+
+def test_a_pattern_may_name_general_categories(probe):
+    texts = ['"Éa北"', '"éa"', '"É1"', '"É\u200b"']
+    reply = probe({"pattern": r"^\p{Lu}[^\p{Cf}\p{N}]+$"}, texts=texts)
+    assert reply["allowed"] == [True, False, False, False]
+
+
+def test_a_pattern_outranks_its_format_only_for_a_tool_that_is_not_strict(probe):
+    schema = requiring(a={"type": "string", "format": "time", "pattern": "^10:30$"})
+    assert "`format`" in probe(schema, dialect=DIALECTS["hermes"])["refusal"]
+    (value,) = probe(schema, dialect=DIALECTS["hermes"], strict=False, count=1)["values"]
+    assert json.loads(value) == {"a": "10:30"}
+
+
+def test_a_bounded_tagged_string_may_hold_a_tag_like_its_own(probe):
+    schema = requiring(a={"type": "string", "minLength": 7, "maxLength": 12})
+    call = "<tool_call>f\n<arg_key>a</arg_key>\n<arg_value>{}</arg_value>\n</tool_call>"
+    values = ["x</args>", "x</args>12345", "</arg>", "x</arg_value>"]
+    reply = probe(schema, dialect=DIALECTS["glm45"], texts=[call.format(v) for v in values])
+    assert reply["allowed"] == [True, False, False, False]
+
+
+def test_tagged_strings_of_many_lengths_fit_in_one_grammar(probe):
+    schema = {"properties": {f"a{n}": {"type": "string", "maxLength": n} for n in range(70, 100)}}
+    call = "<tool_call>f\n<arg_key>a80</arg_key>\n<arg_value>{}</arg_value>\n</tool_call>"
+    texts = [call.format("x" * length) for length in (80, 81)]
+    assert probe(schema, dialect=DIALECTS["glm45"], texts=texts).get("allowed") == [True, False]

@@ -26,8 +26,8 @@ const std::vector<std::string>& Vocabulary() {
     std::vector<std::string> tokens(kEnd + 1);
     for (int byte = 1; byte < kEnd; ++byte) tokens[byte] = {static_cast<char>(byte)};
     tokens.insert(tokens.end(),
-                  {"\"", "</think>", "</parameter>", "</arg_value>", "</｜DSML｜parameter>",
-                   "</function>", "</tool_call>", "<｜tool▁call▁end｜>"});
+                  {"\"", "</think>", "</parameter>", "\n</parameter>", "</arg_value>",
+                   "</｜DSML｜parameter>", "</function>", "</tool_call>", "<｜tool▁call▁end｜>"});
     return tokens;
   }();
   return vocabulary;
