@@ -16,6 +16,8 @@ from prometheus_client.parser import text_string_to_metric_families
 # Only a failing test waits this long.
 PATIENCE_SECONDS = 60
 ANY_PORTS = ("--port", 0, "--grpc-port", 0)
+# Of each tensor of a small model's expert, so many are read once more, to check the fingerprint.
+SAMPLE_BYTES = 512
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import quantizers, tiny_models
 from tests.quantizers import PACKERS
-from tests.serving.harness import random_tokens
+from tests.serving.harness import SAMPLE_BYTES, random_tokens
 
 # As in test_numerics.py.
 TOLERANCE = 2e-4
@@ -110,14 +110,16 @@ def test_activations_are_rounded_by_default_and_alike_on_any_ranks(conclave, qua
 def test_a_rank_reads_only_its_own_experts(conclave, quantize):
     packed, _ = quantize(for_experts(PACKERS["gptq-4-act-order"]))
     stored = load_file(packed / "model.safetensors")
-    expert_bytes = sum(each.nbytes for name, each in stored.items() if ".experts." in name)
+    sizes = [each.nbytes for name, each in stored.items() if ".experts." in name]
+    expert_bytes = sum(sizes)
+    others = (expert_bytes + sum(min(size, SAMPLE_BYTES) for size in sizes)) * 3 / 4
     whole, *quarters = (
         rank
         for ranks in (1, 4)
         for rank in conclave.serve(packed, ranks=ranks).bytes_read_by_rank()
     )
     # The processes also read a few bytes from their sockets and from /proc.
-    assert quarters == pytest.approx([whole - expert_bytes * 3 / 4] * 4, abs=expert_bytes / EXPERTS)
+    assert quarters == pytest.approx([whole - others] * 4, abs=expert_bytes / EXPERTS)
 
 
 def test_a_quantized_router(conclave, quantize):

@@ -15,6 +15,7 @@ from bench.hollow_checkpoint import write_hollow
 from tests import prediction_blocks
 from tests.serving.harness import (
     COMPLETIONS,
+    SAMPLE_BYTES,
     Server,
     random_tokens,
     streamed_tokens,
@@ -90,7 +91,7 @@ def test_survivors_read_only_the_orphans_and_keep_their_caches(conclave, model):
         assert all(set(held) <= set(now) for held, now in layers)
         adopted = sum(len(now) - len(held) for held, now in layers)
         read = cluster.workers[pid].bytes_read() - read_before[pid]
-        assert read == pytest.approx(adopted * EXPERT_BYTES, rel=0.05)
+        assert read == pytest.approx(adopted * (EXPERT_BYTES + 3 * SAMPLE_BYTES), rel=0.05)
     for first, second in zip(*(rank["experts"] for rank in survivors), strict=True):
         assert sorted(first + second) == list(range(len(first + second)))
         assert abs(len(first) - len(second)) <= 1
