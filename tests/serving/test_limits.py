@@ -317,7 +317,8 @@ def test_requests_that_wait_for_a_thread_are_limited_and_may_be_abandoned(concla
         connection.close()
     assert len(server.complete("a")["token_ids"]) == 16
 
-    client = GrpcClient(server)
+    # A reply may come before the queue is full, and must not be taken for the refusal.
+    client = GrpcClient(server, options=[("grpc.max_receive_message_length", -1)])
     described = client.pool.FindMessageTypeByName("conclave.v1.TokenizeRequest")
     message = message_factory.GetMessageClass(described)(text=text).SerializeToString()
     tokenize = client.channel.unary_unary("/conclave.v1.Inference/Tokenize")
