@@ -186,4 +186,10 @@ absl::Status ScanJsonObject(const std::filesystem::path& path, const JsonVisitor
                      Printable(path.filename().string()));
 }
 
+absl::StatusOr<Json> ReadOptionalJsonObject(const std::filesystem::path& path) {
+  absl::StatusOr<Json> object = ReadJsonObject(path);
+  if (absl::IsNotFound(object.status())) return Json::object();
+  return object;
+}
+
 }  // namespace conclave

@@ -27,5 +27,7 @@ absl::StatusOr<OrderedJson> ParseOrderedJson(std::string_view text);
 // -Infinity become null. The top level must be an object. Errors name the file, and are kNotFound
 // only when it does not exist.
 absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path);
+// The same, but a file that does not exist is an empty object.
+absl::StatusOr<Json> ReadOptionalJsonObject(const std::filesystem::path& path);
 
 }  // namespace conclave

@@ -169,10 +169,9 @@ ModelFacts Core::DescribeModel() const {
 }
 
 absl::StatusOr<ClientId> Core::Authorize(std::string_view authorization) const {
-  const std::vector<std::string>& keys = options_.api_keys;
-  const auto borne = std::ranges::find_if(
-      keys, [&](const std::string& key) { return BearsSecret(authorization, key); });
-  if (keys.empty() || borne != keys.end()) return static_cast<ClientId>(borne - keys.begin());
+  if (const auto key = FindBorneKey(authorization, options_.api_keys)) {
+    return static_cast<ClientId>(*key);
+  }
   return Unauthenticated("the API key is missing or wrong; send it as `Authorization: Bearer KEY`");
 }
 

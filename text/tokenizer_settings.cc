@@ -9,12 +9,6 @@
 namespace conclave {
 namespace {
 
-absl::StatusOr<Json> ReadOptionalObject(const std::filesystem::path& file) {
-  absl::StatusOr<Json> object = ReadJsonObject(file);
-  if (absl::IsNotFound(object.status())) return Json::object();
-  return object;
-}
-
 // A token is spelt as a string or as {"content": string}. Null withdraws it. Other keys also end in
 // "_token", such as the flag add_bos_token.
 void CollectSpecialTokens(const Json& object, std::map<std::string, std::string>& tokens) {
@@ -85,7 +79,7 @@ absl::StatusOr<Templates> ReadChatTemplates(const std::filesystem::path& folder,
   templates.merge(configured);
   if (templates.contains("default")) return templates;
   // In transformers this file belongs to the processor, so a tokenizer's own template comes first.
-  ASSIGN_OR_RETURN(const Json processor, ReadOptionalObject(folder / "chat_template.json"));
+  ASSIGN_OR_RETURN(const Json processor, ReadOptionalJsonObject(folder / "chat_template.json"));
   ASSIGN_OR_RETURN(Templates processors, TemplatesIn(processor, "chat_template.json"));
   templates.merge(processors);
   return templates;
@@ -95,11 +89,11 @@ absl::StatusOr<Templates> ReadChatTemplates(const std::filesystem::path& folder,
 
 absl::StatusOr<TokenizerSettings> ReadTokenizerSettings(const std::filesystem::path& folder) {
   TokenizerSettings settings;
-  ASSIGN_OR_RETURN(const Json config, ReadOptionalObject(folder / "tokenizer_config.json"));
+  ASSIGN_OR_RETURN(const Json config, ReadOptionalJsonObject(folder / "tokenizer_config.json"));
   CollectSpecialTokens(config, settings.special_tokens);
   // The map overrides an old config, but a config that lists its added tokens supersedes the map.
   if (!config.contains("added_tokens_decoder")) {
-    ASSIGN_OR_RETURN(const Json map, ReadOptionalObject(folder / "special_tokens_map.json"));
+    ASSIGN_OR_RETURN(const Json map, ReadOptionalJsonObject(folder / "special_tokens_map.json"));
     CollectSpecialTokens(map, settings.special_tokens);
   }
   ASSIGN_OR_RETURN(settings.chat_templates, ReadChatTemplates(folder, config));

@@ -70,10 +70,6 @@ void RewriteSystem(Rewrites::System rewrite, Messages& messages) {
   GiveToUser(Instructs, keeps_first ? 1 : 0, "\n\n", messages);
 }
 
-std::string ArgumentsOf(const v1::ToolCall& call) {
-  return call.arguments().empty() || call.arguments() == "null" ? "{}" : call.arguments();
-}
-
 std::string IdFor(const std::string& id, const TemplateShapes& shapes) {
   if (!shapes.short_call_ids || id.size() == kShortCallIdBytes) return id;
   Digest digest(Digest::Algorithm::kSha256);
@@ -199,6 +195,10 @@ absl::StatusOr<OrderedJson> Arrange(const v1::Chat& chat, const TemplateShapes& 
     variables["messages"].push_back(ToVariable(message, shapes));
   }
   return variables;
+}
+
+std::string ArgumentsOf(const v1::ToolCall& call) {
+  return call.arguments().empty() || call.arguments() == "null" ? "{}" : call.arguments();
 }
 
 std::string TextOf(const v1::ChatMessage& message) {

@@ -62,6 +62,8 @@ inline constexpr std::string_view kCutMark = "CONTINUATION_BEGINS_HERE ";
 absl::StatusOr<OrderedJson> Arrange(const v1::Chat& chat, const TemplateShapes& shapes,
                                     Rewrites rewrites, CallDialect dialect);
 
+// As the client wrote them, but "{}" if there are none.
+std::string ArgumentsOf(const v1::ToolCall& call);
 // All of a message's texts, joined by line breaks.
 std::string TextOf(const v1::ChatMessage& message);
 

@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
+#include "coordinator/chat/arrangement.h"
 #include "text/parsers/lookahead.h"
 
 namespace conclave {
@@ -15,10 +16,6 @@ namespace {
 // A mark is these and its number. Digits pass every filter and escape unchanged.
 constexpr std::string_view kMarkStart = "90817";
 constexpr size_t kNumberDigits = 8;
-
-Json ObjectIn(const std::string& text) {
-  return ParseJson(text.empty() || text == "null" ? "{}" : text).value_or(Json());
-}
 
 }  // namespace
 
@@ -70,7 +67,7 @@ void StandIn::AddMessage(const v1::ChatMessage& original, int index) {
     v1::ToolCall& call = *message.add_tool_calls();
     call.set_id(original_call.id());
     call.set_name(Mark(calls));
-    const Json arguments = ObjectIn(original_call.arguments());
+    const Json arguments = ParseJson(ArgumentsOf(original_call)).value_or(Json());
     if (!arguments.is_object()) {
       call.set_arguments(Mark(calls));
     } else if (!arguments.empty()) {
@@ -88,7 +85,7 @@ void StandIn::AddTool(const v1::Tool& original, int index) {
   }
   if (original.parameters_json().empty()) return;
   Json schema = {{"type", "object"}, {"properties", Json::object()}, {"required", Json::array()}};
-  const Json given = ObjectIn(original.parameters_json());
+  const Json given = ParseJson(original.parameters_json()).value_or(Json());
   const auto has = [&](const char* key) { return given.contains(key) && !given[key].empty(); };
   const auto property = [&] {
     return Json{

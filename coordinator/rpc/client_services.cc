@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <map>
 #include <stop_token>
 #include <utility>
@@ -30,9 +29,9 @@ Verdict Judge(const std::vector<std::string>& keys, const CallHead& call) {
   const std::string_view path = call.path;
   const bool reflects = path == "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo" ||
                         path == "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
-  const auto borne = [&](const std::string& key) { return BearsSecret(call.authorization, key); };
-  if (keys.empty() || std::ranges::any_of(keys, borne))
+  if (FindBorneKey(call.authorization, keys)) {
     return {Kind::kTrusted, /*endless=*/reflects, /*takes_thread=*/reflects};
+  }
   if (path == "/grpc.health.v1.Health/Watch") return {Kind::kOpen, /*endless=*/true};
   if (reflects || path == "/grpc.health.v1.Health/Check" ||
       path == "/vllm.grpc.engine.VllmEngine/HealthCheck") {

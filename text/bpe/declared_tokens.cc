@@ -24,11 +24,6 @@ using Declarations = std::vector<TokenDeclaration>;
 constexpr auto kClassesWithStartFlag = std::to_array<std::string_view>(
     {"LlamaTokenizer", "CodeLlamaTokenizer", "GemmaTokenizer", "CohereTokenizer"});
 
-absl::StatusOr<Json> ReadIfPresent(const std::filesystem::path& file) {
-  absl::StatusOr<Json> object = ReadJsonObject(file);
-  return absl::IsNotFound(object.status()) ? Json::object() : std::move(object);
-}
-
 Declarations InOrderOfId(const std::multimap<int32_t, AddedToken>& tokens, Effect effect) {
   Declarations ordered;
   for (const auto& [id, token] : tokens) ordered.push_back({token, effect});
@@ -65,9 +60,9 @@ absl::StatusOr<Declarations> ReadOlderFiles(const std::filesystem::path& folder,
                                             SpecialTokens& specials) {
   constexpr const char* kMap = "special_tokens_map.json";
   constexpr const char* kAdded = "added_tokens.json";
-  ASSIGN_OR_RETURN(const Json map, ReadIfPresent(folder / kMap));
+  ASSIGN_OR_RETURN(const Json map, ReadOptionalJsonObject(folder / kMap));
   RETURN_IF_ERROR(WithContext(specials.CollectMap(Setting(map, ""), folder / kMap), kMap));
-  ASSIGN_OR_RETURN(const Json added, ReadIfPresent(folder / kAdded));
+  ASSIGN_OR_RETURN(const Json added, ReadOptionalJsonObject(folder / kAdded));
   absl::StatusOr<Declarations> tokens = ReadIdsBySpelling(Setting(added, ""), specials.InOrder());
   RETURN_IF_ERROR(WithContext(tokens.status(), kAdded));
   return tokens;
@@ -103,7 +98,7 @@ absl::Status ReadConfig(const Setting& config, const std::filesystem::path& path
 
 absl::StatusOr<DeclaredTokens> ReadDeclaredTokens(const std::filesystem::path& folder) {
   constexpr const char* kConfig = "tokenizer_config.json";
-  ASSIGN_OR_RETURN(const Json config, ReadIfPresent(folder / kConfig));
+  ASSIGN_OR_RETURN(const Json config, ReadOptionalJsonObject(folder / kConfig));
   Configured configured;
   RETURN_IF_ERROR(
       WithContext(ReadConfig(Setting(config, ""), folder / kConfig, configured), kConfig));
