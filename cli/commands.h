@@ -69,10 +69,12 @@ struct CoordinatorFlags {
   std::optional<std::vector<std::string>> allowed_origins;
   int client_timeout_seconds = 120;
   int max_queued_requests = 16384;
+  int request_memory_mib = 1024;
   SecurityFlags security;
   bool allow_unauthenticated_workers = false;
   std::string log_format = "text";
   bool log_requests = false;
+  bool disable_log_stats = false;
 
   int data_parallel_size = 1;
   int expert_parallel_size = 0;  // 0 makes all ranks one group
@@ -84,6 +86,11 @@ struct CoordinatorFlags {
   int max_num_seqs = 256;
   int max_num_batched_tokens = 0;  // 0 leaves it to the device
   bool prefix_caching = true;
+  std::string scheduling_policy = "fair";
+  int max_prefill_stall_ms = 500;  // for these four, 0 means no limit
+  int long_prefill_token_threshold = 0;
+  int max_num_partial_prefills = 0;
+  int max_long_partial_prefills = 0;
   bool deterministic = false;
   bool enforce_eager = false;
   double gpu_memory_utilization = 0.9;

@@ -25,6 +25,19 @@ int GroupSize(const CoordinatorFlags& flags, const ModelDescription& model) {
   return flags.expert_parallel_size > 0 ? flags.expert_parallel_size : flags.data_parallel_size;
 }
 
+control::Scheduling SchedulingFor(const CoordinatorFlags& flags) {
+  control::Scheduling scheduling;
+  if (flags.scheduling_policy == "fcfs") scheduling.set_policy(control::Scheduling::POLICY_FCFS);
+  if (flags.scheduling_policy == "priority") {
+    scheduling.set_policy(control::Scheduling::POLICY_PRIORITY);
+  }
+  scheduling.set_max_prefill_stall_ms(flags.max_prefill_stall_ms);
+  scheduling.set_long_prefill_token_threshold(flags.long_prefill_token_threshold);
+  scheduling.set_max_num_partial_prefills(flags.max_num_partial_prefills);
+  scheduling.set_max_long_partial_prefills(flags.max_long_partial_prefills);
+  return scheduling;
+}
+
 }  // namespace
 
 absl::StatusOr<control::EngineSettings> EngineSettingsFor(const CoordinatorFlags& flags,
@@ -42,6 +55,7 @@ absl::StatusOr<control::EngineSettings> EngineSettingsFor(const CoordinatorFlags
   settings.set_max_num_seqs(flags.max_num_seqs);
   settings.set_max_num_batched_tokens(flags.max_num_batched_tokens);
   settings.set_prefix_caching(flags.prefix_caching);
+  *settings.mutable_scheduling() = SchedulingFor(flags);
   settings.set_exchange_timeout_seconds(flags.exchange_timeout_seconds);
   settings.set_expert_parallel_size(GroupSize(flags, model));
   if (flags.spare_ranks) settings.set_spare_ranks(*flags.spare_ranks);

@@ -226,6 +226,9 @@ void AddAdmissionFlags(CLI::App& app, CoordinatorFlags& flags) {
   AddCount(app, "--max-queued-requests", flags.max_queued_requests, 1 << 24,
            "Refuse requests while this many are waiting")
       ->capture_default_str();
+  AddCount(app, "--request-memory-mib", flags.request_memory_mib, 1 << 20,
+           "What all open requests may hold, in the coordinator and the workers")
+      ->capture_default_str();
 }
 
 void AddListenerFlags(CLI::App& app, CoordinatorFlags& flags) {
@@ -244,6 +247,8 @@ void AddListenerFlags(CLI::App& app, CoordinatorFlags& flags) {
   AddLogFormat(app, flags.log_format);
   app.add_flag("--enable-log-requests", flags.log_requests,
                "Log the end of each request, without its text");
+  app.add_flag("--disable-log-stats", flags.disable_log_stats,
+               "Log no periodic line of throughput, queue and cache");
 }
 
 void AddRankFlags(CLI::App& app, CoordinatorFlags& flags) {
@@ -304,6 +309,27 @@ void AddEngineFlags(CLI::App& app, CoordinatorFlags& flags) {
                "On by default; --no-enable-prefix-caching never reuses the cache");
 }
 
+void AddSchedulingFlags(CLI::App& app, CoordinatorFlags& flags) {
+  app.add_option("--scheduling-policy", flags.scheduling_policy,
+                 "fair lets short requests pass long ones; fcfs serves the oldest first; priority "
+                 "lets a lower value preempt a higher")
+      ->check(CLI::IsMember({"fair", "fcfs", "priority"}))
+      ->capture_default_str();
+  const auto add_limit = [&app](const std::string& name, int& value, const std::string& help) {
+    app.add_option(name, value, help + "; 0 is no limit")
+        ->check(CLI::Range(0, kMaxTokens).description(""))
+        ->capture_default_str();
+  };
+  add_limit("--max-prefill-stall-ms", flags.max_prefill_stall_ms,
+            "How much longer prefill may make a step while its group decodes");
+  add_limit("--long-prefill-token-threshold", flags.long_prefill_token_threshold,
+            "The most tokens of one prompt in a step that other requests share");
+  add_limit("--max-num-partial-prefills", flags.max_num_partial_prefills,
+            "How many prompts a rank may have partly computed");
+  add_limit("--max-long-partial-prefills", flags.max_long_partial_prefills,
+            "How many of those may be longer than the threshold");
+}
+
 void AddGpuFlags(CLI::App& app, CoordinatorFlags& flags) {
   if (const char* invariant = std::getenv("VLLM_BATCH_INVARIANT")) {
     flags.deterministic = std::string_view(invariant) == "1";
@@ -356,6 +382,7 @@ void AddServingFlags(CLI::App& app, CoordinatorFlags& flags) {
   AddRankFlags(app, flags);
   AddFaultFlags(app, flags);
   AddEngineFlags(app, flags);
+  AddSchedulingFlags(app, flags);
   AddGpuFlags(app, flags);
   app.parse_complete_callback([&flags] { CheckTogether(flags); });
 }

@@ -72,7 +72,9 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Listen(const CoordinatorFlags& flag
       .rank_count = flags.data_parallel_size,
       .recovery_timeout = std::chrono::seconds(flags.recovery_timeout_seconds),
       .max_queued_requests = flags.max_queued_requests,
+      .request_memory_bytes = static_cast<size_t>(flags.request_memory_mib) << 20,
       .log_requests = flags.log_requests,
+      .log_stats = !flags.disable_log_stats,
       .hooks = std::move(hooks)};
   options.deadlines.set_heartbeat_timeout_ms(1000 * flags.heartbeat_timeout_seconds);
   options.deadlines.set_stall_timeout_ms(1000 * flags.stall_timeout_seconds);

@@ -112,6 +112,10 @@ absl::StatusOr<CallShape> Core::Admit(const v1::GenerateRequest& request) const 
     return ResourceExhausted("the queue has reached its limit of {} requests; try again later",
                              options_.max_queued_requests);
   }
+  if (request.priority() != 0 &&
+      options_.engine.scheduling().policy() == control::Scheduling::POLICY_FCFS) {
+    return BadField("priority", "must be 0, since the server has --scheduling-policy fcfs");
+  }
   if (request.cache_salt().size() > kMaxSaltBytes) {
     return BadField("cache_salt", "may have {} bytes, not {}", kMaxSaltBytes,
                     request.cache_salt().size());

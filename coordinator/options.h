@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <functional>
 #include <optional>
 #include <string>
@@ -76,7 +77,10 @@ struct CoordinatorOptions {
   std::chrono::seconds recovery_timeout{};
   // A call is refused while this many choices are waiting for room on a rank.
   int max_queued_requests = 16384;
+  // What all open requests may hold, here and in the workers.
+  size_t request_memory_bytes = size_t{1} << 30;
   bool log_requests = false;
+  bool log_stats = true;
   CoordinatorHooks hooks;
 };
 

@@ -120,6 +120,7 @@ control::Prepared Engine::Describe() const {
   prepared.set_kv_cache_tokens(cache_tokens_);
   prepared.set_spare_ranks(spare_ranks_);
   prepared.set_max_step_tokens(step_limits_.max_rows);
+  prepared.set_max_sequences(max_sequences_);
   return prepared;
 }
 

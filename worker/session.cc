@@ -84,6 +84,7 @@ absl::Status Session::Handle(const control::CoordinatorMessage& message) {
     case control::CoordinatorMessage::kAbort:
       state_.engine->scheduler().Abort(message.abort().id());
       break;
+    case control::CoordinatorMessage::kPreload:
     case control::CoordinatorMessage::KIND_NOT_SET:  // from a newer coordinator
       break;
   }

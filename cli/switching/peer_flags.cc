@@ -88,8 +88,8 @@ constexpr PeerFlags kRefused[] = {
      "--hf-chat-template-name= --constrained-json-whitespace-pattern= --enable-return-* "
      "--return-*... --enable-watermark --watermark-*...",
      kFixedReplies},
-    {"--scheduling-policy=", "requests have no priority", "fcfs"},
-    {"--enable-priority-scheduling --*priority-*...", "requests have no priority"},
+    {"--enable-priority-scheduling --*priority-*...",
+     "use --scheduling-policy priority, under which lower values go first"},
     {"--nnodes= -n=", kSeveralMachines, "1"},
     {"--node-rank= -r= --data-parallel-start-rank= -dpr=", kSeveralMachines, "0"},
     {"--headless --data-parallel-rank= -dpn= --data-parallel-*-lb -dph -dpe -dpm",
@@ -144,7 +144,7 @@ constexpr PeerFlags kIgnored[] = {
     {"--watchdog-timeout= --soft-watchdog-timeout= --watchdog-config=",
      "--stall-timeout-seconds says when a worker is hung"},
     {"--enable-chunked-prefill --enable-mixed-chunk --max-prefill-tokens= --prefill-*... "
-     "--long-prefill-*... --max-*-partial-prefills= --max-num-scheduled-tokens= "
+     "--long-prefill-token-threshold-adaptive --max-num-scheduled-tokens= "
      "--max-num-queued-tokens= --async-scheduling --num-scheduler-steps= "
      "--num-continuous-decode-steps= --disable-overlap-schedule --schedule-policy= "
      "--schedule-conservativeness= --scheduler-recv-interval= --watermark= --enable-dbo --dbo-*= "
@@ -193,11 +193,11 @@ constexpr PeerFlags kIgnored[] = {
      "--grpc-worker-threads= --incremental-streaming-output --file-storage-path= --weight-version=",
      "the HTTP server has no such setting"},
     {"--log-level= --log-level-http= --log-requests-*... --log-config-file= --logging-config= "
-     "--log-error-stack --max-log-len= --disable-log-requests --disable-log-stats "
+     "--log-error-stack --max-log-len= --disable-log-requests "
      "--enable-log-outputs --enable-log-deltas --uvicorn-*... --disable-uvicorn-access-log "
      "--disable-access-log-for-endpoints= --decode-log-interval= --aggregate-engine-logging "
      "--enable-*logging* --show-time-cost --crash-dump-folder=",
-     "the log has only --log-format and --enable-log-requests"},
+     "the log has only --log-format, --enable-log-requests and --disable-log-stats"},
     {"--otlp-*= --collect-detailed-traces... --enable-trace --kv-events-config= "
      "--profiler-config= --enable-*-metrics --kv-cache-metrics --kv-cache-metrics-sample= "
      "--show-hidden-metrics-for-version= --bucket-*... --*-buckets... --extra-metric-labels= "

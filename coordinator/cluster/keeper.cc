@@ -84,6 +84,7 @@ void ClusterKeeper::OnWorkerMessage(int rank, const control::WorkerMessage& mess
       break;
     }
     case control::WorkerMessage::kHello:
+    case control::WorkerMessage::kPreloaded:
     case control::WorkerMessage::KIND_NOT_SET:  // from a newer worker
       return;
   }

@@ -75,6 +75,7 @@ class Membership {
   int max_num_seqs() const { return settings_.max_num_seqs(); }
   // The rank must be prepared.
   int64_t cache_tokens(int rank) const { return seat(rank).prepared->kv_cache_tokens(); }
+  int max_sequences(int rank) const { return seat(rank).prepared->max_sequences(); }
   // Such as "rank 2 (host a, pid 7)".
   std::string Name(int rank) const;
 

@@ -165,6 +165,7 @@ absl::StatusOr<OpenAiRequest> ParseOpenAiRequest(std::optional<OpenAiRoute> give
     *request.mutable_constraint() = ReadConstraint(fields);
     request.set_request_id(ReadId(fields, route, request_id));
     request.set_cache_salt(ReadCacheSalt(fields));
+    request.set_priority(fields["priority"].As<int64_t>().value_or(0));
     request.set_echo(fields["echo"].As<bool>().value_or(false));
     request.set_return_prompt_token_ids(fields["return_token_ids"].As<bool>().value_or(false));
     if (const auto kept = fields["truncate_prompt_tokens"].As<int32_t>()) {

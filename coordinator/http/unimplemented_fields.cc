@@ -34,7 +34,6 @@ constexpr UnimplementedField kInRequest[] = {
     {"length_penalty", "1"},
     {"logits_processors", "[]"},
     {"logprob_token_ids", "[]"},
-    {"priority", "0"},
     {"prompt_embeds"},
     {"repetition_detection"},
     {"return_prompt_text", "false"},

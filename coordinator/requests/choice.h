@@ -16,6 +16,7 @@ namespace conclave {
 struct CallShape {
   int choices = 1;
   int choices_per_prompt = 1;
+  int64_t priority = 0;
 };
 
 // One output of a call, checked and ready for any rank to run.

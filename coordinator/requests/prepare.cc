@@ -106,7 +106,7 @@ absl::StatusOr<CallShape> ShapeOf(const v1::GenerateRequest& request) {
     return BadField("prompt", "is a batch of {} with an n of {}, but a request may have {} choices",
                     prompts, n, kMaxChoicesPerCall);
   }
-  return CallShape{.choices = prompts * n, .choices_per_prompt = n};
+  return CallShape{.choices = prompts * n, .choices_per_prompt = n, .priority = request.priority()};
 }
 
 absl::StatusOr<std::vector<Choice>> Prepare(const v1::GenerateRequest& request,

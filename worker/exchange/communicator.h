@@ -20,7 +20,8 @@ struct StepHeader {
   uint64_t epoch = 0;
   uint64_t step = 0;
   int64_t token_count = 0;
-  int64_t drafting = 0;  // how many of its sequences may draft after the step
+  int64_t drafting = 0;      // how many of its sequences may draft after the step
+  int64_t prefill_work = 0;  // see PrefillWork
 };
 
 // One rank's part of an all-to-all with one peer. Both sides must agree on whether each direction
