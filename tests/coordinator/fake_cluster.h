@@ -62,6 +62,7 @@ class FakeCluster {
     prepared.set_kv_cache_tokens(workers[rank].cache_tokens);
     prepared.set_max_step_tokens(workers[rank].step_tokens);
     prepared.set_spare_ranks(spare_ranks_);
+    prepared.set_max_sequences(kMaxSequences);
     return membership.OnPrepared(rank, prepared);
   }
 
