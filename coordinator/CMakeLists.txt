@@ -13,6 +13,7 @@ conclave_library(coordinator
     cluster/roster.cc
     coordinator.cc
     core.cc
+    detour.cc
     event_loop.cc
     field_error.cc
     http/bodies.cc

@@ -1,6 +1,7 @@
 #include "coordinator/event_loop.h"
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <thread>
 #include <utility>
@@ -10,7 +11,10 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/asio/thread_pool.hpp>
+
+#include "base/task_queue.h"
+#include "base/tiered_queue.h"
+#include "coordinator/detour.h"
 
 namespace conclave {
 namespace {
@@ -27,14 +31,90 @@ void Repeat(const std::shared_ptr<asio::steady_timer>& timer, std::chrono::milli
   });
 }
 
+// What the kernel is told of threads whose work is long anyway.
+constexpr int kPatient = 5;
+
+size_t ThreadsForLargeWork() { return std::clamp(std::thread::hardware_concurrency() / 2, 2U, 4U); }
+
+struct Offloaded {
+  std::function<EventLoop::Task()> work;
+  EventLoop::Terms terms;
+  Detour detour;
+};
+
 }  // namespace
 
 struct EventLoop::State {
+  struct SizeClass {
+    size_t most_bytes;
+    TaskQueue queue;
+  };
+
+  ~State() { Close(); }
+
+  // The queues post to each other, so all must be closed before any is destroyed.
+  void Close();
+  TaskQueue& QueueFor(std::optional<size_t> bytes);
+  void Queue(std::shared_ptr<Offloaded> job);
+  void Work(const std::shared_ptr<Offloaded>& job);
+  void QueueErrand(const std::shared_ptr<Offloaded>& job);
+
   asio::io_context context{1};
   asio::signal_set signals{context};
-  asio::thread_pool helpers{std::clamp(std::thread::hardware_concurrency(), 2U, 8U)};
-  asio::thread_pool slow_helpers{4};
+  // The smallest have more threads than they need cores, for the few among them that are slow.
+  std::array<SizeClass, 4> sized{{{8 << 10, {8, 0}},
+                                  {128 << 10, {4, 0}},
+                                  {2 << 20, {ThreadsForLargeWork(), kPatient}},
+                                  {SIZE_MAX, {ThreadsForLargeWork(), kPatient}}}};
+  TaskQueue unsized{8, 0};
+  TieredQueue errands{{{2, 0, std::chrono::milliseconds(50)},
+                       {1, kPatient, std::chrono::milliseconds(500)},
+                       {2, kPatient}}};
 };
+
+void EventLoop::State::Close() {
+  errands.Close();
+  for (SizeClass& size_class : sized) size_class.queue.Close();
+  unsized.Close();
+}
+
+TaskQueue& EventLoop::State::QueueFor(std::optional<size_t> bytes) {
+  if (!bytes) return unsized;
+  return std::ranges::lower_bound(sized, *bytes, {}, &SizeClass::most_bytes)->queue;
+}
+
+void EventLoop::State::Queue(std::shared_ptr<Offloaded> job) {
+  const std::optional<size_t> bytes = job->terms.bytes;
+  QueueFor(bytes).Post(bytes.value_or(0), [this, job = std::move(job)] { Work(job); });
+}
+
+void EventLoop::State::Work(const std::shared_ptr<Offloaded>& job) {
+  Task then;
+  const auto work = [&] { then = job->work(); };
+  // What the work and its task captured belongs to the loop, so it is released there.
+  if (job->terms.lane == Lane::kUsual) {
+    work();
+  } else if (!job->detour.Run(work)) {
+    asio::post(context, [dropped = std::exchange(then, nullptr)] {});
+    return QueueErrand(job);
+  }
+  asio::post(context, [then = std::exchange(then, nullptr),
+                       captures = std::exchange(job->work, nullptr)] { then(); });
+}
+
+void EventLoop::State::QueueErrand(const std::shared_ptr<Offloaded>& job) {
+  errands.Post(job->detour.errand_bytes(), [this, job](const TieredQueue::MustYield& must_yield) {
+    const std::stop_token& abandoned = job->terms.abandoned;
+    const bool done =
+        !abandoned.stop_requested() && job->detour.DoErrand([&](std::chrono::nanoseconds spent) {
+          return abandoned.stop_requested() || must_yield(spent);
+        });
+    if (!done && !abandoned.stop_requested()) return false;
+    if (!done) job->detour.Cancel();
+    Queue(job);
+    return true;
+  });
+}
 
 EventLoop::EventLoop() : state_(std::make_unique<State>()) {}
 EventLoop::~EventLoop() = default;
@@ -42,23 +122,15 @@ EventLoop::~EventLoop() = default;
 void EventLoop::Run() {
   const auto keep_running = asio::make_work_guard(state_->context);
   state_->context.run();
-  for (asio::thread_pool* pool : {&state_->helpers, &state_->slow_helpers}) {
-    pool->stop();
-    pool->join();
-  }
+  state_->Close();
 }
 
 void EventLoop::Stop() { state_->context.stop(); }
 
 void EventLoop::Post(Task task) { asio::post(state_->context, std::move(task)); }
 
-void EventLoop::Offload(std::function<Task()> work, Lane lane) {
-  asio::thread_pool& pool = lane == Lane::kSlow ? state_->slow_helpers : state_->helpers;
-  asio::post(pool, [this, work = std::move(work)]() mutable {
-    Task then = work();
-    // What the work captured belongs to the loop, so it is released there.
-    Post([then = std::move(then), captures = std::exchange(work, nullptr)] { then(); });
-  });
+void EventLoop::Offload(std::function<Task()> work, Terms terms) {
+  state_->Queue(std::make_shared<Offloaded>(Offloaded{std::move(work), std::move(terms)}));
 }
 
 void EventLoop::Every(std::chrono::milliseconds period, Task task) {

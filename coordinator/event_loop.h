@@ -2,8 +2,12 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <stop_token>
+#include <utility>
 
 namespace boost::asio {
 class io_context;  // NOLINT(readability-identifier-naming)
@@ -14,8 +18,15 @@ namespace conclave {
 class EventLoop {
  public:
   using Task = std::function<void()>;
-  // Each has threads of its own, so that work that may take seconds holds up no other.
+  // Work in the slow lane may take a Detour. It is then run twice, and its first task is dropped.
   enum class Lane : bool { kUsual, kSlow };
+  struct Terms {
+    // What the work reads. It shares threads only with work of about its size.
+    std::optional<size_t> bytes;
+    Lane lane = Lane::kUsual;
+    // Ends a detour. The work is still run, so that it can release what it holds.
+    std::stop_token abandoned;
+  };
 
   EventLoop();
   ~EventLoop();
@@ -27,7 +38,8 @@ class EventLoop {
   void Stop();
   void Post(Task task);
   // Runs slow `work` on another thread, and then the task that it returns on the loop.
-  void Offload(std::function<Task()> work, Lane lane = Lane::kUsual);
+  void Offload(std::function<Task()> work, Terms terms);
+  void Offload(std::function<Task()> work) { Offload(std::move(work), Terms()); }
 
   void Every(std::chrono::milliseconds period, Task task);
   // On each SIGINT or SIGTERM.

@@ -24,14 +24,14 @@ absl::Status WorkQueue::Submit(size_t bytes, std::stop_token abandoned,
   const size_t charge = std::max(bytes, kLeastChargeBytes);
   held += charge;
   loop_.Offload(
-      [&held, charge, abandoned = std::move(abandoned), work = std::move(work)] {
+      [&held, charge, abandoned, work = std::move(work)] {
         EventLoop::Task then = abandoned.stop_requested() ? nullptr : work();
         return [&held, charge, abandoned, then = std::move(then)] {
           held -= charge;
           if (!abandoned.stop_requested()) then();
         };
       },
-      lane);
+      {.bytes = bytes, .lane = lane, .abandoned = abandoned});
   return absl::OkStatus();
 }
 

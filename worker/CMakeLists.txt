@@ -22,7 +22,6 @@ conclave_library(worker
     group_member.cc
     guidance/grammar_service.cc
     guidance/guide.cc
-    guidance/task_queue.cc
     health/monitor.cc
     health/peer_probe.cc
     health/pulse.cc

@@ -17,15 +17,17 @@ class WorkQueueTest : public testing::Test {
   WorkQueueTest() {
     constexpr int kMoreThanTheThreads = 64;
     for (int i = 0; i < kMoreThanTheThreads; ++i) {
-      loop_.Offload([this] {
+      const auto block = [this] {
         gate_.wait();
         return [] {};
-      });
+      };
+      for (const size_t bytes : {size_t{0}, kLarge}) loop_.Offload(block, {.bytes = bytes});
     }
   }
 
   absl::Status Submit(size_t bytes, const std::stop_token& abandoned = {}) {
     return queue_.Submit(bytes, abandoned, [this, keep_running = keep_running_] {
+      gate_.wait();
       ++worked_;
       return [this] { ++answered_; };
     });

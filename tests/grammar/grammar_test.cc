@@ -409,7 +409,7 @@ TEST_F(GuidedSchedulerTest, OthersRunWhileAGuideIsBusy) {
   EXPECT_EQ(AwaitPlan(), "a;");
 
   std::binary_semaphore resume{0};
-  queue.Post([&] { resume.acquire(); });
+  queue.Post(0, [&] { resume.acquire(); });
   scheduler_.Commit({.sampled_tokens = {'a'}});
   scheduler_.Add(Request(3, ""));
   scheduler_.AwaitGuides();

@@ -32,7 +32,8 @@ std::shared_ptr<Guide> GrammarService::GuideFor(const control::Submit& submit) {
   }
   const auto [entry, is_new] = compiling_.try_emplace(source);
   entry->second.push_back(guide);
-  if (is_new) compile_queue_.Post([this, job = &*entry] { Compile(job->first, job->second); });
+  if (is_new)
+    compile_queue_.Post(source.size(), [this, job = &*entry] { Compile(job->first, job->second); });
   return guide;
 }
 

@@ -10,11 +10,11 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/task_queue.h"
 #include "conclave/control/control.pb.h"
 #include "grammar/compiler.h"
 #include "grammar/recent_values.h"
 #include "worker/guidance/guide.h"
-#include "worker/guidance/task_queue.h"
 
 namespace conclave {
 

@@ -44,7 +44,7 @@ void Guide::Queue() {
     busy_ = true;
     awaited_until_ = std::chrono::steady_clock::now() + kPatience;
   }
-  queue_.Post([weak = weak_from_this()] {
+  queue_.Post(0, [weak = weak_from_this()] {
     if (const std::shared_ptr<Guide> guide = weak.lock()) {
       guide->Finish(guide->cursor_->Advance(guide->tokens_, guide->drafts_));
     }

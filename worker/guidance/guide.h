@@ -15,9 +15,9 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
+#include "base/task_queue.h"
 #include "conclave/control/control.pb.h"
 #include "grammar/cursor.h"
-#include "worker/guidance/task_queue.h"
 
 namespace conclave {
 
