@@ -31,8 +31,11 @@ conclave_library(coordinator
     http/thinking_fields.cc
     http/unimplemented_fields.cc
     json_field.cc
+    metrics/activity_log.cc
     metrics/cluster_metrics.cc
     metrics/request_metrics.cc
+    metrics/response_metrics.cc
+    metrics/vllm_buckets.cc
     random.cc
     requests/call_table.cc
     requests/generation.cc
@@ -43,6 +46,7 @@ conclave_library(coordinator
     requests/sampling.cc
     requests/suspicion.cc
     requests/tokenizing.cc
+    rpc/call_outcomes.cc
     rpc/call_screen.cc
     rpc/client_services.cc
     rpc/header_fields.cc

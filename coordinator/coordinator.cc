@@ -33,8 +33,9 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Listen(CoordinatorOpti
   CoordinatorOptions& chosen = self->options_;
   Core& core = self->core_;
   EventLoop& loop = self->loop_;
+  std::unique_ptr<HttpHandler> routes = MakeRoutes(core, core.response_metrics(), loop);
   ASSIGN_OR_RETURN(self->http_, NamingFlag("--port", ListenForHttp(chosen.http, chosen.front,
-                                                                   MakeRoutes(core, loop), loop)));
+                                                                   std::move(routes), loop)));
   if (!chosen.grpc.disabled) {
     ASSIGN_OR_RETURN(self->clients_,
                      NamingFlag("--grpc-port", ListenForClients(chosen, core, loop)));
@@ -50,6 +51,7 @@ absl::Status Coordinator::Run() {
     core_.keeper().Tick();
     StopIfDrained();
   });
+  if (options_.log_stats) loop_.Every(ActivityLog::kPeriod, [this] { core_.LogActivity(); });
   loop_.Run();
   return *stop_reason_;
 }

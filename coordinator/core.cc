@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include <spdlog/spdlog.h>
+
 #include "base/printable.h"
 #include "checkpoint/digest.h"
 #include "coordinator/bearer.h"
@@ -43,7 +45,8 @@ Core::Core(const CoordinatorOptions& options, const ServedModel& model, EventLoo
       membership_(
           model.description, options.engine, options.deadlines, options.rank_count, RandomBits(),
           GrammarVocabulary(*model.tokenizer, model.vocabulary_size(), model.marker_tokens)),
-      request_metrics_(options.model_names.front(), options.engine),
+      request_metrics_(options.model_names.front(), options.engine,
+                       model.description.max_positions),
       cluster_metrics_(options.model_names.front(), model.description, options.rank_count,
                        options.engine.expert_parallel_size(), request_metrics_,
                        /*hides_routing=*/!options.api_keys.empty()),
@@ -51,20 +54,24 @@ Core::Core(const CoordinatorOptions& options, const ServedModel& model, EventLoo
                 Router(options.rank_count,
                        options.engine.prefix_caching() ? options.engine.block_size() : 0),
                 {.patience = options.recovery_timeout, .log_ends = options.log_requests}),
-      keeper_(options, model.description.max_positions, membership_, requests_, cluster_metrics_) {}
+      keeper_(options, model.description.max_positions, membership_, requests_, cluster_metrics_) {
+  request_metrics_.SetRequestMemory(0, options.request_memory_bytes);
+}
 
-RequestId Core::Generate(ClientId client, v1::GenerateRequest request, ReplyHandler on_reply) {
+RequestId Core::Generate(ClientId client, v1::GenerateRequest request, ReplyHandler on_reply,
+                         std::function<void()> on_accepted) {
   const absl::StatusOr<CallShape> shape = Admit(request);
   const RequestId id = calls_.Open(request.request_id(), shape.value_or(CallShape()),
                                    std::move(on_reply), Clock::now());
   const absl::Status refusal =
-      shape.ok() ? StartPreparing(id, client, std::move(request)) : shape.status();
+      shape.ok() ? StartPreparing(id, client, std::move(request), std::move(on_accepted))
+                 : shape.status();
   if (!refusal.ok()) loop_.Post([this, id, refusal] { calls_.Refuse(id, refusal); });
   return id;
 }
 
 void Core::Cancel(RequestId id) {
-  if (auto entry = preparing_.extract(id)) entry.mapped().request_stop();
+  if (auto entry = preparing_.extract(id)) entry.mapped().caller.request_stop();
   calls_.Cancel(id);
 }
 
@@ -78,9 +85,12 @@ std::string Core::CacheScope(ClientId client, std::string_view salt) const {
   return scope.Finish();
 }
 
-absl::Status Core::StartPreparing(RequestId id, ClientId client, v1::GenerateRequest request) {
+absl::Status Core::StartPreparing(RequestId id, ClientId client, v1::GenerateRequest request,
+                                  std::function<void()> on_accepted) {
   const size_t bytes = request.SpaceUsedLong();
   const auto lane = NeedsGrammar(request) ? EventLoop::Lane::kSlow : EventLoop::Lane::kUsual;
+  // A rank may yet refuse a grammar, when it compiles it.
+  if (NeedsGrammar(request)) on_accepted = nullptr;
   const std::string scope = CacheScope(client, request.cache_salt());
   auto prepare = [this, id, scope, request = std::move(request),
                   limit = membership_.max_model_len()] {
@@ -88,14 +98,15 @@ absl::Status Core::StartPreparing(RequestId id, ClientId client, v1::GenerateReq
     const auto prepared = std::make_shared<absl::StatusOr<Generations>>(
         PrepareGenerations(request, scope, model_, limit));
     return [this, id, prepared] {
-      preparing_.erase(id);
-      prepared->ok() ? calls_.Start(id, std::move(**prepared))
-                     : calls_.Refuse(id, prepared->status());
+      const Preparing waiting = std::move(preparing_.extract(id).mapped());
+      if (!prepared->ok()) return calls_.Refuse(id, prepared->status());
+      if (waiting.on_accepted) waiting.on_accepted();
+      calls_.Start(id, std::move(**prepared));
     };
   };
   std::stop_source caller;
   RETURN_IF_ERROR(work_.Submit(bytes, caller.get_token(), std::move(prepare), lane));
-  preparing_.emplace(id, std::move(caller));
+  preparing_.emplace(id, Preparing{std::move(caller), std::move(on_accepted)});
   return absl::OkStatus();
 }
 
@@ -189,7 +200,13 @@ v1::Cluster Core::DescribeCluster() const {
 std::string Core::ScrapeMetrics() {
   const v1::Cluster cluster = DescribeCluster();
   return request_metrics_.Scrape(cluster, requests_.unassigned_count()) +
-         cluster_metrics_.Scrape(cluster, Clock::now());
+         cluster_metrics_.Scrape(cluster, Clock::now()) + response_metrics_.Scrape();
+}
+
+void Core::LogActivity() {
+  Activity activity = request_metrics_.Summarize(DescribeCluster(), requests_.unassigned_count());
+  activity.shed = static_cast<double>(response_metrics_.shed());
+  if (const auto line = activity_log_.NextLine(activity, Clock::now())) spdlog::info("{}", *line);
 }
 
 }  // namespace conclave

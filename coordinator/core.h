@@ -1,6 +1,7 @@
 // The coordinator without its sockets.
 #pragma once
 
+#include <functional>
 #include <stop_token>
 #include <string>
 #include <string_view>
@@ -11,8 +12,10 @@
 #include "coordinator/cluster/membership.h"
 #include "coordinator/event_loop.h"
 #include "coordinator/inference.h"
+#include "coordinator/metrics/activity_log.h"
 #include "coordinator/metrics/cluster_metrics.h"
 #include "coordinator/metrics/request_metrics.h"
+#include "coordinator/metrics/response_metrics.h"
 #include "coordinator/options.h"
 #include "coordinator/requests/call_table.h"
 #include "coordinator/requests/request_table.h"
@@ -27,7 +30,8 @@ class Core final : public Inference {
   // All arguments must outlive the core.
   Core(const CoordinatorOptions& options, const ServedModel& model, EventLoop& loop);
 
-  RequestId Generate(ClientId client, v1::GenerateRequest request, ReplyHandler on_reply) override;
+  RequestId Generate(ClientId client, v1::GenerateRequest request, ReplyHandler on_reply,
+                     std::function<void()> on_accepted) override;
   void Cancel(RequestId id) override;
   void Tokenize(v1::TokenizeRequest request, std::stop_token abandoned,
                 AnswerHandler<v1::TokenizeReply> on_reply) override;
@@ -44,12 +48,21 @@ class Core final : public Inference {
   std::string ScrapeExpertMetrics() override { return cluster_metrics_.ScrapeExperts(); }
 
   ClusterKeeper& keeper() { return keeper_; }
+  ResponseMetrics& response_metrics() { return response_metrics_; }
+  // To be called every ActivityLog::kPeriod.
+  void LogActivity();
 
  private:
+  struct Preparing {
+    std::stop_source caller;
+    std::function<void()> on_accepted;
+  };
+
   absl::Status CheckModelName(const std::string& name) const;
   absl::StatusOr<CallShape> Admit(const v1::GenerateRequest& request) const;
   std::string CacheScope(ClientId client, std::string_view salt) const;
-  absl::Status StartPreparing(RequestId id, ClientId client, v1::GenerateRequest request);
+  absl::Status StartPreparing(RequestId id, ClientId client, v1::GenerateRequest request,
+                              std::function<void()> on_accepted);
   // For what needs only the tokenizer.
   template <typename Request, typename Reply>
   void AnswerOffLoop(Request request, std::stop_token abandoned, AnswerHandler<Reply> on_reply);
@@ -58,10 +71,12 @@ class Core final : public Inference {
   const ServedModel& model_;
   EventLoop& loop_;
   WorkQueue work_{loop_};
-  absl::flat_hash_map<RequestId, std::stop_source> preparing_;
+  absl::flat_hash_map<RequestId, Preparing> preparing_;
   Membership membership_;
   RequestMetrics request_metrics_;
   ClusterMetrics cluster_metrics_;
+  ResponseMetrics response_metrics_{options_.model_names.front()};
+  ActivityLog activity_log_{Clock::now()};
   RequestTable requests_;
   CallTable calls_{requests_};
   ClusterKeeper keeper_;

@@ -52,8 +52,10 @@ class Inference {
   virtual ~Inference() = default;
 
   // No handler is called before the method that takes it returns. `client` is from Authorize.
-  virtual RequestId Generate(ClientId client, v1::GenerateRequest request,
-                             ReplyHandler on_reply) = 0;
+  // `on_accepted`, which may be null, is called if the request is known to have passed every check
+  // before it has a reply.
+  virtual RequestId Generate(ClientId client, v1::GenerateRequest request, ReplyHandler on_reply,
+                             std::function<void()> on_accepted) = 0;
   // Ends all of the call's choices, and its handler is not called again. Does nothing if the call
   // has ended. A handler may cancel its own call.
   virtual void Cancel(RequestId id) = 0;

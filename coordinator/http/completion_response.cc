@@ -1,5 +1,6 @@
 #include "coordinator/http/completion_response.h"
 
+#include <chrono>
 #include <utility>
 
 #include <fmt/core.h>
@@ -8,6 +9,9 @@
 
 namespace conclave {
 namespace {
+
+// Most requests have their first token by then, and send it in one write with their headers.
+constexpr std::chrono::milliseconds kLongestWaitForHeaders{1000};
 
 void Append(v1::GenerateReply reply, v1::GenerateReply& whole) {
   whole.mutable_text()->append(reply.text());
@@ -46,6 +50,8 @@ CompletionResponse::CompletionResponse(const OpenAiRequest& request, const std::
   });
 }
 
+void CompletionResponse::OnAccepted() { responder_->BreakSilenceWithin(kLongestWaitForHeaders); }
+
 void CompletionResponse::OnReply(absl::StatusOr<v1::GenerateReply> reply) {
   if (!reply.ok()) return Fail(reply.status());
   options_.stream ? Stream(*reply) : Collect(*std::move(reply));
@@ -70,22 +76,22 @@ void CompletionResponse::Stream(const v1::GenerateReply& reply) {
   SendEvent(writer_.Chunk(reply));
   if (!reply.has_total_usage()) return;
   if (options_.include_usage) SendEvent(writer_.UsageChunk(reply.total_usage()));
-  EndStream();
+  EndStream(200);
 }
 
 void CompletionResponse::Fail(const absl::Status& error) {
   if (!*streaming_) return responder_->Respond(HttpStatusOf(error), kJsonType, ErrorBody(error));
   SendEvent(ErrorBody(error));
-  EndStream();
+  EndStream(HttpStatusOf(error));
 }
 
 void CompletionResponse::SendEvent(std::string_view data) {
   responder_->Stream(fmt::format("data: {}\n\n", data));
 }
 
-void CompletionResponse::EndStream() {
+void CompletionResponse::EndStream(int outcome) {
   SendEvent("[DONE]");
-  responder_->EndStream();
+  responder_->EndStream(outcome);
 }
 
 }  // namespace conclave

@@ -14,13 +14,15 @@
 
 namespace conclave {
 
-// A stream's status line waits for the first token, so that a call that is refused gets a 4xx.
-// But a long wait is filled with comments, and an error after those is sent as an event.
+// A stream's status line waits a little for the first token, so that a call that fails gets the
+// status of its error. A longer wait is filled with comments, and an error after those is an event.
 class CompletionResponse {
  public:
   CompletionResponse(const OpenAiRequest& request, const std::string& model_name,
                      std::shared_ptr<HttpResponder> responder, EventLoop& loop);
 
+  // The request has passed its checks, so its status line need not wait much longer.
+  void OnAccepted();
   // A ReplyHandler.
   void OnReply(absl::StatusOr<v1::GenerateReply> reply);
 
@@ -29,7 +31,7 @@ class CompletionResponse {
   void Stream(const v1::GenerateReply& reply);
   void Fail(const absl::Status& error);
   void SendEvent(std::string_view data);
-  void EndStream();
+  void EndStream(int outcome);
 
   ResponseOptions options_;
   CompletionWriter writer_;

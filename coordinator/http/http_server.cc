@@ -65,6 +65,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
 
   void Respond(int status, std::string_view content_type, std::string_view body) override {
     SendHead(status, content_type, fmt::format("Content-Length: {}\r\n", body.size()));
+    response_.ending.outcome = status;
     Complete(response_.head_only ? "" : body);
   }
 
@@ -87,13 +88,22 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     Send("\r\n");
   }
 
-  void EndStream() override { Complete(response_.chunked ? "0\r\n\r\n" : ""); }
+  void EndStream(int outcome) override {
+    response_.ending.outcome = outcome;
+    Complete(response_.chunked ? "0\r\n\r\n" : "");
+  }
 
   void OnSilence(std::function<void()> task) override {
     if (phase_ == Phase::kClosed || response_.complete) return;
     response_.on_silence = std::move(task);
-    last_sent_ = steady_clock::now();
-    WatchForSilence();
+    silence_.expires_after(longest_silence());
+    AwaitSilence();
+  }
+
+  void BreakSilenceWithin(std::chrono::milliseconds delay) override {
+    if (!response_.on_silence || response_.ending.status != 0) return;
+    silence_.expires_at(std::min(silence_.expiry(), steady_clock::now() + delay));
+    AwaitSilence();
   }
 
   void OnAbandoned(std::function<void()> task) override {
@@ -111,6 +121,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     bool complete = false;
     bool interrupts_upload = false;
     std::string cors_fields;
+    HttpEnding ending;
     BacklogWatch backlog;
     std::function<void()> on_abandoned;
     std::function<void()> on_silence;
@@ -118,6 +129,10 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
 
   std::chrono::seconds patience() const {
     return surplus_ ? kShortTimeout : site_.options.client_timeout;
+  }
+
+  std::chrono::milliseconds longest_silence() const {
+    return std::min(kLongestSilence, std::chrono::milliseconds(patience()) / 2);
   }
 
   // Calls `next` when the socket is ready, or if no wait is needed, when others have had a turn.
@@ -141,14 +156,19 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
 
   // Moving the timer for each token would cost more than waking once in a while.
   void WatchForSilence() {
-    const auto longest = std::min(kLongestSilence, std::chrono::milliseconds(patience()) / 2);
-    if (steady_clock::now() - last_sent_ >= longest) {
+    if (response_.ending.status == 0 || steady_clock::now() - last_sent_ >= longest_silence()) {
       last_sent_ = steady_clock::now();
       if (!sending_) response_.on_silence();
     }
-    silence_.expires_at(last_sent_ + longest);
+    silence_.expires_at(last_sent_ + longest_silence());
+    AwaitSilence();
+  }
+
+  void AwaitSilence() {
     silence_.async_wait([self = shared_from_this()](error_code error) {
-      if (!error && self->response_.on_silence) self->WatchForSilence();
+      // The timer may have been moved when this call was already queued.
+      if (error || self->silence_.expiry() > steady_clock::now()) return;
+      if (self->response_.on_silence) self->WatchForSilence();
     });
   }
 
@@ -236,6 +256,9 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     response_.chunked = incoming.takes_chunks;
     response_.head_only = incoming.request.method == "HEAD";
     response_.cors_fields = site_.pages->CorsFields(incoming);
+    response_.ending = {.route = site_.handler->RouteOf(incoming.request),
+                        .method = incoming.request.method,
+                        .outcome = HttpEnding::kClientLeft};
     return incoming;
   }
 
@@ -251,6 +274,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   }
 
   void SendHead(int status, std::string_view content_type, std::string_view other_fields) {
+    response_.ending.status = status;
     Send(fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\nConnection: {}\r\n{}{}\r\n", status,
                      ReasonPhrase(status), content_type,
                      response_.keep_alive ? "keep-alive" : "close", response_.cors_fields,
@@ -300,8 +324,12 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
 
   // Gives back what the current request holds of the site's.
   void Leave(Phase next) {
-    if (std::exchange(phase_, next) == Phase::kResponding) --site_.owed_responses;
     ChargeForBody(0);
+    if (std::exchange(phase_, next) != Phase::kResponding) return;
+    --site_.owed_responses;
+    HttpEnding& ending = response_.ending;
+    if (ending.status == 0) ending.status = ending.outcome;
+    site_.handler->OnEnded(ending);
   }
 
   // Closing with unread input would reset the connection, and could cost the client its response.
@@ -316,6 +344,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   void Reset() {
     constexpr linger kAtOnce{.l_onoff = 1, .l_linger = 0};
     setsockopt(socket_.native_handle(), SOL_SOCKET, SO_LINGER, &kAtOnce, sizeof(kAtOnce));
+    response_.ending.outcome = HttpEnding::kNotReading;
     Close();
   }
 

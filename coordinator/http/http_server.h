@@ -2,6 +2,7 @@
 // routes.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -28,6 +29,18 @@ struct HttpRefusal {
   std::string reason;
 };
 
+// How a request ended.
+struct HttpEnding {
+  // Outcomes that no client is told.
+  static constexpr int kNotReading = 408;
+  static constexpr int kClientLeft = 499;
+
+  std::string_view route;  // from HttpHandler::RouteOf
+  std::string method;
+  int status = 0;   // of the status line, or the outcome if none was sent
+  int outcome = 0;  // the status, unless a stream failed or the client gave up
+};
+
 // Takes one response: either Respond, or BeginStream, any number of Stream, and EndStream. Nothing
 // blocks, and once the client has left, everything is ignored. One that falls far behind its stream
 // is made to leave.
@@ -39,10 +52,13 @@ class HttpResponder {
 
   virtual void BeginStream(std::string_view content_type) = 0;
   virtual void Stream(std::string_view data) = 0;
-  virtual void EndStream() = 0;
+  // `outcome` is 200, or the status of the error that the stream has told of.
+  virtual void EndStream(int outcome) = 0;
   // Until the response is complete, `task` runs whenever nothing has been sent for so long that a
   // proxy might soon give up. It never runs from inside these methods.
   virtual void OnSilence(std::function<void()> task) = 0;
+  // Has that task run after `delay` already, if by then the response has not begun.
+  virtual void BreakSilenceWithin(std::chrono::milliseconds delay) = 0;
 
   // `task` runs if the client leaves before the response is complete, or at once if it has left. It
   // never runs from inside the methods above, and replaces any earlier one.
@@ -66,6 +82,11 @@ class HttpHandler {
   virtual void Handle(HttpRequest request, const std::shared_ptr<HttpResponder>& responder) = 0;
   // Words the response to a request that is not handled.
   virtual void Refuse(int status, std::string_view reason, HttpResponder& responder) = 0;
+
+  // What OnEnded is to call the request, which may be only partly read. It must outlive the server.
+  virtual std::string_view RouteOf(const HttpRequest& /*request*/) const { return {}; }
+  // Once for each request, refused or handled, when its response is written or its client gone.
+  virtual void OnEnded(const HttpEnding& /*ending*/) {}
 };
 
 // Accepts connections until it is destroyed, which may happen only after the loop has stopped.

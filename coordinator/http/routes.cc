@@ -57,7 +57,12 @@ std::stop_token DepartureOf(HttpResponder& responder) {
 
 class Routes final : public HttpHandler {
  public:
-  Routes(Inference& inference, EventLoop& loop) : inference_(inference), loop_(loop) {}
+  Routes(Inference& inference, ResponseMetrics& metrics, EventLoop& loop)
+      : inference_(inference), metrics_(metrics), loop_(loop) {
+    for (const Route& route : All()) {
+      if (route.method == "POST" && route.needs_key) metrics_.ExpectHttp(route.path);
+    }
+  }
 
   std::optional<HttpRefusal> Screen(const HttpRequest& request) const override {
     const Route* route = Find(request);
@@ -85,6 +90,21 @@ class Routes final : public HttpHandler {
 
   void Refuse(int status, std::string_view reason, HttpResponder& responder) override {
     responder.Respond(status, kJsonType, ErrorBody(status, reason));
+  }
+
+  // Empty for probes and scrapes, which are not counted, as in vLLM.
+  std::string_view RouteOf(const HttpRequest& request) const override {
+    for (const Route& route : All()) {
+      if (!route.Covers(request.path)) continue;
+      if (!route.needs_key || route.path.starts_with("/metrics")) return {};
+      return route.path == kModelPath ? "/v1/models/{model}" : route.path;
+    }
+    return kNoRoute;
+  }
+
+  void OnEnded(const HttpEnding& ending) override {
+    if (ending.route.empty()) return;
+    metrics_.OnHttp(ending.route, ending.method, ending.status, ending.outcome);
   }
 
  private:
@@ -183,7 +203,8 @@ class Routes final : public HttpHandler {
         request, inference_.model_names().front(), responder, loop_);
     const RequestId id =
         inference_.Generate(client, std::move(request.generate),
-                            std::bind_front(&CompletionResponse::OnReply, response));
+                            std::bind_front(&CompletionResponse::OnReply, response),
+                            std::bind_front(&CompletionResponse::OnAccepted, response));
     responder->OnAbandoned([this, id] { inference_.Cancel(id); });
   }
 
@@ -267,6 +288,7 @@ class Routes final : public HttpHandler {
   }
 
   Inference& inference_;
+  ResponseMetrics& metrics_;
   EventLoop& loop_;
   WorkQueue parsing_{loop_};
   const int64_t created_ = std::time(nullptr);
@@ -274,8 +296,9 @@ class Routes final : public HttpHandler {
 
 }  // namespace
 
-std::unique_ptr<HttpHandler> MakeRoutes(Inference& inference, EventLoop& loop) {
-  return std::make_unique<Routes>(inference, loop);
+std::unique_ptr<HttpHandler> MakeRoutes(Inference& inference, ResponseMetrics& metrics,
+                                        EventLoop& loop) {
+  return std::make_unique<Routes>(inference, metrics, loop);
 }
 
 }  // namespace conclave

@@ -5,10 +5,12 @@
 #include "coordinator/event_loop.h"
 #include "coordinator/http/http_server.h"
 #include "coordinator/inference.h"
+#include "coordinator/metrics/response_metrics.h"
 
 namespace conclave {
 
-// The HTTP API of docs/api.md. Both arguments must outlive it.
-std::unique_ptr<HttpHandler> MakeRoutes(Inference& inference, EventLoop& loop);
+// The HTTP API of docs/api.md. All arguments must outlive it.
+std::unique_ptr<HttpHandler> MakeRoutes(Inference& inference, ResponseMetrics& metrics,
+                                        EventLoop& loop);
 
 }  // namespace conclave

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "coordinator/metrics/series_factory.h"
+#include "coordinator/metrics/vllm_buckets.h"
 
 namespace conclave {
 namespace {
@@ -38,6 +39,9 @@ class DraftSeries {
     }
   }
 
+  double drafted() const { return drafted_.Value(); }
+  double accepted() const { return accepted_.Value(); }
+
  private:
   Counter& drafts_;
   Counter& drafted_;
@@ -45,17 +49,39 @@ class DraftSeries {
   std::vector<Counter*> by_position_;
 };
 
+// The sum over all ranks.
+struct ClusterLoad {
+  explicit ClusterLoad(const v1::Cluster& cluster) {
+    for (const v1::Rank& rank : cluster.ranks()) {
+      running += rank.running_requests();
+      waiting += rank.waiting_requests();
+      cache_tokens += rank.kv_cache_tokens();
+      used_tokens += rank.kv_cache_usage() * static_cast<double>(rank.kv_cache_tokens());
+    }
+  }
+
+  double cache_usage() const {
+    return used_tokens / static_cast<double>(std::max<int64_t>(cache_tokens, 1));
+  }
+
+  int running = 0;
+  int waiting = 0;
+  int64_t cache_tokens = 0;
+  double used_tokens = 0;
+};
+
 }  // namespace
 
 struct RequestMetrics::Series {
-  Series(const std::string& model_name, const control::EngineSettings& settings)
+  Series(const std::string& model_name, const control::EngineSettings& settings, int max_positions)
       : make("vllm:", model_name),
         make_own("conclave_", model_name),
         make_routing("conclave_", model_name),
         cache_labels{{"block_size", std::to_string(settings.block_size())},
                      {"cache_dtype", settings.cache_type()},
                      {"enable_prefix_caching", settings.prefix_caching() ? "True" : "False"}},
-        block_size(settings.block_size()) {
+        block_size(settings.block_size()),
+        buckets(settings.max_model_len() > 0 ? settings.max_model_len() : max_positions) {
     if (settings.speculation().depth() > 0) drafts.emplace(make, settings.speculation().depth());
   }
 
@@ -64,6 +90,7 @@ struct RequestMetrics::Series {
   SeriesFactory make_routing;
   prometheus::Labels cache_labels;
   int block_size;
+  VllmBuckets buckets;
   std::optional<DraftSeries> drafts;
 
   Gauge& running = make.Gauges("num_requests_running", "Requests in a rank's batch.").Add({});
@@ -101,32 +128,38 @@ struct RequestMetrics::Series {
   Counter& aborted = ended.Add({{"finished_reason", "abort"}});
   Counter& failed = ended.Add({{"finished_reason", "error"}});
 
-  Histogram& first_token_time =
-      make.Durations("time_to_first_token_seconds", "From arrival to the first token.");
-  Histogram& inter_token_time =
-      make.Durations("inter_token_latency_seconds", "Between a request's outputs.");
-  Histogram& time_per_token = make.Durations("request_time_per_output_token_seconds",
-                                             "A request's mean time for tokens after the first.");
-  Histogram& total_time =
-      make.Durations("e2e_request_latency_seconds", "From arrival to the last token.");
-  Histogram& queue_time =
-      make.Durations("request_queue_time_seconds", "From arrival to the first step.");
-  Histogram& prefill_time =
-      make.Durations("request_prefill_time_seconds", "From the first step to the first token.");
-  Histogram& decode_time =
-      make.Durations("request_decode_time_seconds", "From the first token to the last.");
+  Histogram& first_token_time = make.OneHistogram(
+      "time_to_first_token_seconds", buckets.first_token, "From arrival to the first token.");
+  Histogram& inter_token_time = make.OneHistogram(
+      "inter_token_latency_seconds", buckets.between_tokens, "Between a request's outputs.");
+  Histogram& time_per_token =
+      make.OneHistogram("request_time_per_output_token_seconds", buckets.between_tokens,
+                        "A request's mean time for tokens after the first.");
+  Histogram& total_time = make.OneHistogram("e2e_request_latency_seconds", buckets.request_time,
+                                            "From arrival to the last token.");
+  Histogram& queue_time = make.OneHistogram("request_queue_time_seconds", buckets.request_time,
+                                            "From arrival to the first step.");
+  Histogram& prefill_time = make.OneHistogram("request_prefill_time_seconds", buckets.request_time,
+                                              "From the first step to the first token.");
+  Histogram& decode_time = make.OneHistogram("request_decode_time_seconds", buckets.request_time,
+                                             "From the first token to the last.");
   Histogram& inference_time =
-      make.Durations("request_inference_time_seconds", "From the first step to the last token.");
+      make.OneHistogram("request_inference_time_seconds", buckets.request_time,
+                        "From the first step to the last token.");
 
-  Histogram& prompt_sizes = make.Sizes("request_prompt_tokens", "Prompt tokens of a request.");
-  Histogram& output_sizes =
-      make.Sizes("request_generation_tokens", "Generated tokens of a request.");
-  Histogram& max_tokens = make.Sizes("request_params_max_tokens", "A request's max_tokens.");
-  Histogram& longest_choices = make.Sizes("request_max_num_generation_tokens",
-                                          "Generated tokens of a prompt's longest choice.");
+  Histogram& prompt_sizes = make.OneHistogram("request_prompt_tokens", buckets.request_tokens,
+                                              "Prompt tokens of a request.");
+  Histogram& output_sizes = make.OneHistogram("request_generation_tokens", buckets.request_tokens,
+                                              "Generated tokens of a request.");
+  Histogram& max_tokens = make.OneHistogram("request_params_max_tokens", buckets.request_tokens,
+                                            "A request's max_tokens.");
+  Histogram& longest_choices =
+      make.OneHistogram("request_max_num_generation_tokens", buckets.request_tokens,
+                        "Generated tokens of a prompt's longest choice.");
   Histogram& choice_counts =
-      make.Histograms("request_params_n", "A request's n.").Add({}, Buckets(1, 2));
-  Histogram& step_sizes = make.Sizes("iteration_tokens_total", "Tokens in a rank's step.");
+      make.OneHistogram("request_params_n", buckets.choices, "A request's n.");
+  Histogram& step_sizes =
+      make.OneHistogram("iteration_tokens_total", buckets.step_tokens, "Tokens in a rank's step.");
   Histogram& active_experts =
       make_routing
           .Histograms("active_experts", "A rank's experts with rows, in one layer of one step.")
@@ -138,11 +171,14 @@ struct RequestMetrics::Series {
       make_own.Counters("abandoned_requests_total", "Requests that faults ended, by reason.");
   Counter& timed_out = abandoned.Add({{"reason", "timeout"}});
   Counter& convicted = abandoned.Add({{"reason", "suspect"}});
+  Gauge& memory = make_own.Gauges("request_memory_bytes", "What open requests hold.").Add({});
+  Gauge& memory_limit =
+      make_own.Gauges("request_memory_limit_bytes", "What open requests may hold.").Add({});
 };
 
 RequestMetrics::RequestMetrics(const std::string& model_name,
-                               const control::EngineSettings& settings)
-    : series_(std::make_unique<Series>(model_name, settings)) {}
+                               const control::EngineSettings& settings, int max_positions)
+    : series_(std::make_unique<Series>(model_name, settings, max_positions)) {}
 
 RequestMetrics::~RequestMetrics() = default;
 
@@ -206,30 +242,43 @@ void RequestMetrics::OnAbandoned(Abandonment why) {
   (why == Abandonment::kTimeout ? series_->timed_out : series_->convicted).Increment();
 }
 
+void RequestMetrics::SetRequestMemory(size_t held_bytes, size_t limit_bytes) {
+  series_->memory.Set(static_cast<double>(held_bytes));
+  series_->memory_limit.Set(static_cast<double>(limit_bytes));
+}
+
+Activity RequestMetrics::Summarize(const v1::Cluster& cluster, int unassigned) const {
+  const Series& series = *series_;
+  const ClusterLoad load(cluster);
+  return {.computed_prompt_tokens = series.computed_here.Value(),
+          .generated_tokens = series.generation_tokens.Value(),
+          .finished = series.stopped.Value() + series.cut_off.Value() + series.aborted.Value() +
+                      series.failed.Value(),
+          .preemptions = series.preemptions.Value(),
+          .prefix_queries = series.prefix_queries.Value(),
+          .prefix_hits = series.prefix_hits.Value(),
+          .drafted_tokens = series.drafts ? series.drafts->drafted() : 0,
+          .accepted_drafts = series.drafts ? series.drafts->accepted() : 0,
+          .running = load.running,
+          .waiting = load.waiting + unassigned,
+          .cache_usage = load.cache_usage()};
+}
+
 std::string RequestMetrics::Scrape(const v1::Cluster& cluster, int unassigned) {
-  int running = 0;
-  int waiting = 0;
-  int64_t cache_tokens = 0;
-  double used_tokens = 0;
-  for (const v1::Rank& rank : cluster.ranks()) {
-    running += rank.running_requests();
-    waiting += rank.waiting_requests();
-    cache_tokens += rank.kv_cache_tokens();
-    used_tokens += rank.kv_cache_usage() * static_cast<double>(rank.kv_cache_tokens());
-  }
   Series& series = *series_;
-  series.running.Set(running);
-  series.waiting.Set(waiting + unassigned);
-  series.waiting_for_room.Set(waiting);
+  const ClusterLoad load(cluster);
+  series.running.Set(load.running);
+  series.waiting.Set(load.waiting + unassigned);
+  series.waiting_for_room.Set(load.waiting);
   series.deferred.Set(unassigned);
-  series.cache_usage.Set(used_tokens / static_cast<double>(std::max<int64_t>(cache_tokens, 1)));
+  series.cache_usage.Set(load.cache_usage());
 
   // The number of blocks is a label, and changes with the membership.
   series.cache_config.Remove(series.cache_config_series);
-  series.cache_labels["num_gpu_blocks"] = std::to_string(cache_tokens / series.block_size);
+  series.cache_labels["num_gpu_blocks"] = std::to_string(load.cache_tokens / series.block_size);
   series.cache_config_series = &series.cache_config.Add(series.cache_labels);
   series.cache_config_series->Set(1);
-  return series.make.Serialize() + series.make_own.Serialize();
+  return WithVllmSpelling(series.make.Serialize()) + series.make_own.Serialize();
 }
 
 std::string RequestMetrics::ScrapeRouting() const { return series_->make_routing.Serialize(); }

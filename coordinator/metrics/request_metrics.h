@@ -3,12 +3,14 @@
 #pragma once
 
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "conclave/control/control.pb.h"
+#include "coordinator/metrics/activity_log.h"
 
 namespace conclave {
 
@@ -27,7 +29,9 @@ enum class Abandonment : uint8_t { kTimeout, kSuspect };
 
 class RequestMetrics {
  public:
-  RequestMetrics(const std::string& model_name, const control::EngineSettings& settings);
+  // The model's `max_positions` is the context if the settings give none.
+  RequestMetrics(const std::string& model_name, const control::EngineSettings& settings,
+                 int max_positions = 0);
   ~RequestMetrics();
 
   void OnStep(const control::StepReport& report);
@@ -42,8 +46,12 @@ class RequestMetrics {
   void OnResumed();
   // Besides OnFailed.
   void OnAbandoned(Abandonment why);
+  // What all open requests hold, and the budget for that.
+  void SetRequestMemory(size_t held_bytes, size_t limit_bytes);
 
-  // The text format. `unassigned` requests are waiting for a rank.
+  // All but `shed`. `unassigned` requests are waiting for a rank.
+  Activity Summarize(const v1::Cluster& cluster, int unassigned) const;
+  // The text format.
   std::string Scrape(const v1::Cluster& cluster, int unassigned);
   // The rest: what depends on where tokens were routed.
   std::string ScrapeRouting() const;

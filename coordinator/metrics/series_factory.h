@@ -29,6 +29,8 @@ inline double Seconds(std::chrono::nanoseconds duration) {
 
 class SeriesFactory {
  public:
+  // With no prefix, and none of those labels.
+  SeriesFactory() = default;
   // Every name gets the prefix.
   SeriesFactory(std::string prefix, const std::string& model_name)
       : prefix_(std::move(prefix)), labels_{{"model_name", model_name}, {"engine", "0"}} {}
@@ -42,11 +44,9 @@ class SeriesFactory {
   prometheus::Family<prometheus::Histogram>& Histograms(const char* name, const char* help) {
     return Register(prometheus::BuildHistogram(), name, help);
   }
-  prometheus::Histogram& Durations(const char* name, const char* help) {
-    return Histograms(name, help).Add({}, Buckets(1000, 7));
-  }
-  prometheus::Histogram& Sizes(const char* name, const char* help) {
-    return Histograms(name, help).Add({}, Buckets(1, 6));
+  prometheus::Histogram& OneHistogram(const char* name, const std::vector<double>& bounds,
+                                      const char* help) {
+    return Histograms(name, help).Add({}, bounds);
   }
 
   std::string Serialize() const {

@@ -186,6 +186,7 @@ absl::Status CallScreen::EndFrame(const FrameHeader& header, std::string_view pa
       block_ += payload;
       return header.Has(http2::kEndHeaders) ? EndHeaderBlock(now, out) : absl::OkStatus();
     case FrameType::kReset:
+      outcomes_.OnCallerLeft(header.stream, now);
       Forget(header.stream);
       [[fallthrough]];
     case FrameType::kSettings:
@@ -211,8 +212,10 @@ absl::Status CallScreen::EndHeaderBlock(Time now, std::string& out) {
   // gRPC's callers send no trailers.
   if (block_header_.stream <= last_stream_) return InvalidArgument("a call has a second header");
   last_stream_ = block_header_.stream;
+  outcomes_.Begin(last_stream_, *fields, now);
   absl::Status refusal = OpenCall(block_header_, *std::move(fields), now, out);
   if (refusal.ok()) return refusal;
+  outcomes_.End(last_stream_, refusal.code());
   if (refusals_.size() >= kMaxUntoldRefusals) return ResourceExhausted("replies are left unread");
   refusals_.Refuse(last_stream_, std::move(refusal), block_header_.Has(http2::kEndStream));
   return absl::OkStatus();
@@ -279,11 +282,16 @@ void CallScreen::Forget(uint32_t stream) {
 
 void CallScreen::Evict(uint32_t stream, std::string& out) {
   Forget(stream);
+  outcomes_.End(stream, absl::StatusCode::kResourceExhausted);
   http2::AppendReset(stream, http2::ErrorCode::kEnhanceYourCalm, passing_data_ ? after_data_ : out);
   refusals_.Reset(stream);
 }
 
-void CallScreen::Close() {
+void CallScreen::Close(absl::StatusCode why) {
+  // A call whose header was never read in full.
+  if (std::exchange(block_frames_, 0) > 0)
+    outcomes_.Begin(block_header_.stream, {}, frame_started_);
+  outcomes_.EndAll(why);
   while (!calls_.empty()) Forget(calls_.begin()->first);
   DropBlock();
 }
@@ -336,6 +344,7 @@ void CallScreen::FromServer(std::string_view bytes, std::string& out) {
       NoteServerFrame(header);
     }
     out += piece->payload;
+    outcomes_.FromServer(*piece);
     TellRefusals(out);
   }
 }

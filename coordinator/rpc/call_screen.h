@@ -21,6 +21,7 @@
 
 #include "coordinator/rpc/allowance.h"
 #include "coordinator/rpc/call_load.h"
+#include "coordinator/rpc/call_outcomes.h"
 #include "coordinator/rpc/header_fields.h"
 #include "coordinator/rpc/http2_frames.h"
 #include "coordinator/rpc/port_rules.h"
@@ -54,8 +55,9 @@ class CallScreen {
   void TellRefusals(std::string& out);
   void TellError(const absl::Status& error, std::string& out) const;
 
-  // Gives back its share of the port's load, once gRPC's side of the connection is closed.
-  void Close();
+  // Gives back its share of the port's load, once gRPC's side of the connection is closed. The
+  // calls that are open end with `why`.
+  void Close(absl::StatusCode why);
 
   // The calls without credentials that have taken a thread of gRPC's since this was last asked.
   std::vector<uint32_t> TakeThreadCalls() { return std::exchange(thread_calls_, {}); }
@@ -122,6 +124,7 @@ class CallScreen {
   std::map<uint32_t, Call> calls_;  // that gRPC has been given, and neither side has ended
   std::vector<uint32_t> thread_calls_;
   Refusals refusals_;
+  CallOutcomes outcomes_{rules_};
 
   http2::FrameSplitter server_frames_;
   bool server_at_rest_ = false;  // after its first frame, and outside a header block

@@ -51,10 +51,11 @@ class ClientCalls {
                      std::function<void(v1::GenerateReply)> send,
                      std::function<void()> on_done = nullptr) {
     const auto running = std::make_shared<Running<Call>>(Running<Call>{call, std::move(send)});
-    running->id = inference_.Generate(*ClientOf(*call), std::move(request),
-                                      [this, running](absl::StatusOr<v1::GenerateReply> reply) {
-                                        Deliver(*running, std::move(reply));
-                                      });
+    const auto deliver = [this, running](absl::StatusOr<v1::GenerateReply> reply) {
+      Deliver(*running, std::move(reply));
+    };
+    running->id = inference_.Generate(*ClientOf(*call), std::move(request), deliver,
+                                      /*on_accepted=*/nullptr);
     ++open_generations_;
     call->on_done = [this, id = running->id, on_done = std::move(on_done)] {
       --open_generations_;

@@ -1,7 +1,9 @@
 #include <map>
+#include <set>
 #include <stop_token>
 #include <utility>
 
+#include <google/protobuf/descriptor.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 
 #include "base/printable.h"
@@ -23,24 +25,60 @@ using WatchCall = StreamingCall<HealthCheckRequest, HealthCheckResponse>;
 // No service has a name this long.
 constexpr size_t kMaxServiceNameBytes = 256;
 
+constexpr std::string_view kWatchPath = "/grpc.health.v1.Health/Watch";
+
+bool Reflects(std::string_view path) {
+  return path == "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo" ||
+         path == "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
+}
+
+bool NeedsNoKey(std::string_view path) {
+  return Reflects(path) || path == kWatchPath || path == "/grpc.health.v1.Health/Check" ||
+         path == "/vllm.grpc.engine.VllmEngine/HealthCheck";
+}
+
 // The services check the key again, so a method is open only if it is also served as Access::kOpen.
 Verdict Judge(const std::vector<std::string>& keys, const CallHead& call) {
   using Kind = Verdict::Kind;
   const std::string_view path = call.path;
-  const bool reflects = path == "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo" ||
-                        path == "/grpc.reflection.v1.ServerReflection/ServerReflectionInfo";
+  const bool reflects = Reflects(path);
   if (FindBorneKey(call.authorization, keys)) {
     return {Kind::kTrusted, /*endless=*/reflects, /*takes_thread=*/reflects};
   }
-  if (path == "/grpc.health.v1.Health/Watch") return {Kind::kOpen, /*endless=*/true};
-  if (reflects || path == "/grpc.health.v1.Health/Check" ||
-      path == "/vllm.grpc.engine.VllmEngine/HealthCheck") {
-    return {.kind = Kind::kOpen, .takes_thread = reflects};
+  if (NeedsNoKey(path)) {
+    return {.kind = Kind::kOpen, .endless = path == kWatchPath, .takes_thread = reflects};
   }
   const bool ours = path.starts_with("/conclave.v1.Inference/") ||
                     path.starts_with("/vllm.grpc.engine.VllmEngine/");
   return {ours ? Kind::kRefused : Kind::kUnknown};
 }
+
+// Counts calls by their method, if it is one of ours. Probes and reflection are left out.
+class CallCounter {
+ public:
+  explicit CallCounter(ResponseMetrics& metrics) : metrics_(metrics) {
+    const auto* pool = google::protobuf::DescriptorPool::generated_pool();
+    for (const char* name : {v1::Inference::service_full_name(), kVllmServiceName}) {
+      const google::protobuf::ServiceDescriptor& service = *pool->FindServiceByName(name);
+      for (int index = 0; index < service.method_count(); ++index) {
+        paths_.insert(fmt::format("/{}/{}", name, service.method(index)->name()));
+      }
+      metrics_.ExpectGrpc(fmt::format("/{}/Generate", name));
+    }
+  }
+
+  // The watcher must not outlive this.
+  CallWatcher Watch(std::string_view path) const {
+    if (NeedsNoKey(path)) return nullptr;
+    const auto found = paths_.find(path);
+    const std::string_view route = found == paths_.end() ? kNoRoute : *found;
+    return [this, route](absl::StatusCode code) { metrics_.OnGrpc(route, code); };
+  }
+
+ private:
+  ResponseMetrics& metrics_;
+  std::set<std::string, std::less<>> paths_;
+};
 
 // A handler that gives a unary call its reply.
 template <typename Call>
@@ -69,7 +107,8 @@ class ClientServices final : public RpcListener {
                           .refusal = core_.Authorize("").status(),
                           .timeout = options.front.client_timeout,
                           .stranger_timeout = options.front.client_timeout,
-                          .open_to_all = options.api_keys.empty()};
+                          .open_to_all = options.api_keys.empty(),
+                          .watch = std::bind_front(&CallCounter::Watch, &counter_)};
     RETURN_IF_ERROR(server_.StartForClients(options.grpc, options.front, rules));
     ServeInference();
     ServeHealth();
@@ -145,6 +184,7 @@ class ClientServices final : public RpcListener {
   }
 
   Core& core_;
+  const CallCounter counter_{core_.response_metrics()};
   v1::Inference::AsyncService inference_;
   grpc::health::v1::Health::AsyncService health_;
   const std::unique_ptr<VllmService> vllm_;

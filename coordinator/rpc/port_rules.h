@@ -32,6 +32,9 @@ struct Verdict {
 
 inline constexpr const char* kNoSuchMethod = "this port has no such method";
 
+// Is told how one call ended.
+using CallWatcher = std::function<void(absl::StatusCode)>;
+
 // A connection is a stranger until it has made a trusted call.
 struct PortRules {
   // Is called on the port's own thread, and not on the event loop.
@@ -44,6 +47,9 @@ struct PortRules {
   std::chrono::seconds stranger_timeout;
   // It asks for no credentials. Strangers are then mere newcomers, and trust proves nothing.
   bool open_to_all = false;
+  // Gives the watcher of a call, or null if it needs none. The path is empty if the call was
+  // refused before that was read. This may be null too. Both are called on the port's own thread.
+  std::function<CallWatcher(std::string_view path)> watch;
 };
 
 }  // namespace conclave

@@ -112,7 +112,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   const CallScreen& screen() const { return screen_; }
 
   void Tick(steady_clock::time_point now) {
-    if (deadline_ && now > *deadline_) return Close();
+    if (deadline_ && now > *deadline_) return Close(absl::StatusCode::kDeadlineExceeded);
     if (phase_ == Phase::kRelaying) Pass(screen_.Tick(now, grpc_.output));
   }
 
@@ -122,10 +122,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   // The caller must hold it.
-  void Close() {
+  void Close(absl::StatusCode why = absl::StatusCode::kCancelled) {
     if (std::exchange(phase_, Phase::kClosed) == Phase::kClosed) return;
     CloseGrpcSide();
-    screen_.Close();
+    screen_.Close(why);
     error_code ignored;
     caller_.socket.close(ignored);
     backlog_.Set(false);
@@ -198,7 +198,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (phase_ == Phase::kClosed) return;
     if (!verdict.ok()) {
       screen_.TellError(verdict, caller_.output);
-      return Leave();
+      return Leave(verdict.code());
     }
     if (grpc_.output.empty() || grpc_.blocked) return;
     // gRPC spends nothing on a connection until that has greeted it.
@@ -228,7 +228,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (phase_ != Phase::kRelaying) return;
     std::array<char, kReadBytes> room;
     const Transfer read = grpc_.transport->Read(room);
-    if (read.outcome == Outcome::kEnded) return Leave();
+    if (read.outcome == Outcome::kEnded) return Leave(absl::StatusCode::kUnavailable);
     screen_.FromServer({room.data(), read.bytes}, caller_.output);
     Recount();
     grpc_.paused = true;
@@ -255,10 +255,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
     deadline_ = steady_clock::now() + kLingerTime;
   }
 
-  void Leave() {
+  void Leave(absl::StatusCode why) {
     phase_ = Phase::kLeaving;
     CloseGrpcSide();
-    screen_.Close();
+    screen_.Close(why);
     Resume(caller_, &Connection::ReadCaller);
     if (!caller_.blocked) WriteCaller();
   }
@@ -304,7 +304,7 @@ void LimitStrangers(Port& port) {
     }
     const std::shared_ptr<Connection> loser = *std::ranges::max_element(
         port.strangers, {}, [&](const auto& each) { return held[each->screen().peer()]; });
-    loser->Close();
+    loser->Close(absl::StatusCode::kUnavailable);
   }
 }
 
@@ -369,10 +369,17 @@ class ThreadedRelay final : public Relay {
     if (surplus || !port_.entrance ||
         socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, pair.data()) != 0) {
       close(socket);
+      CountRefusedConnection();
       return;
     }
     std::make_shared<Connection>(port_, socket, pair)->Start();
     LimitStrangers(port_);
+  }
+
+  // Its calls are never read, so it counts as one.
+  void CountRefusedConnection() const {
+    const CallWatcher watcher = port_.rules.watch ? port_.rules.watch("") : nullptr;
+    if (watcher) watcher(absl::StatusCode::kUnavailable);
   }
 
   // A copy, since closing one changes the lists.
