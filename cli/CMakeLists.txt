@@ -23,6 +23,7 @@ add_library(conclave_cli OBJECT
   progress_bar.cc
   serve_command.cc
   speculative_config.cc
+  stray_output.cc
   supervisor.cc
   switching/combinations.cc
   switching/config_file.cc

@@ -10,10 +10,11 @@
 #include <fmt/core.h>
 
 #include "base/printable.h"
+#include "cli/logging.h"
 
 namespace conclave {
 
-ProgressBar::ProgressBar() : on_terminal_(isatty(STDERR_FILENO) != 0) {}
+ProgressBar::ProgressBar() : on_terminal_(!LogsJson() && isatty(STDERR_FILENO) != 0) {}
 
 ProgressBar::~ProgressBar() {
   if (on_terminal_ && shown_tenths_ >= 0) std::fputc('\n', stderr);
@@ -24,6 +25,8 @@ void ProgressBar::Show(std::string_view activity, uint64_t done, uint64_t total,
   if (total == 0) return;
   const int percent = static_cast<int>(std::min(done, total) * 100 / total);
   if (std::exchange(shown_tenths_, percent / 10) == percent / 10 && !on_terminal_) return;
+
+  if (LogsJson()) return LogInformation(fmt::format("{} {}% of {}", activity, percent, whole));
 
   const std::string line =
       fmt::format("[{:<20}] {:3}% of {}", std::string(percent / 5, '#'), percent, whole);

@@ -87,4 +87,5 @@ def test_json_logs_carry_the_rank_and_the_request(conclave, model):
 
 def test_the_last_error_is_json_too(conclave):
     result = conclave.run("serve", "/nowhere", "--log-format", "json")
-    assert (result.returncode, json.loads(result.stderr)["level"]) == (1, "error")
+    levels = [json.loads(line)["level"] for line in result.stderr.splitlines()]
+    assert (result.returncode, levels) == (1, ["info", "info", "error"])

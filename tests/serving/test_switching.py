@@ -36,7 +36,8 @@ def notices(conclave):
 
     def run(*arguments, binary=conclave.binary):
         result = Launcher(binary, None).run(*arguments, "--log-format", "json")
-        *lines, error = (json.loads(line)["message"] for line in result.stderr.splitlines())
+        entries = map(json.loads, result.stderr.splitlines())
+        *lines, error = (entry["message"] for entry in entries if entry["level"] != "info")
         assert (result.returncode, "/nowhere" in error) == (1, True), result.stderr
         return lines
 
