@@ -66,6 +66,24 @@ groups:
           summary: '{{ $value | humanizePercentage }} of requests to {{ $labels.model_name }} fail.'
           runbook: docs/runbook.md#conclaveerrors
 
+      # The first sum is HTTP's and gRPC's refusals for load, and the second all of their responses.
+      # While the server is not serving, other alerts say why.
+      - alert: ConclaveSheddingLoad
+        expr: |
+          sum without (route, code) (
+            rate(conclave_http_responses_total{code=~"429|503"}[5m])
+            or rate(conclave_grpc_responses_total{code=~"RESOURCE_EXHAUSTED|UNAVAILABLE"}[5m])
+          )
+          / sum without (route, code) (
+            rate(conclave_http_responses_total[5m]) or rate(conclave_grpc_responses_total[5m])
+          ) > 0.01
+          and conclave_serving == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.model_name }} turns {{ $value | humanizePercentage }} of requests away.'
+          runbook: docs/runbook.md#conclavesheddingload
+
   - name: conclave-faults
     rules:
       - alert: ConclaveGroupDown

@@ -209,6 +209,45 @@ tests:
               runbook: docs/runbook.md#conclaverequestsabandoned
       - {alertname: ConclaveRequestsAbandoned, eval_time: 21m, exp_alerts: []}
 
+  - name: shedding load
+    interval: 1m
+    input_series:
+      - {series: 'conclave_serving{job="bad",model_name="m"}', values: 1x20}
+      - series: conclave_http_responses_total{job="bad",model_name="m",route="/a",code="200"}
+        values: 0+90x20
+      - series: conclave_http_responses_total{job="bad",model_name="m",route="/a",code="429"}
+        values: 0+6x20
+      - series: conclave_http_responses_total{job="bad",model_name="m",route="/b",code="503"}
+        values: 0+4x20
+      - {series: 'conclave_serving{job="grpc",model_name="m"}', values: 1x20}
+      - series: conclave_http_responses_total{job="grpc",model_name="m",code="200"}
+        values: 0+25x20
+      - series: conclave_grpc_responses_total{job="grpc",model_name="m",code="OK"}
+        values: 0+50x20
+      - series: conclave_grpc_responses_total{job="grpc",model_name="m",code="RESOURCE_EXHAUSTED"}
+        values: 0+25x20
+      - {series: 'conclave_serving{job="bad-clients"}', values: 1x20}
+      - {series: 'conclave_http_responses_total{job="bad-clients",code="400"}', values: 0+900x20}
+      - {series: 'conclave_http_responses_total{job="bad-clients",code="429"}', values: 0+1x20}
+      - {series: 'conclave_serving{job="burst"}', values: 1x20}
+      - {series: 'conclave_http_responses_total{job="burst",code="200"}', values: 0+100x20}
+      - {series: 'conclave_http_responses_total{job="burst",code="429"}', values: 0 500x20}
+      - {series: 'conclave_serving{job="not-serving"}', values: 0x20}
+      - {series: 'conclave_http_responses_total{job="not-serving",code="503"}', values: 0+9x20}
+    alert_rule_test:
+      - {alertname: ConclaveSheddingLoad, eval_time: 5m, exp_alerts: []}
+      - alertname: ConclaveSheddingLoad
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: bad, model_name: m}
+            exp_annotations:
+              summary: m turns 10% of requests away.
+              runbook: docs/runbook.md#conclavesheddingload
+          - exp_labels: {severity: warning, job: grpc, model_name: m}
+            exp_annotations:
+              summary: m turns 25% of requests away.
+              runbook: docs/runbook.md#conclavesheddingload
+
   - name: queueing
     interval: 1m
     input_series:

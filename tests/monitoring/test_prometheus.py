@@ -28,7 +28,7 @@ ALIASES = {
     "same-job-elsewhere": {"job": "chat", "namespace": "staging"},
     "no-namespace": {"job": "any name"},
 }
-METRIC_NAME = re.compile(r"\b(?:vllm:|conclave_)\w+")
+METRIC_NAME = re.compile(r"\b(?:vllm:|conclave_|http_requests_)\w+")
 
 
 @contextlib.contextmanager
@@ -204,7 +204,8 @@ def test_each_of_vllms_names_is_one_series(watched):
 
 def test_every_series_names_the_model_and_is_on_one_path(watched):
     main, experts = (Scrape(watched.server, path) for path in PATHS)
-    common = {(s.labels["model_name"], s.labels["engine"]) for s in main.samples + experts.samples}
+    samples = [s for s in main.samples + experts.samples if s.name != "http_requests_total"]
+    common = {(s.labels["model_name"], s.labels["engine"]) for s in samples}
     assert common == {('a "b" \\ {c}', "0")}
     assert not main.types.keys() & experts.types.keys()
 
