@@ -27,6 +27,8 @@ class TieredQueue {
   // Asks now and then, and returns false if it stopped for that reason.
   using Job = std::function<bool(const MustYield& must_yield)>;
 
+  static bool NeverYield(std::chrono::nanoseconds /*spent*/) { return false; }
+
   explicit TieredQueue(std::vector<Tier> tiers);
   ~TieredQueue() { Close(); }
 

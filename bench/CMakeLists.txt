@@ -1,5 +1,8 @@
 find_package(benchmark CONFIG REQUIRED)
 
+add_executable(grammar_cost grammar_cost.cc)
+target_link_libraries(grammar_cost PRIVATE conclave_grammar conclave_proto conclave_text)
+
 add_executable(step_bench step_bench.cc)
 target_link_libraries(step_bench PRIVATE conclave_worker conclave_cuda benchmark::benchmark_main)
 

@@ -35,8 +35,8 @@ add_library(conclave_cli OBJECT
   vitals_board.cc
   worker_command.cc)
 target_link_libraries(conclave_cli
-  PRIVATE CLI11::CLI11 conclave_coordinator conclave_rpc conclave_worker CURL::libcurl
-          OpenSSL::Crypto PkgConfig::YAML_CPP spdlog::spdlog)
+  PRIVATE CLI11::CLI11 conclave_coordinator conclave_grammar conclave_rpc conclave_worker
+          CURL::libcurl OpenSSL::Crypto PkgConfig::YAML_CPP spdlog::spdlog)
 
 add_executable(conclave)
 target_link_libraries(conclave PRIVATE conclave_cli conclave_worker conclave_cuda)

@@ -4,6 +4,7 @@
 
 #include "cli/command_line.h"
 #include "cli/logging.h"
+#include "grammar/constraint.h"
 
 namespace {
 
@@ -21,6 +22,7 @@ void PrepareProcess() {
 }  // namespace
 
 int main(int argc, char** argv) {
+  conclave::ConvertConstraintsIfAsked(argc, argv);
   PrepareProcess();
   const auto parsed = conclave::ParseCommandLine({argv, argv + argc});
   if (const int* exit_status = std::get_if<int>(&parsed)) return *exit_status;

@@ -17,22 +17,45 @@ if(NOT EXISTS ${xgrammar_dir}/include/xgrammar/xgrammar.h)
     "${xgrammar_release}.tar.gz and name its folder with -DCONCLAVE_XGRAMMAR_DIR.")
 endif()
 
-# XGrammar unrolls a repeat of a rule in a way that leaves nearly every token to be judged at each
-# step. This keeps the repeats that Rules::ExpectAfterCounted has prepared as they are. A corrected
-# copy of the file is found before the original.
+# xgrammar_correct(FILE OLD NEW [OLD NEW]...) makes a copy of the file with those replacements, which
+# is found before the original.
 set(corrected ${PROJECT_BINARY_DIR}/xgrammar-corrected)
-file(READ ${xgrammar_dir}/cpp/grammar_functor.cc functor)
-set(unroll "return HandleRepetitionRange(cur_rule_name_, ref_rule_id, lower, upper);")
-string(REPLACE "${unroll}" [[
+function(xgrammar_correct name)
+  file(READ ${xgrammar_dir}/cpp/${name} text)
+  math(EXPR last "${ARGC} - 2")
+  foreach(old RANGE 1 ${last} 2)
+    math(EXPR new "${old} + 1")
+    string(FIND "${text}" "${ARGV${old}}" place)
+    if(place EQUAL -1)
+      message(FATAL_ERROR "${xgrammar_dir}/cpp/${name} is not that of ${xgrammar_release}")
+    endif()
+    string(REPLACE "${ARGV${old}}" "${ARGV${new}}" text "${text}")
+  endforeach()
+  file(WRITE ${corrected}/draft "${text}")
+  file(COPY_FILE ${corrected}/draft ${corrected}/${name} ONLY_IF_DIFFERENT)
+endfunction()
+
+xgrammar_correct(grammar_functor.cc
+  # XGrammar unrolls a repeat of a rule in a way that leaves nearly every token to be judged at each
+  # step. This keeps the repeats that Rules::ExpectAfterCounted has prepared as they are.
+  "return HandleRepetitionRange(cur_rule_name_, ref_rule_id, lower, upper);" [[
     if (upper != -1 && base_grammar_->GetRule(ref_rule_id).name.rfind("conclave_counted", 0) == 0) {
       return builder_->AddRepeat(ref_rule_id, lower, upper);
     }
     return HandleRepetitionRange(cur_rule_name_, ref_rule_id, lower, upper);]]
-  functor "${functor}")
-file(WRITE ${corrected}/draft "${functor}")
-file(COPY_FILE ${corrected}/draft ${corrected}/grammar_functor.cc ONLY_IF_DIFFERENT)
+  # It merges states in a round for each byte that alternatives share, and not at all above 100,000.
+  "result.MergeEquivalentStates()" "MergedInOnePass(result)")
+# For each rule that a match enters, it keeps a byte for every state of every rule. States are
+# numbered across rules, so one such list serves all.
+xgrammar_correct(earley_parser.h "fsm_state_flags_cache_[rule_id]" "fsm_state_flags_cache_[0]")
+xgrammar_correct(earley_parser.cc "fsm_state_flags_cache_[rule_id]" "fsm_state_flags_cache_[0]"
+  "fsm_state_flags_cache_(grammar->NumRules())" "fsm_state_flags_cache_(1)")
 
-add_library(xgrammar STATIC ${PROJECT_SOURCE_DIR}/grammar/xgrammar_unity.cpp)
+add_library(xgrammar STATIC
+  ${PROJECT_SOURCE_DIR}/grammar/tables/xgrammar_tables.cpp
+  ${PROJECT_SOURCE_DIR}/grammar/xgrammar_unity.cpp)
+# It calls back.
+target_link_libraries(xgrammar INTERFACE $<LINK_ONLY:conclave_grammar>)
 target_include_directories(xgrammar PRIVATE ${PROJECT_SOURCE_DIR} ${corrected})
 target_include_directories(xgrammar SYSTEM
   PUBLIC ${xgrammar_dir}/include ${xgrammar_dir}/3rdparty/dlpack/include

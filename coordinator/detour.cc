@@ -1,6 +1,5 @@
 #include "coordinator/detour.h"
 
-#include <chrono>
 #include <utility>
 
 namespace conclave {
@@ -12,7 +11,7 @@ thread_local Detour* current_detour = nullptr;
 
 Detour::Result Detour::Take(size_t errand_bytes, Errand errand) {
   Detour* detour = current_detour;
-  if (detour == nullptr) return errand([](std::chrono::nanoseconds /*spent*/) { return false; });
+  if (detour == nullptr) return errand(TieredQueue::NeverYield);
   if (detour->result_) return *detour->result_;
   detour->errand_ = std::move(errand);
   detour->errand_bytes_ = errand_bytes;

@@ -1,121 +1,179 @@
 #include "grammar/child_process.h"
 
 #include <fcntl.h>
-#include <sys/prctl.h>
+#include <poll.h>
+#include <spawn.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <array>
-#include <cerrno>
 #include <csignal>
-#include <cstdint>
 #include <cstring>
-#include <fstream>
-#include <string_view>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include <absl/cleanup/cleanup.h>
 
 #include "base/status.h"
+#include "grammar/child_protocol.h"
 
 namespace conclave {
 namespace {
 
-// For a child that waits for ever, and so never uses up its processor time.
-constexpr unsigned kLongestLifeSeconds = 120;
+using child_protocol::kTickTime;
+using child_protocol::Receive;
 
-// It comes before the value or the error's message. Its length tells a whole answer from a cut one.
-struct Header {
-  absl::StatusCode code = absl::StatusCode::kOk;
-  uint32_t bytes = 0;
-};
+constexpr std::chrono::milliseconds kLaunchersDeath{500};
 
-size_t MappedBytes() {
-  size_t pages = 0;
-  std::ifstream("/proc/self/statm") >> pages;
-  return pages * getpagesize();
+absl::Status CannotStart(int error) {
+  return Unavailable("cannot start a process: {}", std::generic_category().message(error));
 }
 
-void Lower(int resource, rlim_t value) {
-  rlimit limit{};
-  getrlimit(resource, &limit);
-  limit.rlim_cur = limit.rlim_max = std::min(value, limit.rlim_max);
-  setrlimit(resource, &limit);
-}
-
-// Leaves `answer` as the standard output, and closes the rest: a client's socket would otherwise
-// stay open after the server had closed it.
-void Confine(ChildLimits limits, int answer) {
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  const size_t mapped = MappedBytes();
-  prctl(PR_SET_DUMPABLE, 0);
-  dup2(answer, STDOUT_FILENO);
-  closefrom(STDERR_FILENO);
-  if (mapped > 0) Lower(RLIMIT_AS, mapped + limits.added_memory_bytes);
-  Lower(RLIMIT_CPU, limits.processor_time.count());
-  alarm(kLongestLifeSeconds);
-}
-
-void WriteAll(std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t written = write(STDOUT_FILENO, bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) return;
-    if (written > 0) bytes.remove_prefix(written);
+// Only what the loader and the sanitizers read, since the rest may hold keys.
+std::vector<char*> BareEnvironment() {
+  std::vector<char*> kept;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view name(*entry, std::strcspn(*entry, "="));
+    if (name.starts_with("LD_") || name.ends_with("SAN_OPTIONS")) kept.push_back(*entry);
   }
+  kept.push_back(nullptr);
+  return kept;
 }
 
-// An exception must not carry the child back into the parent's code.
-[[noreturn]] void Answer(const std::function<absl::StatusOr<std::string>()>& work) noexcept {
-  const absl::StatusOr<std::string> result = work();
-  const std::string_view text = result.ok() ? *result : Message(result.status());
-  const Header header{result.status().code(), static_cast<uint32_t>(text.size())};
-  WriteAll({reinterpret_cast<const char*>(&header), sizeof header});
-  WriteAll(text);
-  _exit(0);
-}
+absl::Status SpawnLauncher(std::string subcommand, int socket) {
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  posix_spawn_file_actions_adddup2(&files, socket, STDIN_FILENO);
+  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+  posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
+  posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
+  // In a process group of its own it misses the terminal's Ctrl-C, and so serves through a drain.
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  sigset_t signals;
+  sigemptyset(&signals);
+  posix_spawnattr_setsigmask(&attributes, &signals);
+  sigaddset(&signals, SIGALRM);
+  posix_spawnattr_setsigdefault(&attributes, &signals);
+  posix_spawnattr_setflags(&attributes,
+                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
-std::string ReadAll(int descriptor) {
-  std::string bytes;
-  std::array<char, 1 << 16> buffer;
-  while (true) {
-    const ssize_t count = read(descriptor, buffer.data(), buffer.size());
-    if (count == 0 || (count < 0 && errno != EINTR)) return bytes;
-    if (count > 0) bytes.append(buffer.data(), count);
+  std::string name = "conclave";
+  const std::array<char*, 3> arguments = {name.data(), subcommand.data(), nullptr};
+  pid_t pid = 0;
+  // This path is the running program even if its file has been replaced or deleted.
+  const int error = posix_spawn(&pid, "/proc/self/exe", &files, &attributes, arguments.data(),
+                                BareEnvironment().data());
+  posix_spawnattr_destroy(&attributes);
+  posix_spawn_file_actions_destroy(&files);
+  if (error != 0) return CannotStart(error);
+  // It exits as soon as it has been loaded, and leaves a copy of itself to serve.
+  int status = 0;
+  while (waitpid(pid, &status, 0) < 0 && errno == EINTR) {
   }
+  return status == 0 ? absl::OkStatus() : Unavailable("cannot load this program a second time");
 }
 
-absl::StatusOr<std::string> Decode(std::string answer) {
-  Header header;
-  if (answer.size() >= sizeof header) std::memcpy(&header, answer.data(), sizeof header);
-  if (answer.size() != sizeof header + header.bytes) {
-    return absl::AbortedError("the child process ended without an answer");
+// Whether there is something to read, or the peer has gone.
+bool Await(int socket, std::chrono::milliseconds patience) {
+  pollfd watched{.fd = socket, .events = POLLIN};
+  return poll(&watched, 1, static_cast<int>(patience.count())) > 0;
+}
+
+absl::Status HandOver(int socket, int launcher) {
+  child_protocol::Handover handover;
+  cmsghdr* rights = CMSG_FIRSTHDR(&handover.message);
+  *rights = {
+      .cmsg_len = CMSG_LEN(sizeof socket), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+  std::memcpy(CMSG_DATA(rights), &socket, sizeof socket);
+  const bool sent = sendmsg(launcher, &handover.message, MSG_DONTWAIT | MSG_NOSIGNAL) > 0;
+  return sent ? absl::OkStatus() : CannotStart(errno);
+}
+
+absl::Status Died() { return absl::AbortedError("the child process ended without an answer"); }
+
+absl::StatusOr<std::string> ReceiveAnswer(int socket) {
+  child_protocol::Answer answer;
+  if (!Receive(socket, &answer, sizeof answer)) return Died();
+  std::string text(answer.bytes, '\0');
+  if (!Receive(socket, text.data(), text.size())) return Died();
+  if (answer.code != absl::StatusCode::kOk) return absl::Status(answer.code, text);
+  return text;
+}
+
+absl::StatusOr<std::string> AwaitAnswer(int socket, ChildLimits limits,
+                                        const TieredQueue::MustYield& must_yield) {
+  std::chrono::milliseconds spent = -kTickTime;  // until the first tick
+  while (!must_yield(spent)) {
+    if (!Await(socket, kTickTime)) continue;
+    char mark = 0;
+    if (!Receive(socket, &mark, 1)) {
+      if (spent.count() < 0) return Unavailable("the launcher of child processes has died");
+      // Ticks are not exact, and the kernel may merge some.
+      const bool is_late = 2 * spent > limits.processor_time;
+      return is_late ? absl::DeadlineExceededError("the child process ran out of time") : Died();
+    }
+    if (mark == child_protocol::kAnswerFollows) return ReceiveAnswer(socket);
+    spent += kTickTime;
   }
-  answer.erase(0, sizeof header);
-  if (header.code != absl::StatusCode::kOk) return absl::Status(header.code, answer);
-  return answer;
+  return Cancelled("the answer is no longer wanted");
 }
 
 }  // namespace
 
-absl::StatusOr<std::string> RunInChildProcess(
-    ChildLimits limits, const std::function<absl::StatusOr<std::string>()>& work) {
+ChildLauncher::~ChildLauncher() {
+  if (launcher_socket_ >= 0) close(launcher_socket_);
+}
+
+absl::Status ChildLauncher::Start() {
+  const std::lock_guard lock(mutex_);
+  if (launcher_socket_ >= 0) {
+    // A launcher never writes.
+    if (!Await(launcher_socket_, {})) return absl::OkStatus();
+    close(std::exchange(launcher_socket_, -1));
+  }
   std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) {
-    return Unavailable("cannot make a pipe: {}", std::strerror(errno));
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return CannotStart(errno);
   }
-  const auto [reading, writing] = ends;
-  const pid_t child = fork();
-  if (child == 0) {
-    Confine(limits, writing);
-    Answer(work);
+  launcher_socket_ = ends[0];
+  const absl::Cleanup closing = [&] { close(ends[1]); };
+  return SpawnLauncher(subcommand_, ends[1]);
+}
+
+absl::StatusOr<std::string> ChildLauncher::Ask(std::string_view question,
+                                               const TieredQueue::MustYield& must_yield) {
+  absl::StatusOr<std::string> answer = AskOnce(question, must_yield);
+  // The child may have been killed for no fault of the question's, or with its launcher.
+  if (absl::IsUnavailable(answer.status())) {
+    // A launcher that is dying closes its sockets one at a time.
+    const std::lock_guard lock(mutex_);
+    if (launcher_socket_ >= 0) Await(launcher_socket_, kLaunchersDeath);
+  } else if (!absl::IsAborted(answer.status())) {
+    return answer;
   }
-  const int fork_error = errno;
-  close(writing);
-  std::string answer = ReadAll(reading);
-  close(reading);
-  if (child < 0) return Unavailable("cannot start a process: {}", std::strerror(fork_error));
-  while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
+  return AskOnce(question, must_yield);
+}
+
+absl::StatusOr<std::string> ChildLauncher::AskOnce(std::string_view question,
+                                                   const TieredQueue::MustYield& must_yield) {
+  RETURN_IF_ERROR(Start());
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    return CannotStart(errno);
   }
-  return Decode(std::move(answer));
+  const absl::Cleanup closing = [&] { close(ends[0]); };
+  {
+    const absl::Cleanup closing_childs = [&] { close(ends[1]); };
+    const std::lock_guard lock(mutex_);
+    RETURN_IF_ERROR(HandOver(ends[1], launcher_socket_));
+  }
+  const child_protocol::Question header{limits_, getpriority(PRIO_PROCESS, gettid()),
+                                        static_cast<uint32_t>(question.size())};
+  child_protocol::Send(ends[0], header, question);
+  return AwaitAnswer(ends[0], limits_, must_yield);
 }
 
 }  // namespace conclave

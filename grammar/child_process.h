@@ -1,12 +1,16 @@
-// Runs a function in a copy of this process, where a crash or a runaway harms nothing.
+// Does work in other processes, where a crash or a runaway harms nothing.
 #pragma once
 
 #include <chrono>
 #include <cstddef>
 #include <functional>
+#include <mutex>
 #include <string>
+#include <string_view>
 
 #include <absl/status/statusor.h>
+
+#include "base/tiered_queue.h"
 
 namespace conclave {
 
@@ -15,10 +19,39 @@ struct ChildLimits {
   size_t added_memory_bytes = 0;
 };
 
-// Waits for what `work` returns. It is kAborted if the child died or passed a limit, and
-// kUnavailable if there could be no child. The child has no other thread and no open file, so
-// `work` must only compute, and take no lock but the allocator's.
-absl::StatusOr<std::string> RunInChildProcess(
-    ChildLimits limits, const std::function<absl::StatusOr<std::string>()>& work);
+// Spawns this program once more, as a launcher with one thread, none of the open files and none of
+// the secrets. The launcher forks a child for each question. So a question pays nothing for loading
+// the program, whose files may meanwhile be replaced. All of them end when this process does.
+// Thread-safe.
+class ChildLauncher {
+ public:
+  using Work = std::function<absl::StatusOr<std::string>(std::string_view question)>;
+
+  // The program's main must call Serve if `subcommand` is its only argument.
+  ChildLauncher(std::string subcommand, ChildLimits limits)
+      : subcommand_(std::move(subcommand)), limits_(limits) {}
+  ~ChildLauncher();
+
+  [[noreturn]] static void Serve(const Work& work);
+
+  // Starts the launcher, unless it is running. Ask does so too.
+  absl::Status Start();
+  // Waits for what the work returns, or else gives
+  // - kDeadlineExceeded if the child used up its processor time,
+  // - kAborted if it died otherwise,
+  // - kCancelled if `must_yield` said so, which ends the child, and
+  // - kUnavailable if there could be no child.
+  absl::StatusOr<std::string> Ask(std::string_view question,
+                                  const TieredQueue::MustYield& must_yield);
+
+ private:
+  absl::StatusOr<std::string> AskOnce(std::string_view question,
+                                      const TieredQueue::MustYield& must_yield);
+
+  const std::string subcommand_;
+  const ChildLimits limits_;
+  std::mutex mutex_;  // guards the socket
+  int launcher_socket_ = -1;
+};
 
 }  // namespace conclave

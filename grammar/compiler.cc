@@ -9,6 +9,7 @@
 
 #include "base/printable.h"
 #include "base/status.h"
+#include "grammar/tables/token_tree.h"
 #include "grammar/work_limit.h"
 #include "grammar/xgrammar_hooks.h"
 
@@ -23,7 +24,8 @@ constexpr size_t kMaxCompiledBytes = 256 << 20;
 // It is given no stop tokens, since each request has its own.
 GrammarCompiler::GrammarCompiler(const std::vector<std::string>& vocabulary)
     : tokens_(std::make_shared<xgrammar::TokenizerInfo>(vocabulary, xgrammar::VocabType::RAW,
-                                                        std::nullopt, std::vector<int32_t>())) {}
+                                                        std::nullopt, std::vector<int32_t>())),
+      tree_(std::make_shared<TokenTree>(tokens_->GetSortedDecodedVocab())) {}
 
 absl::StatusOr<CompiledGrammar> GrammarCompiler::Compile(const std::string& source,
                                                          std::function<bool()> abandoned) const {
@@ -33,11 +35,13 @@ absl::StatusOr<CompiledGrammar> GrammarCompiler::Compile(const std::string& sour
     if (const auto* error = std::get_if<xgrammar::SerializationError>(&parsed)) {
       std::visit([](const auto& each) { throw each; }, *error);
     }
-    compiled.tables = std::make_shared<xgrammar::CompiledGrammar>(
-        xgrammar::CompileAlone(std::get<xgrammar::Grammar>(parsed), *tokens_));
-    compiled.bytes = compiled.tables->MemorySizeBytes();
+    std::optional<xgrammar::CompiledGrammar> tables = xgrammar::CompileWithin(
+        kMaxCompiledBytes, std::get<xgrammar::Grammar>(parsed), *tokens_, *tree_);
+    if (!tables) return;
+    compiled.bytes = xgrammar::HeldBytes(*tables);
+    compiled.tables = std::make_shared<xgrammar::CompiledGrammar>(*std::move(tables));
   }));
-  if (compiled.bytes > kMaxCompiledBytes) {
+  if (!compiled.tables) {
     return InvalidArgument("it is too complex, and compiles to over {}",
                            PrintableBytes(kMaxCompiledBytes));
   }

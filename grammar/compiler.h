@@ -16,6 +16,8 @@ class TokenizerInfo;
 
 namespace conclave {
 
+struct TokenTree;
+
 // Immutable, and cheap to copy.
 struct CompiledGrammar {
   std::shared_ptr<const xgrammar::CompiledGrammar> tables;
@@ -35,6 +37,7 @@ class GrammarCompiler {
 
  private:
   std::shared_ptr<const xgrammar::TokenizerInfo> tokens_;
+  std::shared_ptr<const TokenTree> tree_;
 };
 
 }  // namespace conclave

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 
 #include <absl/status/statusor.h>
+
+#include "base/tiered_queue.h"
 
 namespace conclave {
 
@@ -21,10 +24,21 @@ struct Surroundings {
   std::string alternative;  // may stand in place of both
 };
 
+// For the first line of main. It does not return if this process was spawned to convert. A program
+// that never calls it converts in its own process, with no limit on memory.
+void ConvertConstraintsIfAsked(int argc, char** argv);
+// Spawns that process now, so that no request waits for it to load.
+void PrepareToConvertConstraints();
+
 // Gives control::Grammar's `source`. A constraint that is unset, malformed or too large is
 // kInvalidArgument, with a reason that is fit for the client. This can take seconds, so keep it
 // off the event loop. Any number of threads may call it at once.
-absl::StatusOr<std::string> GrammarSource(const v1::Constraint& constraint,
-                                          const Surroundings& surroundings = {});
+// It is kCancelled if it had to yield.
+absl::StatusOr<std::string> GrammarSource(
+    const v1::Constraint& constraint, const Surroundings& surroundings = {},
+    const TieredQueue::MustYield& must_yield = TieredQueue::NeverYield);
+// The same, if that needs no conversion: recent sources and refusals are remembered.
+std::optional<absl::StatusOr<std::string>> KnownGrammarSource(const v1::Constraint& constraint,
+                                                              const Surroundings& surroundings);
 
 }  // namespace conclave

@@ -33,12 +33,6 @@ struct Run {
 
 thread_local Run* current_run = nullptr;
 
-std::chrono::nanoseconds ProcessorTimeOfThread() {
-  timespec time{};
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
-}
-
 absl::Status ReasonToStop(Run& run, uintptr_t frame) {
   if (frame < run.lowest_frame) return InvalidArgument("it is nested too deeply");
   if (run.limit.abandoned && run.limit.abandoned()) return Cancelled("it is no longer wanted");
@@ -65,6 +59,12 @@ std::string Explanation(std::string_view message) {
 }
 
 }  // namespace
+
+std::chrono::nanoseconds ProcessorTimeOfThread() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
+}
 
 void OnXGrammarProgress() {
   Run* run = current_run;

@@ -9,6 +9,8 @@
 
 namespace conclave {
 
+std::chrono::nanoseconds ProcessorTimeOfThread();
+
 struct WorkLimit {
   std::chrono::seconds processor_time;
   // Either may be null. The first is asked now and then, and the second hears what XGrammar is

@@ -3,19 +3,7 @@
 
 #include <stdexcept>
 
-#include "grammar/xgrammar_hooks.h"
-
-// These come before the change below, since their checks can be reached from destructors.
-#include <support/dynamic_bitset.h>
-#include <support/logging.h>
-#include <support/recursion_guard.h>
-#include <support/utils.h>
-
-// The library cannot be interrupted, but it has a debug check in nearly every accessor. Those stay
-// off, and each becomes a point at which the work can be stopped.
-#undef XGRAMMAR_DCHECK
-#define XGRAMMAR_DCHECK(condition) \
-  for (::conclave::OnXGrammarProgress(); false;) XGRAMMAR_ICHECK(condition)
+#include "grammar/xgrammar_prelude.h"
 
 #include <compiled_grammar.cc>
 #include <converter_ext/cohere.cc>
@@ -48,7 +36,7 @@
 
 namespace xgrammar {
 
-CompiledGrammar CompileAlone(const Grammar& grammar, const TokenizerInfo& tokens) {
+CompiledGrammar CompileByParsing(const Grammar& grammar, const TokenizerInfo& tokens) {
   const RuleLevelCache rules(/*max_cache_memory_size=*/128 << 20);
   return GrammarCompilerSub(tokens, /*max_threads=*/1, rules).CompileGrammar(grammar);
 }

@@ -1,11 +1,13 @@
 #include "coordinator/requests/reply_form.h"
 
 #include <algorithm>
+#include <functional>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "coordinator/chat/arrangement.h"
+#include "coordinator/detour.h"
 #include "coordinator/field_error.h"
 #include "grammar/constraint.h"
 #include "text/parsers/call_syntax.h"
@@ -79,10 +81,17 @@ absl::StatusOr<OutputParser::Options> ChooseParsing(const v1::Chat& chat,
   return options;
 }
 
+absl::StatusOr<std::string> SourceOf(const v1::Constraint& constraint,
+                                     const Surroundings& surroundings) {
+  if (auto known = KnownGrammarSource(constraint, surroundings)) return *std::move(known);
+  return Detour::Take(constraint.ByteSizeLong() + surroundings.alternative.size(),
+                      std::bind_front(GrammarSource, constraint, surroundings));
+}
+
 absl::Status SetGrammar(const v1::Constraint& constraint, const Surroundings& surroundings,
                         const ServedModel& model, control::Decoding& decoding) {
   control::Grammar& grammar = *decoding.mutable_grammar();
-  ASSIGN_OR_RETURN(*grammar.mutable_source(), GrammarSource(constraint, surroundings));
+  ASSIGN_OR_RETURN(*grammar.mutable_source(), SourceOf(constraint, surroundings));
   grammar.mutable_end_tokens()->Add(model.end_tokens.begin(), model.end_tokens.end());
   return absl::OkStatus();
 }

@@ -11,7 +11,7 @@
 
 namespace conclave {
 
-// If so, SetReplyForm can take seconds.
+// If so, SetReplyForm may take a Detour.
 bool NeedsGrammar(const v1::GenerateRequest& request);
 
 // Sets the choice's grammar and parsing from the request's constraint and tools. `chat_prompt` is

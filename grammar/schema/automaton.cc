@@ -177,8 +177,10 @@ bool Automaton::Accepts(std::string_view text) const {
 Automaton Explore(const StateKey& start, const StateMaker& make) {
   std::optional<Automaton> automaton = ExploreWithin(kMaxStates, start, make);
   if (!automaton) {
-    RefuseSchema("a `pattern` or `multipleOf` is too complex, and needs over {} states",
-                 kMaxStates);
+    RefuseSchema(
+        "it is too complex: a `pattern`, a `multipleOf`, or the texts that `not` or "
+        "`additionalProperties` must leave out, need over {} states",
+        kMaxStates);
   }
   return *std::move(automaton);
 }

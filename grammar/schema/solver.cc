@@ -1,8 +1,12 @@
 #include "grammar/schema/solver.h"
 
 #include <algorithm>
+#include <iterator>
+#include <map>
+#include <optional>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "grammar/schema/contents.h"
 #include "grammar/schema/refusal.h"
@@ -64,12 +68,40 @@ void FitFormat(Shape& string, const OrderedJson& schema, SchemaDocument& documen
   string.hinted = true;
 }
 
-// Enums with a title for each value are written as a `oneOf` of these.
-bool AreDifferentConstants(const OrderedJson& first, const OrderedJson& second) {
-  const OrderedJson* one = Keyword(first, "const");
-  const OrderedJson* other = one == nullptr ? nullptr : Keyword(second, "const");
-  return other != nullptr && one->is_primitive() && *one != *other;
-}
+// Enums with a title for each value are written as a `oneOf` of constants, which may be long. This
+// finds the members that a member may overlap with, without comparing all pairs.
+class Rivals {
+ public:
+  explicit Rivals(const OrderedJson& members) {
+    for (const OrderedJson& member : members) {
+      all_.push_back(&member);
+      const OrderedJson* constant = ConstantOf(member);
+      (constant == nullptr ? others_ : by_constant_[*constant]).push_back(&member);
+    }
+  }
+
+  // In their order.
+  std::vector<const OrderedJson*> Of(const OrderedJson& member) const {
+    std::vector<const OrderedJson*> rivals;
+    if (const OrderedJson* constant = ConstantOf(member)) {
+      std::ranges::merge(others_, by_constant_.at(*constant), std::back_inserter(rivals));
+    } else {
+      rivals = all_;
+    }
+    std::erase(rivals, &member);
+    return rivals;
+  }
+
+ private:
+  static const OrderedJson* ConstantOf(const OrderedJson& member) {
+    const OrderedJson* constant = Keyword(member, "const");
+    return constant != nullptr && constant->is_primitive() ? constant : nullptr;
+  }
+
+  std::vector<const OrderedJson*> all_;
+  std::vector<const OrderedJson*> others_;
+  std::map<OrderedJson, std::vector<const OrderedJson*>> by_constant_;
+};
 
 // Adds the values that `more` lists to `shape`, if that is all in which they differ.
 bool Absorb(const Shape& more, Shape& shape) {
@@ -203,13 +235,15 @@ Shapes SchemaSolver::FitSubschemas(Shape shape, const OrderedJson& schema) {
 
 Shapes SchemaSolver::FitAny(const Shapes& shapes, const OrderedJson& members, bool only_one) {
   Shapes fitting;
+  std::optional<Rivals> rivals;
   for (const OrderedJson& member : members) {
     Shapes found = Fit(shapes, member);
-    for (const OrderedJson& other : members) {
-      if (!only_one || found.empty()) break;
-      OnXGrammarProgress();
-      if (&other == &member || AreDifferentConstants(member, other)) continue;
-      found = Denying(std::move(found), other);
+    if (only_one && !found.empty()) {
+      if (!rivals) rivals.emplace(members);
+      for (const OrderedJson* other : rivals->Of(member)) {
+        OnXGrammarProgress();
+        found = Denying(std::move(found), *other);
+      }
     }
     Append(std::move(found), fitting);
   }

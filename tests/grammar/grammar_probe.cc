@@ -153,7 +153,8 @@ absl::StatusOr<Json> Answer(const Json& request) {
 }  // namespace
 }  // namespace conclave
 
-int main() {
+int main(int argc, char** argv) {
+  conclave::ConvertConstraintsIfAsked(argc, argv);
   using conclave::Json;
   for (std::string line; std::getline(std::cin, line);) {
     const absl::StatusOr<Json> answer = conclave::Answer(Json::parse(line));

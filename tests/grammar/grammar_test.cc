@@ -1,9 +1,7 @@
 // Constraints, masks and their scheduling, on a vocabulary in which each byte is its own token.
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <csignal>
+#include <latch>
 #include <semaphore>
 #include <string>
 #include <string_view>
@@ -11,7 +9,6 @@
 
 #include <gtest/gtest.h>
 
-#include "grammar/child_process.h"
 #include "grammar/constraint.h"
 #include "grammar/cursor.h"
 #include "grammar/recent_values.h"
@@ -196,6 +193,13 @@ TEST(ConstraintTest, ChoicesAreTakenLiterally) {
   for (const char* text : {"a", "b", "são"}) EXPECT_FALSE(Matches(constraint, text)) << text;
 }
 
+TEST(ConstraintTest, AConstantThatTwoMembersOfAOneOfAllowIsLeftOut) {
+  const v1::Constraint schema = Schema(R"({"oneOf": [{"const": 1}, {"const": "a"}, {"const": 1.0},
+      {"const": 2}, {"const": "b"}, {"enum": ["b", null]}]})");
+  for (const char* text : {"2", R"("a")", "null"}) EXPECT_TRUE(Matches(schema, text)) << text;
+  for (const char* text : {"1", R"("b")"}) EXPECT_FALSE(Matches(schema, text)) << text;
+}
+
 TEST(ConstraintTest, LeavesRoomForReasoningOnlyIfAsked) {
   const Surroundings reasoning{ReasoningTag(ReplyStart::kUndecided, std::nullopt)};
   EXPECT_TRUE(Matches(Regex("ab"), "<think>so <b></think>\n\nab", reasoning));
@@ -268,24 +272,6 @@ TEST(ConstraintTest, SaysWhatIsWrong) {
   }
 }
 
-TEST(ChildProcessTest, SurvivesWhateverTheChildDoes) {
-  const auto run = [](const std::function<absl::StatusOr<std::string>()>& work) {
-    return RunInChildProcess({seconds(1), 64 << 20}, work);
-  };
-  const std::string large(1 << 20, 'x');
-  EXPECT_TRUE(run([&] { return std::string(large); }).value() == large);
-  EXPECT_EQ(run([] { return NotFound("it"); }).status(), NotFound("it"));
-  const std::function<void()> misdeeds[] = {[] { std::raise(SIGSEGV); },
-                                            [] { const std::string huge(1 << 30, 'x'); },
-                                            [] {
-                                              while (getpid() > 0) {
-                                              }
-                                            }};
-  for (const std::function<void()>& misdeed : misdeeds) {
-    EXPECT_TRUE(absl::IsAborted(run([&] { return misdeed(), "unharmed"; }).status()));
-  }
-}
-
 void Recurse(int depth) {
   OnXGrammarProgress();
   if (depth > 0) Recurse(depth - 1);
@@ -346,6 +332,28 @@ TEST(CursorTest, DraftsGetMasksAcrossTheGrammarsStartAndLeaveNoTrace) {
   EXPECT_EQ(masks("a", "bd"), "b cd");
 }
 
+// Keeps all four threads of a queue of masks busy.
+class Blockade {
+ public:
+  explicit Blockade(TaskQueue& queue) {
+    for (int thread = 0; thread < 4; ++thread) {
+      queue.Post(0, [latches = latches_] {
+        latches->held.count_down();
+        latches->lifted.wait();
+      });
+    }
+    latches_->held.wait();
+  }
+  void Lift() { latches_->lifted.count_down(); }
+
+ private:
+  struct Latches {
+    std::latch held{4};
+    std::latch lifted{1};
+  };
+  const std::shared_ptr<Latches> latches_ = std::make_shared<Latches>();
+};
+
 class GuidedSchedulerTest : public testing::Test {
  protected:
   static control::Submit Request(int id, const std::string& regex, std::string_view resumed = "") {
@@ -398,18 +406,17 @@ TEST_F(GuidedSchedulerTest, AResumedOutputGoesOnAndMovesOnlyAtACommit) {
 }
 
 TEST_F(GuidedSchedulerTest, OthersRunWhileAGuideIsBusy) {
-  TaskQueue queue(1, 0);
+  MaskQueues queues;
   const control::Submit submit = Request(1, "ab");
-  const auto guide = std::make_shared<Guide>(submit, queue, wake_);
+  const auto guide = std::make_shared<Guide>(submit, queues, wake_);
   scheduler_.Add(submit, guide);
   scheduler_.Add(Request(2, ""));
   EXPECT_EQ(Plan(), "no mask;");
   scheduler_.Abort(Request(2, "").id());
-  guide->Start(Compiled(Regex("ab")));
+  guide->Start(SharedGrammar{Compiled(Regex("ab"))});
   EXPECT_EQ(AwaitPlan(), "a;");
 
-  std::binary_semaphore resume{0};
-  queue.Post(0, [&] { resume.acquire(); });
+  Blockade blockade(queues.ordinary);
   scheduler_.Commit({.sampled_tokens = {'a'}});
   scheduler_.Add(Request(3, ""));
   scheduler_.AwaitGuides();
@@ -417,8 +424,26 @@ TEST_F(GuidedSchedulerTest, OthersRunWhileAGuideIsBusy) {
   scheduler_.Commit({.sampled_tokens = {'z'}});
   EXPECT_EQ(scheduler_.TakeReport()->progress(1).id().request(), 3);
   scheduler_.Abort(Request(3, "").id());
-  resume.release();
+  blockade.Lift();
   EXPECT_EQ(AwaitPlan(), "b;");
+}
+
+TEST_F(GuidedSchedulerTest, OnlyCostlyMasksWaitForCostlyMasks) {
+  MaskQueues queues;
+  Blockade blockade(queues.costly);
+  for (const char* regex : {"c", "d"}) {
+    const control::Submit submit = Request(*regex, regex);
+    const auto guide = std::make_shared<Guide>(submit, queues, wake_);
+    scheduler_.Add(submit, guide);
+    const SharedGrammar grammar{Compiled(Regex(regex))};
+    *grammar.is_costly = *regex == 'c';
+    guide->Start(grammar);
+  }
+  EXPECT_EQ(AwaitPlan(), "d;");
+  scheduler_.Abort(Request('d', "").id());
+  EXPECT_EQ(Plan(), "");
+  blockade.Lift();
+  EXPECT_EQ(AwaitPlan(), "c;");
 }
 
 TEST_F(GuidedSchedulerTest, ADeadEndIsTheClientsErrorAndFreesTheCache) {

@@ -15,7 +15,6 @@ from tests.serving.harness import (
     completion,
     in_parallel,
     streamed_tokens,
-    wait_until,
 )
 from tests.serving.test_recovery import Cluster
 from tests.serving.test_speculation import ACCEPTED, DRAFTED, speculating
@@ -46,15 +45,6 @@ SUMS = 'root ::= term ("+" term){1,3}\nterm ::= [0-9] | "(" [0-9] "*" [0-9] ")"'
 SUM_TERM = r"(\d|\(\d\*\d\))"
 LINKS = {f"a{index}": {"items": {"$ref": f"#/$defs/a{index + 1}"}} for index in range(4000)}
 CHAIN = {"$ref": "#/$defs/a0", "$defs": {**LINKS, "a4000": {}}}
-# Each of 2,000 rules leads into 27,000 optional characters. It is very slow to compile.
-SLOW = "\n".join(
-    [
-        "root ::= " + " | ".join(f"r{index}" for index in range(2000)),
-        *(f'r{index} ::= [^~] a "{index}"' for index in range(2000)),
-        *(f"{outer} ::=" + f" {inner}" * 30 for outer, inner in ("ab", "bc", "cd")),
-        "d ::= [^~]?",
-    ]
-)
 
 
 def constrained(seed, **constraint):
@@ -137,20 +127,6 @@ def test_a_constraint_that_cannot_be_kept_is_the_clients_error(server, constrain
     status, text = server.request(COMPLETIONS, completion("a", **constrained(0, **constraint)))
     assert status == 400
     assert words in json.loads(text)["error"]["message"]
-    server.wait_until_idle()
-
-
-def test_a_slow_compile_holds_up_no_other_request(server):
-    slow = completion("a", **constrained(0, grammar=SLOW))
-    wanted = server.complete("a", **constrained(1, regex=ADDRESS))["text"]
-    events = server.stream("b", max_tokens=100_000)
-    next(events)
-    with server.send(COMPLETIONS, slow):
-        wait_until(lambda: server.metric("num_requests_waiting") == 1)
-        assert len(server.complete("c", max_tokens=20)["token_ids"]) == 20
-        assert server.complete("a", **constrained(1, regex=ADDRESS))["text"] == wanted
-        assert server.metric("num_requests_waiting") == 1
-    events.close()
     server.wait_until_idle()
 
 

@@ -1,14 +1,15 @@
 #include "worker/guidance/grammar_service.h"
 
 #include <algorithm>
+#include <chrono>
 #include <utility>
+
+#include "grammar/work_limit.h"
 
 namespace conclave {
 namespace {
 
 constexpr size_t kCachedBytes = 512 << 20;
-constexpr size_t kMaskThreads = 4;
-constexpr size_t kCompileThreads = 2;
 // A step waits for masks, but never for a compile.
 constexpr int kCompileNiceness = 5;
 
@@ -18,46 +19,59 @@ GrammarService::GrammarService(std::vector<std::string> vocabulary, std::functio
     : vocabulary_(std::move(vocabulary)),
       wake_(std::move(wake)),
       compiled_(kCachedBytes),
-      mask_queue_(kMaskThreads, /*niceness=*/0),
-      compile_queue_(kCompileThreads, kCompileNiceness) {}
+      compile_queue_({{2, kCompileNiceness, std::chrono::milliseconds(100)},
+                      {1, kCompileNiceness, std::chrono::seconds(1)},
+                      {1, kCompileNiceness}}) {}
 
 std::shared_ptr<Guide> GrammarService::GuideFor(const control::Submit& submit) {
   if (!submit.decoding().has_grammar()) return nullptr;
   const std::string& source = submit.decoding().grammar().source();
-  auto guide = std::make_shared<Guide>(submit, mask_queue_, wake_);
+  auto guide = std::make_shared<Guide>(submit, mask_queues_, wake_);
   const std::lock_guard lock(mutex_);
-  if (const std::optional<CompiledGrammar> grammar = compiled_.Find(source)) {
+  if (const auto grammar = compiled_.Find(source)) {
     guide->Start(*grammar);
     return guide;
   }
   const auto [entry, is_new] = compiling_.try_emplace(source);
   entry->second.push_back(guide);
-  if (is_new)
-    compile_queue_.Post(source.size(), [this, job = &*entry] { Compile(job->first, job->second); });
+  if (!is_new) return guide;
+  compile_queue_.Post(source.size(), [this, job = &*entry](const auto& must_yield) {
+    return Compile(job->first, job->second, must_yield);
+  });
   return guide;
 }
 
-void GrammarService::Compile(const std::string& source, const Waiters& waiters) {
-  const auto wanted = [&] {
-    return !closing_ && !std::ranges::all_of(waiters, &std::weak_ptr<Guide>::expired);
+bool GrammarService::Compile(const std::string& source, const Waiters& waiters,
+                             const TieredQueue::MustYield& must_yield) {
+  const auto is_unwanted = [&] {
+    return std::ranges::all_of(waiters, &std::weak_ptr<Guide>::expired);
   };
-  absl::StatusOr<CompiledGrammar> grammar = absl::CancelledError();
+  const GrammarCompiler& ready_compiler = compiler();
+  const std::chrono::nanoseconds start = ProcessorTimeOfThread();
+  const auto must_stop = [&] {
+    if (must_yield(ProcessorTimeOfThread() - start)) return true;
+    const std::lock_guard lock(mutex_);
+    return is_unwanted();
+  };
+  const absl::StatusOr<CompiledGrammar> compiled =
+      must_stop() ? absl::CancelledError() : ready_compiler.Compile(source, must_stop);
+
   std::unique_lock lock(mutex_);
-  // A request may arrive just after the compile was given up.
-  while (absl::IsCancelled(grammar.status()) && wanted()) {
-    lock.unlock();
-    grammar = compiler().Compile(source, [&] {
-      const std::lock_guard inner(mutex_);
-      return !wanted();
-    });
-    lock.lock();
+  if (absl::IsCancelled(compiled.status())) {
+    // It had to yield, or a request arrived just after it was given up.
+    if (!is_unwanted()) return false;
+    compiling_.erase(compiling_.find(source));
+    return true;
   }
-  if (grammar.ok()) compiled_.Add(source, *grammar, grammar->bytes);
+  const absl::StatusOr<SharedGrammar> grammar =
+      compiled.ok() ? absl::StatusOr<SharedGrammar>(SharedGrammar{*compiled}) : compiled.status();
+  compiled_.Add(source, grammar, compiled.ok() ? compiled->bytes : 0);
   const auto done = compiling_.extract(source);
   lock.unlock();
   for (const std::weak_ptr<Guide>& waiter : done.mapped()) {
     if (const std::shared_ptr<Guide> guide = waiter.lock()) guide->Start(grammar);
   }
+  return true;
 }
 
 const GrammarCompiler& GrammarService::compiler() {

@@ -1,7 +1,7 @@
-// Compiles grammars in the background, remembers the recent ones, and gives out guides.
+// Compiles grammars in the background, remembers the recent ones and refusals, and gives out
+// guides.
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -10,7 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "base/task_queue.h"
+#include "base/tiered_queue.h"
 #include "conclave/control/control.pb.h"
 #include "grammar/compiler.h"
 #include "grammar/recent_values.h"
@@ -24,7 +24,7 @@ class GrammarService {
   // `vocabulary` is as in control::Welcome, and `wake` as in Guide.
   GrammarService(std::vector<std::string> vocabulary, std::function<void()> wake);
   // Its guides must not be advanced afterwards.
-  ~GrammarService() { closing_ = true; }
+  ~GrammarService() = default;
 
   // Returns at once. Null for a request without a grammar.
   std::shared_ptr<Guide> GuideFor(const control::Submit& submit);
@@ -32,23 +32,23 @@ class GrammarService {
  private:
   using Waiters = std::vector<std::weak_ptr<Guide>>;
 
-  // `source` is a key of `compiling_`, and `waiters` its value.
-  void Compile(const std::string& source, const Waiters& waiters);
+  // `source` is a key of `compiling_`, and `waiters` its value. As a TieredQueue::Job.
+  bool Compile(const std::string& source, const Waiters& waiters,
+               const TieredQueue::MustYield& must_yield);
   const GrammarCompiler& compiler();
 
   std::vector<std::string> vocabulary_;  // until the compiler is made
   const std::function<void()> wake_;
   std::once_flag compiler_made_;
   std::optional<GrammarCompiler> compiler_;
-  std::atomic<bool> closing_ = false;
 
   std::mutex mutex_;  // guards the two below
-  RecentValues<CompiledGrammar> compiled_;
+  RecentValues<absl::StatusOr<SharedGrammar>> compiled_;
   std::unordered_map<std::string, Waiters> compiling_;
 
-  // These are last, so that their threads end first. A compile posts to the masks' queue.
-  TaskQueue mask_queue_;
-  TaskQueue compile_queue_;
+  // These are last, so that their threads end first. A compile posts to the masks' queues.
+  MaskQueues mask_queues_;
+  TieredQueue compile_queue_;
 };
 
 }  // namespace conclave

@@ -1,14 +1,18 @@
 #include "worker/guidance/guide.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/status.h"
+#include "grammar/work_limit.h"
 
 namespace conclave {
 namespace {
 
 // Long enough for a full batch of ordinary masks. A later one sits out a step instead.
 constexpr std::chrono::milliseconds kPatience{5};
+// Processor time for one token. An ordinary grammar takes a hundredth of it.
+constexpr std::chrono::milliseconds kCostlyMask{10};
 
 OutputRules RulesOf(const control::Decoding& decoding) {
   const control::Grammar& grammar = decoding.grammar();
@@ -20,15 +24,16 @@ OutputRules RulesOf(const control::Decoding& decoding) {
 
 }  // namespace
 
-Guide::Guide(const control::Submit& submit, TaskQueue& queue, std::function<void()> wake)
+Guide::Guide(const control::Submit& submit, MaskQueues& queues, std::function<void()> wake)
     : rules_(RulesOf(submit.decoding())),
-      queue_(queue),
+      queues_(queues),
       wake_(std::move(wake)),
       tokens_(submit.tokens().begin() + submit.prompt_length(), submit.tokens().end()) {}
 
-void Guide::Start(const absl::StatusOr<CompiledGrammar>& grammar) {
+void Guide::Start(const absl::StatusOr<SharedGrammar>& grammar) {
   if (!grammar.ok()) return Finish(grammar.status());
-  cursor_.emplace(*grammar, rules_);
+  cursor_.emplace(grammar->compiled, rules_);
+  grammar_is_costly_ = grammar->is_costly;
   Queue();
 }
 
@@ -44,11 +49,23 @@ void Guide::Queue() {
     busy_ = true;
     awaited_until_ = std::chrono::steady_clock::now() + kPatience;
   }
-  queue_.Post(0, [weak = weak_from_this()] {
-    if (const std::shared_ptr<Guide> guide = weak.lock()) {
-      guide->Finish(guide->cursor_->Advance(guide->tokens_, guide->drafts_));
-    }
+  Post(IsCostly() ? queues_.costly : queues_.ordinary);
+}
+
+void Guide::Post(TaskQueue& queue) {
+  queue.Post(tokens_.size(), [&queue, weak = weak_from_this()] {
+    if (const std::shared_ptr<Guide> guide = weak.lock()) guide->Work(queue);
   });
+}
+
+void Guide::Work(const TaskQueue& queue) {
+  if (&queue == &queues_.ordinary && IsCostly()) return Post(queues_.costly);
+  const std::chrono::nanoseconds start = ProcessorTimeOfThread();
+  const absl::Status status = cursor_->Advance(tokens_, drafts_);
+  const int64_t tokens = std::max<int64_t>(std::ssize(tokens_) + std::ssize(drafts_), 1);
+  was_costly_ = ProcessorTimeOfThread() - start > kCostlyMask * tokens;
+  *grammar_is_costly_ = was_costly_;
+  Finish(status);
 }
 
 void Guide::Finish(const absl::Status& status) {

@@ -2,6 +2,7 @@
 // grammar delays only its own sequence.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
@@ -21,16 +22,31 @@
 
 namespace conclave {
 
+// Masks that have proved costly are made apart, so that no ordinary one waits behind them.
+struct MaskQueues {
+  // The first posts to the second.
+  ~MaskQueues() { ordinary.Close(); }
+
+  TaskQueue ordinary{/*max_threads=*/4, /*niceness=*/0};
+  TaskQueue costly{/*max_threads=*/4, /*niceness=*/5};
+};
+
+struct SharedGrammar {
+  CompiledGrammar compiled;
+  // Whether its latest mask was costly. By this, a call's other choices learn from the first.
+  std::shared_ptr<std::atomic<bool>> is_costly = std::make_shared<std::atomic<bool>>(false);
+};
+
 // It is busy until it has been started, and again after each Advance. Only the stepping thread may
 // call anything but Start.
 class Guide : public std::enable_shared_from_this<Guide> {
  public:
   // `wake` is called, on any thread, when the guide fails, or becomes ready after ready() was
   // false.
-  Guide(const control::Submit& submit, TaskQueue& queue, std::function<void()> wake);
+  Guide(const control::Submit& submit, MaskQueues& queues, std::function<void()> wake);
 
   // Replays what earlier attempts generated.
-  void Start(const absl::StatusOr<CompiledGrammar>& grammar);
+  void Start(const absl::StatusOr<SharedGrammar>& grammar);
   // As GrammarCursor::Advance. The guide must be ready.
   void Advance(std::span<const int32_t> tokens, std::span<const int32_t> drafts);
 
@@ -44,16 +60,21 @@ class Guide : public std::enable_shared_from_this<Guide> {
 
  private:
   void Queue();
+  void Post(TaskQueue& queue);
+  void Work(const TaskQueue& queue);
+  bool IsCostly() const { return was_costly_ || *grammar_is_costly_; }
   void Finish(const absl::Status& status);
 
   const OutputRules rules_;
-  TaskQueue& queue_;
+  MaskQueues& queues_;
   const std::function<void()> wake_;
 
   // While the guide is busy, these belong to the thread that works for it.
   std::optional<GrammarCursor> cursor_;
   std::vector<int32_t> tokens_;
   std::vector<int32_t> drafts_;
+  bool was_costly_ = false;
+  std::shared_ptr<std::atomic<bool>> grammar_is_costly_;
 
   mutable std::mutex mutex_;  // guards the fields below
   std::condition_variable finished_;
