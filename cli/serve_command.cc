@@ -119,7 +119,7 @@ absl::Status RunServe(const CoordinatorFlags& flags, const DeviceFlags& device) 
   std::optional<Supervisor> supervisor;
   const CoordinatorHooks hooks{
       .on_started = [&] { started = true; },
-      .on_worker_lost = [&](int pid) { supervisor->Kill(pid); },
+      .on_worker_lost = [&](int pid) { supervisor->KillLost(pid); },
       .on_start_failure = [&](const absl::Status& reason) { coordinator->Stop(reason); },
       .on_stopping = [&] { supervisor->Stop(); }};
   ASSIGN_OR_RETURN(coordinator, Listen(flags, {kLoopback, 0}, {.token = token}, hooks));

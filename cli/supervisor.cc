@@ -123,9 +123,11 @@ Supervisor::Supervisor(const WorkerFlags& flags, const std::string& token, Vital
 
 Supervisor::~Supervisor() { Stop(); }
 
-void Supervisor::Kill(int pid) {
+void Supervisor::KillLost(int pid) {
   const std::lock_guard lock(mutex_);
-  if (pid > 0 && std::ranges::count(pids_, pid) > 0) kill(pid, SIGKILL);
+  const auto found = std::ranges::find(pids_, pid);
+  if (pid <= 0 || found == pids_.end()) return;
+  if (!board_.workers()[found - pids_.begin()].delayed.exchange(false)) kill(pid, SIGKILL);
 }
 
 void Supervisor::KillFrozen() {
@@ -177,12 +179,13 @@ std::optional<WorkerExit> Supervisor::RunOnce(int index,
   if (stopping_) return std::nullopt;
   Vitals& vitals = board_.workers()[index];
   vitals.draining = false;
+  vitals.delayed = false;
   const absl::StatusOr<int> pid = SpawnSelf(arguments, environment_, board_);
   if (!pid.ok()) return WorkerExit{index, 1, std::string(Message(pid.status()))};
   pids_[index] = *pid;
   lock.unlock();
 
-  // It is reaped only once it is off the list, so that Kill cannot hit a recycled id.
+  // It is reaped only once it is off the list, so that a kill cannot hit a recycled id.
   siginfo_t info{};
   while (waitid(P_PID, *pid, &info, WEXITED | WNOWAIT) != 0 && errno == EINTR) {
   }

@@ -39,8 +39,9 @@ class Supervisor {
   // Stops, and waits for the workers to be gone.
   ~Supervisor();
 
-  // Kills the process if it is one of the workers. That counts as an exit.
-  void Kill(int pid);
+  // Kills the process if it is one of the workers, which counts as an exit. It spares one that has
+  // shown since the previous call that it is on its way back to the coordinator.
+  void KillLost(int pid);
   // Call it once a second. Kills the workers that have shown no life for kSecondsUntilFrozen.
   void KillFrozen();
   // Asks every worker to drain, and starts no more.

@@ -31,10 +31,12 @@ conclave_library(worker
     memory_advice.cc
     memory_plan.cc
     model/cache_storage.cc
+    model/expert_load.cc
     model/expert_shard.cc
     model/forward_pass.cc
     model/latent_attention.cc
     model/latent_weights.cc
+    model/load_progress.cc
     model/matrix_cuts.cc
     model/matrix_reader.cc
     model/output_head.cc
@@ -44,6 +46,7 @@ conclave_library(worker
     model/weight_loader.cc
     model/workspace.cc
     outbox.cc
+    preloader.cc
     scheduler/scheduler.cc
     scheduler/sequence.cc
     session.cc

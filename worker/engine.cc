@@ -113,6 +113,15 @@ bool Engine::Suits(control::EngineSettings settings) const {
   return google::protobuf::util::MessageDifferencer::Equals(settings, settings_);
 }
 
+absl::Status Engine::TendExperts(std::chrono::steady_clock::duration rested,
+                                 const std::function<bool()>& interrupted) {
+  // A turn is as long as the step before it, so steps and loading each keep half of their speed.
+  constexpr std::chrono::steady_clock::duration kShortestTurn = std::chrono::milliseconds(5);
+  const auto until =
+      std::chrono::steady_clock::now() + std::max(kShortestTurn, std::min(rested, step_time_));
+  return backend_->WithoutPeers([&] { return model_->experts.DoChores(until, interrupted); });
+}
+
 control::Prepared Engine::Describe() const {
   control::Prepared prepared;
   prepared.set_expert_bytes(model_->experts.bytes());

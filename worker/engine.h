@@ -44,6 +44,12 @@ class Engine {
                            const std::function<bool()>& interrupted) {
     return model_->experts.Hold(placement, rank, interrupted);
   }
+  // See ExpertShard::Expect.
+  void ExpectExperts(const Placement& coming, int rank) { model_->experts.Expect(coming, rank); }
+  // Between steps: a turn of ExpertShard::DoChores, `rested` after the one before.
+  absl::Status TendExperts(std::chrono::steady_clock::duration rested,
+                           const std::function<bool()>& interrupted);
+  const ExpertShard& experts() const { return model_->experts; }
   control::Prepared Describe() const;
   // Between steps. The group's may be smaller than this rank has room for.
   void LimitSteps(int tokens);

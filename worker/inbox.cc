@@ -36,14 +36,24 @@ std::optional<control::CoordinatorMessage> Inbox::Pop() {
 
 void Inbox::Wait() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock,
-                [&] { return std::exchange(nudged_, false) || closed_ || !messages_.empty(); });
+  changed_.wait(lock, [&] { return std::exchange(nudged_, false) || HasNews(); });
 }
 
 void Inbox::Nudge() {
   const std::lock_guard lock(mutex_);
   nudged_ = true;
   Notify();
+}
+
+void Inbox::OfferTurn() {
+  const std::lock_guard lock(mutex_);
+  offers_turn_ = true;
+  Notify();
+}
+
+bool Inbox::TakeTurn() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(offers_turn_, false);
 }
 
 bool Inbox::closed() const {
@@ -53,7 +63,7 @@ bool Inbox::closed() const {
 
 bool Inbox::has_news() const {
   const std::lock_guard lock(mutex_);
-  return closed_ || !messages_.empty();
+  return HasNews();
 }
 
 bool Inbox::epoch_ended() const {

@@ -21,13 +21,17 @@ class Inbox {
   void Close();
 
   std::optional<control::CoordinatorMessage> Pop();
-  // Returns once there is a message, or the inbox is closed or nudged.
+  // Returns once there is news, or the inbox is nudged.
   void Wait();
   // Wakes the thread for nothing, so that it can show that it is alive, or plan again.
   void Nudge();
+  // Calls the thread away from its steps, for the Preloader.
+  void OfferTurn();
+  // Returns whether a turn has been offered since the previous call.
+  bool TakeTurn();
 
   bool closed() const;
-  // Whether the inbox is closed, or holds a message.
+  // Whether the inbox is closed, holds a message, or offers a turn.
   bool has_news() const;
   // Whether the inbox is closed, or holds a message that ends the current epoch.
   bool epoch_ended() const;
@@ -36,6 +40,8 @@ class Inbox {
   void Attach(Communicator* communicator, ExpertExchange* exchange = nullptr);
 
  private:
+  // These two with `mutex_` held.
+  bool HasNews() const { return closed_ || offers_turn_ || !messages_.empty(); }
   void Notify();
 
   mutable std::mutex mutex_;  // guards every field
@@ -44,6 +50,7 @@ class Inbox {
   int epoch_endings_ = 0;  // among `messages_`
   bool closed_ = false;
   bool nudged_ = false;
+  bool offers_turn_ = false;
   Communicator* communicator_ = nullptr;
   ExpertExchange* exchange_ = nullptr;
 };

@@ -27,6 +27,7 @@ absl::Status Session::Run() {
   }
   LeaveEpoch();
   monitor_.reset();
+  state_.vitals.delayed = false;
   state_.drain_timeout = std::chrono::milliseconds(0);
   state_.vitals.stage = Vitals::Stage::kJoining;
   if (state_.engine) state_.engine->scheduler().AbortAll();
@@ -53,6 +54,7 @@ absl::Status Session::Serve() {
       RETURN_IF_ERROR(Handle(*message));
     }
     SendReport();
+    if (preloader_) preloader_->TakeTurn();
     pulse.Begin(Pace::kPrompt);
     if (member_ && member_->connected()) {
       RETURN_IF_ERROR(LeaveEpochIfOver(member_->Step([this] { SendReport(); })));
@@ -85,6 +87,8 @@ absl::Status Session::Handle(const control::CoordinatorMessage& message) {
       state_.engine->scheduler().Abort(message.abort().id());
       break;
     case control::CoordinatorMessage::kPreload:
+      preloader_->Begin(message.preload());
+      break;
     case control::CoordinatorMessage::KIND_NOT_SET:  // from a newer coordinator
       break;
   }
@@ -101,14 +105,16 @@ absl::Status Session::Prepare(const control::Welcome& welcome) {
     ASSIGN_OR_RETURN(address_, LocalAddressTowards(options_.coordinator));
   }
   if (options_.device == "cuda") ChooseNcclInterface(address_);
-  ASSIGN_OR_RETURN(monitor_, Monitor::Start(welcome, address_,
-                                            {state_.watch, link_, inbox_, options_.on_stall}));
+  ASSIGN_OR_RETURN(monitor_,
+                   Monitor::Start(welcome, address_,
+                                  {state_.watch, state_.vitals, link_, inbox_, options_.on_stall}));
   grammars_.emplace(std::vector(welcome.vocabulary().begin(), welcome.vocabulary().end()),
                     [&inbox = inbox_] { inbox.Nudge(); });
   RETURN_IF_ERROR(LoadEngine(welcome.settings()));
   Engine& engine = *state_.engine;
   RETURN_IF_ERROR(engine.HoldExperts(PlacementOf(welcome.home()), welcome.home().group_rank(),
                                      [&] { return inbox_.closed(); }));
+  preloader_.emplace(engine, inbox_, link_).Resume();
 
   control::WorkerMessage message;
   const control::Prepared& prepared = *message.mutable_prepared() = engine.Describe();
@@ -148,6 +154,7 @@ absl::Status Session::LoadEngine(const control::EngineSettings& settings) {
 
 absl::Status Session::BeginEpoch(const control::Epoch& epoch) {
   LeaveEpoch();
+  preloader_->Forget();
   state_.last_epoch.emplace().set_incarnation(epoch.incarnation());
   state_.last_epoch->set_number(epoch.number());
   Engine& engine = *state_.engine;
@@ -179,6 +186,7 @@ absl::Status Session::BeginEpoch(const control::Epoch& epoch) {
 absl::Status Session::Connect(const control::Connect& connect) {
   if (!member_ || member_->epoch() != connect.epoch()) return absl::OkStatus();
   RETURN_IF_ERROR(member_->Connect(connect));
+  preloader_->Resume();
   state_.vitals.stage = Vitals::Stage::kReady;
   control::WorkerMessage message;
   message.mutable_ready()->set_epoch(connect.epoch());

@@ -17,6 +17,7 @@
 #include "worker/health/monitor.h"
 #include "worker/health/vitals.h"
 #include "worker/inbox.h"
+#include "worker/preloader.h"
 #include "worker/worker_options.h"
 
 namespace conclave {
@@ -63,11 +64,12 @@ class Session {
   WorkerState& state_;
   CoordinatorLink& link_;
   Inbox& inbox_;
-  // These four are set by the welcome.
+  // These five are set by the welcome.
   std::optional<int> rank_;
   std::string address_;
   std::unique_ptr<Monitor> monitor_;
   std::optional<GrammarService> grammars_;
+  std::optional<Preloader> preloader_;
   std::unique_ptr<GroupMember> member_;  // null between epochs
 };
 

@@ -5,15 +5,29 @@
 #include <limits>
 #include <utility>
 
-#include "coordinator/cluster/roster.h"
-
 namespace conclave {
+namespace {
+
+// For the first of `members`, who are numbered anew from 0.
+control::Epoch EpochOf(const std::vector<int>& members, const LayerPlacements& by_seat) {
+  control::Epoch epoch;
+  epoch.set_group_size(static_cast<int32_t>(members.size()));
+  *epoch.mutable_layers() = by_seat;
+  for (control::Epoch::LayerPlacement& layer : *epoch.mutable_layers()) {
+    for (int32_t& owner : *layer.mutable_owners()) {
+      owner = static_cast<int32_t>(std::ranges::lower_bound(members, owner) - members.begin());
+    }
+  }
+  return epoch;
+}
+
+}  // namespace
 
 Group::Group(const ModelDescription& model, int size, EpochCounter& epochs)
     : epochs_(epochs), home_(PlaceExpertsEvenly(model, size)), placement_(home_), seats_(size) {}
 
 control::Epoch Group::Occupy(int seat, const control::Hello& hello, WorkerLink& link) {
-  seats_[seat] = {.link = &link, .hello = hello};
+  seats_[seat] = {.link = &link, .hello = hello, .awaited = seats_[seat].awaited};
   control::Epoch home;
   home.set_group_rank(seat);
   home.set_group_size(size());
@@ -28,7 +42,12 @@ void Group::Vacate(int seat) {
   IntroducePeers();
 }
 
+void Group::StopAwaiting() {
+  for (Seat& seat : seats_) seat.awaited = false;
+}
+
 void Group::OnPrepared(int seat, const control::Prepared& prepared) {
+  seats_[seat].awaited = false;
   seats_[seat].prepared = prepared;
   seats_[seat].spare_ranks = prepared.spare_ranks();
   seats_[seat].loaded.set_expert_bytes(prepared.expert_bytes());
@@ -47,27 +66,16 @@ bool Group::OnHeartbeat(int seat, const control::Heartbeat& heartbeat) {
 }
 
 void Group::Reconcile(bool must_be_complete) {
-  std::vector<Volunteer> volunteers;
-  std::vector<int> incumbents;
-  for (int index = 0; index < size(); ++index) {
-    const Seat& seat = seats_[index];
-    if (seat.member) incumbents.push_back(index);
-    if (!seat.prepared) continue;
-    volunteers.push_back({.seat = index,
-                          .spare_ranks = must_be_complete ? 0 : seat.spare_ranks,
-                          .draining = seat.draining,
-                          .incumbent = seat.member,
-                          .unreachable = UnreachableFrom(index)});
-  }
-  const std::vector<int> members = ChooseMembers(volunteers, size());
-  if (phase_ != Phase::kWaiting && members == incumbents) return;
-
-  phase_ = Phase::kWaiting;
-  for (int index = 0; index < size(); ++index) {
-    seats_[index].member = std::ranges::binary_search(members, index);
-    if (!seats_[index].member) Suspend(seats_[index]);
-  }
-  if (!members.empty()) BeginEpoch(members);
+  const std::vector<Volunteer> volunteers = Volunteers(must_be_complete);
+  const std::vector<int> chosen = ChooseMembers(volunteers, size());
+  needs_draining_member_ =
+      std::ranges::any_of(chosen, [&](int seat) { return seats_[seat].draining; });
+  if (phase_ == Phase::kWaiting) return Regroup(chosen);
+  // A newcomer is taken in first, since the others need not have room for a draining member's
+  // experts while they hold the newcomer's.
+  const std::vector<int> interim = ChooseInterim(volunteers, chosen, size());
+  if (interim != Members()) return Regroup(interim);
+  if (phase_ == Phase::kReady) HandOverTo(chosen);
 }
 
 void Group::OnLoaded(int seat, const control::Loaded& loaded) {
@@ -101,10 +109,24 @@ void Group::OnReady(int seat, const control::Ready& ready) {
   for (Seat& member : seats_) member.spare_ranks = member.prepared->spare_ranks();
 }
 
+bool Group::OnPreloaded(int seat, const control::Preloaded& preloaded) {
+  if (!handover_ || phase_ != Phase::kReady || preloaded.id() != preload_id_ ||
+      std::erase(handover_->loading, seat) == 0) {
+    return false;
+  }
+  const std::vector<int> members = handover_->members;
+  if (!preloaded.failure().empty()) {
+    LowerSpareRanks(seat, static_cast<int>(members.size()));
+  } else if (handover_->loading.empty()) {
+    Regroup(members);
+  }
+  return true;
+}
+
 bool Group::OnInterrupted(int seat, const control::Interrupted& interrupted) {
   if (!IsCurrent(seat, interrupted.epoch())) return false;
   if (interrupted.cannot_adopt()) {
-    seats_[seat].spare_ranks = std::max(0, size() - member_count() - 1);
+    LowerSpareRanks(seat, member_count());
     ReturnAdopted(seat, home_, placement_);
   }
   Interrupt();
@@ -127,10 +149,6 @@ bool Group::IsStuck() const {
 
 int Group::member_count() const {
   return static_cast<int>(std::ranges::count_if(seats_, &Seat::member));
-}
-
-bool Group::draining() const {
-  return std::ranges::any_of(seats_, [](const Seat& seat) { return seat.member && seat.draining; });
 }
 
 int Group::spare_ranks() const {
@@ -182,6 +200,29 @@ v1::Rank Group::Describe(int seat) const {
   return out;
 }
 
+std::vector<int> Group::Members() const {
+  std::vector<int> members;
+  for (int index = 0; index < size(); ++index) {
+    if (seats_[index].member) members.push_back(index);
+  }
+  return members;
+}
+
+std::vector<Volunteer> Group::Volunteers(bool must_be_complete) const {
+  std::vector<Volunteer> volunteers;
+  if (phase_ == Phase::kWaiting && std::ranges::any_of(seats_, &Seat::awaited)) return volunteers;
+  for (int index = 0; index < size(); ++index) {
+    const Seat& seat = seats_[index];
+    if (!seat.prepared) continue;
+    volunteers.push_back({.seat = index,
+                          .spare_ranks = must_be_complete ? 0 : seat.spare_ranks,
+                          .draining = seat.draining,
+                          .incumbent = seat.member,
+                          .unreachable = UnreachableFrom(index)});
+  }
+  return volunteers;
+}
+
 std::vector<int> Group::UnreachableFrom(int seat) const {
   std::vector<int> peers;
   for (const std::string& address : seats_[seat].heartbeat.unreachable()) {
@@ -201,32 +242,67 @@ bool Group::AllMembersAre(Phase phase) const {
                              [&](const Seat& seat) { return !seat.member || seat.phase == phase; });
 }
 
+LayerPlacements Group::PlacementFor(const std::vector<int>& members) const {
+  // Whatever overtakes a handover, its members keep what they have loaded for it.
+  const bool builds_on_handover = handover_ && std::ranges::includes(handover_->members, members);
+  return PlaceOnMembers(home_, builds_on_handover ? handover_->placement : placement_, members);
+}
+
+void Group::Regroup(const std::vector<int>& members) {
+  phase_ = Phase::kWaiting;
+  for (int index = 0; index < size(); ++index) {
+    seats_[index].member = std::ranges::binary_search(members, index);
+    if (!seats_[index].member) Suspend(seats_[index]);
+  }
+  if (!members.empty()) BeginEpoch(members);
+  handover_.reset();
+}
+
 void Group::BeginEpoch(const std::vector<int>& members) {
   phase_ = Phase::kLoading;
   epoch_ = ++epochs_.latest;
-  placement_ = PlaceOnMembers(home_, placement_, members);
+  placement_ = PlacementFor(members);
   max_step_tokens_ = std::numeric_limits<int>::max();
   for (const int member : members) {
     max_step_tokens_ = std::min(max_step_tokens_, seats_[member].prepared->max_step_tokens());
   }
 
   control::CoordinatorMessage message;
-  control::Epoch& epoch = *message.mutable_epoch();
+  control::Epoch& epoch = *message.mutable_epoch() = EpochOf(members, placement_);
   epoch.set_incarnation(epochs_.incarnation);
   epoch.set_number(epoch_);
-  epoch.set_group_size(static_cast<int32_t>(members.size()));
   epoch.set_max_step_tokens(max_step_tokens_);
-  *epoch.mutable_layers() = placement_;
-  for (control::Epoch::LayerPlacement& layer : *epoch.mutable_layers()) {
-    for (int32_t& owner : *layer.mutable_owners()) {
-      owner = static_cast<int32_t>(std::ranges::lower_bound(members, owner) - members.begin());
-    }
-  }
   for (const int member : members) {
     seats_[member].phase = Phase::kLoading;
     seats_[member].link->Send(message);
     epoch.set_group_rank(epoch.group_rank() + 1);
   }
+}
+
+void Group::HandOverTo(const std::vector<int>& members) {
+  const std::vector<int> incumbents = Members();
+  if (members == (handover_ ? handover_->members : incumbents)) return;
+  control::Epoch coming;
+  if (members == incumbents) {
+    handover_.reset();
+  } else {
+    handover_ = {.members = members, .placement = PlacementFor(members), .loading = members};
+    coming = EpochOf(members, handover_->placement);
+  }
+  ++preload_id_;
+  for (const int seat : incumbents) {
+    control::CoordinatorMessage message;
+    message.mutable_preload()->set_id(preload_id_);
+    if (handover_ && std::ranges::binary_search(members, seat)) {
+      *message.mutable_preload()->mutable_coming() = coming;
+      coming.set_group_rank(coming.group_rank() + 1);
+    }
+    seats_[seat].link->Send(std::move(message));
+  }
+}
+
+void Group::LowerSpareRanks(int seat, int members_wanted) {
+  seats_[seat].spare_ranks = std::max(0, size() - members_wanted - 1);
 }
 
 void Group::Suspend(Seat& seat) {

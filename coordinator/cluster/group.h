@@ -9,6 +9,7 @@
 
 #include "conclave/control/control.pb.h"
 #include "coordinator/cluster/placement.h"
+#include "coordinator/cluster/roster.h"
 
 namespace conclave {
 
@@ -30,6 +31,9 @@ struct EpochCounter {
 
 // Start-up, a death, a rejoin, a drain and a broken link all take one path: Reconcile finds that
 // the members should be others, and takes those through Epoch, Loaded, Connect and Ready.
+//
+// A group that steps only ever pauses to reconnect, unless it has a fault. A newcomer brings its
+// own experts, and a draining member stays until the others have preloaded its experts.
 class Group {
  public:
   enum class Phase : uint8_t { kWaiting, kLoading, kConnecting, kReady };
@@ -43,6 +47,7 @@ class Group {
     control::Heartbeat heartbeat;  // the latest, without its statistics
     control::Load load;
     bool draining = false;
+    bool awaited = false;  // see Await
 
     // Whether it takes part in the current epoch, or did in one that was interrupted.
     bool member = false;
@@ -55,20 +60,27 @@ class Group {
 
   // Seats a worker, and returns its place in the complete group.
   control::Epoch Occupy(int seat, const control::Hello& hello, WorkerLink& link);
-  // Call Reconcile next, as after each of the three below.
+  // Call Reconcile next, as after each of the five below.
   void Vacate(int seat);
+  // Keeps a vacant seat for a worker that is about to return with its experts. Until it is prepared
+  // or StopAwaiting is called, a group that has stopped begins no epoch.
+  void Await(int seat) { seats_[seat].awaited = true; }
+  void StopAwaiting();
   void OnPrepared(int seat, const control::Prepared& prepared);
   // Returns whether the worker reaches other peers than it did.
   bool OnHeartbeat(int seat, const control::Heartbeat& heartbeat);
   void OnDraining(int seat) { seats_[seat].draining = true; }
 
   // Begins an epoch if there is none or its members should be others, and suspends whoever is left
-  // out. With `must_be_complete`, no epoch lacks a rank.
+  // out. For a drain it asks for a preload first. With `must_be_complete`, no epoch lacks a rank.
   void Reconcile(bool must_be_complete);
 
   // Messages about an earlier epoch are ignored.
   void OnLoaded(int seat, const control::Loaded& loaded);
   void OnReady(int seat, const control::Ready& ready);
+  // Begins the epoch once all of its members hold their experts. Returns false if the message was
+  // ignored. After a failure, call Reconcile.
+  bool OnPreloaded(int seat, const control::Preloaded& preloaded);
   // Interrupts the group. Returns false if the message was ignored.
   bool OnInterrupted(int seat, const control::Interrupted& interrupted);
   // Suspends the group until the next Reconcile.
@@ -86,8 +98,8 @@ class Group {
   bool IsStuck() const;
   // How many epochs in a row were interrupted before they were ready.
   int failed_epochs() const { return failed_epochs_; }
-  // Whether a member is draining, which it is only if the group cannot do without it.
-  bool draining() const;
+  // Whether a member that it cannot do without is draining.
+  bool draining() const { return needs_draining_member_; }
   // How many more members it can lose.
   int spare_ranks() const;
   // Whether the seat is left out of the epoch, and has a broken link to another.
@@ -96,11 +108,25 @@ class Group {
   v1::Rank Describe(int seat) const;
 
  private:
+  // The next epoch, while its members load their experts.
+  struct Handover {
+    std::vector<int> members;
+    LayerPlacements placement;
+    std::vector<int> loading;
+  };
+
   int size() const { return static_cast<int>(seats_.size()); }
+  std::vector<int> Members() const;
+  std::vector<Volunteer> Volunteers(bool must_be_complete) const;
   std::vector<int> UnreachableFrom(int seat) const;
   bool IsCurrent(int seat, uint64_t epoch) const;
   bool AllMembersAre(Phase phase) const;
+  LayerPlacements PlacementFor(const std::vector<int>& members) const;
+  void Regroup(const std::vector<int>& members);
   void BeginEpoch(const std::vector<int>& members);
+  // To the current members, it calls off a handover.
+  void HandOverTo(const std::vector<int>& members);
+  void LowerSpareRanks(int seat, int members_wanted);
   void Suspend(Seat& seat);
   void IntroducePeers();
 
@@ -112,6 +138,9 @@ class Group {
   uint64_t epoch_ = 0;
   int max_step_tokens_ = 0;
   int failed_epochs_ = 0;
+  bool needs_draining_member_ = false;
+  std::optional<Handover> handover_;
+  uint64_t preload_id_ = 0;  // the latest
 };
 
 }  // namespace conclave

@@ -19,6 +19,13 @@ constexpr int kMaxFailedFirstEpochs = 3;
 // A cluster that was serving need not be complete to serve again. Its workers get this many
 // heartbeat timeouts to return.
 constexpr int kTimeoutsToReturn = 3;
+// Groups that were started together get ready together, and those who wait for /health expect them.
+constexpr std::chrono::seconds kWaitForOtherGroups{3};
+// Workers hang up on a coordinator that leaves a ping unanswered for twice this long.
+constexpr std::chrono::seconds kLongHoldUp{10};
+// A worker dials again within a second or two.
+constexpr std::chrono::seconds kTimeToReturn{5};
+constexpr std::chrono::seconds kTimeUntilGivenUp{10};
 constexpr size_t kMaxReasonBytes = 2000;
 
 }  // namespace
@@ -27,20 +34,25 @@ ClusterKeeper::ClusterKeeper(const CoordinatorOptions& options, int model_max_po
                              Membership& membership, RequestTable& requests,
                              ClusterMetrics& metrics)
     : options_(options),
-      model_max_positions_(model_max_positions),
       membership_(membership),
       requests_(requests),
       metrics_(metrics),
       ranks_(membership.rank_count()),
-      groups_(membership.group_count()) {}
+      groups_(membership.group_count()),
+      announced_context_(model_max_positions) {}
 
 absl::StatusOr<int> ClusterKeeper::OnWorkerJoined(const control::Hello& hello, WorkerLink& link) {
   if (shut_down_) return Health();
+  // Any other rank would have other experts.
+  if (WasHeldUp() && HoldsItsRank(hello)) return Unavailable("its last stream has not ended yet");
   absl::StatusOr<int> rank = membership_.Join(hello, link);
   if (rank.ok()) {
     const LogScope scope({.rank = *rank});
     spdlog::info("{} joined", membership_.Name(*rank));
     ranks_[*rank] = {};
+    for (RankWatch& watch : ranks_) {
+      if (watch.lost_pid == hello.pid()) watch.lost_pid.reset();
+    }
     if (hello.has_last_epoch() && !returning_for_) returning_for_.emplace();
   } else if (!absl::IsResourceExhausted(rank.status())) {  // a spare worker keeps asking
     spdlog::warn("turned away a worker on {}: {}", Printable(hello.host()), Message(rank.status()));
@@ -83,8 +95,10 @@ void ClusterKeeper::OnWorkerMessage(int rank, const control::WorkerMessage& mess
       membership_.OnDraining(rank);
       break;
     }
-    case control::WorkerMessage::kHello:
     case control::WorkerMessage::kPreloaded:
+      OnPreloaded(rank, message.preloaded());
+      break;
+    case control::WorkerMessage::kHello:
     case control::WorkerMessage::KIND_NOT_SET:  // from a newer worker
       return;
   }
@@ -99,16 +113,15 @@ void ClusterKeeper::OnWorkerDisconnected(int rank) {
 
 void ClusterKeeper::Tick() {
   if (shut_down_) return;
+  if (WasHeldUp()) {
+    time_to_return_ -= kTickPeriod;
+    if (!WasHeldUp()) membership_.StopAwaiting();
+  }
   for (int rank = 0; rank < membership_.rank_count(); ++rank) {
-    if (membership_.seat(rank).link != nullptr) WatchRank(rank);
+    membership_.seat(rank).link != nullptr ? WatchRank(rank) : WatchVacancy(rank);
   }
   for (int index = 0; index < membership_.group_count(); ++index) WatchGroup(index);
-  if (returning_for_ && !membership_.started()) {
-    *returning_for_ += kTickPeriod;
-    if (returning_for_->count() > kTimeoutsToReturn * options_.deadlines.heartbeat_timeout_ms()) {
-      membership_.StopWaitingForAbsentRanks();
-    }
-  }
+  if (!membership_.started()) WatchStart();
   membership_.ResumeGroups();
   OnMembershipChanged();
 }
@@ -145,12 +158,61 @@ void ClusterKeeper::OnInterrupted(int rank, const control::Interrupted& interrup
   if (membership_.GroupOf(rank).failed_epochs() >= kMaxFailedFirstEpochs) FailStart();
 }
 
+void ClusterKeeper::OnPreloaded(int rank, const control::Preloaded& preloaded) {
+  if (!membership_.OnPreloaded(rank, preloaded) || preloaded.failure().empty()) return;
+  const LogScope scope({.rank = rank});
+  spdlog::warn("{} cannot load a draining rank's experts: {}", membership_.Name(rank),
+               Printable(preloaded.failure(), kMaxReasonBytes));
+}
+
 void ClusterKeeper::OnReachChanged(int rank) {
   const auto& unreachable = membership_.seat(rank).heartbeat.unreachable();
   if (unreachable.empty()) return;
   const LogScope scope({.rank = rank});
   spdlog::warn("{} cannot reach its peers at {}", membership_.Name(rank),
                Printable(fmt::to_string(fmt::join(unreachable, ", "))));
+}
+
+bool ClusterKeeper::WasHeldUp() {
+  const Clock::time_point now = Clock::now();
+  const auto gap = now - std::exchange(last_awake_, now).value_or(now);
+  if (gap >= kLongHoldUp) {
+    spdlog::warn("the coordinator was held up for {} s; workers that hung up may return",
+                 gap / std::chrono::seconds(1));
+    time_to_return_ = kTimeToReturn;
+  }
+  return time_to_return_.count() > 0;
+}
+
+bool ClusterKeeper::HoldsItsRank(const control::Hello& hello) const {
+  const int rank = hello.preferred_rank();
+  if (!hello.has_preferred_rank() || rank < 0 || rank >= membership_.rank_count()) return false;
+  const Group::Seat& seat = membership_.seat(rank);
+  return seat.link != nullptr && seat.hello.pid() == hello.pid() &&
+         seat.hello.host() == hello.host();
+}
+
+void ClusterKeeper::WatchStart() {
+  if (returning_for_) {
+    *returning_for_ += kTickPeriod;
+    if (returning_for_->count() > kTimeoutsToReturn * options_.deadlines.heartbeat_timeout_ms()) {
+      membership_.StopWaitingForAbsentRanks();
+    }
+  }
+  ready_for_ = membership_.ready_group_count() > 0 ? ready_for_ + kTickPeriod : milliseconds(0);
+  // Whoever started all the workers is told if one fails, so with all of them here the wait ends.
+  const bool start_is_near = options_.hooks.on_start_failure && !membership_.has_vacancy();
+  if (ready_for_ >= kWaitForOtherGroups && !start_is_near) membership_.StartWithReadyGroups();
+}
+
+// The worker may be spared because it is busy, so it is given up again and again.
+void ClusterKeeper::WatchVacancy(int rank) {
+  RankWatch& watch = ranks_[rank];
+  if (!watch.lost_pid || !options_.hooks.on_worker_lost) return;
+  watch.lost_for += kTickPeriod;
+  if (watch.lost_for < kTimeUntilGivenUp) return;
+  watch.lost_for = {};
+  options_.hooks.on_worker_lost(*watch.lost_pid);
 }
 
 void ClusterKeeper::WatchRank(int rank) {
@@ -188,9 +250,11 @@ void ClusterKeeper::WatchGroup(int index) {
 
 bool ClusterKeeper::HasDrained(int rank) const {
   if (ranks_[rank].draining_for.count() >= options_.deadlines.drain_timeout_ms()) return true;
-  if (membership_.seat(rank).member) return !requests_.HasAnyIn(membership_.GroupIndex(rank));
-  // Until the group is ready without it, it may yet be needed.
   const Group& group = membership_.GroupOf(rank);
+  if (membership_.seat(rank).member) {
+    return group.draining() && !requests_.HasAnyIn(membership_.GroupIndex(rank));
+  }
+  // Until the group is ready without it, it may yet be needed.
   return group.phase() == Group::Phase::kReady || group.member_count() == 0;
 }
 
@@ -203,14 +267,17 @@ void ClusterKeeper::Fail(int rank, std::string_view reason, const absl::Status& 
 void ClusterKeeper::Remove(int rank, RankLoss loss, const absl::Status& farewell) {
   const Group::Seat& seat = membership_.seat(rank);
   const int pid = seat.hello.pid();
-  const bool died_at_work = seat.member && loss != RankLoss::kDrained;
+  const bool excused = loss == RankLoss::kDisconnected && WasHeldUp();
+  const bool died_at_work = seat.member && loss != RankLoss::kDrained && !excused;
+  const bool awaited = excused && !seat.draining;
   seat.link->Close(farewell);
   metrics_.OnRankLost(rank, loss);
   requests_.OnRankLost(rank, died_at_work);
-  membership_.Leave(rank);
-  // One that failed or drained exits by itself.
-  const bool vanished = loss == RankLoss::kDisconnected || loss == RankLoss::kSilent;
-  if (vanished && options_.hooks.on_worker_lost) options_.hooks.on_worker_lost(pid);
+  membership_.Leave(rank, awaited);
+  // One that failed or drained exits by itself. One that hung up is dead, or else dials again.
+  if (loss == RankLoss::kDisconnected || loss == RankLoss::kSilent) ranks_[rank].lost_pid = pid;
+  if (loss == RankLoss::kSilent && options_.hooks.on_worker_lost)
+    options_.hooks.on_worker_lost(pid);
 }
 
 void ClusterKeeper::RecordFault(int rank, std::string_view what) {
@@ -236,6 +303,7 @@ void ClusterKeeper::OnMembershipChanged() {
     metrics_.OnRankLost(rank, RankLoss::kUnreachable);
   }
   for (int index = 0; index < membership_.group_count(); ++index) RecordGroup(index);
+  if (membership_.started()) AnnounceContext();
   if (membership_.started() && !std::exchange(announced_, true)) AnnounceStart();
   requests_.Reassign(Clock::now(), last_fault_);
   if (health_listener_) health_listener_();
@@ -257,10 +325,18 @@ void ClusterKeeper::RecordGroup(int index) {
   if (record.paused_at) metrics_.OnResumed(index, Clock::now() - *record.paused_at, faulted);
 }
 
+void ClusterKeeper::AnnounceContext() {
+  const int context = membership_.max_model_len();
+  if (options_.engine.max_model_len() > 0 || context >= announced_context_) return;
+  spdlog::warn("the cache limits the context to {} of {} {} tokens", context,
+               announced_ ? "the former" : "the model's", announced_context_);
+  announced_context_ = context;
+}
+
 void ClusterKeeper::AnnounceStart() const {
-  if (options_.engine.max_model_len() == 0 && membership_.max_model_len() < model_max_positions_) {
-    spdlog::warn("the cache limits the context to {} of the model's {} tokens",
-                 membership_.max_model_len(), model_max_positions_);
+  if (membership_.ready_group_count() < membership_.group_count()) {
+    spdlog::warn("starting with {} of {} groups; the others serve once they are ready",
+                 membership_.ready_group_count(), membership_.group_count());
   }
   const std::string grpc = options_.grpc.disabled
                                ? "without gRPC"

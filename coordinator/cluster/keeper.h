@@ -51,6 +51,9 @@ class ClusterKeeper {
     std::chrono::milliseconds silent_for{};
     std::chrono::milliseconds draining_for{};
     bool cut_off = false;
+    // Of a vacant rank whose worker may still be running.
+    std::optional<int> lost_pid;
+    std::chrono::milliseconds lost_for{};
   };
 
   // What has been seen, logged and counted of a group.
@@ -63,7 +66,14 @@ class ClusterKeeper {
   };
 
   void OnInterrupted(int rank, const control::Interrupted& interrupted);
+  void OnPreloaded(int rank, const control::Preloaded& preloaded);
   void OnReachChanged(int rank);
+  // Whether the coordinator stood still a moment ago, for so long that workers may have hung up.
+  bool WasHeldUp();
+  // Whether the rank that the worker asks for is still held by an earlier stream of its own.
+  bool HoldsItsRank(const control::Hello& hello) const;
+  void WatchStart();
+  void WatchVacancy(int rank);
   void WatchRank(int rank);
   void WatchGroup(int index);
   bool HasDrained(int rank) const;
@@ -75,9 +85,9 @@ class ClusterKeeper {
   void OnMembershipChanged();
   void RecordGroup(int index);
   void AnnounceStart() const;
+  void AnnounceContext();
 
   const CoordinatorOptions& options_;
-  const int model_max_positions_;
   Membership& membership_;
   RequestTable& requests_;
   ClusterMetrics& metrics_;
@@ -86,6 +96,12 @@ class ClusterKeeper {
   std::vector<GroupRecord> groups_;
   // Runs from the first worker that an earlier coordinator left, until the start.
   std::optional<std::chrono::milliseconds> returning_for_;
+  // Runs while some group is ready, until the start.
+  std::chrono::milliseconds ready_for_{};
+  std::optional<Clock::time_point> last_awake_;
+  // What is left of the time in which workers may return after a hold-up.
+  std::chrono::milliseconds time_to_return_{};
+  int announced_context_;
   std::string last_fault_;
   bool announced_ = false;
   bool refusing_ = false;

@@ -70,7 +70,7 @@ std::optional<int> Membership::ChooseRank(const control::Hello& hello) const {
   };
   std::optional<int> best;
   for (int rank = 0; rank < rank_count(); ++rank) {
-    if (vacant(rank) && (!best || cost(rank) < cost(*best))) best = rank;
+    if (vacant(rank) && !seat(rank).awaited && (!best || cost(rank) < cost(*best))) best = rank;
   }
   return best;
 }
@@ -92,18 +92,27 @@ absl::StatusOr<int> Membership::Join(const control::Hello& hello, WorkerLink& li
   return rank;
 }
 
-void Membership::Leave(int rank) {
+void Membership::Leave(int rank, bool awaited) {
   MutableGroupOf(rank).Vacate(SeatIndex(rank));
+  if (awaited) MutableGroupOf(rank).Await(SeatIndex(rank));
   Reconcile(MutableGroupOf(rank));
 }
 
+void Membership::StopAwaiting() {
+  for (Group& each : groups_) {
+    each.StopAwaiting();
+    Reconcile(each);
+  }
+}
+
 absl::Status Membership::OnPrepared(int rank, const control::Prepared& prepared) {
-  // One that began to load before the start has not been told the length.
-  if (started_ && prepared.kv_cache_tokens() < max_model_len_) {
+  // One that began to load before the context was settled has not been told the length.
+  if (started_ && prepared.kv_cache_tokens() < settings_.max_model_len()) {
     return FailedPrecondition("its cache holds {} tokens, and the cluster's context is {}",
                               prepared.kv_cache_tokens(), max_model_len_);
   }
   MutableGroupOf(rank).OnPrepared(SeatIndex(rank), prepared);
+  if (started_) FitContextToCaches();
   Reconcile(MutableGroupOf(rank));
   return absl::OkStatus();
 }
@@ -126,6 +135,14 @@ void Membership::OnLoaded(int rank, const control::Loaded& loaded) {
 void Membership::OnReady(int rank, const control::Ready& ready) {
   MutableGroupOf(rank).OnReady(SeatIndex(rank), ready);
   StartIfReady();
+  // A drain may have been waiting for this epoch.
+  if (IsReady(GroupOf(rank))) Reconcile(MutableGroupOf(rank));
+}
+
+bool Membership::OnPreloaded(int rank, const control::Preloaded& preloaded) {
+  if (!MutableGroupOf(rank).OnPreloaded(SeatIndex(rank), preloaded)) return false;
+  Reconcile(MutableGroupOf(rank));
+  return true;
 }
 
 bool Membership::OnInterrupted(int rank, const control::Interrupted& interrupted) {
@@ -146,10 +163,27 @@ void Membership::ResumeGroups() {
   }
 }
 
+void Membership::StartWithReadyGroups() {
+  if (started_ || ready_group_count() == 0) return;
+  started_ = true;
+  FitContextToCaches();
+}
+
 void Membership::StopWaitingForAbsentRanks() {
   waits_for_all_ = false;
   for (Group& each : groups_) Reconcile(each);
   StartIfReady();
+}
+
+int Membership::ready_group_count() const {
+  return static_cast<int>(std::ranges::count_if(groups_, IsReady));
+}
+
+bool Membership::has_vacancy() const {
+  for (int rank = 0; rank < rank_count(); ++rank) {
+    if (seat(rank).link == nullptr) return true;
+  }
+  return false;
 }
 
 bool Membership::serving() const {
@@ -189,16 +223,19 @@ v1::Cluster Membership::Describe() const {
 }
 
 void Membership::StartIfReady() {
-  if (started_ || std::ranges::count_if(groups_, IsReady) < (waits_for_all_ ? group_count() : 1)) {
-    return;
-  }
-  started_ = true;
+  if (!waits_for_all_ || ready_group_count() == group_count()) StartWithReadyGroups();
+}
+
+void Membership::FitContextToCaches() {
+  int prepared = 0;
   for (int rank = 0; rank < rank_count(); ++rank) {
     if (!seat(rank).prepared) continue;
+    ++prepared;
     max_model_len_ = static_cast<int>(std::min<int64_t>(max_model_len_, cache_tokens(rank)));
   }
-  // A replacement must have room for whatever was accepted before it came.
-  settings_.set_max_model_len(max_model_len_);
+  // The order in which the first workers come must not decide which of them may join. But a
+  // replacement must have room for whatever was accepted before it came.
+  if (prepared == rank_count()) settings_.set_max_model_len(max_model_len_);
 }
 
 }  // namespace conclave

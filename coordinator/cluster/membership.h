@@ -35,15 +35,19 @@ class Membership {
   // Gives the worker a rank and welcomes it. `link` must stay valid until that rank leaves. The
   // rank is the one that it prefers, or else beside others of its host, or else beside the fewest.
   absl::StatusOr<int> Join(const control::Hello& hello, WorkerLink& link);
-  void Leave(int rank);
+  // With `awaited`, the rank is kept for a worker that asks for it, and its group waits for that
+  // one rather than load its experts.
+  void Leave(int rank, bool awaited = false);
+  void StopAwaiting();
 
-  // Fails if the worker's cache is too small for the cluster.
+  // Fails if the worker's cache is too small for a context that is settled.
   absl::Status OnPrepared(int rank, const control::Prepared& prepared);
   // As in Group.
   bool OnHeartbeat(int rank, const control::Heartbeat& heartbeat);
   void OnDraining(int rank);
   void OnLoaded(int rank, const control::Loaded& loaded);
   void OnReady(int rank, const control::Ready& ready);
+  bool OnPreloaded(int rank, const control::Preloaded& preloaded);
   bool OnInterrupted(int rank, const control::Interrupted& interrupted);
   void Interrupt(int group) { groups_[group].Interrupt(); }
   void OnLoad(int rank, const control::Load& load);
@@ -51,7 +55,9 @@ class Membership {
   // Called now and then. Begins an epoch in each interrupted group, after as many calls as it has
   // had epochs fail in a row.
   void ResumeGroups();
-  // Lets the cluster start with the ranks that it has.
+  // Starts the cluster if some group is ready.
+  void StartWithReadyGroups();
+  // Lets the cluster start with the ranks that it has, even if no group is complete.
   void StopWaitingForAbsentRanks();
 
   int rank_count() const { return static_cast<int>(groups_.size()) * group_size(); }
@@ -62,15 +68,20 @@ class Membership {
   const Group::Seat& seat(int rank) const { return GroupOf(rank).seat(SeatIndex(rank)); }
   bool IsCutOff(int rank) const { return GroupOf(rank).IsCutOff(SeatIndex(rank)); }
 
-  // Whether every group has been ready at the same time. Nothing is served before that.
+  // By itself the cluster starts once every group is ready. Nothing is served before that.
   bool started() const { return started_; }
+  int ready_group_count() const;
+  bool has_vacancy() const;
   // Whether some rank takes requests.
   bool serving() const;
   // Whether the rank is a member of a group that is ready.
   bool CanRun(int rank) const;
-  // Whether, besides, that group is not draining.
-  bool TakesRequests(int rank) const { return CanRun(rank) && !GroupOf(rank).draining(); }
-  // Settled once started: the setting, or else what the model and the smallest cache allow.
+  // Whether, besides, neither it nor that group is draining.
+  bool TakesRequests(int rank) const {
+    return CanRun(rank) && !seat(rank).draining && !GroupOf(rank).draining();
+  }
+  // Once started: the setting, or else what the model and the smallest cache allow. It is settled
+  // when every rank has been prepared. Until then a latecomer may lower it.
   int max_model_len() const { return max_model_len_; }
   int max_num_seqs() const { return settings_.max_num_seqs(); }
   // The rank must be prepared.
@@ -91,6 +102,7 @@ class Membership {
   std::optional<int> ChooseRank(const control::Hello& hello) const;
   void Reconcile(Group& group) const { group.Reconcile(!started_ && waits_for_all_); }
   void StartIfReady();
+  void FitContextToCaches();
 
   control::EngineSettings settings_;
   const control::Deadlines deadlines_;

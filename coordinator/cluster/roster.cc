@@ -51,4 +51,18 @@ std::vector<int> ChooseMembers(const std::vector<Volunteer>& volunteers, int gro
   return seats.empty() ? ChooseAmong(volunteers, group_size) : seats;
 }
 
+std::vector<int> ChooseInterim(std::vector<Volunteer> volunteers, const std::vector<int>& chosen,
+                               int group_size) {
+  std::vector<int> incumbents;
+  for (Volunteer& one : volunteers) {
+    if (!one.incumbent) continue;
+    one.draining = false;
+    incumbents.push_back(one.seat);
+  }
+  const std::vector<int> both = ChooseMembers(volunteers, group_size);
+  const bool will_do = !chosen.empty() && std::ranges::includes(both, chosen) &&
+                       std::ranges::includes(both, incumbents);
+  return will_do ? both : chosen;
+}
+
 }  // namespace conclave

@@ -19,4 +19,9 @@ struct Volunteer {
 // `volunteers` and the result are in ascending order.
 std::vector<int> ChooseMembers(const std::vector<Volunteer>& volunteers, int group_size);
 
+// Returns the seats that should step while those that are `chosen` load the experts of the
+// incumbents that are draining: both together, or just the chosen if they cannot be one group.
+std::vector<int> ChooseInterim(std::vector<Volunteer> volunteers, const std::vector<int>& chosen,
+                               int group_size);
+
 }  // namespace conclave

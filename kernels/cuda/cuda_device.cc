@@ -81,8 +81,8 @@ class Gpu final : public CudaDevice {
 
   DeviceWatch& watch() override { return watch_; }
 
-  void SetWatchdog(std::function<absl::Status()> watchdog) override {
-    stream_->SetWatchdog(std::move(watchdog));
+  std::function<absl::Status()> SetWatchdog(std::function<absl::Status()> watchdog) override {
+    return stream_->SetWatchdog(std::move(watchdog));
   }
 
   absl::StatusOr<DeviceMemory> Allocate(size_t bytes, Usage /*usage*/) override {

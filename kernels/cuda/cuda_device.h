@@ -64,11 +64,11 @@ class CudaDevice : public Device {
   // Work on the stream may be waiting for a peer that is dead, so each wait polls, calls `watchdog`
   // in between, and gives up with its error. A capture or a replay does not begin against it. That
   // error does not stay with the device; the caller unblocks the stream, and synchronises again.
-  // Null removes it.
+  // Null removes it. Returns the one that it replaces.
   //
   // The driver may still block in any launch until earlier work has run. Only another thread can
   // end that, by unblocking the stream.
-  virtual void SetWatchdog(std::function<absl::Status()> watchdog) = 0;
+  virtual std::function<absl::Status()> SetWatchdog(std::function<absl::Status()> watchdog) = 0;
 };
 
 struct CudaOptions {

@@ -10,6 +10,7 @@
 #include <memory>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include <absl/functional/function_ref.h>
@@ -46,7 +47,9 @@ class Stream {
   cudaStream_t get() const { return stream_.get(); }
   bool ok() const { return failure_.ok() && interruption_.ok(); }
   bool capturing() const { return capturing_; }
-  void SetWatchdog(std::function<absl::Status()> watchdog) { watchdog_ = std::move(watchdog); }
+  std::function<absl::Status()> SetWatchdog(std::function<absl::Status()> watchdog) {
+    return std::exchange(watchdog_, std::move(watchdog));
+  }
 
   // Calls `queue`, and keeps a failure of the runtime under the name `operation`, a literal.
   void Queue(const char* operation, absl::FunctionRef<void()> queue);

@@ -23,12 +23,15 @@ inline ModelDescription ModelWithExperts(const std::vector<int>& experts_by_laye
 struct FakeWorker final : WorkerLink {
   void Send(control::CoordinatorMessage message) override {
     if (message.has_epoch()) epoch = message.epoch();
+    if (message.has_preload()) preload = message.preload();
     if (!message.has_peers()) messages.push_back(std::move(message));
   }
   void Close(const absl::Status& /*reason*/) override {}
 
   std::vector<control::CoordinatorMessage> messages;
-  control::Epoch epoch;  // the latest
+  // These two are the latest.
+  control::Epoch epoch;
+  control::Preload preload;
   int64_t cache_tokens = 4096;
   int step_tokens = 512;
 };
@@ -100,9 +103,18 @@ class FakeCluster {
                                                        : -1;
   }
 
-  // Takes the rank's group through its latest epoch.
+  // Answers the rank's latest Preload. Returns false if that was ignored.
+  bool Preloaded(int rank, const std::string& failure = "") {
+    control::Preloaded preloaded;
+    preloaded.set_id(workers[rank].preload.id());
+    preloaded.set_failure(failure);
+    return membership.OnPreloaded(rank, preloaded);
+  }
+
+  // Takes the rank's group through its latest preload and epoch.
   void Settle(int rank) {
     const int first = rank - rank % group_size_;
+    for (int peer = first; peer < first + group_size_; ++peer) Preloaded(peer);
     for (int peer = first; peer < first + group_size_; ++peer) Loaded(peer, epoch(peer));
     for (int peer = first; peer < first + group_size_; ++peer) Ready(peer, epoch(peer));
   }

@@ -56,6 +56,14 @@ def test_after_a_death_nccl_lets_go_of_its_graphs(conclave, tiny_model, undistur
     assert "NCCL keeps the last epoch's buffers" not in server.program.log()
 
 
+def test_a_drain_loads_experts_between_replayed_steps(conclave, tiny_model, undisturbed):
+    server = serve(conclave, tiny_model("qwen3-moe"), "--deterministic", ranks=3)
+    with harming_a_rank(server, signal.SIGTERM, undisturbed):
+        server.program.wait_for_log("has drained")
+    assert "cannot load" not in server.program.log()
+    assert server.complete(**REQUEST)["token_ids"] == undisturbed
+
+
 def test_survivors_do_not_wait_for_a_frozen_peer_that_nobody_kills(
     conclave, tiny_model, undisturbed, monkeypatch
 ):

@@ -21,49 +21,15 @@ from tests.serving.harness import (
     streamed_tokens,
     wait_until,
 )
-from tests.serving.manual_cluster import start_coordinator, start_worker, wait_for_states
+from tests.serving.manual_cluster import (
+    LONG,
+    Cluster,
+    start_coordinator,
+    wait_for_states,
+)
 
-LONG = {"max_tokens": 1500, "temperature": 1, "seed": 3, "frequency_penalty": 0.1}
 EXPERT_BYTES = 3 * 90 * 37 * 2
 IMPATIENT = ("--heartbeat-timeout-seconds", 2, "--stall-timeout-seconds", 1)
-
-
-class Cluster:
-    def __init__(self, conclave, model, *flags, ranks=3, worker_flags=()):
-        self._conclave = conclave
-        self.coordinator, self.port = start_coordinator(conclave, model, *flags, ranks=ranks)
-        self.workers = {}
-        for _ in range(ranks):
-            self.add_worker(*worker_flags)
-        self.server = Server(self.coordinator)
-
-    def add_worker(self, *flags):
-        worker = start_worker(self._conclave, self.port, *flags)
-        self.workers[worker.process.pid] = worker
-        return worker
-
-    def worker(self, busy):
-        ranks = (rank for rank in self.server.ranks() if rank["state"] == "ready")
-        return self.workers[next(r["pid"] for r in ranks if bool(r["running_requests"]) == busy)]
-
-    @contextlib.contextmanager
-    def held_still(self):
-        """So that a request cannot finish before the test has acted."""
-        pids = [rank["pid"] for rank in self.server.ranks() if rank["pid"]]
-        for pid in pids:
-            os.kill(pid, signal.SIGSTOP)
-        yield
-        for pid in pids:
-            os.kill(pid, signal.SIGCONT)
-
-    def interrupt(self, stop, busy):
-        """Streams LONG, signals a worker in its course, and returns the worker and the tokens."""
-        events = self.server.stream("a", **LONG)
-        first = next(events)
-        with self.held_still():
-            victim = self.worker(busy)
-            victim.process.send_signal(stop)
-        return victim, streamed_tokens([first, *events])
 
 
 @pytest.fixture(scope="module")

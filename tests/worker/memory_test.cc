@@ -87,6 +87,14 @@ class ExpertShardTest : public testing::TestWithParam<bool> {
 
   ExpertShard& shard() { return *shard_; }
 
+  // Returns how many turns that took, each as short as can be.
+  int DoAllChores() {
+    int turns = 0;
+    for (; shard_->has_chores(); ++turns)
+      EXPECT_TRUE(IsOk(shard_->DoChores({}, [] { return false; })));
+    return turns;
+  }
+
   // Holds rank 1's experts, and returns how many bytes that read.
   uint64_t BytesToHold(const Placement& placement) {
     const uint64_t before = checkpoint_->bytes_read();
@@ -118,10 +126,38 @@ TEST_P(ExpertShardTest, ReadsOnlyItsOwnExpertsAndThenOnlyThoseItLacks) {
   EXPECT_EQ(shard().bytes(), 0);
 }
 
+TEST_P(ExpertShardTest, LoadsWhatItExpectsInTurnsAndBesideItsTables) {
+  const Placement coming = {{1, 1, 1, 0, 0}, {1, 1, 0, 0, 0}};
+  BytesToHold({{1, 0, 0, 0, 0}, {1, 0, 0, 0, 0}});
+  const uint64_t serving = shard().bytes();
+  shard().Expect(coming, 1);
+  EXPECT_GE(DoAllChores(), 3 * 3);
+  EXPECT_EQ(shard().tables(0).w2[1].data, nullptr);
+  EXPECT_EQ(shard().bytes(), serving);
+  EXPECT_EQ(BytesToHold(coming), 0);
+}
+
+TEST_P(ExpertShardTest, FreesLaterUnlessItNeedsTheRoom) {
+  const Placement many = {{1, 1, 1, 0, 0}, {0, 0, 0, 0, 0}};
+  const Placement few = {{1, 0, 0, 0, 0}, {0, 0, 0, 0, 0}};
+  BytesToHold(many);
+  BytesToHold(few);
+  EXPECT_EQ(DoAllChores(), 2);
+  shard().Expect(many, 1);
+  DoAllChores();
+  shard().Expect({}, 1);
+  EXPECT_EQ(DoAllChores(), 2);
+  EXPECT_EQ(BytesToHold(many), 2 * kExpertBytes);
+
+  BytesToHold({{0, 0, 0, 1, 1}, {0, 0, 0, 0, 0}});
+  EXPECT_FALSE(shard().has_chores());
+  EXPECT_EQ(BytesToHold(many), 3 * kExpertBytes);
+}
+
 TEST_P(ExpertShardTest, KeepsWhatAnInterruptedLoadHadRead) {
   const Placement placement = {{1, 1, 1, 1, 1}, {0, 0, 0, 0, 0}};
   int asked = 0;
-  EXPECT_TRUE(absl::IsCancelled(shard().Hold(placement, 1, [&] { return ++asked > 2; })));
+  EXPECT_TRUE(absl::IsCancelled(shard().Hold(placement, 1, [&] { return ++asked > 7; })));
   EXPECT_EQ(BytesToHold(placement), 3 * kExpertBytes);
 }
 

@@ -41,6 +41,10 @@ class Backend {
   virtual absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeExchange(
       const ExchangeSetup& setup) = 0;
 
+  // Runs `work` between steps. It waits for no other rank, so neither the end of the epoch nor the
+  // exchange's deadline cuts short what it queues. It must leave the device idle.
+  virtual absl::Status WithoutPeers(const std::function<absl::Status()>& work) { return work(); }
+
   // Returns a function that queues what `queue_work` would. See Traits::max_recorded_rows.
   virtual absl::StatusOr<std::function<void()>> Record(
       const std::function<absl::Status()>& queue_work) = 0;

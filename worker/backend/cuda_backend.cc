@@ -107,6 +107,13 @@ class CudaBackend final : public Backend {
     return MakeNcclExchange(setup, exchange_options_, *device_);
   }
 
+  absl::Status WithoutPeers(const std::function<absl::Status()>& work) override {
+    std::function<absl::Status()> watchdog = device_->SetWatchdog(nullptr);
+    absl::Status outcome = work();
+    device_->SetWatchdog(std::move(watchdog));
+    return outcome;
+  }
+
   absl::StatusOr<std::function<void()>> Record(
       const std::function<absl::Status()>& queue_work) override {
     ASSIGN_OR_RETURN(const std::shared_ptr<CudaGraph> graph, device_->Capture(queue_work));

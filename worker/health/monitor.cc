@@ -70,6 +70,7 @@ void Monitor::Run(const std::stop_token& stop) {
     const bool beat = tick % ticks_per_beat == 0;
     if (beat) {
       if (const std::optional<std::string> stall = LookForStall()) return ReportStall(*stall);
+      if (around_.inbox.closed()) around_.vitals.delayed = true;
       around_.inbox.Nudge();
       unreachable_ = probe_->Beat();
     }

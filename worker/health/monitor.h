@@ -17,6 +17,7 @@
 #include "worker/coordinator_link.h"
 #include "worker/health/peer_probe.h"
 #include "worker/health/step_tally.h"
+#include "worker/health/vitals.h"
 #include "worker/inbox.h"
 
 namespace conclave {
@@ -28,6 +29,7 @@ class Monitor {
   // These must outlive the monitor.
   struct Surroundings {
     StepWatch& watch;
+    Vitals& vitals;
     CoordinatorLink& link;
     Inbox& inbox;
     const std::function<void()>& on_stall;

@@ -13,6 +13,9 @@ struct Vitals {
   std::atomic<bool> draining = false;
   // Whether this worker, or one that it replaces, has ever held its weights.
   std::atomic<bool> has_loaded = false;
+  // It has lost its stream, but must finish a step or a load before it can join again. It says so
+  // at each heartbeat, and the supervisor clears this whenever it spares the worker for it.
+  std::atomic<bool> delayed = false;
   // The supervisor counts it up each second, and a worker that is not frozen resets it.
   std::atomic<int> silent_seconds = 0;
 };

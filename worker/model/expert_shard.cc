@@ -1,6 +1,5 @@
 #include "worker/model/expert_shard.h"
 
-#include <array>
 #include <utility>
 
 #include "base/status.h"
@@ -9,7 +8,10 @@
 namespace conclave {
 namespace {
 
-constexpr std::array kExpertRoles = {Role::kGate, Role::kUp, Role::kDown};
+bool IsAllBlockFloat8(const PackedExpert& expert) {
+  return IsBlockFloat8(expert.w13.gate.format) && IsBlockFloat8(expert.w13.up.format) &&
+         IsBlockFloat8(expert.w2.format);
+}
 
 }  // namespace
 
@@ -18,83 +20,94 @@ ExpertShard::ExpertShard(const Checkpoint& checkpoint, Device& device)
       device_(device),
       table_memory_(device, Device::Usage::kFilledAtOnce) {
   for (const LayerSpec& spec : checkpoint.model().layers) {
-    const size_t experts = spec.moe() != nullptr ? spec.moe()->experts : 0;
-    layers_.push_back({std::vector<DeviceMemory>(experts), std::vector<GatedMatrix>(experts),
-                       std::vector<Matrix>(experts)});
+    layers_.push_back({std::vector<Slot>(spec.moe() != nullptr ? spec.moe()->experts : 0)});
   }
 }
 
 absl::Status ExpertShard::Hold(const Placement& placement, int rank,
                                const std::function<bool()>& interrupted) {
-  std::vector<std::pair<int, int>> lacking;
   for (int layer = 0; layer < std::ssize(layers_); ++layer) {
-    for (int expert = 0; expert < std::ssize(layers_[layer].memory); ++expert) {
-      const bool held = layers_[layer].memory[expert] != nullptr;
-      const bool owned = placement[layer][expert] == rank;
-      if (held && !owned) Drop(layer, expert);
-      if (owned && !held) lacking.emplace_back(layer, expert);
+    for (int expert = 0; expert < std::ssize(layers_[layer].slots); ++expert) {
+      layers_[layer].slots[expert].serves = placement[layer][expert] == rank;
     }
   }
-  std::vector<WeightId> ids;
-  for (const auto& [layer, expert] : lacking) {
-    for (const Role role : kExpertRoles) ids.push_back({role, layer, expert});
-  }
-  MatrixReader reader(checkpoint_, ids);
-  for (const auto& [layer, expert] : lacking) {
-    if (interrupted()) return Cancelled("the epoch ended");
-    RETURN_IF_ERROR(Load(layer, expert, reader));
+  Expect(placement, rank);
+  while (load_ != nullptr) {
+    const absl::Status status = interrupted() ? Cancelled("the epoch ended") : DoChore();
+    if (status.ok()) continue;
+    load_.reset();
+    return status;
   }
   return UploadTables();
 }
 
-size_t ExpertShard::ExpertBytes(int layer, int expert) const {
-  size_t bytes = 0;
-  for (const Role role : kExpertRoles) {
-    bytes += device_.PackedBytes(checkpoint_.Format({role, layer, expert}));
-  }
-  return bytes;
-}
-
-absl::Status ExpertShard::Load(int layer, int expert, MatrixReader& reader) {
-  ASSIGN_OR_RETURN(DeviceMemory memory,
-                   device_.Allocate(ExpertBytes(layer, expert), Device::Usage::kFilledAtOnce));
-  Layer& held = layers_[layer];
-  std::byte* next = memory.get();
-  for (Matrix* matrix : {&held.w13[expert].gate, &held.w13[expert].up, &held.w2[expert]}) {
-    ASSIGN_OR_RETURN(const HostMatrix* const stored, reader.Next());
-    *matrix = device_.PackMatrix(*stored, next);
-    next += device_.PackedBytes(stored->format);
-  }
-  held.w13[expert].activation = checkpoint_.model().activation;
-  held.w13[expert].limit = checkpoint_.model().gate_limit;
-  held.memory[expert] = std::move(memory);
-  bytes_ += ExpertBytes(layer, expert);
-  return absl::OkStatus();
-}
-
-void ExpertShard::Drop(int layer, int expert) {
-  bytes_ -= ExpertBytes(layer, expert);
-  layers_[layer].memory[expert].reset();
-  layers_[layer].w13[expert] = {};
-  layers_[layer].w2[expert] = {};
-}
-
-bool ExpertShard::Layer::HoldsOnlyBlockFloat8() const {
-  for (size_t expert = 0; expert < memory.size(); ++expert) {
-    if (memory[expert] == nullptr) continue;
-    for (const Matrix* matrix : {&w13[expert].gate, &w13[expert].up, &w2[expert]}) {
-      if (!IsBlockFloat8(matrix->format)) return false;
+void ExpertShard::Expect(const Placement& coming, int rank) {
+  load_.reset();
+  surplus_.clear();
+  std::vector<ExpertId> lacking;
+  for (int layer = 0; layer < std::ssize(layers_); ++layer) {
+    for (int expert = 0; expert < std::ssize(layers_[layer].slots); ++expert) {
+      const Slot& slot = layers_[layer].slots[expert];
+      const bool held = slot.packed.memory != nullptr;
+      const bool wanted = !coming.empty() && coming[layer][expert] == rank;
+      if (held && !wanted && !slot.serves) surplus_.push_back({layer, expert});
+      if (wanted && !held) lacking.push_back({layer, expert});
     }
   }
-  return true;
+  if (!lacking.empty()) load_ = std::make_unique<ExpertLoad>(checkpoint_, device_, lacking);
+}
+
+absl::Status ExpertShard::DoChores(Clock::time_point until,
+                                   const std::function<bool()>& interrupted) {
+  // Readers that are still at work lose nothing by a step. Those that have had to stop are limited
+  // by the packing, so they are worth waiting for.
+  const bool waits = load_ != nullptr && load_->reader().IsFull();
+  const auto can_go_on = [&] {
+    return !surplus_.empty() ||
+           (load_ != nullptr && load_->reader().AwaitNext(waits ? until : Clock::time_point()));
+  };
+  absl::Status status;
+  for (bool over = false; status.ok() && can_go_on() && !over;) {
+    status = DoChore();
+    over = Clock::now() >= until || interrupted();
+  }
+  status.Update(device_.Synchronize());
+  if (!status.ok()) Expect({}, 0);
+  return status;
+}
+
+absl::Status ExpertShard::DoChore() {
+  // Freeing comes first, since there need not be room for both.
+  if (!surplus_.empty()) {
+    SlotOf(surplus_.back()).packed = {};
+    surplus_.pop_back();
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(std::optional<PackedExpert> expert, load_->PackNext());
+  if (load_->done()) load_.reset();
+  if (!expert) return absl::OkStatus();
+  Slot& slot = SlotOf(expert->id);
+  slot.packed = *std::move(expert);
+  return absl::OkStatus();
 }
 
 absl::Status ExpertShard::UploadTables() {
   table_memory_ = Arena(device_, Device::Usage::kFilledAtOnce);
+  bytes_ = 0;
   for (Layer& layer : layers_) {
-    ASSIGN_OR_RETURN(layer.tables.w13, table_memory_.Copy(layer.w13));
-    ASSIGN_OR_RETURN(layer.tables.w2, table_memory_.Copy(layer.w2));
-    layer.tables.are_block_float8 = layer.HoldsOnlyBlockFloat8();
+    std::vector<GatedMatrix> w13(layer.slots.size());
+    std::vector<Matrix> w2(layer.slots.size());
+    layer.tables.are_block_float8 = true;
+    for (size_t expert = 0; expert < layer.slots.size(); ++expert) {
+      const auto& [packed, serves] = layer.slots[expert];
+      if (!serves) continue;
+      w13[expert] = packed.w13;
+      w2[expert] = packed.w2;
+      layer.tables.are_block_float8 &= IsAllBlockFloat8(packed);
+      bytes_ += packed.bytes;
+    }
+    ASSIGN_OR_RETURN(layer.tables.w13, table_memory_.Copy(w13));
+    ASSIGN_OR_RETURN(layer.tables.w2, table_memory_.Copy(w2));
   }
   return device_.Synchronize();
 }

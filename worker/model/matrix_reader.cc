@@ -37,15 +37,30 @@ MatrixReader::~MatrixReader() {
 absl::StatusOr<const HostMatrix*> MatrixReader::Next() {
   CONCLAVE_CHECK(given_ < count_);
   std::unique_lock lock(mutex_);
-  if (given_ > 0) {
-    Lane& used = lanes_[(given_ - 1) % kLanes];
-    used.is_filled = false;
-    used.changed.notify_one();
-  }
-  Lane& lane = lanes_[given_++ % kLanes];
-  lane.changed.wait(lock, [&] { return lane.is_filled; });
-  RETURN_IF_ERROR(lane.status);
-  return &lane.matrix;
+  TakeBackGiven();
+  lent_ = &lanes_[given_++ % kLanes];
+  lent_->changed.wait(lock, [&] { return lent_->is_filled; });
+  RETURN_IF_ERROR(lent_->status);
+  return &lent_->matrix;
+}
+
+bool MatrixReader::AwaitNext(std::chrono::steady_clock::time_point until) {
+  std::unique_lock lock(mutex_);
+  TakeBackGiven();
+  Lane& lane = lanes_[given_ % kLanes];
+  return lane.changed.wait_until(lock, until, [&] { return lane.is_filled; });
+}
+
+bool MatrixReader::IsFull() {
+  const std::scoped_lock lock(mutex_);
+  const size_t filled = std::ranges::count_if(lanes_, &Lane::is_filled);
+  return filled >= std::min(kLanes, count_ - given_);
+}
+
+void MatrixReader::TakeBackGiven() {
+  if (lent_ == nullptr) return;
+  lent_->is_filled = false;
+  std::exchange(lent_, nullptr)->changed.notify_one();
 }
 
 void MatrixReader::Fill(size_t first) {

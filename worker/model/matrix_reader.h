@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <condition_variable>
 #include <cstddef>
 #include <functional>
@@ -28,8 +29,12 @@ class MatrixReader {
   // Waits only for the reads that have begun.
   ~MatrixReader();
 
-  // Gives the matrices in order. Each is valid until the next call.
+  // Gives the matrices in order. Each is valid until the next call of this or of AwaitNext.
   absl::StatusOr<const HostMatrix*> Next();
+  // Returns whether Next would now return at once. There must be a matrix left to give.
+  bool AwaitNext(std::chrono::steady_clock::time_point until);
+  // Whether it has read as far ahead as it can.
+  bool IsFull();
 
  private:
   static constexpr size_t kLanes = 4;
@@ -44,11 +49,14 @@ class MatrixReader {
   };
 
   void Fill(size_t first);
+  // With `mutex_` held.
+  void TakeBackGiven();
 
   const size_t count_;
   const Read read_;
   size_t given_ = 0;
-  std::mutex mutex_;  // guards `stopping_` and each `is_filled`
+  Lane* lent_ = nullptr;  // the one whose matrix the caller may be using
+  std::mutex mutex_;      // guards `stopping_` and each `is_filled`
   bool stopping_ = false;
   std::array<Lane, kLanes> lanes_;
 };

@@ -130,6 +130,7 @@ absl::StatusOr<ReplicatedWeights> LoadReplicatedWeights(const Checkpoint& checkp
     RETURN_IF_ERROR(LoadBlock(model.main_layers(), loader, weights.block));
   }
   RETURN_IF_ERROR(loader.LoadQueued());
+  loader.progress().Finish();
   return weights;
 }
 

@@ -25,6 +25,7 @@ absl::Status WeightLoader::LoadQueued() {
   for (const Use& use : std::exchange(uses_, {})) {
     ASSIGN_OR_RETURN(const HostMatrix* const stored, reader.Next());
     RETURN_IF_ERROR(use(*stored));
+    progress_.Add(stored->format.bytes());
   }
   return absl::OkStatus();
 }
@@ -57,24 +58,25 @@ absl::Status WeightLoader::LoadVocabulary(WeightId id, Matrix& target) {
     ASSIGN_OR_RETURN(const HostMatrix* const rows, reader.Next());
     device_.PackMatrix(*rows, next);
     next += device_.PackedBytes(rows->format);
+    progress_.Add(rows->format.bytes());
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<Norm> WeightLoader::LoadNorm(WeightId id) {
-  ASSIGN_OR_RETURN(std::vector<float> values, checkpoint_.ReadVector(id));
+  ASSIGN_OR_RETURN(std::vector<float> values, ReadVector(id));
   for (float& value : values) value += model().norm_offset;
   ASSIGN_OR_RETURN(const float* const weight, memory_.Copy(values));
   return Norm{weight, model().norm_epsilon};
 }
 
 absl::StatusOr<const float*> WeightLoader::LoadValues(WeightId id) {
-  ASSIGN_OR_RETURN(const std::vector<float> values, checkpoint_.ReadVector(id));
+  ASSIGN_OR_RETURN(const std::vector<float> values, ReadVector(id));
   return memory_.Copy(values);
 }
 
 absl::StatusOr<const int32_t*> WeightLoader::LoadExpertNumbers(WeightId id) {
-  ASSIGN_OR_RETURN(const std::vector<float> values, checkpoint_.ReadVector(id));
+  ASSIGN_OR_RETURN(const std::vector<float> values, ReadVector(id));
   return memory_.Copy(std::vector<int32_t>(values.begin(), values.end()));
 }
 
@@ -82,6 +84,11 @@ absl::StatusOr<Matrix> WeightLoader::Pack(const HostMatrix& stored) {
   ASSIGN_OR_RETURN(std::byte* const packed,
                    memory_.Take<std::byte>(device_.PackedBytes(stored.format)));
   return device_.PackMatrix(stored, packed);
+}
+
+absl::StatusOr<std::vector<float>> WeightLoader::ReadVector(WeightId id) {
+  progress_.Add(checkpoint_.Format(id).bytes());
+  return checkpoint_.ReadVector(id);
 }
 
 }  // namespace conclave

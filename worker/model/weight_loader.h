@@ -12,6 +12,7 @@
 #include "checkpoint/checkpoint.h"
 #include "kernels/device.h"
 #include "worker/model/arena.h"
+#include "worker/model/load_progress.h"
 
 namespace conclave {
 
@@ -22,10 +23,14 @@ class WeightLoader {
 
   // The weights go into `memory`. All three must outlive the loader.
   WeightLoader(const Checkpoint& checkpoint, Device& device, Arena& memory)
-      : checkpoint_(checkpoint), device_(device), memory_(memory) {}
+      : checkpoint_(checkpoint),
+        device_(device),
+        memory_(memory),
+        progress_("replicated weights", checkpoint.replicated_bytes()) {}
 
   const ModelDescription& model() const { return checkpoint_.model(); }
   Device& device() { return device_; }
+  const LoadProgress& progress() const { return progress_; }
 
   // `target` is set by LoadQueued, and must not move until then.
   void Queue(WeightId id, Matrix& target);
@@ -43,10 +48,12 @@ class WeightLoader {
 
  private:
   absl::StatusOr<Matrix> Pack(const HostMatrix& stored);
+  absl::StatusOr<std::vector<float>> ReadVector(WeightId id);
 
   const Checkpoint& checkpoint_;
   Device& device_;
   Arena& memory_;
+  LoadProgress progress_;
   std::vector<WeightId> ids_;
   std::vector<Use> uses_;
 };
