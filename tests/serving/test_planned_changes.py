@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import time
 
 import psutil
 import pytest
@@ -118,6 +119,19 @@ def test_a_ready_group_serves_before_the_other_has_its_workers(conclave, model):
         start_worker(conclave, port)
     wait_for_states(server, *["ready"] * 4)
     assert server.complete("b") == expected
+
+
+@pytest.mark.parametrize("with_workers", [False, True], ids=["alone", "with-its-workers"])
+def test_a_stop_that_outlasts_every_deadline_begins_no_epoch(conclave, model, with_workers):
+    flags = ("--heartbeat-timeout-seconds", 2, "--stall-timeout-seconds", 1)
+    server = conclave.serve(model, *flags, ranks=2)
+    process = server.program.process
+    stream = server.stream("a", max_tokens=300)
+    first = next(stream)
+    with stopped(*(process.children() if with_workers else []), process):
+        time.sleep(3.5)
+    assert streamed_tokens([first, *stream]) == server.complete("a", max_tokens=300)["token_ids"]
+    assert server.json("/cluster")["epoch"] == 1
 
 
 @pytest.mark.full
