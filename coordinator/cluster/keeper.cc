@@ -173,14 +173,19 @@ void ClusterKeeper::OnReachChanged(int rank) {
                Printable(fmt::to_string(fmt::join(unreachable, ", "))));
 }
 
-bool ClusterKeeper::WasHeldUp() {
+void ClusterKeeper::NoticeHoldUp() {
   const Clock::time_point now = Clock::now();
   const auto gap = now - std::exchange(last_awake_, now).value_or(now);
-  if (gap >= kLongHoldUp) {
-    spdlog::warn("the coordinator was held up for {} s; workers that hung up may return",
-                 gap / std::chrono::seconds(1));
-    time_to_return_ = kTimeToReturn;
-  }
+  if (gap < kLongHoldUp) return;
+  spdlog::warn("the coordinator was held up for {} s; workers that hung up may return",
+               gap / std::chrono::seconds(1));
+  held_up_for_ += gap;
+  time_to_return_ = kTimeToReturn;
+}
+
+bool ClusterKeeper::WasHeldUp() {
+  // After a hold-up, any event may come before the next tick.
+  NoticeHoldUp();
   return time_to_return_.count() > 0;
 }
 
@@ -305,7 +310,9 @@ void ClusterKeeper::OnMembershipChanged() {
   for (int index = 0; index < membership_.group_count(); ++index) RecordGroup(index);
   if (membership_.started()) AnnounceContext();
   if (membership_.started() && !std::exchange(announced_, true)) AnnounceStart();
-  requests_.Reassign(Clock::now(), last_fault_);
+  // A hold-up does not count against the time that a request may wait for a recovery.
+  NoticeHoldUp();
+  requests_.Reassign(Clock::now() - held_up_for_, last_fault_);
   if (health_listener_) health_listener_();
 }
 

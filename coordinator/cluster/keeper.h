@@ -68,6 +68,7 @@ class ClusterKeeper {
   void OnInterrupted(int rank, const control::Interrupted& interrupted);
   void OnPreloaded(int rank, const control::Preloaded& preloaded);
   void OnReachChanged(int rank);
+  void NoticeHoldUp();
   // Whether the coordinator stood still a moment ago, for so long that workers may have hung up.
   bool WasHeldUp();
   // Whether the rank that the worker asks for is still held by an earlier stream of its own.
@@ -99,6 +100,7 @@ class ClusterKeeper {
   // Runs while some group is ready, until the start.
   std::chrono::milliseconds ready_for_{};
   std::optional<Clock::time_point> last_awake_;
+  Clock::duration held_up_for_{};  // in all
   // What is left of the time in which workers may return after a hold-up.
   std::chrono::milliseconds time_to_return_{};
   int announced_context_;
