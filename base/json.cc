@@ -3,58 +3,20 @@
 #include <string>
 #include <type_traits>
 #include <utility>
-#include <vector>
 
 #include <nlohmann/json.hpp>
 
 #include "base/file.h"
 #include "base/json_scan.h"
+#include "base/json_text.h"
 #include "base/printable.h"
 #include "base/status.h"
 
 namespace conclave {
 namespace {
 
-// Building an ordered object compares each key with those before it. This is six of the largest.
-constexpr size_t kMaxOrderedKeyPairs = 50'400'000;
 // A tree can take dozens of times the memory of its text.
 constexpr size_t kMaxSettingsBytes = size_t{64} << 20;
-
-// The index of the quote that closes the string opened at `opening`, or the text's size.
-size_t EndOfString(std::string_view text, size_t opening) {
-  size_t at = opening + 1;
-  while (at < text.size() && text[at] != '"') at += text[at] == '\\' ? 2 : 1;
-  return std::min(at, text.size());
-}
-
-// Copying or printing a value recurses, so the limits are enforced before one is built.
-absl::Status CheckLimits(std::string_view text, bool ordered) {
-  size_t key_pairs = 0;
-  std::vector<size_t> keys_by_level;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const char symbol = text[at];
-    if (symbol == '"') {
-      at = EndOfString(text, at);
-    } else if (symbol == '[' || symbol == '{') {
-      if (keys_by_level.size() == kMaxJsonDepth) {
-        return InvalidArgument("JSON is nested more than {} levels deep", kMaxJsonDepth);
-      }
-      keys_by_level.push_back(0);
-    } else if (keys_by_level.empty()) {
-      continue;
-    } else if (symbol == ']' || symbol == '}') {
-      keys_by_level.pop_back();
-    } else if (symbol == ':' && ordered) {
-      key_pairs += keys_by_level.back()++;
-      if (keys_by_level.back() > kMaxOrderedJsonKeys || key_pairs > kMaxOrderedKeyPairs) {
-        return InvalidArgument(
-            "JSON has an object of more than {} keys, or many of nearly that size",
-            kMaxOrderedJsonKeys);
-      }
-    }
-  }
-  return absl::OkStatus();
-}
 
 absl::Status SyntaxError(const nlohmann::json::exception& error) {
   // The message opens with the library's "[json.exception...] " and may end by quoting the input.
@@ -66,7 +28,7 @@ absl::Status SyntaxError(const nlohmann::json::exception& error) {
 
 template <typename Value>
 absl::StatusOr<Value> Parse(std::string_view text) {
-  RETURN_IF_ERROR(CheckLimits(text, std::is_same_v<Value, OrderedJson>));
+  RETURN_IF_ERROR(CheckJsonLimits(text, std::is_same_v<Value, OrderedJson>));
   try {
     return Value::parse(text.begin(), text.end());
   } catch (const nlohmann::json::exception& error) {
@@ -135,7 +97,7 @@ std::string WithoutNonFiniteNumbers(std::string text) {
   strict.reserve(text.size());
   for (size_t at = 0; at < text.size();) {
     const std::string_view rest = std::string_view(text).substr(at);
-    std::string_view kept = rest.substr(0, rest[0] == '"' ? EndOfString(rest, 0) + 1 : 1);
+    std::string_view kept = rest.substr(0, rest[0] == '"' ? EndOfJsonString(rest, 0) + 1 : 1);
     size_t consumed = kept.size();
     for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
       if (!rest.starts_with(word)) continue;
@@ -169,7 +131,7 @@ absl::StatusOr<Json> ReadJsonObject(const std::filesystem::path& path) {
 }
 
 absl::Status ScanJson(std::string_view text, const JsonVisitor& visit) {
-  RETURN_IF_ERROR(CheckLimits(text, /*ordered=*/false));
+  RETURN_IF_ERROR(CheckJsonLimits(text, /*ordered=*/false));
   Scanner scanner(visit);
   Json::sax_parse(text.begin(), text.end(), &scanner);
   return scanner.status();

@@ -4,6 +4,7 @@ conclave_library(coordinator
     bearer.cc
     chat/arrangement.cc
     chat/chat_format.cc
+    chat/chat_size.cc
     chat/render_chat.cc
     chat/stand_in.cc
     cluster/group.cc
@@ -38,6 +39,7 @@ conclave_library(coordinator
     metrics/vllm_buckets.cc
     random.cc
     requests/call_table.cc
+    requests/choice_memory.cc
     requests/generation.cc
     requests/prepare.cc
     requests/reply_form.cc
@@ -51,6 +53,8 @@ conclave_library(coordinator
     rpc/client_services.cc
     rpc/header_fields.cc
     rpc/http2_frames.cc
+    rpc/message_meter.cc
+    rpc/message_reading.cc
     rpc/refusals.cc
     rpc/relay.cc
     rpc/rpc_server.cc
@@ -60,13 +64,13 @@ conclave_library(coordinator
     sampling_defaults.cc
     served_model.cc
     transport.cc
+    uploads.cc
     vocabulary.cc
-    work_queue.cc
   PUBLIC
     absl::flat_hash_map absl::flat_hash_set conclave_base conclave_checkpoint conclave_proto conclave_text
   PRIVATE
     absl::cord absl::hash absl::strings absl::time Boost::headers conclave_grammar conclave_rpc
     conclave_vllm_rpc CURL::libcurl gRPC::grpc++_reflection OpenSSL::Crypto OpenSSL::SSL PkgConfig::NGHTTP2
-    prometheus-cpp::core spdlog::spdlog Threads::Threads)
+    prometheus-cpp::core spdlog::spdlog Threads::Threads ZLIB::ZLIB)
 set_source_files_properties(http/routes.cc rpc/vllm_messages.cc PROPERTIES
   COMPILE_DEFINITIONS CONCLAVE_VERSION="${PROJECT_VERSION}")

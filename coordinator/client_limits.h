@@ -5,12 +5,22 @@
 #include <cstddef>
 #include <optional>
 
+#include "base/memory_budget.h"
+
 namespace conclave {
 
 // An HTTP header, or a gRPC call's metadata.
 inline constexpr int kMaxHeaderBytes = 64 << 10;
-// What each port holds of all its clients' requests.
-inline constexpr size_t kMaxBufferedRequestBytes = 1 << 30;
+// An HTTP body, or a gRPC message.
+inline constexpr int kMaxRequestBytes = 32 << 20;
+// Messages, parts, tools, prompts and strings, in all the lists of a request. Each may be two bytes
+// long as it is sent, and takes up to kBytesOfAnItem once it is parsed.
+inline constexpr size_t kMaxRequestItems = 1 << 16;
+inline constexpr size_t kBytesOfAnItem = 256;
+
+// Log-probabilities can run to hundreds of megabytes. A reply that holds more than this is written
+// out and freed off the event loop.
+inline constexpr size_t kMostBytesOnTheLoop = 1 << 20;
 
 inline constexpr size_t kMaxUnreadBytes = 16 << 20;
 
@@ -18,9 +28,9 @@ inline constexpr size_t kMaxUnreadBytes = 16 << 20;
 // limit, as a long prompt's log-probabilities are, so the backlog must also last.
 class BacklogWatch {
  public:
-  // To be asked before each addition to the stream.
-  bool FellBehind(size_t unread_bytes) {
-    if (unread_bytes <= kMaxUnreadBytes) {
+  // To be asked before each addition to the stream. `memory` is a charge of its request.
+  bool FellBehind(size_t unread_bytes, const MemoryCharge& memory) {
+    if (unread_bytes <= (memory.HasRoomForReplies() ? kMaxUnreadBytes : kAlwaysAllowedBytes)) {
       over_since_.reset();
       return false;
     }
@@ -31,6 +41,7 @@ class BacklogWatch {
 
  private:
   static constexpr std::chrono::seconds kGrace{3};
+  static constexpr size_t kAlwaysAllowedBytes = 64 << 10;
 
   std::optional<std::chrono::steady_clock::time_point> over_since_;
 };

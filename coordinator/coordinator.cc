@@ -19,6 +19,25 @@ absl::StatusOr<Listener> NamingFlag(std::string_view flag, absl::StatusOr<Listen
   return listener;
 }
 
+// glibc would raise both thresholds as large blocks are freed, until each thread's arena kept
+// 64 MiB for good.
+void KeepLittleFreedMemory() {
+  constexpr int kThresholdBytes = 1 << 20;
+  mallopt(M_MMAP_THRESHOLD, kThresholdBytes);
+  mallopt(M_TRIM_THRESHOLD, kThresholdBytes);
+}
+
+// Free pages amid those in use go back to the system only when it is asked for.
+void ReturnFreedMemory(MemoryBudget& budget, EventLoop& loop) {
+  constexpr size_t kWorthReturningBytes = 8 << 20;
+  if (budget.peak() < budget.used() + kWorthReturningBytes) return;
+  budget.ForgetPeak();
+  loop.Offload([] {
+    malloc_trim(0);
+    return [] {};
+  });
+}
+
 }  // namespace
 
 Coordinator::Coordinator(CoordinatorOptions options, ServedModel model)
@@ -29,6 +48,7 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Listen(CoordinatorOpti
   model.checkpoint.reset();
   // The allocator would keep the pages of the headers, and of the JSON that was parsed.
   malloc_trim(0);
+  KeepLittleFreedMemory();
   std::unique_ptr<Coordinator> self(new Coordinator(std::move(options), std::move(model)));
   CoordinatorOptions& chosen = self->options_;
   Core& core = self->core_;
@@ -52,6 +72,8 @@ absl::Status Coordinator::Run() {
     StopIfDrained();
   });
   if (options_.log_stats) loop_.Every(ActivityLog::kPeriod, [this] { core_.LogActivity(); });
+  loop_.Every(std::chrono::seconds(1),
+              [this, budget = core_.memory()]() mutable { ReturnFreedMemory(budget, loop_); });
   loop_.Run();
   return *stop_reason_;
 }

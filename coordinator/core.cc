@@ -12,6 +12,7 @@
 #include "coordinator/bearer.h"
 #include "coordinator/field_error.h"
 #include "coordinator/random.h"
+#include "coordinator/request_work.h"
 #include "coordinator/requests/prepare.h"
 #include "coordinator/requests/reply_form.h"
 #include "coordinator/requests/tokenizing.h"
@@ -54,19 +55,18 @@ Core::Core(const CoordinatorOptions& options, const ServedModel& model, EventLoo
                 Router(options.rank_count,
                        options.engine.prefix_caching() ? options.engine.block_size() : 0),
                 {.patience = options.recovery_timeout, .log_ends = options.log_requests}),
-      keeper_(options, model.description.max_positions, membership_, requests_, cluster_metrics_) {
-  request_metrics_.SetRequestMemory(0, options.request_memory_bytes);
-}
+      keeper_(options, model.description.max_positions, membership_, requests_, cluster_metrics_) {}
 
-RequestId Core::Generate(ClientId client, v1::GenerateRequest request, ReplyHandler on_reply,
-                         std::function<void()> on_accepted) {
-  const absl::StatusOr<CallShape> shape = Admit(request);
-  const RequestId id = calls_.Open(request.request_id(), shape.value_or(CallShape()),
+RequestId Core::Generate(ClientId client, Charged<v1::GenerateRequest> request,
+                         ReplyHandler on_reply, std::function<void()> on_accepted) {
+  const absl::StatusOr<CallShape> shape = Admit(request.value);
+  const RequestId id = calls_.Open(request.value.request_id(), shape.value_or(CallShape()),
                                    std::move(on_reply), Clock::now());
-  const absl::Status refusal =
-      shape.ok() ? StartPreparing(id, client, std::move(request), std::move(on_accepted))
-                 : shape.status();
-  if (!refusal.ok()) loop_.Post([this, id, refusal] { calls_.Refuse(id, refusal); });
+  if (shape.ok()) {
+    StartPreparing(id, client, std::move(request), std::move(on_accepted));
+  } else {
+    loop_.Post([this, id, refusal = shape.status()] { calls_.Refuse(id, refusal); });
+  }
   return id;
 }
 
@@ -85,29 +85,29 @@ std::string Core::CacheScope(ClientId client, std::string_view salt) const {
   return scope.Finish();
 }
 
-absl::Status Core::StartPreparing(RequestId id, ClientId client, v1::GenerateRequest request,
-                                  std::function<void()> on_accepted) {
-  const size_t bytes = request.SpaceUsedLong();
-  const auto lane = NeedsGrammar(request) ? EventLoop::Lane::kSlow : EventLoop::Lane::kUsual;
+void Core::StartPreparing(RequestId id, ClientId client, Charged<v1::GenerateRequest> request,
+                          std::function<void()> on_accepted) {
+  const bool needs_grammar = NeedsGrammar(request.value);
   // A rank may yet refuse a grammar, when it compiles it.
-  if (NeedsGrammar(request)) on_accepted = nullptr;
-  const std::string scope = CacheScope(client, request.cache_salt());
-  auto prepare = [this, id, scope, request = std::move(request),
-                  limit = membership_.max_model_len()] {
-    // Shared, because a task must be copyable.
-    const auto prepared = std::make_shared<absl::StatusOr<Generations>>(
-        PrepareGenerations(request, scope, model_, limit));
-    return [this, id, prepared] {
-      const Preparing waiting = std::move(preparing_.extract(id).mapped());
-      if (!prepared->ok()) return calls_.Refuse(id, prepared->status());
-      if (waiting.on_accepted) waiting.on_accepted();
-      calls_.Start(id, std::move(**prepared));
-    };
-  };
+  if (needs_grammar) on_accepted = nullptr;
   std::stop_source caller;
-  RETURN_IF_ERROR(work_.Submit(bytes, caller.get_token(), std::move(prepare), lane));
+  const EventLoop::Terms terms{
+      .bytes = request.memory.bytes(),
+      .lane = needs_grammar ? EventLoop::Lane::kSlow : EventLoop::Lane::kUsual,
+      .abandoned = caller.get_token()};
   preparing_.emplace(id, Preparing{std::move(caller), std::move(on_accepted)});
-  return absl::OkStatus();
+  const std::string scope = CacheScope(client, request.value.cache_salt());
+  WorkOffLoop<Generations>(
+      loop_, std::move(request.memory), terms,
+      [this, scope, asked = std::move(request.value), limit = membership_.max_model_len()] {
+        return PrepareGenerations(asked, scope, model_, limit);
+      },
+      [this, id](absl::StatusOr<Generations> prepared) {
+        const Preparing waiting = std::move(preparing_.extract(id).mapped());
+        if (!prepared.ok()) return calls_.Refuse(id, prepared.status());
+        if (waiting.on_accepted) waiting.on_accepted();
+        calls_.Start(id, *std::move(prepared));
+      });
 }
 
 absl::Status Core::CheckModelName(const std::string& name) const {
@@ -116,13 +116,19 @@ absl::Status Core::CheckModelName(const std::string& name) const {
                                    Printable(name), Printable(model_names().front())));
 }
 
+absl::Status Core::CheckQueue(const CallShape& shape) const {
+  const int limit = options_.max_queued_requests;
+  if (requests_.queued_count() < limit) return absl::OkStatus();
+  // A few calls of many choices have filled it, and calls take turns, so this one will not wait
+  // long.
+  if (shape.choices == 1 && calls_.size() < limit / 2) return absl::OkStatus();
+  return ResourceExhausted("the queue has reached its limit of {} requests; try again later",
+                           limit);
+}
+
 absl::StatusOr<CallShape> Core::Admit(const v1::GenerateRequest& request) const {
   RETURN_IF_ERROR(CheckModelName(request.model()));
   RETURN_IF_ERROR(keeper_.Admission());
-  if (requests_.queued_count() >= options_.max_queued_requests) {
-    return ResourceExhausted("the queue has reached its limit of {} requests; try again later",
-                             options_.max_queued_requests);
-  }
   if (request.priority() != 0 &&
       options_.engine.scheduling().policy() == control::Scheduling::POLICY_FCFS) {
     return BadField("priority", "must be 0, since the server has --scheduling-policy fcfs");
@@ -131,30 +137,34 @@ absl::StatusOr<CallShape> Core::Admit(const v1::GenerateRequest& request) const 
     return BadField("cache_salt", "may have {} bytes, not {}", kMaxSaltBytes,
                     request.cache_salt().size());
   }
-  return ShapeOf(request);
+  ASSIGN_OR_RETURN(const CallShape shape, ShapeOf(request));
+  RETURN_IF_ERROR(CheckQueue(shape));
+  return shape;
 }
 
 template <typename Request, typename Reply>
-void Core::AnswerOffLoop(Request request, std::stop_token abandoned,
+void Core::AnswerOffLoop(Charged<Request> request, std::stop_token abandoned,
                          AnswerHandler<Reply> on_reply) {
-  const size_t bytes = request.SpaceUsedLong();
-  absl::Status refusal = CheckModelName(request.model());
-  auto answer = [this, request = std::move(request), on_reply,
-                 limit = membership_.max_model_len()] {
-    return [on_reply, reply = Answer(request, model_, limit)]() mutable {
-      on_reply(std::move(reply));
-    };
+  if (const absl::Status refusal = CheckModelName(request.value.model()); !refusal.ok()) {
+    return loop_.Post([on_reply, refusal] { on_reply(refusal); });
+  }
+  auto answer = [this, asked = std::move(request.value),
+                 limit = membership_.max_model_len()]() -> absl::StatusOr<Charged<Reply>> {
+    MemoryCharge memory = MemoryCharge::ForThisThread();
+    ASSIGN_OR_RETURN(Reply reply, Answer(asked, model_, limit, memory));
+    return Charged<Reply>{std::move(reply), std::move(memory)};
   };
-  if (refusal.ok()) refusal = work_.Submit(bytes, std::move(abandoned), std::move(answer));
-  if (!refusal.ok()) loop_.Post([on_reply, refusal] { on_reply(refusal); });
+  const EventLoop::Terms terms{.bytes = request.memory.bytes(), .abandoned = std::move(abandoned)};
+  WorkOffLoop<Charged<Reply>>(loop_, std::move(request.memory), terms, std::move(answer),
+                              std::move(on_reply));
 }
 
-void Core::Tokenize(v1::TokenizeRequest request, std::stop_token abandoned,
+void Core::Tokenize(Charged<v1::TokenizeRequest> request, std::stop_token abandoned,
                     AnswerHandler<v1::TokenizeReply> on_reply) {
   AnswerOffLoop(std::move(request), std::move(abandoned), std::move(on_reply));
 }
 
-void Core::Detokenize(v1::DetokenizeRequest request, std::stop_token abandoned,
+void Core::Detokenize(Charged<v1::DetokenizeRequest> request, std::stop_token abandoned,
                       AnswerHandler<v1::DetokenizeReply> on_reply) {
   AnswerOffLoop(std::move(request), std::move(abandoned), std::move(on_reply));
 }
@@ -198,6 +208,7 @@ v1::Cluster Core::DescribeCluster() const {
 }
 
 std::string Core::ScrapeMetrics() {
+  request_metrics_.SetRequestMemory(memory_.used(), memory_.limit());
   const v1::Cluster cluster = DescribeCluster();
   return request_metrics_.Scrape(cluster, requests_.unassigned_count()) +
          cluster_metrics_.Scrape(cluster, Clock::now()) + response_metrics_.Scrape();

@@ -20,7 +20,6 @@
 #include "coordinator/requests/call_table.h"
 #include "coordinator/requests/request_table.h"
 #include "coordinator/served_model.h"
-#include "coordinator/work_queue.h"
 
 namespace conclave {
 
@@ -30,12 +29,13 @@ class Core final : public Inference {
   // All arguments must outlive the core.
   Core(const CoordinatorOptions& options, const ServedModel& model, EventLoop& loop);
 
-  RequestId Generate(ClientId client, v1::GenerateRequest request, ReplyHandler on_reply,
+  const MemoryBudget& memory() const override { return memory_; }
+  RequestId Generate(ClientId client, Charged<v1::GenerateRequest> request, ReplyHandler on_reply,
                      std::function<void()> on_accepted) override;
   void Cancel(RequestId id) override;
-  void Tokenize(v1::TokenizeRequest request, std::stop_token abandoned,
+  void Tokenize(Charged<v1::TokenizeRequest> request, std::stop_token abandoned,
                 AnswerHandler<v1::TokenizeReply> on_reply) override;
-  void Detokenize(v1::DetokenizeRequest request, std::stop_token abandoned,
+  void Detokenize(Charged<v1::DetokenizeRequest> request, std::stop_token abandoned,
                   AnswerHandler<v1::DetokenizeReply> on_reply) override;
   v1::TokenizerInfo DescribeTokenizer() const override;
   ModelFacts DescribeModel() const override;
@@ -59,18 +59,20 @@ class Core final : public Inference {
   };
 
   absl::Status CheckModelName(const std::string& name) const;
+  absl::Status CheckQueue(const CallShape& shape) const;
   absl::StatusOr<CallShape> Admit(const v1::GenerateRequest& request) const;
   std::string CacheScope(ClientId client, std::string_view salt) const;
-  absl::Status StartPreparing(RequestId id, ClientId client, v1::GenerateRequest request,
-                              std::function<void()> on_accepted);
+  void StartPreparing(RequestId id, ClientId client, Charged<v1::GenerateRequest> request,
+                      std::function<void()> on_accepted);
   // For what needs only the tokenizer.
   template <typename Request, typename Reply>
-  void AnswerOffLoop(Request request, std::stop_token abandoned, AnswerHandler<Reply> on_reply);
+  void AnswerOffLoop(Charged<Request> request, std::stop_token abandoned,
+                     AnswerHandler<Reply> on_reply);
 
   const CoordinatorOptions& options_;
   const ServedModel& model_;
   EventLoop& loop_;
-  WorkQueue work_{loop_};
+  const MemoryBudget memory_{options_.request_memory_bytes};
   absl::flat_hash_map<RequestId, Preparing> preparing_;
   Membership membership_;
   RequestMetrics request_metrics_;

@@ -12,12 +12,10 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
+#include "base/memory_budget.h"
 #include "conclave/v1/inference.pb.h"
 
 namespace conclave {
-
-// The largest HTTP body or gRPC message.
-inline constexpr int kMaxRequestBytes = 32 << 20;
 
 using RequestId = uint64_t;
 // Callers with one API key are one client, and so are all callers of a server without keys.
@@ -31,7 +29,7 @@ using ReplyHandler = std::function<void(absl::StatusOr<v1::GenerateReply>)>;
 
 // Called once, unless the request is abandoned.
 template <typename Reply>
-using AnswerHandler = std::function<void(absl::StatusOr<Reply>)>;
+using AnswerHandler = std::function<void(absl::StatusOr<Charged<Reply>>)>;
 
 // What gateways ask of a model, besides what v1::Cluster says.
 struct ModelFacts {
@@ -51,19 +49,22 @@ class Inference {
  public:
   virtual ~Inference() = default;
 
+  // What a front end charges each request to, from its first byte to its last.
+  virtual const MemoryBudget& memory() const = 0;
+
   // No handler is called before the method that takes it returns. `client` is from Authorize.
   // `on_accepted`, which may be null, is called if the request is known to have passed every check
   // before it has a reply.
-  virtual RequestId Generate(ClientId client, v1::GenerateRequest request, ReplyHandler on_reply,
-                             std::function<void()> on_accepted) = 0;
+  virtual RequestId Generate(ClientId client, Charged<v1::GenerateRequest> request,
+                             ReplyHandler on_reply, std::function<void()> on_accepted) = 0;
   // Ends all of the call's choices, and its handler is not called again. Does nothing if the call
   // has ended. A handler may cancel its own call.
   virtual void Cancel(RequestId id) = 0;
 
   // The caller sets `abandoned` when its client has left.
-  virtual void Tokenize(v1::TokenizeRequest request, std::stop_token abandoned,
+  virtual void Tokenize(Charged<v1::TokenizeRequest> request, std::stop_token abandoned,
                         AnswerHandler<v1::TokenizeReply> on_reply) = 0;
-  virtual void Detokenize(v1::DetokenizeRequest request, std::stop_token abandoned,
+  virtual void Detokenize(Charged<v1::DetokenizeRequest> request, std::stop_token abandoned,
                           AnswerHandler<v1::DetokenizeReply> on_reply) = 0;
   virtual v1::TokenizerInfo DescribeTokenizer() const = 0;
   virtual ModelFacts DescribeModel() const = 0;

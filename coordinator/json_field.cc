@@ -1,47 +1,49 @@
 #include "coordinator/json_field.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <type_traits>
 
 #include <nlohmann/json.hpp>
 
+#include "base/memory_budget.h"
 #include "base/printable.h"
+#include "coordinator/client_limits.h"
 #include "coordinator/field_error.h"
 
 namespace conclave {
 namespace {
 
 constexpr size_t kMaxQuotedBytes = 40;
-
-const OrderedJson& Absent() {
-  static const OrderedJson absent;
-  return absent;
-}
+// Nothing that a value is compared with is larger.
+constexpr size_t kMaxComparedValues = 16;
+constexpr size_t kMaxComparedBytes = 1024;
 
 template <typename Integer>
-std::optional<Integer> ToInteger(const OrderedJson& value) {
-  const auto fitted = [](auto number) {
-    return std::in_range<Integer>(number) ? std::optional(static_cast<Integer>(number))
-                                          : std::nullopt;
-  };
-  if (value.is_number_unsigned()) return fitted(value.get<uint64_t>());
-  if (value.is_number_integer()) return fitted(value.get<int64_t>());
-  if (!value.is_number_float()) return std::nullopt;
-  const double number = value.get<double>();
+std::optional<Integer> ToInteger(const JsonText& value) {
+  if (!value.is_number()) return std::nullopt;
+  Integer integer = 0;
+  const auto [end, error] = std::from_chars(value.text().begin(), value.text().end(), integer);
+  if (end == value.text().end())
+    return error == std::errc() ? std::optional(integer) : std::nullopt;
+  const double number = value.Number();
   if (std::fabs(number) >= 0x1p53 || std::trunc(number) != number) return std::nullopt;
-  return fitted(static_cast<int64_t>(number));
+  if (!std::in_range<Integer>(static_cast<int64_t>(number))) return std::nullopt;
+  return static_cast<Integer>(number);
 }
 
 // Empty if `value` has another type, or does not fit.
 template <typename Value>
-std::optional<Value> Convert(const OrderedJson& value) {
+std::optional<Value> Convert(const JsonText& value) {
   if constexpr (std::is_same_v<Value, bool>) {
-    if (value.is_boolean()) return value.get<bool>();
+    if (value.is_boolean()) return value.text() == "true";
   } else if constexpr (std::is_same_v<Value, std::string>) {
-    if (value.is_string()) return value.get<std::string>();
+    if (value.is_string()) return value.String();
   } else if constexpr (std::is_same_v<Value, float>) {
-    if (value.is_number() && std::fabs(value.get<double>()) < 1e38) return value.get<float>();
+    if (value.is_number() && std::fabs(value.Number()) < 1e38) {
+      return static_cast<float>(value.Number());
+    }
   } else {
     return ToInteger<Value>(value);
   }
@@ -58,30 +60,35 @@ constexpr std::string_view TypeName() {
 
 }  // namespace
 
+struct JsonField::Reading {
+  absl::Status fault;
+  size_t items = 0;
+  MemoryCharge memory = MemoryCharge::ForThisThread();
+};
+
 absl::Status JsonField::Read(std::string_view text,
                              const std::function<void(const JsonField& object)>& read) {
-  ASSIGN_OR_RETURN(const OrderedJson json, ParseOrderedJson(text));
+  ASSIGN_OR_RETURN(const JsonText json, JsonText::Check(text));
   if (!json.is_object())
     return InvalidArgument("expected a JSON object, found {}", json.type_name());
-  absl::Status fault;
-  read(JsonField(json, "", fault));
-  return fault;
+  Reading reading;
+  read(JsonField(json, "", reading));
+  return reading.fault;
 }
-
-bool JsonField::given() const { return !value_.is_null(); }
-bool JsonField::is_string() const { return value_.is_string(); }
-bool JsonField::is_list() const { return value_.is_array(); }
 
 bool JsonField::IsAbsentOrAmong(std::string_view list) const {
   if (!given()) return true;
+  if (CountJsonValues(value_.text()) > kMaxComparedValues) return false;
+  const std::string compact = Dump();
+  if (compact.size() > kMaxComparedBytes) return false;
   const OrderedJson values = ParseOrderedJson(list).value();
-  return std::find(values.begin(), values.end(), value_) != values.end();
+  return std::find(values.begin(), values.end(), ParseOrderedJson(compact).value()) != values.end();
 }
 
 JsonField JsonField::operator[](std::string_view name) const {
-  if (!ExpectObject()) return Member(name, Absent());
-  const auto found = value_.find(std::string(name));
-  return Member(name, found == value_.end() ? Absent() : *found);
+  if (!ExpectObject()) return Member(name, {});
+  const auto found = std::ranges::find(members(), name, &Members::value_type::first);
+  return Member(name, found == members().end() ? JsonText() : found->second);
 }
 
 JsonField JsonField::FirstGiven(std::initializer_list<std::string_view> names) const {
@@ -92,26 +99,32 @@ JsonField JsonField::FirstGiven(std::initializer_list<std::string_view> names) c
 }
 
 JsonField JsonField::front() const {
-  return is_list() && !value_.empty() ? Item(0) : JsonField(Absent(), path_, fault_);
+  const std::optional<JsonText> first = is_list() ? value_.children().Next() : std::nullopt;
+  return first ? Item(0, *first) : JsonField({}, path_, reading_);
 }
 
 void JsonField::ForEachItem(const std::function<void(const JsonField& item)>& visit) const {
-  if (!ExpectList()) return;
-  for (size_t index = 0; fault_.ok() && index < value_.size(); ++index) {
-    visit(Item(index).Required());
+  if (!ExpectList() || !AffordItems(value_.CountChildren())) return;
+  JsonText::Children items = value_.children();
+  for (size_t index = 0; reading_.fault.ok(); ++index) {
+    const std::optional<JsonText> item = items.Next();
+    if (!item) return;
+    visit(Item(index, *item).Required());
   }
 }
 
 void JsonField::ForEachMember(
     const std::function<void(std::string_view name, const JsonField& member)>& visit) const {
-  if (!ExpectObject()) return;
-  for (const auto& [name, value] : value_.get_ref<const OrderedJson::object_t&>()) {
-    if (fault_.ok()) visit(name, Member(Printable(name, kMaxQuotedBytes), value));
+  if (!ExpectObject() || !Afford(members().size() * kBytesOfAnItem)) return;
+  for (const auto& [name, value] : members()) {
+    if (reading_.fault.ok()) visit(name, Member(Printable(name, kMaxQuotedBytes), value));
   }
 }
 
 template <typename Value>
 std::optional<Value> JsonField::As() const {
+  // Once for the result, and once for the reader's copy.
+  if (is_string() && !Afford(2 * value_.text().size())) return std::nullopt;
   std::optional<Value> converted = Convert<Value>(value_);
   if (!converted && given()) Mistyped(TypeName<Value>());
   return converted;
@@ -121,10 +134,17 @@ template <typename Value>
 std::vector<Value> JsonField::AsList() const {
   std::vector<Value> elements;
   if (!ExpectList()) return elements;
-  for (const OrderedJson& item : value_) {
-    std::optional<Value> element = Convert<Value>(item);
+  const size_t count = value_.CountChildren();
+  const bool fits = std::is_same_v<Value, std::string>
+                        ? AffordItems(count) && Afford(value_.text().size())
+                        : Afford(2 * count * sizeof(Value));
+  if (!fits) return elements;
+  elements.reserve(count);
+  JsonText::Children items = value_.children();
+  while (const std::optional<JsonText> item = items.Next()) {
+    std::optional<Value> element = Convert<Value>(*item);
     if (!element) {
-      Item(elements.size()).Mistyped(TypeName<Value>());
+      Item(elements.size(), *item).Mistyped(TypeName<Value>());
       break;
     }
     elements.push_back(*std::move(element));
@@ -148,7 +168,10 @@ std::optional<std::string> JsonField::AsJsonText() const {
   return is_string() ? As<std::string>() : AsObjectText();
 }
 
-std::string JsonField::Dump() const { return value_.dump(); }
+// The text doubles as it grows, and is copied.
+std::string JsonField::Dump() const {
+  return Afford(4 * value_.text().size()) ? value_.Compact() : "null";
+}
 
 const JsonField& JsonField::Required() const {
   if (!given()) Refuse("is required");
@@ -156,22 +179,52 @@ const JsonField& JsonField::Required() const {
 }
 
 void JsonField::Refuse(std::string_view complaint) const {
-  if (fault_.ok()) fault_ = BadField(path_, "{}", complaint);
+  if (reading_.fault.ok()) reading_.fault = BadField(path_, "{}", complaint);
 }
 
 void JsonField::Mistyped(std::string_view expected) const {
-  if (!fault_.ok()) return;
+  if (!reading_.fault.ok()) return;
   Refuse(fmt::format("must be {}, not {}", expected,
-                     value_.is_structured() ? fmt::format("an {}", value_.type_name())
-                                            : Printable(Dump(), kMaxQuotedBytes)));
+                     is_list() || value_.is_object() ? fmt::format("an {}", value_.type_name())
+                                                     : Printable(Dump(), kMaxQuotedBytes)));
 }
 
-JsonField JsonField::Item(size_t index) const {
-  return {value_[index], fmt::format("{}[{}]", path_, index), fault_};
+JsonField JsonField::Item(size_t index, JsonText value) const {
+  return {value, fmt::format("{}[{}]", path_, index), reading_};
 }
 
-JsonField JsonField::Member(std::string_view name, const OrderedJson& value) const {
-  return {value, (path_.empty() ? "" : path_ + ".").append(name), fault_};
+JsonField JsonField::Member(std::string_view name, JsonText value) const {
+  return {value, (path_.empty() ? "" : path_ + ".").append(name), reading_};
+}
+
+const JsonField::Members& JsonField::members() const {
+  if (members_) return *members_;
+  Members& all = members_.emplace();
+  JsonText::Children children = value_.children();
+  while (const std::optional<JsonText> key = children.Next()) {
+    if (!Afford(key->text().size())) break;
+    std::string name = key->String();
+    // As in Python, a repeated key keeps its first place and its last value.
+    auto place = std::ranges::find(all, name, &Members::value_type::first);
+    if (place == all.end()) place = all.emplace(place, std::move(name), JsonText());
+    place->second = children.Next().value();
+  }
+  return all;
+}
+
+bool JsonField::Afford(size_t bytes) const {
+  const absl::Status refusal = reading_.memory.Take(bytes);
+  reading_.fault.Update(refusal);
+  return refusal.ok();
+}
+
+bool JsonField::AffordItems(size_t count) const {
+  reading_.items += count;
+  if (reading_.items <= kMaxRequestItems) return Afford(count * kBytesOfAnItem);
+  Refuse(
+      fmt::format("is too long: the lists of a request may have {} items in all, besides token ids",
+                  kMaxRequestItems));
+  return false;
 }
 
 bool JsonField::ExpectList() const {

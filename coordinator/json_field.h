@@ -15,11 +15,15 @@
 #include <absl/status/statusor.h>
 
 #include "base/json.h"
+#include "base/json_text.h"
 
 namespace conclave {
 
 // A value, and the path to it. Null counts as absent. A read that fails gives nothing and records a
 // fault that names the path, so a parser reads every field and needs no error path of its own.
+//
+// No tree is built, so what is never read costs nothing. What is read is charged to the thread's
+// request until the reading ends.
 class JsonField {
  public:
   // Parses `text`, and shows `read` the object. Returns the first fault. No field outlives the
@@ -27,9 +31,9 @@ class JsonField {
   static absl::Status Read(std::string_view text,
                            const std::function<void(const JsonField& object)>& read);
 
-  bool given() const;
-  bool is_string() const;
-  bool is_list() const;
+  bool given() const { return !value_.is_null(); }
+  bool is_string() const { return value_.is_string(); }
+  bool is_list() const { return value_.is_array(); }
   // Whether it is absent, or equals an element of the JSON list.
   bool IsAbsentOrAmong(std::string_view list) const;
 
@@ -64,18 +68,26 @@ class JsonField {
   void Mistyped(std::string_view expected) const;
 
  private:
-  JsonField(const OrderedJson& value, std::string path, absl::Status& fault)
-      : value_(value), path_(std::move(path)), fault_(fault) {}
+  struct Reading;
+  using Members = std::vector<std::pair<std::string, JsonText>>;
 
-  JsonField Item(size_t index) const;
-  JsonField Member(std::string_view name, const OrderedJson& value) const;
+  JsonField(JsonText value, std::string path, Reading& reading)
+      : value_(value), path_(std::move(path)), reading_(reading) {}
+
+  JsonField Item(size_t index, JsonText value) const;
+  JsonField Member(std::string_view name, JsonText value) const;
+  const Members& members() const;
+  // Each records a fault if there is no room.
+  bool Afford(size_t bytes) const;
+  bool AffordItems(size_t count) const;
   // Each records a fault if the value is of another kind, but not if it is absent.
   bool ExpectList() const;
   bool ExpectObject() const;
 
-  const OrderedJson& value_;
+  JsonText value_;
   std::string path_;
-  absl::Status& fault_;
+  Reading& reading_;
+  mutable std::optional<Members> members_;  // found at the first look-up
 };
 
 // For a field of a gRPC message that holds a JSON object. The error blames it.

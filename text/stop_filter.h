@@ -2,20 +2,48 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <initializer_list>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "base/shared_list.h"
+
 namespace conclave {
+
+// With the tables that follow them through a text in amortised constant time a byte
+// (Knuth-Morris-Pratt). Copies share both.
+class StopStrings {
+ public:
+  StopStrings() = default;
+  StopStrings(std::vector<std::string> strings);
+  StopStrings(std::initializer_list<std::string> strings) : StopStrings(std::vector(strings)) {}
+
+  // The longest comes first. One that is empty, or is not UTF-8, is left out.
+  const std::string* begin() const { return strings_.begin(); }
+  const std::string* end() const { return strings_.end(); }
+
+  size_t shared_bytes() const;
+  // The most that each filter holds besides.
+  size_t bytes_of_a_filter() const;
+
+ private:
+  friend class StopFilter;
+
+  SharedList<std::string> strings_;
+  // For each string, by prefix length: the longest shorter prefix that ends it.
+  SharedList<std::vector<uint32_t>> fallbacks_;
+};
 
 // It holds back only what could still become a stop string. If the pieces that it is given are
 // whole characters, so are those that it returns.
 class StopFilter {
  public:
   struct Options {
-    std::vector<std::string> stop_strings;  // none is empty
+    StopStrings stop_strings;
     bool include_stop_string = false;
   };
 
@@ -31,28 +59,8 @@ class StopFilter {
   const std::optional<std::string>& stop_string() const { return stop_string_; }
 
  private:
-  // Follows one stop string through the text in amortised constant time a byte
-  // (Knuth-Morris-Pratt).
-  class Matcher {
-   public:
-    explicit Matcher(std::string stop_string);
-
-    // True when `byte` completes the stop string.
-    bool Advance(char byte);
-    const std::string& stop_string() const { return stop_string_; }
-    // How many of the last bytes could be the start of the stop string.
-    size_t matched() const { return matched_; }
-
-   private:
-    size_t Extend(size_t matched, char byte) const;
-
-    std::string stop_string_;
-    std::vector<size_t> fallback_;  // by prefix length: the longest shorter prefix that ends it
-    size_t matched_ = 0;
-  };
-
-  bool include_stop_string_;
-  std::vector<Matcher> matchers_;  // longest first
+  Options options_;
+  std::vector<uint32_t> matched_;  // for each string, how many of the last bytes could be its start
   std::string possible_stop_;
   std::optional<std::string> stop_string_;
 };

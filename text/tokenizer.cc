@@ -4,6 +4,7 @@
 #include <map>
 #include <system_error>
 
+#include "base/memory_budget.h"
 #include "base/printable.h"
 #include "base/status.h"
 #include "text/bpe/added_tokens.h"
@@ -19,6 +20,11 @@
 
 namespace conclave {
 namespace {
+
+// While a word is merged, each of its bytes may be a token, a symbol and two candidates.
+constexpr size_t kWorkingBytesOfAByte = 44;
+// Normalizing copies the text, and spelling its bytes as characters may double it.
+constexpr size_t kCopiesOfText = 3;
 
 class BpeTokenizer final : public Tokenizer {
  public:
@@ -48,7 +54,14 @@ class BpeTokenizer final : public Tokenizer {
     std::vector<int32_t> ids;
     if (add_special_tokens) ids = post_processor_.before;
     bpe::Model::Workspace workspace;
+    MemoryCharge memory = MemoryCharge::ForThisThread();
+    RETURN_IF_ERROR(memory.Take(kCopiesOfText * text.size()));
+    size_t longest_word = 0;
     const auto merge = [&](bpe::Piece word) {
+      longest_word = std::max(longest_word, word.text.size());
+      RETURN_IF_ERROR(memory.GrowTo(kCopiesOfText * text.size() +
+                                    longest_word * kWorkingBytesOfAByte +
+                                    2 * ids.capacity() * sizeof(int32_t)));
       model_.Encode(word.text, workspace, ids);
       return absl::OkStatus();
     };

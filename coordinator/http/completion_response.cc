@@ -1,11 +1,12 @@
 #include "coordinator/http/completion_response.h"
 
 #include <chrono>
+#include <string_view>
 #include <utility>
 
-#include <fmt/core.h>
-
+#include "coordinator/client_limits.h"
 #include "coordinator/http/bodies.h"
+#include "coordinator/requests/choice_memory.h"
 
 namespace conclave {
 namespace {
@@ -27,7 +28,15 @@ void Append(v1::GenerateReply reply, v1::GenerateReply& whole) {
   reply.clear_text();
   reply.clear_reasoning();
   reply.clear_tool_calls();
+  if (!reply.prompt_logprobs().empty()) {
+    whole.mutable_prompt_logprobs()->Swap(reply.mutable_prompt_logprobs());
+  }
   whole.MergeFrom(reply);
+}
+
+void AppendEvent(std::string_view data, std::string& events) {
+  events.reserve(events.size() + data.size() + 8);
+  events.append("data: ").append(data).append("\n\n");
 }
 
 void BeginOnce(bool& streaming, HttpResponder& responder) {
@@ -37,11 +46,13 @@ void BeginOnce(bool& streaming, HttpResponder& responder) {
 }  // namespace
 
 CompletionResponse::CompletionResponse(const OpenAiRequest& request, const std::string& model_name,
-                                       std::shared_ptr<HttpResponder> responder, EventLoop& loop)
+                                       std::shared_ptr<HttpResponder> responder, EventLoop& loop,
+                                       MemoryCharge memory)
     : options_(request.response),
       writer_(request.response, request.generate.request_id(), model_name),
       responder_(std::move(responder)),
-      loop_(loop) {
+      loop_(loop),
+      memory_(std::move(memory)) {
   if (!options_.stream) return;
   // The responder holds the task, so it is alive whenever that runs.
   responder_->OnSilence([streaming = streaming_, responder = responder_.get()] {
@@ -50,48 +61,118 @@ CompletionResponse::CompletionResponse(const OpenAiRequest& request, const std::
   });
 }
 
+void CompletionResponse::Follow(std::function<void()> cancel) {
+  cancel_ = std::move(cancel);
+  responder_->OnAbandoned([weak = weak_from_this()] {
+    const std::shared_ptr<CompletionResponse> self = weak.lock();
+    if (!self) return;
+    self->cancel_();
+    self->DropHeld();
+  });
+}
+
 void CompletionResponse::OnAccepted() { responder_->BreakSilenceWithin(kLongestWaitForHeaders); }
 
 void CompletionResponse::OnReply(absl::StatusOr<v1::GenerateReply> reply) {
   if (!reply.ok()) return Fail(reply.status());
-  options_.stream ? Stream(*reply) : Collect(*std::move(reply));
+  options_.stream ? Stream(*std::move(reply)) : Collect(*std::move(reply));
 }
 
 void CompletionResponse::Collect(v1::GenerateReply reply) {
   const int index = reply.index();
-  if (index >= std::ssize(collected_)) collected_.resize(index + 1);
-  Append(std::move(reply), collected_[index]);
-  if (!collected_[index].has_total_usage()) return;
-  // With log-probabilities the body can run to many megabytes.
-  loop_.Offload([writer = writer_, choices = std::move(collected_), index, responder = responder_] {
-    return [responder, body = writer.Whole(choices, choices[index].total_usage())] {
-      responder->Respond(200, kJsonType, body);
-    };
-  });
+  // One choice's text is bounded by the context, and is all that an ordinary request gathers.
+  if (index == 0 && reply.logprobs().empty()) {
+    memory_.Set(memory_.bytes() + BytesOf(reply));
+  } else if (const absl::Status room = memory_.TakeForReply(BytesOf(reply)); !room.ok()) {
+    cancel_();
+    return Fail(room);
+  }
+  if (index >= std::ssize(held_)) held_.resize(index + 1);
+  Append(std::move(reply), held_[index]);
+  if (!held_[index].has_total_usage()) return;
+  WriteHeld(
+      [this, index](const auto& choices) {
+        return writer_.Whole(choices, choices[index].total_usage());
+      },
+      [this](std::string body) { responder_->Respond(200, kJsonType, std::move(body)); });
 }
 
-void CompletionResponse::Stream(const v1::GenerateReply& reply) {
+void CompletionResponse::Stream(v1::GenerateReply reply) {
+  const size_t bytes = BytesOf(reply);
+  if (!writing_ && bytes <= kMostBytesOnTheLoop)
+    return Send(EventsOf(reply), reply.has_total_usage());
+  memory_.Set(memory_.bytes() + sizeof(reply) + bytes);
+  held_.push_back(std::move(reply));
+  if (!writing_) StreamHeldOffLoop();
+}
+
+void CompletionResponse::StreamHeldOffLoop() {
+  writing_ = true;
+  WriteHeld(
+      [this](const auto& replies) {
+        std::string events = EventsOf(replies.front());
+        for (size_t index = 1; index < replies.size(); ++index) events += EventsOf(replies[index]);
+        return events;
+      },
+      [this, last = held_.back().has_total_usage()](std::string events) {
+        writing_ = false;
+        Send(std::move(events), last);
+        if (!held_.empty()) return StreamHeldOffLoop();
+        if (!error_.ok()) Fail(error_);
+      });
+}
+
+std::string CompletionResponse::EventsOf(const v1::GenerateReply& reply) {
+  std::string events;
+  for (const std::string& chunk : writer_.OpenChoicesBefore(reply.index()))
+    AppendEvent(chunk, events);
+  AppendEvent(writer_.Chunk(reply), events);
+  if (!reply.has_total_usage()) return events;
+  if (options_.include_usage) AppendEvent(writer_.UsageChunk(reply.total_usage()), events);
+  AppendEvent("[DONE]", events);
+  return events;
+}
+
+void CompletionResponse::Send(std::string events, bool last) {
   BeginOnce(*streaming_, *responder_);
-  for (const std::string& chunk : writer_.OpenChoicesBefore(reply.index())) SendEvent(chunk);
-  SendEvent(writer_.Chunk(reply));
-  if (!reply.has_total_usage()) return;
-  if (options_.include_usage) SendEvent(writer_.UsageChunk(reply.total_usage()));
-  EndStream(200);
+  responder_->Stream(std::move(events));
+  if (last) responder_->EndStream(200);
 }
 
 void CompletionResponse::Fail(const absl::Status& error) {
+  if (writing_) {
+    error_ = error;
+    return;
+  }
+  DropHeld();
   if (!*streaming_) return responder_->Respond(HttpStatusOf(error), kJsonType, ErrorBody(error));
-  SendEvent(ErrorBody(error));
-  EndStream(HttpStatusOf(error));
+  std::string events;
+  AppendEvent(ErrorBody(error), events);
+  AppendEvent("[DONE]", events);
+  responder_->Stream(std::move(events));
+  responder_->EndStream(HttpStatusOf(error));
 }
 
-void CompletionResponse::SendEvent(std::string_view data) {
-  responder_->Stream(fmt::format("data: {}\n\n", data));
+void CompletionResponse::DropHeld() {
+  if (held_.empty()) return;
+  WriteHeld([](const auto& /*replies*/) { return std::string(); },
+            [](const std::string& /*text*/) {});
 }
 
-void CompletionResponse::EndStream(int outcome) {
-  SendEvent("[DONE]");
-  responder_->EndStream(outcome);
+void CompletionResponse::WriteHeld(
+    std::function<std::string(const std::vector<v1::GenerateReply>&)> write,
+    std::function<void(std::string)> then) {
+  const size_t bytes = memory_.bytes();
+  const auto memory = std::make_shared<MemoryCharge>(memory_.Split(bytes));
+  loop_.Offload(
+      [self = shared_from_this(), replies = std::exchange(held_, {}), memory,
+       write = std::move(write), then = std::move(then)]() mutable {
+        return [self, memory, then, text = write(std::exchange(replies, {}))]() mutable {
+          memory->Set(0);
+          then(std::move(text));
+        };
+      },
+      {.bytes = bytes});
 }
 
 }  // namespace conclave

@@ -11,13 +11,14 @@
 #include <boost/asio/post.hpp>
 #include <boost/asio/steady_timer.hpp>
 
-#include "base/printable.h"
 #include "base/status.h"
 #include "coordinator/acceptor.h"
 #include "coordinator/client_limits.h"
 #include "coordinator/http/cors.h"
+#include "coordinator/http/output_queue.h"
 #include "coordinator/http/request_reader.h"
 #include "coordinator/socket.h"
+#include "coordinator/uploads.h"
 
 namespace conclave {
 namespace {
@@ -31,8 +32,13 @@ using Progress = IncomingRequest::Progress;
 constexpr std::chrono::seconds kShortTimeout{5};
 // Proxies give up on a silent response after 15 to 60 seconds.
 constexpr std::chrono::milliseconds kLongestSilence{10000};
-// One read. A body or a buffer of no more than this is not worth accounting for.
-constexpr size_t kSmallBytes = 64 << 10;
+constexpr size_t kReadBytes = 64 << 10;
+// The connection's own state, and that of its response.
+constexpr size_t kBytesOfARequest = 4 << 10;
+
+int StatusOfRefusal(const absl::Status& no_room) {
+  return absl::IsResourceExhausted(no_room) ? 429 : 413;
+}
 
 // What the connections of one port share.
 struct Site {
@@ -42,7 +48,8 @@ struct Site {
   TransportFactory make_transport;
   std::optional<PagePolicy> pages;  // set once the port is known
   int owed_responses = 0;
-  size_t body_bytes = 0;  // of the requests that are being read or answered
+  MemoryBudget memory = handler->memory();
+  std::shared_ptr<Uploads> uploads = std::make_shared<Uploads>(memory);
 };
 
 // It lives for as long as it waits for something, or its handler holds it.
@@ -63,10 +70,10 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     Receive();
   }
 
-  void Respond(int status, std::string_view content_type, std::string_view body) override {
+  void Respond(int status, std::string_view content_type, std::string body) override {
     SendHead(status, content_type, fmt::format("Content-Length: {}\r\n", body.size()));
     response_.ending.outcome = status;
-    Complete(response_.head_only ? "" : body);
+    Complete(response_.head_only ? "" : std::move(body));
   }
 
   void BeginStream(std::string_view content_type) override {
@@ -77,14 +84,14 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
                          response_.chunked ? "Transfer-Encoding: chunked\r\n" : ""));
   }
 
-  void Stream(std::string_view data) override {
+  void Stream(std::string data) override {
     if (data.empty()) return;
-    if (response_.backlog.FellBehind(output_.size() - written_)) {
+    if (response_.backlog.FellBehind(output_.unwritten_bytes(), response_.memory)) {
       After(Outcome::kMoved, &Connection::Reset);
     }
-    if (!response_.chunked) return Send(data);
+    if (!response_.chunked) return Send(std::move(data));
     Send(fmt::format("{:x}\r\n", data.size()));
-    Send(data);
+    Send(std::move(data));
     Send("\r\n");
   }
 
@@ -122,6 +129,8 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     bool interrupts_upload = false;
     std::string cors_fields;
     HttpEnding ending;
+    MemoryCharge memory;
+    size_t request_bytes = 0;  // of `memory`, those that are in no buffer
     BacklogWatch backlog;
     std::function<void()> on_abandoned;
     std::function<void()> on_silence;
@@ -186,12 +195,12 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
 
   // Reading goes on during a response: a client that left would otherwise be noticed only by a
   // failed write, and the end of its stream lies behind any requests that it sent ahead. Those
-  // have not been screened, so they get no share of the budget, and wait in the kernel instead.
+  // have not been screened, so all but one read of them wait in the kernel.
   void Receive() {
     if (receiving_ || phase_ == Phase::kClosed) return;
     const size_t ahead = phase_ == Phase::kResponding ? reader_->unparsed_bytes() : 0;
-    if (ahead >= kSmallBytes) return;
-    std::array<char, kSmallBytes> room;
+    if (ahead >= kReadBytes) return;
+    std::array<char, kReadBytes> room;
     const Transfer read = transport_->Read({room.data(), room.size() - ahead});
     if (read.outcome == Outcome::kEnded) {
       if (phase_ != Phase::kResponding || !response_.complete) Close();
@@ -201,7 +210,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     After(read.outcome, &Connection::ReceiveAgain);
     if (read.bytes == 0 || phase_ == Phase::kLingering) return;
     reader_->Append({room.data(), read.bytes});
-    if (phase_ == Phase::kReading) Parse();
+    phase_ == Phase::kReading ? Parse() : Recount();
   }
 
   void ReceiveAgain() {
@@ -213,7 +222,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     IncomingRequest& incoming = reader_->current();
     const bool had_header = incoming.progress >= Progress::kHeader;
     if (const auto fault = reader_->Parse()) return Refuse(fault->status, fault->reason);
-    if (incoming.progress < Progress::kHeader) return;
+    if (incoming.progress < Progress::kHeader) return CountUpload();
     // A full server still answers its probes and scrapes.
     if (surplus_ && incoming.request.method != "GET") {
       return Refuse(429, "the server has too many connections");
@@ -221,16 +230,23 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     if (const auto refusal = had_header ? std::nullopt : Screen(incoming)) {
       return Refuse(refusal->status, refusal->reason);
     }
-    if (!site_.handler->ReadsBody(incoming.request)) incoming.request.body = std::string();
-    ChargeForBody(incoming.request.body.size());
-    if (charged_bytes_ > kSmallBytes && site_.body_bytes > kMaxBufferedRequestBytes) {
-      return Refuse(429, fmt::format("the bodies of the open requests are over {} in all",
-                                     PrintableBytes(kMaxBufferedRequestBytes)));
-    }
+    if (!site_.handler->ReadsBody(incoming.request)) std::string().swap(incoming.request.body);
     if (incoming.progress == Progress::kWhole) return Dispatch();
-    if (had_header) return;
+    CountUpload();
+    if (had_header || phase_ != Phase::kReading) return;
     SetDeadline(patience());
     if (incoming.expects_continue) Send("HTTP/1.1 100 Continue\r\n\r\n");
+  }
+
+  // This may refuse the request, or that of another connection.
+  void CountUpload() {
+    if (reader_->current().progress == Progress::kNothing) return;
+    const auto refuse = [this](const absl::Status& no_room) {
+      Refuse(StatusOfRefusal(no_room), Message(no_room));
+    };
+    if (!upload_) upload_.emplace(site_.uploads, refuse);
+    const absl::Status room = upload_->GrowTo(reader_->held_bytes());
+    room.ok() ? site_.uploads->MakeRoom() : refuse(room);
   }
 
   std::optional<HttpRefusal> Screen(const IncomingRequest& incoming) const {
@@ -239,14 +255,15 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     return IsPreflight(incoming) ? std::nullopt : site_.handler->Screen(incoming.request);
   }
 
-  void ChargeForBody(size_t bytes) {
-    site_.body_bytes += bytes;
-    site_.body_bytes -= std::exchange(charged_bytes_, bytes);
+  void Recount() {
+    if (phase_ != Phase::kResponding) return;
+    response_.memory.Set(response_.request_bytes + reader_->held_bytes() + output_.held_bytes());
   }
 
   IncomingRequest BeginResponse() {
     IncomingRequest incoming = std::move(reader_->current());
     reader_->Next();
+    upload_.reset();
     phase_ = Phase::kResponding;
     ++site_.owed_responses;
     // A 100 Continue may be waiting for a client that does not read.
@@ -270,45 +287,63 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   void Dispatch() {
     IncomingRequest incoming = BeginResponse();
     if (IsPreflight(incoming)) return Respond(200, "text/plain", "");
+    if (site_.handler->ReadsBody(incoming.request)) {
+      if (const absl::Status room = Charge(incoming.request); !room.ok()) {
+        return site_.handler->Refuse(StatusOfRefusal(room), Message(room), *this);
+      }
+    }
     site_.handler->Handle(std::move(incoming.request), shared_from_this());
+  }
+
+  // Other requests are answered at once, and must be even when the budget is full.
+  absl::Status Charge(HttpRequest& request) {
+    response_.memory = MemoryCharge(site_.memory);
+    response_.request_bytes = kBytesOfARequest + response_.cors_fields.size();
+    const size_t body_bytes = request.body.capacity() + request.request_id.size();
+    RETURN_IF_ERROR(response_.memory.Take(response_.request_bytes + body_bytes));
+    request.memory = response_.memory.Split(body_bytes);
+    Recount();
+    return absl::OkStatus();
   }
 
   void SendHead(int status, std::string_view content_type, std::string_view other_fields) {
     response_.ending.status = status;
-    Send(fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\nConnection: {}\r\n{}{}\r\n", status,
+    Send(fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\nConnection: {}\r\n{}{}{}\r\n", status,
                      ReasonPhrase(status), content_type,
-                     response_.keep_alive ? "keep-alive" : "close", response_.cors_fields,
-                     other_fields));
+                     response_.keep_alive ? "keep-alive" : "close",
+                     status == 429 || status == 503 ? "Retry-After: 1\r\n" : "",
+                     response_.cors_fields, other_fields));
   }
 
-  void Complete(std::string_view last_bytes) {
+  void Complete(std::string last_bytes) {
     response_.complete = true;
     response_.on_abandoned = nullptr;
     StopWatchingForSilence();
-    Send(last_bytes);
+    Send(std::move(last_bytes));
   }
 
   // All that one task of the loop sends goes out in one write, which is most of a token's cost.
-  void Send(std::string_view bytes) {
+  void Send(std::string bytes) {
     if (phase_ == Phase::kClosed) return;
-    output_ += bytes;
+    output_.Append(std::move(bytes));
+    Recount();
     if (!std::exchange(sending_, true)) After(Outcome::kMoved, &Connection::Flush);
   }
 
   void Flush() {
     const bool responding = phase_ == Phase::kResponding;
-    while (written_ < output_.size()) {
-      const Transfer sent = transport_->Write(std::string_view(output_).substr(written_));
+    while (output_.unwritten_bytes() > 0) {
+      const Transfer sent = transport_->Write(output_.front());
       if (sent.outcome == Outcome::kEnded) return Close();
-      written_ += sent.bytes;
+      output_.Consume(sent.bytes);
       if (sent.outcome == Outcome::kMoved) continue;
-      if (written_ > output_.size() / 2) output_.erase(0, std::exchange(written_, 0));
+      Recount();
       if (responding) SetDeadline(patience());
       return After(sent.outcome, &Connection::Flush);
     }
     sending_ = false;
     last_sent_ = steady_clock::now();
-    DropOutput();
+    Recount();
     if (!responding) return;
     ClearDeadline();
     if (!response_.complete) return;
@@ -316,15 +351,10 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     response_.keep_alive ? ReadRequest() : Linger();
   }
 
-  void DropOutput() {
-    written_ = 0;
-    output_.clear();
-    if (output_.capacity() > kSmallBytes) output_.shrink_to_fit();
-  }
-
   // Gives back what the current request holds of the site's.
   void Leave(Phase next) {
-    ChargeForBody(0);
+    upload_.reset();
+    response_.memory = {};
     if (std::exchange(phase_, next) != Phase::kResponding) return;
     --site_.owed_responses;
     HttpEnding& ending = response_.ending;
@@ -352,7 +382,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     Leave(Phase::kClosed);
     StopWatchingForSilence();
     ClearDeadline();
-    DropOutput();
+    output_ = {};
     // Work that waits for a thread may hold the connection for a while yet.
     reader_.reset();
     transport_.reset();
@@ -371,12 +401,11 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   Phase phase_ = Phase::kReading;
 
   std::unique_ptr<RequestReader> reader_ = RequestReader::Create();  // null once closed
-  size_t charged_bytes_ = 0;
-  bool receiving_ = false;  // a call of ReceiveAgain is due
+  std::optional<Upload> upload_;  // of the current request, if one read did not bring all of it
+  bool receiving_ = false;        // a call of ReceiveAgain is due
 
   Response response_;
-  std::string output_;
-  size_t written_ = 0;    // of output_
+  OutputQueue output_;
   bool sending_ = false;  // a call of Flush is due
 };
 

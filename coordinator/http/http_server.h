@@ -11,6 +11,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "base/memory_budget.h"
 #include "coordinator/event_loop.h"
 #include "coordinator/options.h"
 
@@ -22,6 +23,7 @@ struct HttpRequest {
   std::string authorization;
   std::string request_id;  // the X-Request-Id header
   std::string body;
+  MemoryCharge memory;  // counts the body, once it is whole
 };
 
 struct HttpRefusal {
@@ -43,15 +45,15 @@ struct HttpEnding {
 
 // Takes one response: either Respond, or BeginStream, any number of Stream, and EndStream. Nothing
 // blocks, and once the client has left, everything is ignored. One that falls far behind its stream
-// is made to leave.
+// is made to leave. A 429 or a 503 gets a Retry-After.
 class HttpResponder {
  public:
   virtual ~HttpResponder() = default;
 
-  virtual void Respond(int status, std::string_view content_type, std::string_view body) = 0;
+  virtual void Respond(int status, std::string_view content_type, std::string body) = 0;
 
   virtual void BeginStream(std::string_view content_type) = 0;
-  virtual void Stream(std::string_view data) = 0;
+  virtual void Stream(std::string data) = 0;
   // `outcome` is 200, or the status of the error that the stream has told of.
   virtual void EndStream(int outcome) = 0;
   // Until the response is complete, `task` runs whenever nothing has been sent for so long that a
@@ -75,6 +77,8 @@ class HttpHandler {
     return std::nullopt;
   }
   virtual bool ReadsBody(const HttpRequest& /*request*/) const { return false; }
+  // What requests are charged to. The default is enough for those without a body.
+  virtual MemoryBudget memory() const { return MemoryBudget(size_t{16} << 20); }
   // Whether its response is private, and yet it needs no credentials.
   virtual bool IsUnguarded(const HttpRequest& /*request*/) const { return false; }
 

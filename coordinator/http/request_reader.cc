@@ -1,5 +1,7 @@
 #include "coordinator/http/request_reader.h"
 
+#include <algorithm>
+
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/basic_parser.hpp>
 #include <boost/beast/http/status.hpp>
@@ -7,7 +9,6 @@
 
 #include "base/printable.h"
 #include "coordinator/client_limits.h"
-#include "coordinator/inference.h"
 
 namespace conclave {
 namespace {
@@ -66,7 +67,14 @@ class Parser final : public http::basic_parser</*isRequest=*/true> {
   }
 
   size_t on_body_impl(string_view bytes, error_code& /*error*/) override {
-    incoming.request.body.append(bytes.data(), bytes.size());
+    std::string& body = incoming.request.body;
+    if (const size_t size = body.size() + bytes.size(); size > body.capacity()) {
+      // A string that grew by itself would double past the announced length.
+      std::string larger;
+      larger.reserve(std::min<size_t>(2 * size, content_length().value_or(kMaxRequestBytes)));
+      body.swap(larger.append(body));
+    }
+    body.append(bytes.data(), bytes.size());
     return bytes.size();
   }
 
@@ -103,11 +111,18 @@ class BeastReader final : public RequestReader {
 
   size_t unparsed_bytes() const override { return input_.size(); }
 
+  size_t held_bytes() const override {
+    return input_.capacity() + header_bytes_ + parser_->incoming.request.body.capacity();
+  }
+
   std::optional<HttpRefusal> Parse() override {
     error_code error;
     while (!error && input_.size() > 0 && !parser_->is_done()) {
       if (current().progress == Progress::kNothing) current().progress = Progress::kPartOfHeader;
-      input_.consume(parser_->put(input_.data(), error));
+      const bool in_header = !parser_->is_header_done();
+      const size_t parsed = parser_->put(input_.data(), error);
+      if (in_header) header_bytes_ += parsed;
+      input_.consume(parsed);
     }
     if (!error) return std::nullopt;
     if (error != http::error::need_more) return Explain(error);
@@ -120,12 +135,14 @@ class BeastReader final : public RequestReader {
 
   void Next() override {
     parser_.emplace();
+    header_bytes_ = 0;
     if (input_.size() == 0) input_ = beast::flat_buffer();
   }
 
  private:
   beast::flat_buffer input_;
   std::optional<Parser> parser_{std::in_place};
+  size_t header_bytes_ = 0;
 };
 
 }  // namespace

@@ -36,6 +36,8 @@ class RequestReader {
 
   virtual void Append(std::string_view bytes) = 0;
   virtual size_t unparsed_bytes() const = 0;
+  // The memory of those, and of the current request.
+  virtual size_t held_bytes() const = 0;
 
   // Goes as far as the bytes allow, but not past the end of the current request. After a fault the
   // rest of the bytes mean nothing.

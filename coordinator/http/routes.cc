@@ -19,7 +19,7 @@
 #include "coordinator/http/completion_response.h"
 #include "coordinator/http/json_writer.h"
 #include "coordinator/http/openai_request.h"
-#include "coordinator/work_queue.h"
+#include "coordinator/request_work.h"
 
 namespace conclave {
 namespace {
@@ -31,14 +31,6 @@ constexpr std::string_view kModelPath = "/v1/models/";
 
 void RespondWithError(const absl::Status& error, HttpResponder& responder) {
   responder.Respond(HttpStatusOf(error), kJsonType, ErrorBody(error));
-}
-
-template <typename Reply>
-AnswerHandler<Reply> Answering(const Responder& responder) {
-  return [responder](const absl::StatusOr<Reply>& reply) {
-    reply.ok() ? responder->Respond(200, kJsonType, BodyOf(*reply))
-               : RespondWithError(reply.status(), *responder);
-  };
 }
 
 std::string Unescaped(const std::string& path) {
@@ -54,6 +46,9 @@ std::stop_token DepartureOf(HttpResponder& responder) {
   responder.OnAbandoned([source = left]() mutable { source.request_stop(); });
   return left.get_token();
 }
+
+size_t BytesOfParsed(const auto& message) { return BytesOfMessage(message); }
+size_t BytesOfParsed(const OpenAiRequest& request) { return BytesOfMessage(request.generate); }
 
 class Routes final : public HttpHandler {
  public:
@@ -78,6 +73,8 @@ class Routes final : public HttpHandler {
     const Route* route = Find(request);
     return route != nullptr && route->method == "POST" && route->needs_key;
   }
+
+  MemoryBudget memory() const override { return inference_.memory(); }
 
   bool IsUnguarded(const HttpRequest& request) const override {
     const Route* route = Find(request);
@@ -164,15 +161,41 @@ class Routes final : public HttpHandler {
   }
 
   // A body can be large, so `parse` reads it off the loop. `start` gets what that gives.
-  void Parse(HttpRequest& request, const Responder& responder, auto parse, auto start) {
-    const size_t bytes = request.body.size() + request.request_id.size();
-    auto work = [responder, body = std::move(request.body), parse = std::move(parse), start] {
-      return [responder, parsed = parse(body), start]() mutable {
-        parsed.ok() ? start(*std::move(parsed)) : RespondWithError(parsed.status(), *responder);
-      };
+  template <typename Parsed>
+  void Parse(HttpRequest& request, const Responder& responder,
+             std::function<absl::StatusOr<Parsed>(std::string_view body)> parse,
+             std::function<void(Charged<Parsed>)> start) {
+    const EventLoop::Terms terms{.bytes = request.body.size(),
+                                 .abandoned = DepartureOf(*responder)};
+    WorkOffLoop<Charged<Parsed>>(
+        loop_, std::move(request.memory), terms,
+        [body = std::move(request.body),
+         parse = std::move(parse)]() -> absl::StatusOr<Charged<Parsed>> {
+          ASSIGN_OR_RETURN(Parsed parsed, parse(body));
+          MemoryCharge memory = MemoryCharge::ForThisThread();
+          memory.Set(BytesOfParsed(parsed));
+          return Charged<Parsed>{std::move(parsed), std::move(memory)};
+        },
+        [responder, start = std::move(start)](absl::StatusOr<Charged<Parsed>> parsed) {
+          parsed.ok() ? start(*std::move(parsed)) : RespondWithError(parsed.status(), *responder);
+        });
+  }
+
+  // A reply can be large too, so its body is written off the loop, and it is freed there.
+  template <typename Reply>
+  AnswerHandler<Reply> Answering(const Responder& responder) {
+    return [this, responder](absl::StatusOr<Charged<Reply>> reply) {
+      if (!reply.ok()) return RespondWithError(reply.status(), *responder);
+      const EventLoop::Terms terms{.bytes = reply->memory.bytes(),
+                                   .abandoned = DepartureOf(*responder)};
+      WorkOffLoop<std::string>(
+          loop_, std::move(reply->memory), terms,
+          [value = std::move(reply->value)]() mutable { return BodyOf(Reply(std::move(value))); },
+          [responder](absl::StatusOr<std::string> body) {
+            body.ok() ? responder->Respond(200, kJsonType, *std::move(body))
+                      : RespondWithError(body.status(), *responder);
+          });
     };
-    const absl::Status refusal = parsing_.Submit(bytes, DepartureOf(*responder), std::move(work));
-    if (!refusal.ok()) RespondWithError(refusal, *responder);
   }
 
   template <OpenAiRoute kRoute>
@@ -188,39 +211,41 @@ class Routes final : public HttpHandler {
   void GenerateAs(std::optional<OpenAiRoute> route, HttpRequest& request,
                   const Responder& responder) {
     const ClientId client = *inference_.Authorize(request.authorization);
-    Parse(
+    Parse<OpenAiRequest>(
         request, responder,
-        [route, id = request.request_id](const std::string& body) {
+        [route, id = request.request_id](std::string_view body) {
           return ParseOpenAiRequest(route, body, id);
         },
-        [this, client, responder](OpenAiRequest parsed) {
+        [this, client, responder](Charged<OpenAiRequest> parsed) {
           Start(client, std::move(parsed), responder);
         });
   }
 
-  void Start(ClientId client, OpenAiRequest request, const Responder& responder) {
-    const auto response = std::make_shared<CompletionResponse>(
-        request, inference_.model_names().front(), responder, loop_);
+  void Start(ClientId client, Charged<OpenAiRequest> request, const Responder& responder) {
+    const auto response =
+        std::make_shared<CompletionResponse>(request.value, inference_.model_names().front(),
+                                             responder, loop_, request.memory.Another());
     const RequestId id =
-        inference_.Generate(client, std::move(request.generate),
+        inference_.Generate(client, {std::move(request.value.generate), std::move(request.memory)},
                             std::bind_front(&CompletionResponse::OnReply, response),
                             std::bind_front(&CompletionResponse::OnAccepted, response));
-    responder->OnAbandoned([this, id] { inference_.Cancel(id); });
+    response->Follow([this, id] { inference_.Cancel(id); });
   }
 
   void Tokenize(HttpRequest& request, const Responder& responder) {
-    Parse(request, responder, &ParseTokenizeRequest, [this, responder](v1::TokenizeRequest parsed) {
-      inference_.Tokenize(std::move(parsed), DepartureOf(*responder),
-                          Answering<v1::TokenizeReply>(responder));
-    });
+    Parse<v1::TokenizeRequest>(request, responder, &ParseTokenizeRequest,
+                               [this, responder](auto parsed) {
+                                 inference_.Tokenize(std::move(parsed), DepartureOf(*responder),
+                                                     Answering<v1::TokenizeReply>(responder));
+                               });
   }
 
   void Detokenize(HttpRequest& request, const Responder& responder) {
-    Parse(request, responder, &ParseDetokenizeRequest,
-          [this, responder](v1::DetokenizeRequest parsed) {
-            inference_.Detokenize(std::move(parsed), DepartureOf(*responder),
-                                  Answering<v1::DetokenizeReply>(responder));
-          });
+    Parse<v1::DetokenizeRequest>(request, responder, &ParseDetokenizeRequest,
+                                 [this, responder](auto parsed) {
+                                   inference_.Detokenize(std::move(parsed), DepartureOf(*responder),
+                                                         Answering<v1::DetokenizeReply>(responder));
+                                 });
   }
 
   void DescribeTokenizer(HttpRequest& /*request*/, const Responder& responder) {
@@ -290,7 +315,6 @@ class Routes final : public HttpHandler {
   Inference& inference_;
   ResponseMetrics& metrics_;
   EventLoop& loop_;
-  WorkQueue parsing_{loop_};
   const int64_t created_ = std::time(nullptr);
 };
 

@@ -5,6 +5,7 @@
 
 #include "base/status.h"
 #include "coordinator/random.h"
+#include "coordinator/requests/choice_memory.h"
 #include "text/parsers/lookahead.h"
 
 namespace conclave {
@@ -23,10 +24,12 @@ bool EndsInSpace(const std::string& text) {
 Generation::Generation(Choice choice, const Tokenizer& tokenizer)
     : tokenizer_(tokenizer),
       choice_(std::move(choice)),
-      tokens_(std::move(choice_.prompt)),
       detokenizer_(tokenizer, choice_.text),
       stops_(choice_.stops) {
-  usage_.set_prompt_tokens(static_cast<int32_t>(tokens_.size()));
+  if (choice_.call_memory) {
+    memory_ = choice_.call_memory->Split(choice_.bytes.lasting + choice_.bytes.first_reply);
+  }
+  usage_.set_prompt_tokens(static_cast<int32_t>(choice_.prompt.size()));
   if (!choice_.parsing) return;
   choice_.parsing->keeps_trailing_space =
       std::ranges::any_of(choice_.stops.stop_strings, EndsInSpace);
@@ -36,16 +39,17 @@ Generation::Generation(Choice choice, const Tokenizer& tokenizer)
 control::Submit Generation::BeginAttempt(const control::AttemptId& id) {
   control::Submit submit;
   *submit.mutable_id() = id;
-  submit.mutable_tokens()->Add(tokens_.begin(), tokens_.end());
+  submit.mutable_tokens()->Add(tokens().begin(), tokens().end());
   submit.set_prompt_length(usage_.prompt_tokens());
-  *submit.mutable_decoding() = choice_.decoding;
+  if (choice_.settings) *submit.mutable_decoding() = *choice_.settings;
+  submit.mutable_decoding()->MergeFrom(choice_.decoding);
   submit.set_cache_scope(choice_.cache_scope);
   // The prompt's scores go out with the first token. Until then, each attempt makes them afresh.
   prompt_logprobs_.Clear();
   if (usage_.completion_tokens() > 0) submit.mutable_decoding()->clear_prompt_logprobs();
   if (choice_.echo && submit.decoding().has_prompt_logprobs()) {
     v1::TokenLogprobs unscored;
-    unscored.mutable_actual()->set_token_id(tokens_.front());
+    unscored.mutable_actual()->set_token_id(tokens().front());
     *prompt_logprobs_.Add() = WithTokenBytes(std::move(unscored));
   }
   return submit;
@@ -55,9 +59,9 @@ absl::StatusOr<std::optional<v1::GenerateReply>> Generation::Advance(
     const control::Progress& progress) {
   if (progress.invalid_request()) return InvalidArgument("{}", progress.error());
   if (!progress.error().empty()) return Internal("{}", progress.error());
-  if (progress.position() != std::ssize(tokens_)) {
+  if (progress.position() != std::ssize(tokens())) {
     return Internal("a worker reported position {} of a sequence of {} tokens", progress.position(),
-                    tokens_.size());
+                    tokens().size());
   }
   const bool first_reply = usage_.completion_tokens() == 0;
   if (first_reply && progress.has_cached_tokens()) {
@@ -88,20 +92,27 @@ absl::StatusOr<std::optional<v1::GenerateReply>> Generation::Advance(
     }
   }
   Deliver(std::move(output), reply);
+  // The cache bounds how many tokens run at once, so no stream is refused room for its own.
+  memory_.Set(choice_.bytes.lasting + usage_.prompt_tokens() * sizeof(int32_t) +
+              usage_.completion_tokens() * kBytesOfAnOutputToken);
   *reply.mutable_usage() = usage_;
   return reply;
 }
 
 void Generation::AddPromptDetails(v1::GenerateReply& reply) {
   if (choice_.return_prompt_token_ids) {
-    reply.mutable_prompt_token_ids()->Add(tokens_.begin(), tokens_.end());
+    reply.mutable_prompt_token_ids()->Add(tokens().begin(), tokens().end());
   }
-  if (choice_.echo) reply.set_text(std::move(*choice_.echo));
+  if (choice_.echo) reply.set_text(*choice_.echo);
   reply.mutable_prompt_logprobs()->Swap(&prompt_logprobs_);
 }
 
 void Generation::AddToken(int32_t token, v1::FinishReason finish_reason, ParsedOutput& output,
                           v1::GenerateReply& reply) {
+  if (tokens_.empty()) {
+    tokens_.reserve(choice_.prompt.size() + 1);
+    tokens_.assign(choice_.prompt.begin(), choice_.prompt.end());
+  }
   tokens_.push_back(token);
   usage_.set_completion_tokens(usage_.completion_tokens() + 1);
 

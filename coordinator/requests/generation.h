@@ -30,7 +30,9 @@ class Generation {
   absl::StatusOr<std::optional<v1::GenerateReply>> Advance(const control::Progress& progress);
 
   // The prompt, then the output.
-  std::span<const int32_t> tokens() const { return tokens_; }
+  std::span<const int32_t> tokens() const {
+    return tokens_.empty() ? std::span<const int32_t>(choice_.prompt) : tokens_;
+  }
   const std::string& cache_scope() const { return choice_.cache_scope; }
   const v1::Usage& usage() const { return usage_; }
   int max_tokens() const { return choice_.decoding.max_tokens(); }
@@ -47,8 +49,10 @@ class Generation {
   v1::TokenLogprobs WithTokenBytes(v1::TokenLogprobs logprobs) const;
 
   const Tokenizer& tokenizer_;
-  Choice choice_;  // its prompt has moved to `tokens_`
-  std::vector<int32_t> tokens_;
+  Choice choice_;
+  MemoryCharge memory_;
+  std::vector<int32_t>
+      tokens_;  // empty until there is output: a choice that waits shares its prompt
   Detokenizer detokenizer_;
   std::optional<OutputParser> parser_;
   StopFilter stops_;

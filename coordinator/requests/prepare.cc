@@ -1,15 +1,15 @@
 #include "coordinator/requests/prepare.h"
 
 #include <algorithm>
+#include <memory>
 #include <optional>
-#include <span>
 #include <string_view>
 #include <utility>
 #include <variant>
 
 #include "base/printable.h"
-#include "coordinator/chat/render_chat.h"
 #include "coordinator/field_error.h"
+#include "coordinator/requests/choice_memory.h"
 #include "coordinator/requests/reply_form.h"
 #include "coordinator/requests/sampling.h"
 #include "coordinator/requests/tokenizing.h"
@@ -57,32 +57,55 @@ struct PromptReader {
     return request.has_add_special_tokens() ? request.add_special_tokens() : !request.has_chat();
   }
 
-  absl::StatusOr<std::vector<int32_t>> TokensOf(const Prompt& prompt) const {
-    if (const auto* tokens = std::get_if<absl::Span<const int32_t>>(&prompt)) {
-      return std::vector(tokens->begin(), tokens->end());
-    }
-    return EncodePrompt(*model.tokenizer, std::get<std::string_view>(prompt), AddsSpecialTokens(),
-                        max_model_len, kept_tokens);
+  // A prompt that is refused is never copied.
+  absl::Status Check(absl::Span<const int32_t> tokens, Choice& choice) const {
+    if (tokens.empty()) return InvalidArgument("the prompt is empty");
+    RETURN_IF_ERROR(CheckTokens("prompt", tokens, model.vocabulary_size()));
+    RETURN_IF_ERROR(SetLength(request, model, std::ssize(tokens), max_model_len, choice));
+    return choice.call_memory->Take(tokens.size() * sizeof(int32_t));
   }
 
-  absl::Status Read(const Prompt& prompt, Choice& choice) const {
-    std::vector<int32_t>& tokens = choice.prompt;
-    ASSIGN_OR_RETURN(tokens, TokensOf(prompt));
-    if (tokens.empty()) return InvalidArgument("the prompt is empty");
-    const bool cut = kept_tokens && std::ssize(tokens) > *kept_tokens;
-    const auto* text = std::get_if<std::string_view>(&prompt);
-    if (cut)
-      TruncatePrompt(*model.tokenizer, text != nullptr && AddsSpecialTokens(), *kept_tokens,
-                     tokens);
-    RETURN_IF_ERROR(CheckTokens("prompt", tokens, model.vocabulary_size()));
-    RETURN_IF_ERROR(SetLength(request, model, max_model_len, choice));
-    if (request.echo()) {
-      choice.echo =
-          text != nullptr && !cut ? std::string(*text) : DecodePrompt(*model.tokenizer, tokens);
-    }
+  static absl::Status Echo(absl::StatusOr<std::string> text, Choice& choice) {
+    RETURN_IF_ERROR(text.status());
+    choice.echo = std::make_shared<const std::string>(*std::move(text));
+    return choice.call_memory->Take(choice.echo->capacity());
+  }
+
+  absl::Status Keep(std::vector<int32_t> tokens, bool echoes_them, Choice& choice) const {
+    if (echoes_them) RETURN_IF_ERROR(Echo(DecodePrompt(*model.tokenizer, tokens), choice));
+    tokens.shrink_to_fit();
+    choice.prompt = std::move(tokens);
     return absl::OkStatus();
   }
+
+  absl::Status Read(absl::Span<const int32_t> tokens, Choice& choice) const {
+    if (kept_tokens && std::ssize(tokens) > *kept_tokens) tokens = tokens.last(*kept_tokens);
+    RETURN_IF_ERROR(Check(tokens, choice));
+    return Keep({tokens.begin(), tokens.end()}, request.echo(), choice);
+  }
+
+  absl::Status Read(std::string_view text, Choice& choice) const {
+    ASSIGN_OR_RETURN(
+        std::vector<int32_t> tokens,
+        EncodePrompt(*model.tokenizer, text, AddsSpecialTokens(), max_model_len, kept_tokens));
+    const bool cut = kept_tokens && std::ssize(tokens) > *kept_tokens;
+    if (cut) TruncatePrompt(*model.tokenizer, AddsSpecialTokens(), *kept_tokens, tokens);
+    RETURN_IF_ERROR(Check(tokens, choice));
+    if (request.echo() && !cut) RETURN_IF_ERROR(Echo(std::string(text), choice));
+    return Keep(std::move(tokens), request.echo() && cut, choice);
+  }
 };
+
+// Moves what is the same for all choices to where their copies share it, and returns its size.
+size_t ShareSettings(Choice& choice) {
+  control::Decoding settings;
+  settings.Swap(&choice.decoding);
+  choice.decoding.set_seed(settings.seed());
+  settings.clear_seed();
+  choice.settings = std::make_shared<const control::Decoding>(std::move(settings));
+  // Protobuf leaves out what the allocator adds to each entry of a map.
+  return choice.settings->SpaceUsedLong() + 16 * choice.settings->logit_bias().size();
+}
 
 absl::Status NamingPrompt(const v1::GenerateRequest& request, size_t index, absl::Status error) {
   error = Blaming(request.has_chat() ? "messages" : "prompt", std::move(error));
@@ -115,25 +138,33 @@ absl::StatusOr<std::vector<Choice>> Prepare(const v1::GenerateRequest& request,
   if (request.echo() && request.has_chat()) return BadField("echo", "is not supported in chat");
   Choice shared{
       .text = {.starts_text = request.has_chat() && !request.chat().continue_final_message()},
-      .return_prompt_token_ids = request.return_prompt_token_ids()};
+      .return_prompt_token_ids = request.return_prompt_token_ids(),
+      .call_memory = std::make_shared<MemoryCharge>(MemoryCharge::ForThisThread())};
   RETURN_IF_ERROR(SetSampling(request, model, shared));
   PromptReader reader{.request = request, .model = model, .max_model_len = max_model_len};
   ASSIGN_OR_RETURN(reader.kept_tokens, KeptTokens(request, max_model_len));
-  std::string chat_prompt;
+  RenderedChat chat;
   if (request.has_chat()) {
-    ASSIGN_OR_RETURN(chat_prompt, RenderChat(request.chat(), model));
+    ASSIGN_OR_RETURN(chat, RenderWithinLimits(request.chat(), model, max_model_len,
+                                              /*must_fit=*/!reader.kept_tokens));
   }
-  RETURN_IF_ERROR(SetReplyForm(request, model, chat_prompt, shared));
+  RETURN_IF_ERROR(SetReplyForm(request, model, chat.prompt, shared));
+  const size_t settings_bytes = ShareSettings(shared);
+  RETURN_IF_ERROR(shared.call_memory->Take(
+      settings_bytes + shared.stops.stop_strings.shared_bytes() +
+      shared.requested_stop_tokens.size() * sizeof(int32_t) + chat.bytes_of_tools));
 
   const int n = shape.choices_per_prompt;
-  const size_t settings_bytes = shared.decoding.SpaceUsedLong() + request.sampling().ByteSizeLong();
   size_t call_bytes = 0;
+  size_t own_bytes = 0;
   std::vector<Choice> choices;
-  for (const Prompt& prompt : PromptsOf(request, chat_prompt)) {
+  for (const Prompt& prompt : PromptsOf(request, chat.prompt)) {
     Choice choice = shared;
-    RETURN_IF_ERROR(NamingPrompt(request, choices.size() / n, reader.Read(prompt, choice)));
-    call_bytes += n * (settings_bytes + std::span(choice.prompt).size_bytes() +
-                       (choice.echo ? choice.echo->size() : 0));
+    const auto read = [&](auto text_or_tokens) { return reader.Read(text_or_tokens, choice); };
+    RETURN_IF_ERROR(NamingPrompt(request, choices.size() / n, std::visit(read, prompt)));
+    choice.bytes = BytesOf(choice, settings_bytes, model.vocabulary_size());
+    own_bytes += n * (choice.bytes.lasting + choice.bytes.first_reply);
+    call_bytes += n * (settings_bytes + choice.prompt.size() * sizeof(int32_t));
     if (call_bytes > kMaxCallBytes) {
       return InvalidArgument("the prompts and settings of all the choices come to over {}",
                              PrintableBytes(kMaxCallBytes));
@@ -147,6 +178,9 @@ absl::StatusOr<std::vector<Choice>> Prepare(const v1::GenerateRequest& request,
       choices.push_back(choice);
     }
   }
+  // All at once, so that a call that can never fit is not told to try again.
+  chat.memory.Set(0);
+  RETURN_IF_ERROR(shared.call_memory->Take(own_bytes));
   return choices;
 }
 

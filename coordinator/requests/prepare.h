@@ -14,14 +14,15 @@ namespace conclave {
 
 inline constexpr int kMaxChoicesPerPrompt = 128;
 inline constexpr int kMaxChoicesPerCall = 2048;
-// Each choice has its own copy of its prompt, at 4 bytes a token, and of its settings.
+// Each choice's prompt, at 4 bytes a token, and its settings are sent to a rank. Other requests
+// wait behind them, so this bounds time, whatever memory there is.
 inline constexpr size_t kMaxCallBytes = 128 << 20;
 
 // Takes no time.
 absl::StatusOr<CallShape> ShapeOf(const v1::GenerateRequest& request);
 
-// Gives the choices in the order of their indices. It is slow, and touches no shared state. Errors
-// name the field, and are the client's fault.
+// Gives the choices in the order of their indices. It is slow, and touches no shared state but
+// the memory of the thread's request. Any other error names the field, and is the client's fault.
 absl::StatusOr<std::vector<Choice>> Prepare(const v1::GenerateRequest& request,
                                             const ServedModel& model, int max_model_len);
 

@@ -5,6 +5,7 @@
 #include <limits>
 #include <set>
 #include <type_traits>
+#include <vector>
 
 #include "coordinator/field_error.h"
 #include "coordinator/random.h"
@@ -68,7 +69,7 @@ absl::Status SetScores(const v1::GenerateRequest& request, int most, control::De
 absl::Status SetStopTokens(const v1::Sampling& asked, const ServedModel& model, Choice& out) {
   RETURN_IF_ERROR(CheckTokens("stop_token_ids", asked.stop_token_ids(), model.vocabulary_size()));
   std::set<int32_t> tokens(asked.stop_token_ids().begin(), asked.stop_token_ids().end());
-  out.requested_stop_tokens.assign(tokens.begin(), tokens.end());
+  out.requested_stop_tokens = std::vector(tokens.begin(), tokens.end());
   if (!asked.ignore_eos()) tokens.insert(model.end_tokens.begin(), model.end_tokens.end());
   if (asked.min_tokens() > 0 && std::ssize(tokens) == model.vocabulary_size()) {
     return BadField("min_tokens", "cannot be met, since every token is in stop_token_ids");
@@ -86,8 +87,8 @@ absl::Status SetText(const v1::Sampling& asked, const v1::Sampling& defaults, Ch
       return BadField("stop", "takes strings of 1 to {} bytes, not {}", kMaxStopStringBytes,
                       stop.size());
     }
-    out.stops.stop_strings.push_back(stop);
   }
+  out.stops.stop_strings = std::vector(asked.stop().begin(), asked.stop().end());
   out.stops.include_stop_string = asked.include_stop_str_in_output();
   for (const v1::Sampling* given : {&defaults, &asked}) {
     if (given->has_skip_special_tokens())
@@ -143,8 +144,7 @@ absl::Status SetSampling(const v1::GenerateRequest& request, const ServedModel& 
 }
 
 absl::Status SetLength(const v1::GenerateRequest& request, const ServedModel& model,
-                       int max_model_len, Choice& choice) {
-  const int64_t prompt_length = std::ssize(choice.prompt);
+                       int64_t prompt_length, int max_model_len, Choice& choice) {
   const int64_t room = max_model_len - prompt_length;
   if (room < 1) {
     return Blaming(

@@ -30,8 +30,8 @@ absl::Status CheckDistribution(const v1::Sampling& sampling);
 // Sets what does not depend on the prompt.
 absl::Status SetSampling(const v1::GenerateRequest& request, const ServedModel& model,
                          Choice& choice);
-// Sets what does, once the choice has its prompt.
+// Sets what does.
 absl::Status SetLength(const v1::GenerateRequest& request, const ServedModel& model,
-                       int max_model_len, Choice& choice);
+                       int64_t prompt_length, int max_model_len, Choice& choice);
 
 }  // namespace conclave

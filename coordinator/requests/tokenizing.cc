@@ -1,7 +1,9 @@
 #include "coordinator/requests/tokenizing.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "coordinator/chat/chat_size.h"
 #include "coordinator/chat/render_chat.h"
 #include "coordinator/field_error.h"
 #include "coordinator/requests/sampling.h"
@@ -18,12 +20,37 @@ constexpr size_t kAlwaysReadBytes = 64 << 10;
 constexpr int kAlwaysTokenizedContext = 1 << 18;
 constexpr int kAlwaysDetokenizedTokens = 1 << 20;
 
+// Text grows by doubling, and is then written as JSON, which does too.
+constexpr size_t kCopiesOfText = 4;
+constexpr size_t kBytesOfATokenId = 24;
+constexpr size_t kBytesOfATokenString = 72;
+
+size_t MostTextBytes(int max_model_len) {
+  return std::max(kMostBytesPerToken * max_model_len, kAlwaysReadBytes);
+}
+
 }  // namespace
+
+absl::StatusOr<RenderedChat> RenderWithinLimits(const v1::Chat& chat, const ServedModel& model,
+                                                int max_model_len, bool must_fit) {
+  const ChatSize size(chat);
+  if (must_fit) {
+    RETURN_IF_ERROR(
+        Blaming("messages", size.CheckLength(max_model_len, MostTextBytes(max_model_len))));
+  }
+  RETURN_IF_ERROR(size.CheckValues(max_model_len));
+  RenderedChat rendered{.memory = MemoryCharge::ForThisThread(),
+                        .bytes_of_tools = size.bytes_of_tools()};
+  RETURN_IF_ERROR(rendered.memory.Take(size.bytes_to_render()));
+  ASSIGN_OR_RETURN(rendered.prompt, RenderChat(chat, model));
+  rendered.memory.Set(rendered.prompt.capacity() + kCopiesOfText * size.bytes_of_tools());
+  return rendered;
+}
 
 absl::StatusOr<std::vector<int32_t>> EncodePrompt(const Tokenizer& tokenizer, std::string_view text,
                                                   bool add_special_tokens, int max_model_len,
                                                   std::optional<int32_t> last) {
-  const size_t most = std::max(kMostBytesPerToken * max_model_len, kAlwaysReadBytes);
+  const size_t most = MostTextBytes(max_model_len);
   if (text.size() <= most) return tokenizer.Encode(text, add_special_tokens);
   if (last) {
     const auto start = std::find_if(text.end() - most, text.end(), StartsCharacter);
@@ -45,24 +72,33 @@ void TruncatePrompt(const Tokenizer& tokenizer, bool has_added_tokens, int32_t l
     if (std::ssize(whole) - std::ssize(plain) > length) opening = 0;
   }
   tokens.erase(tokens.begin() + opening, tokens.end() - (length - opening));
-  tokens.shrink_to_fit();
 }
 
-std::string DecodePrompt(const Tokenizer& tokenizer, absl::Span<const int32_t> tokens) {
+absl::StatusOr<std::string> DecodePrompt(const Tokenizer& tokenizer,
+                                         absl::Span<const int32_t> tokens) {
+  size_t bytes = 0;
+  for (const int32_t token : tokens) bytes += tokenizer.TokenBytes(token).size();
+  MemoryCharge memory = MemoryCharge::ForThisThread();
+  RETURN_IF_ERROR(memory.Take(kCopiesOfText * bytes));
   Detokenizer detokenizer(tokenizer, {.skip_special_tokens = false, .starts_text = true});
   std::string text;
   for (const int32_t token : tokens) text += detokenizer.Push(token);
-  return text + detokenizer.Flush();
+  text += detokenizer.Flush();
+  return text;
 }
 
 absl::StatusOr<v1::TokenizeReply> Answer(const v1::TokenizeRequest& request,
-                                         const ServedModel& model, int max_model_len) {
+                                         const ServedModel& model, int max_model_len,
+                                         MemoryCharge& memory) {
   if (request.prompt_case() == v1::TokenizeRequest::PROMPT_NOT_SET) {
     return InvalidArgument("the request has no prompt: set text or chat");
   }
-  ASSIGN_OR_RETURN(const std::string text, request.has_chat()
-                                               ? RenderChat(request.chat(), model)
-                                               : absl::StatusOr<std::string>(request.text()));
+  RenderedChat chat;
+  if (request.has_chat()) {
+    ASSIGN_OR_RETURN(chat,
+                     RenderWithinLimits(request.chat(), model, max_model_len, /*must_fit=*/false));
+  }
+  const std::string& text = request.has_chat() ? chat.prompt : request.text();
   const size_t most = kMostBytesPerToken * std::max(max_model_len, kAlwaysTokenizedContext);
   if (text.size() > most) {
     return BadField(request.has_chat() ? "messages" : "prompt", "may have {} bytes, not {}", most,
@@ -73,10 +109,15 @@ absl::StatusOr<v1::TokenizeReply> Answer(const v1::TokenizeRequest& request,
   ASSIGN_OR_RETURN(const std::vector<int32_t> tokens,
                    model.tokenizer->Encode(text, add_special_tokens));
 
+  RETURN_IF_ERROR(memory.Take(tokens.size() * kBytesOfATokenId));
   v1::TokenizeReply reply;
   reply.set_max_model_len(max_model_len);
   reply.mutable_token_ids()->Add(tokens.begin(), tokens.end());
   if (!request.return_token_strings()) return reply;
+  size_t bytes = tokens.size() * kBytesOfATokenString;
+  for (const int32_t token : tokens)
+    bytes += kCopiesOfText * model.tokenizer->Spelling(token).size();
+  RETURN_IF_ERROR(memory.Take(bytes));
   for (const int32_t token : tokens) {
     reply.add_token_strings(ToValidUtf8(model.tokenizer->Spelling(token)));
   }
@@ -84,7 +125,8 @@ absl::StatusOr<v1::TokenizeReply> Answer(const v1::TokenizeRequest& request,
 }
 
 absl::StatusOr<v1::DetokenizeReply> Answer(const v1::DetokenizeRequest& request,
-                                           const ServedModel& model, int max_model_len) {
+                                           const ServedModel& model, int max_model_len,
+                                           MemoryCharge& memory) {
   const int most = std::max(max_model_len, kAlwaysDetokenizedTokens);
   if (request.token_ids_size() > most) {
     return BadField("tokens", "may have {} items, not {}", most, request.token_ids_size());
@@ -92,7 +134,8 @@ absl::StatusOr<v1::DetokenizeReply> Answer(const v1::DetokenizeRequest& request,
   RETURN_IF_ERROR(CheckTokens("tokens", request.token_ids(),
                               std::max(model.vocabulary_size(), model.tokenizer->size())));
   v1::DetokenizeReply reply;
-  reply.set_text(DecodePrompt(*model.tokenizer, request.token_ids()));
+  ASSIGN_OR_RETURN(*reply.mutable_text(), DecodePrompt(*model.tokenizer, request.token_ids()));
+  RETURN_IF_ERROR(memory.Take(kCopiesOfText * reply.text().size()));
   return reply;
 }
 

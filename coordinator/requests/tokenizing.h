@@ -1,6 +1,8 @@
-// Between a client's text and tokens. It is slow, and touches no shared state.
+// Between a client's text and tokens. It is slow, and touches no shared state but the memory of the
+// thread's request.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -10,10 +12,22 @@
 #include <absl/status/statusor.h>
 #include <absl/types/span.h>
 
+#include "base/memory_budget.h"
 #include "conclave/v1/inference.pb.h"
 #include "coordinator/served_model.h"
 
 namespace conclave {
+
+struct RenderedChat {
+  std::string prompt;
+  MemoryCharge memory;  // covers the prompt, and the trees that are still to be made of the tools
+  size_t bytes_of_tools = 0;
+};
+
+// If it `must_fit` the context, a chat that is far too long for it is refused before it is
+// rendered.
+absl::StatusOr<RenderedChat> RenderWithinLimits(const v1::Chat& chat, const ServedModel& model,
+                                                int max_model_len, bool must_fit);
 
 // Tokenizing takes time and memory that other requests need, so text that is far too long for the
 // context is refused unread. If only its `last` tokens are wanted, just its end is read, and the
@@ -26,11 +40,15 @@ absl::StatusOr<std::vector<int32_t>> EncodePrompt(const Tokenizer& tokenizer, st
 void TruncatePrompt(const Tokenizer& tokenizer, bool has_added_tokens, int32_t length,
                     std::vector<int32_t>& tokens);
 // Special tokens are spelt out.
-std::string DecodePrompt(const Tokenizer& tokenizer, absl::Span<const int32_t> tokens);
+absl::StatusOr<std::string> DecodePrompt(const Tokenizer& tokenizer,
+                                         absl::Span<const int32_t> tokens);
 
+// These add to `memory` what the reply takes, as a message and in the form in which it is sent.
 absl::StatusOr<v1::TokenizeReply> Answer(const v1::TokenizeRequest& request,
-                                         const ServedModel& model, int max_model_len);
+                                         const ServedModel& model, int max_model_len,
+                                         MemoryCharge& memory);
 absl::StatusOr<v1::DetokenizeReply> Answer(const v1::DetokenizeRequest& request,
-                                           const ServedModel& model, int max_model_len);
+                                           const ServedModel& model, int max_model_len,
+                                           MemoryCharge& memory);
 
 }  // namespace conclave

@@ -35,6 +35,8 @@ constexpr size_t kMaxUntoldRefusals = 8192;
 constexpr size_t kMaxOpenCallBytes = 4096;
 // Deflate can make a message a thousand times as large.
 constexpr size_t kMaxCompressedOpenCallBytes = 256;
+// gRPC parses the messages of reflection itself.
+constexpr size_t kMaxReflectionBytes = 16 << 10;
 
 // A stranger may spend this many units at once, and gets one back in each period. A frame costs
 // one, and more if it is large.
@@ -88,10 +90,12 @@ void DropRepeatsOfJudged(Fields& fields) {
 
 }  // namespace
 
-CallScreen::CallScreen(const PortRules& rules, PortLoad& port, std::string peer, Time now)
+CallScreen::CallScreen(const PortRules& rules, PortLoad& port, std::string peer, Time now,
+                       OnCrowdedOut on_crowded_out)
     : rules_(rules),
       port_(port),
       peer_(std::move(peer)),
+      on_crowded_out_(std::move(on_crowded_out)),
       traffic_(kAllowanceUnits, kUnitPeriod),
       last_admitted_(now),
       frame_started_(now) {}
@@ -154,20 +158,41 @@ size_t CallScreen::max_header_bytes() const {
   return trusted_ ? kMaxSkippedHeaderBytes : kMaxHeaderBytes;
 }
 
+// Each piece is a frame of its own, so that a call can be ended before any of them.
 void CallScreen::PassData(const Piece& piece, std::string& out) {
-  const FrameHeader& header = piece.header;
-  if (piece.first) {
-    if (const auto found = calls_.find(header.stream); found != calls_.end()) {
-      Call& call = found->second;
+  FrameHeader header = piece.header;
+  if (!piece.last) header.flags &= ~http2::kEndStream;
+  if (const auto found = calls_.find(header.stream); found != calls_.end()) {
+    Call& call = found->second;
+    if (piece.first) {
       if (header.length > call.bytes_left) EndInput(header.stream, out);
       call.bytes_left -= std::min(call.bytes_left, header.length);
-      call.input_over |= header.Has(http2::kEndStream);
     }
-    http2::AppendHeader(header, out);
+    const absl::Status refusal = Measure(call, piece);
+    call.input_over |= header.Has(http2::kEndStream);
+    if (!refusal.ok()) Refuse(header.stream, refusal, out);
   }
+  if (piece.payload.empty() && !piece.last) return;
+  header.length = piece.payload.size();
+  http2::AppendHeader(header, out);
   out += piece.payload;
-  passing_data_ = !piece.last;
-  if (piece.last && !after_data_.empty()) out += std::exchange(after_data_, {});
+}
+
+absl::Status CallScreen::Measure(Call& call, const Piece& piece) {
+  if (!call.meter || call.input_over) return absl::OkStatus();
+  RETURN_IF_ERROR(call.meter->Take(piece.payload));
+  const size_t bytes = call.meter->arriving_bytes();
+  if (bytes == 0) {
+    call.upload.reset();
+    return absl::OkStatus();
+  }
+  if (!call.upload) {
+    call.upload = std::make_unique<Upload>(port_.uploads,
+                                           std::bind_front(on_crowded_out_, piece.header.stream));
+  }
+  // Only the message tells a gRPC client that a retry is of no use.
+  const absl::Status room = call.upload->GrowTo(CallLoad::kBytesOfACall + bytes);
+  return room.ok() ? room : absl::ResourceExhaustedError(room.message());
 }
 
 absl::Status CallScreen::EndFrame(const FrameHeader& header, std::string_view payload, Time now,
@@ -240,6 +265,11 @@ absl::Status CallScreen::OpenCall(const FrameHeader& header, Fields fields, Time
   if (kind == Kind::kTrusted) {
     trusted_ = true;
     DropRepeatsOfJudged(fields);
+    if (port_.uploads) {
+      const bool reflects = call.verdict.endless;
+      call.meter = std::make_unique<MessageMeter>(reflects ? kMaxReflectionBytes : kMaxRequestBytes,
+                                                  /*takes_many=*/reflects);
+    }
   } else {
     const std::string encoding(http2::ValueOf(fields, "grpc-encoding"));
     const bool compressed = encoding == "gzip" || encoding == "deflate";
@@ -254,7 +284,7 @@ absl::Status CallScreen::OpenCall(const FrameHeader& header, Fields fields, Time
   }
   last_admitted_ = now;
   http2::AppendHeaderBlock(header.stream, http2::Encode(fields), call.input_over, out);
-  calls_.emplace(header.stream, call);
+  calls_.emplace(header.stream, std::move(call));
   return absl::OkStatus();
 }
 
@@ -283,8 +313,17 @@ void CallScreen::Forget(uint32_t stream) {
 void CallScreen::Evict(uint32_t stream, std::string& out) {
   Forget(stream);
   outcomes_.End(stream, absl::StatusCode::kResourceExhausted);
-  http2::AppendReset(stream, http2::ErrorCode::kEnhanceYourCalm, passing_data_ ? after_data_ : out);
+  http2::AppendReset(stream, http2::ErrorCode::kEnhanceYourCalm, out);
   refusals_.Reset(stream);
+}
+
+void CallScreen::Refuse(uint32_t stream, const absl::Status& why, std::string& out) {
+  const Call& call = calls_.at(stream);
+  if (call.replied) return Evict(stream, out);
+  refusals_.Refuse(stream, why, call.input_over);
+  Forget(stream);
+  outcomes_.End(stream, why.code());
+  http2::AppendReset(stream, http2::ErrorCode::kEnhanceYourCalm, out);
 }
 
 void CallScreen::Close(absl::StatusCode why) {
@@ -300,7 +339,7 @@ void CallScreen::Close(absl::StatusCode why) {
 void CallScreen::EndInput(uint32_t stream, std::string& out) {
   if (std::exchange(calls_.at(stream).input_over, true)) return;
   http2::AppendHeader({.type = FrameType::kData, .flags = http2::kEndStream, .stream = stream},
-                      passing_data_ ? after_data_ : out);
+                      out);
 }
 
 // A gateway's connection carries many clients' calls, and must not be closed for one of them.

@@ -2,16 +2,19 @@
 //
 // gRPC 1.51 reads a header of any size, in quadratic time, and buffers a call's whole message
 // before a handler can look at its credentials. So each header is decoded here, within limits, and
-// is judged and written anew. Other frames pass as they are, which leaves flow control to the two
-// ends: gRPC skips the data of a call that it does not know, or whose input it takes to be over. A
-// call that is refused is answered here, between gRPC's frames, and costs gRPC nothing.
+// is judged and written anew. Other frames pass, data in the pieces in which it comes, which leaves
+// flow control to the two ends: gRPC skips the data of a call that it does not know, or whose input
+// it takes to be over. A call that is refused is answered here, between gRPC's frames, and costs
+// gRPC nothing.
 //
 // It touches no socket or clock.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -24,8 +27,10 @@
 #include "coordinator/rpc/call_outcomes.h"
 #include "coordinator/rpc/header_fields.h"
 #include "coordinator/rpc/http2_frames.h"
+#include "coordinator/rpc/message_meter.h"
 #include "coordinator/rpc/port_rules.h"
 #include "coordinator/rpc/refusals.h"
+#include "coordinator/uploads.h"
 
 namespace conclave {
 
@@ -33,21 +38,28 @@ namespace conclave {
 struct PortLoad {
   CallLoad calls;  // those without credentials
   Allowance new_stranger_calls{2048, std::chrono::milliseconds(1)};
-  int large_headers = 0;  // that are still arriving
+  int large_headers = 0;             // that are still arriving
+  std::shared_ptr<Uploads> uploads;  // null if the rules have no budget
 };
 
 class CallScreen {
  public:
   using Time = std::chrono::steady_clock::time_point;
 
+  // Must call Refuse, for a message that has to make room for others.
+  using OnCrowdedOut = std::function<void(uint32_t stream, const absl::Status&)>;
+
   // `rules` and `port` must outlive this.
-  CallScreen(const PortRules& rules, PortLoad& port, std::string peer, Time now);
+  CallScreen(const PortRules& rules, PortLoad& port, std::string peer, Time now,
+             OnCrowdedOut on_crowded_out);
 
   // These append what gRPC is to read to `out`. After an error the connection must be closed.
   absl::Status FromCaller(std::string_view bytes, Time now, std::string& out);
   // To be called once a second.
   absl::Status Tick(Time now, std::string& out);
+  // These two end a call that gRPC has been given, the second with a status of its own.
   void Evict(uint32_t stream, std::string& out);
+  void Refuse(uint32_t stream, const absl::Status& why, std::string& out);
 
   // These append what the caller is to read. What gRPC sends passes unchanged, and shows which
   // calls have ended. Nothing is added to it in the middle of a frame.
@@ -75,6 +87,8 @@ class CallScreen {
     bool input_over = false;
     size_t load = 0;  // 0 if it has credentials
     bool replied = false;
+    std::unique_ptr<MessageMeter> meter;
+    std::unique_ptr<Upload> upload;  // while a message is unfinished
   };
   using Piece = http2::FrameSplitter::Piece;
 
@@ -82,6 +96,7 @@ class CallScreen {
   absl::Status BeginFrame(const http2::FrameHeader& header, Time now);
   absl::Status BeginPartOfBlock(const http2::FrameHeader& header);
   void PassData(const Piece& piece, std::string& out);
+  absl::Status Measure(Call& call, const Piece& piece);
   absl::Status EndFrame(const http2::FrameHeader& header, std::string_view payload, Time now,
                         std::string& out);
   absl::Status EndHeaderBlock(Time now, std::string& out);
@@ -100,6 +115,7 @@ class CallScreen {
   const PortRules& rules_;
   PortLoad& port_;
   const std::string peer_;
+  const OnCrowdedOut on_crowded_out_;
   bool trusted_ = false;
   Allowance traffic_;  // while it is a stranger
   CallLoad load_;
@@ -111,8 +127,6 @@ class CallScreen {
   http2::FrameSplitter caller_frames_;
   Time frame_started_;   // or the header block
   std::string payload_;  // of the current frame, unless that is DATA
-  bool passing_data_ = false;
-  std::string after_data_;  // frames for gRPC that must wait for the current one to end
 
   http2::FieldDecoder decoder_;
   http2::FrameHeader block_header_;

@@ -8,13 +8,19 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <type_traits>
 #include <utility>
 
 #include <absl/status/statusor.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
 #include <grpcpp/server_context.h>
 #include <grpcpp/support/async_stream.h>
 #include <grpcpp/support/async_unary_call.h>
+#include <grpcpp/support/byte_buffer.h>
 
+#include "base/memory_budget.h"
+#include "base/status.h"
+#include "coordinator/client_limits.h"
 #include "coordinator/rpc/rpc_server.h"
 
 namespace conclave {
@@ -24,6 +30,15 @@ inline std::string_view Metadata(const grpc::ServerContext& context, const char*
   const auto found = context.client_metadata().find(key);
   if (found == context.client_metadata().end()) return {};
   return {found->second.data(), found->second.size()};
+}
+
+template <typename Message>
+grpc::ByteBuffer Serialized(const Message& message) {
+  grpc::ByteBuffer bytes;
+  bool owned = false;
+  // It fails past 2 GiB, and gRPC itself would abort then.
+  CONCLAVE_CHECK(grpc::SerializationTraits<Message>::Serialize(message, &bytes, &owned).ok());
+  return bytes;
 }
 
 // Hands every call of a method to `on_call`. `request_call(call, tag)` asks the service for one.
@@ -57,12 +72,31 @@ class CallBase : public std::enable_shared_from_this<CallBase> {
   // Called once, when the call is over for any reason: finished, cancelled or past its deadline.
   std::function<void()> on_done;
 
+  // The rest is for the calls of clients. See ClientCalls.
+  grpc::ByteBuffer unparsed;
+  MemoryCharge memory;  // of the call itself
+  MemoryCharge request_memory;
+  MemoryCharge reply_memory;  // of what the client has yet to take
+
  protected:
   // `then` is called if the write succeeds. Otherwise OnDone follows.
   Completion* WriteTag(std::function<void()> then = nullptr) {
     return server_.WriteTag(context, [self = shared_from_this(), then = std::move(then)](bool ok) {
       if (ok && then) then();
     });
+  }
+
+  // Frees the reply too. `write` is not called if the call is over by then.
+  template <typename Reply>
+  void SerializeOffLoop(Reply reply, size_t bytes,
+                        std::function<void(const grpc::ByteBuffer&)> write) {
+    server_.loop().Offload(
+        [self = shared_from_this(), reply = std::move(reply), write = std::move(write)]() mutable {
+          return [self, write, serialized = Serialized(Reply(std::move(reply)))] {
+            if (!self->over()) write(serialized);
+          };
+        },
+        {.bytes = bytes});
   }
 
  private:
@@ -76,30 +110,51 @@ class UnaryCall : public CallBase {
   using CallBase::CallBase;
 
   // Does nothing once the call is over.
+  void Finish(const absl::Status& error) {
+    if (!over()) stream.FinishWithError(ToGrpc(error), WriteTag());
+  }
+  void Finish(const Reply& reply) {
+    if (!over()) Write(Serialized(reply));
+  }
   void Finish(const absl::StatusOr<Reply>& reply) {
-    if (over()) return;
-    reply.ok() ? stream.Finish(*reply, grpc::Status::OK, WriteTag())
-               : stream.FinishWithError(ToGrpc(reply.status()), WriteTag());
+    reply.ok() ? Finish(*reply) : Finish(reply.status());
+  }
+  void Finish(absl::StatusOr<Charged<Reply>> reply) {
+    if (!reply.ok()) return Finish(reply.status());
+    if (reply->memory.bytes() <= kMostBytesOnTheLoop) return Finish(reply->value);
+    reply_memory = std::move(reply->memory);
+    SerializeOffLoop(std::move(reply->value), reply_memory.bytes(),
+                     std::bind_front(&UnaryCall::Write, this));
   }
 
   Request request;
-  grpc::ServerAsyncResponseWriter<Reply> stream{&context};
+  grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> stream{&context};
+
+ private:
+  void Write(const grpc::ByteBuffer& reply) {
+    reply_memory.Set(reply.Length());
+    stream.Finish(reply, grpc::Status::OK, WriteTag());
+  }
 };
 
+using ByteWriter = grpc::ServerAsyncWriter<grpc::ByteBuffer>;
+
 // A call with a stream of replies. gRPC allows one write at a time, so the others queue here.
-template <typename Request, typename Reply, typename Stream = grpc::ServerAsyncWriter<Reply>>
+template <typename Request, typename Reply, typename Stream = ByteWriter>
 class StreamingCall : public CallBase {
  public:
   using Pointer = std::shared_ptr<StreamingCall>;
   using CallBase::CallBase;
 
-  // Both do nothing once the call is finished or over.
-  void Send(Reply reply) {
+  // Both do nothing once the call is finished or over. Measuring a large reply is slow, so whoever
+  // knows its size should give `known_bytes`.
+  void Send(Reply reply, size_t known_bytes = 0) {
     if (over() || status_) return;
-    if (!writing_) return Write(reply);
-    const size_t bytes = reply.SpaceUsedLong();
+    if (!writing_) return Write(std::move(reply), known_bytes);
+    const size_t bytes = known_bytes > kMostBytesOnTheLoop ? known_bytes : reply.SpaceUsedLong();
     queued_bytes_ += bytes;
     queued_.push_back({std::move(reply), bytes});
+    Recount();
   }
   void Finish(const absl::Status& status) {
     if (over() || status_) return;
@@ -112,6 +167,7 @@ class StreamingCall : public CallBase {
   void DropQueued() {
     queued_.clear();
     queued_bytes_ = 0;
+    Recount();
   }
 
   Request request;
@@ -123,25 +179,44 @@ class StreamingCall : public CallBase {
     size_t bytes;
   };
 
-  void Write(const Reply& reply) {
+  void Write(Reply reply, size_t bytes) {
     writing_ = true;
+    if constexpr (!std::is_same_v<Stream, ByteWriter>) {
+      stream.Write(reply, WriteTag([this] { WriteNext(); }));
+    } else if (bytes <= kMostBytesOnTheLoop) {
+      WriteBytes(Serialized(reply));
+    } else {
+      writing_bytes_ = bytes;
+      Recount();
+      SerializeOffLoop(std::move(reply), bytes, std::bind_front(&StreamingCall::WriteBytes, this));
+    }
+  }
+
+  void WriteBytes(const grpc::ByteBuffer& reply) {
+    writing_bytes_ = reply.Length();
+    Recount();
     stream.Write(reply, WriteTag([this] { WriteNext(); }));
   }
 
+  void Recount() { reply_memory.Set(queued_bytes_ + writing_bytes_); }
+
   void WriteNext() {
     writing_ = false;
+    writing_bytes_ = 0;
     if (over()) return;
     if (!queued_.empty()) {
-      Write(queued_.front().reply);
       queued_bytes_ -= queued_.front().bytes;
+      Write(std::move(queued_.front().reply), queued_.front().bytes);
       queued_.pop_front();
     } else if (status_) {
       stream.Finish(*status_, WriteTag());
     }
+    Recount();
   }
 
   std::list<Queued> queued_;
   size_t queued_bytes_ = 0;
+  size_t writing_bytes_ = 0;
   std::optional<grpc::Status> status_;
   bool writing_ = false;
 };

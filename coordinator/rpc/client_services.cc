@@ -1,6 +1,5 @@
 #include <map>
 #include <set>
-#include <stop_token>
 #include <utility>
 
 #include <google/protobuf/descriptor.h>
@@ -10,6 +9,7 @@
 #include "base/status.h"
 #include "conclave/v1/inference.grpc.pb.h"
 #include "coordinator/bearer.h"
+#include "coordinator/requests/choice_memory.h"
 #include "coordinator/rpc/client_calls.h"
 #include "coordinator/rpc/services.h"
 #include "coordinator/rpc/vllm_service.h"
@@ -83,14 +83,7 @@ class CallCounter {
 // A handler that gives a unary call its reply.
 template <typename Call>
 auto Finisher(const std::shared_ptr<Call>& call) {
-  return [call](const auto& reply) { call->Finish(reply); };
-}
-
-// Is set when the call is over. This takes the call's on_done.
-std::stop_token EndOf(CallBase& call) {
-  const std::stop_source over;
-  call.on_done = [source = over]() mutable { source.request_stop(); };
-  return over.get_token();
+  return [call](auto reply) { call->Finish(std::move(reply)); };
 }
 
 class ClientServices final : public RpcListener {
@@ -108,6 +101,7 @@ class ClientServices final : public RpcListener {
                           .timeout = options.front.client_timeout,
                           .stranger_timeout = options.front.client_timeout,
                           .open_to_all = options.api_keys.empty(),
+                          .memory = core_.memory(),
                           .watch = std::bind_front(&CallCounter::Watch, &counter_)};
     RETURN_IF_ERROR(server_.StartForClients(options.grpc, options.front, rules));
     ServeInference();
@@ -123,35 +117,39 @@ class ClientServices final : public RpcListener {
 
  private:
   void ServeInference() {
-    using Service = v1::Inference::AsyncService;
-    const auto serve = [this](auto method, auto on_call) {
-      calls_.Serve(inference_, method, Access::kNeedsKey, on_call);
-    };
-    serve(&Service::RequestGenerate, [this](const auto& call) {
-      calls_.Generate(call, std::move(call->request),
-                      [call](v1::GenerateReply reply) { call->Send(std::move(reply)); });
+    Serve<StreamingCall<v1::GenerateRequest, v1::GenerateReply>>([this](const auto& call) {
+      calls_.Generate(call, RequestOf(*call), [call](v1::GenerateReply& reply) {
+        const size_t bytes = BytesOf(reply);
+        call->Send(std::move(reply), bytes);
+        return absl::OkStatus();
+      });
     });
-    serve(&Service::RequestTokenize, [this](const auto& call) {
-      core_.Tokenize(std::move(call->request), EndOf(*call), Finisher(call));
+    Serve<UnaryCall<v1::TokenizeRequest, v1::TokenizeReply>>([this](const auto& call) {
+      core_.Tokenize(RequestOf(*call), EndOf(*call), Finisher(call));
     });
-    serve(&Service::RequestDetokenize, [this](const auto& call) {
-      core_.Detokenize(std::move(call->request), EndOf(*call), Finisher(call));
+    Serve<UnaryCall<v1::DetokenizeRequest, v1::DetokenizeReply>>([this](const auto& call) {
+      core_.Detokenize(RequestOf(*call), EndOf(*call), Finisher(call));
     });
-    serve(&Service::RequestGetTokenizerInfo,
-          [this](const auto& call) { call->Finish(core_.DescribeTokenizer()); });
-    serve(&Service::RequestGetCluster,
-          [this](const auto& call) { call->Finish(core_.DescribeCluster()); });
+    Serve<UnaryCall<v1::GetTokenizerInfoRequest, v1::TokenizerInfo>>(
+        [this](const auto& call) { call->Finish(core_.DescribeTokenizer()); });
+    Serve<UnaryCall<v1::GetClusterRequest, v1::Cluster>>(
+        [this](const auto& call) { call->Finish(core_.DescribeCluster()); });
+  }
+
+  template <typename Call>
+  void Serve(std::function<void(const std::shared_ptr<Call>&)> on_call) {
+    calls_.Serve<Call>(inference_, Access::kNeedsKey, std::move(on_call));
   }
 
   void ServeHealth() {
-    using Service = grpc::health::v1::Health::AsyncService;
-    calls_.Serve(health_, &Service::RequestCheck, Access::kOpen,
-                 [this](const auto& call) { call->Finish(Check(call->request)); });
-    calls_.Serve(health_, &Service::RequestWatch, Access::kOpen, [this](const auto& call) {
+    calls_.Serve<UnaryCall<HealthCheckRequest, HealthCheckResponse>>(
+        health_, Access::kOpen, [this](const auto& call) { call->Finish(Check(call->request)); });
+    calls_.Serve<WatchCall>(health_, Access::kOpen, [this](const auto& call) {
       // The call may last, and its request may have been large, or compressed.
       HealthCheckRequest kept;
       kept.set_service(call->request.service().substr(0, kMaxServiceNameBytes));
       call->request.Swap(&kept);
+      call->request_memory.Set(0);
       call->on_done = [this, call] { watchers_.erase(call); };
       Update(*call, watchers_[call]);
     });
@@ -185,8 +183,8 @@ class ClientServices final : public RpcListener {
 
   Core& core_;
   const CallCounter counter_{core_.response_metrics()};
-  v1::Inference::AsyncService inference_;
-  grpc::health::v1::Health::AsyncService health_;
+  UnparsedService<v1::Inference> inference_;
+  UnparsedService<grpc::health::v1::Health> health_;
   const std::unique_ptr<VllmService> vllm_;
   RpcServer server_;
   ClientCalls calls_{core_, server_};

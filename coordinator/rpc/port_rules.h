@@ -3,9 +3,12 @@
 
 #include <chrono>
 #include <functional>
+#include <optional>
 #include <string_view>
 
 #include <absl/status/status.h>
+
+#include "base/memory_budget.h"
 
 namespace conclave {
 
@@ -47,6 +50,8 @@ struct PortRules {
   std::chrono::seconds stranger_timeout;
   // It asks for no credentials. Strangers are then mere newcomers, and trust proves nothing.
   bool open_to_all = false;
+  // If there is one, the messages of trusted calls are limited, and count in it as they arrive.
+  std::optional<MemoryBudget> memory;
   // Gives the watcher of a call, or null if it needs none. The path is empty if the call was
   // refused before that was read. This may be null too. Both are called on the port's own thread.
   std::function<CallWatcher(std::string_view path)> watch;

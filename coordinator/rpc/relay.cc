@@ -7,6 +7,7 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <future>
 #include <list>
 #include <map>
@@ -99,7 +100,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
         caller_{Socket(port.context, socket), port.make_transport(socket)},
         grpc_{Socket(port.context, pair[0]), MakePlainTransport(pair[0])},
         end_for_grpc_(pair[1]),
-        screen_(port.rules, port.load, PeerOf(socket), steady_clock::now()) {}
+        screen_(port.rules, port.load, PeerOf(socket), steady_clock::now(),
+                std::bind_front(&Connection::Refuse, this)) {}
 
   ~Connection() { CloseGrpcSide(); }
 
@@ -146,6 +148,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
     bool paused = false;   // no read is due until the other side has taken its output
   };
 
+  void Refuse(uint32_t stream, const absl::Status& why) {
+    const std::shared_ptr<Connection> self = shared_from_this();
+    screen_.Refuse(stream, why, grpc_.output);
+    Pass(absl::OkStatus());
+  }
+
   // Waiting even after a read that moved bytes gives other connections their turn.
   void After(Side& side, Outcome outcome, void (Connection::*next)()) {
     side.socket.async_wait(WaitAfter(outcome), [self = shared_from_this(), next](error_code error) {
@@ -177,6 +185,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     } else if (read.bytes > 0) {
       Pass(screen_.FromCaller({room.data(), read.bytes}, steady_clock::now(), grpc_.output));
       CountThreadCalls();
+      if (port_.load.uploads) port_.load.uploads->MakeRoom();
       LimitStrangers(port_);
     }
     if (phase_ == Phase::kClosed) return;
@@ -331,7 +340,9 @@ class ThreadedRelay final : public Relay {
   ThreadedRelay(Callers callers, TransportFactory make_transport, const PortRules& rules,
                 Entrance entrance)
       : port_{context_, std::move(make_transport), rules, std::move(entrance),
-              MaxStrangers(callers, rules)} {}
+              MaxStrangers(callers, rules)} {
+    if (rules.memory) port_.load.uploads = std::make_shared<Uploads>(*rules.memory);
+  }
 
   ~ThreadedRelay() override {
     context_.stop();

@@ -10,7 +10,6 @@
 
 #include "base/status.h"
 #include "coordinator/client_limits.h"
-#include "coordinator/inference.h"
 #include "coordinator/rpc/calls.h"
 
 namespace conclave {
@@ -20,6 +19,8 @@ using std::chrono::steady_clock;
 
 // Reflection is the one service that takes a thread for each open call.
 constexpr int kMaxThreads = 64;
+// What gRPC may hold for a control port that anyone can call.
+constexpr size_t kMaxOpenControlBytes = 1 << 30;
 // Gateways ping their idle connections, which by default gRPC would close for it.
 constexpr int kShortestPingIntervalMs = 5000;
 
@@ -58,7 +59,7 @@ absl::Status RpcServer::StartForWorkers(Endpoint& endpoint,
   if (mutual_tls) tls = {*mutual_tls, FrontTls::ClientCertificate::kRequired};
   ASSIGN_OR_RETURN(TransportFactory transport, MakeTransportFactory(tls, PortKind::kControl));
   if (rules.open_to_all) {
-    builder_.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxBufferedRequestBytes));
+    builder_.SetResourceQuota(grpc::ResourceQuota().Resize(kMaxOpenControlBytes));
   }
   return Start(endpoint, Callers::kWorkers, std::move(transport), rules);
 }
@@ -100,9 +101,9 @@ Completion* RpcServer::WriteTag(grpc::ServerContext& context, Completion complet
 void RpcServer::LimitClients(std::chrono::seconds timeout) {
   const int timeout_ms = static_cast<int>(std::min<int64_t>(
       std::chrono::milliseconds(timeout).count(), std::numeric_limits<int>::max()));
+  // The relay limits memory. Past a quota of its own, gRPC would end any call, even a running one.
   builder_.SetMaxReceiveMessageSize(kMaxRequestBytes)
-      .SetResourceQuota(
-          grpc::ResourceQuota().Resize(kMaxBufferedRequestBytes).SetMaxThreads(kMaxThreads))
+      .SetResourceQuota(grpc::ResourceQuota().SetMaxThreads(kMaxThreads))
       .AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, timeout_ms)
       .AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1)
       .AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,

@@ -46,6 +46,7 @@ class RpcServer {
   // Whether replies that gRPC has sent are still waiting for a client to take them.
   bool has_backlog() const { return relay_->has_backlog(); }
 
+  EventLoop& loop() { return loop_; }
   grpc::ServerCompletionQueue* queue() { return queue_.get(); }
   // The tag for a write, whose call is cancelled if a client does not take it in time. `completion`
   // must keep the context alive.

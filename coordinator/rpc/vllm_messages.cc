@@ -141,6 +141,7 @@ absl::StatusOr<v1::GenerateRequest> FromVllm(const vllm::GenerateRequest& reques
     translated.set_text(request.text());
   } else if (request.has_tokenized()) {
     v1::Tokens& tokens = *translated.mutable_tokens();
+    tokens.mutable_ids()->Reserve(request.tokenized().input_ids_size());
     for (const uint32_t token : request.tokenized().input_ids()) tokens.add_ids(Saturated(token));
   } else {
     return InvalidArgument("the request needs `tokenized` or `text`");
@@ -155,15 +156,34 @@ absl::StatusOr<v1::GenerateRequest> FromVllm(const vllm::GenerateRequest& reques
   return translated;
 }
 
-VllmResponder::VllmResponder(const v1::GenerateRequest& request, bool stream, Send send)
+VllmResponder::VllmResponder(const v1::GenerateRequest& request, bool stream, Send send,
+                             const MemoryCharge& memory)
     : stream_(stream),
       wants_top_of_output_(request.sampling().logprobs() > 0),
       wants_top_of_prompt_(request.sampling().prompt_logprobs() > 0),
       send_(std::move(send)),
       // A request for more is about to be refused.
-      choices_(std::min(request.sampling().n(), kMaxChoicesPerPrompt)) {}
+      choices_(std::min(request.sampling().n(), kMaxChoicesPerPrompt)) {
+  while (memory_.size() < choices_.size()) memory_.push_back(memory.Another());
+}
 
-void VllmResponder::OnReply(const v1::GenerateReply& reply) {
+absl::Status VllmResponder::MakeRoomFor(const v1::GenerateReply& reply) {
+  // Each is in a list that doubles as it grows.
+  constexpr size_t kBytesOfANumber = 8;
+  constexpr size_t kBytesOfAScoredToken = 192;
+  MemoryCharge& memory = memory_[reply.index()];
+  memory.Set(memory.bytes() + reply.token_ids_size() * kBytesOfANumber);
+  size_t bytes = 0;
+  for (const auto* list : {&reply.logprobs(), &reply.prompt_logprobs()}) {
+    for (const v1::TokenLogprobs& scores : *list) {
+      bytes += kBytesOfAScoredToken + 2 * kBytesOfANumber * scores.top_size();
+    }
+  }
+  return stream_ || bytes == 0 ? absl::OkStatus() : memory.TakeForReply(bytes);
+}
+
+absl::Status VllmResponder::OnReply(const v1::GenerateReply& reply) {
+  RETURN_IF_ERROR(MakeRoomFor(reply));
   const auto describe = [&](auto& message) {
     message.set_prompt_tokens(reply.usage().prompt_tokens());
     message.set_cached_tokens(reply.usage().cached_tokens());
@@ -191,10 +211,11 @@ void VllmResponder::OnReply(const v1::GenerateReply& reply) {
   } else {
     add_scores(choice);
   }
-  if (reply.finish_reason() == v1::FINISH_REASON_UNSPECIFIED) return;
+  if (reply.finish_reason() == v1::FINISH_REASON_UNSPECIFIED) return absl::OkStatus();
   if (reply.has_stop_string()) choice.set_matched_stop_str(reply.stop_string());
   if (reply.has_stop_token_id()) choice.set_matched_token_id(reply.stop_token_id());
   Complete(reply.index(), reply.finish_reason() == v1::FINISH_REASON_LENGTH ? "length" : "stop");
+  return absl::OkStatus();
 }
 
 void VllmResponder::OnAborted() {
@@ -211,6 +232,7 @@ void VllmResponder::Complete(int index, const char* finish_reason) {
   complete.set_finish_reason(finish_reason);
   complete.set_index(index);
   complete.set_completion_tokens(complete.output_ids_size());
+  memory_[index].Set(0);
   send_(std::move(response));
 }
 

@@ -21,13 +21,16 @@ class VllmResponder {
  public:
   using Send = std::function<void(vllm::GenerateResponse)>;
 
-  VllmResponder(const v1::GenerateRequest& request, bool stream, Send send);
+  VllmResponder(const v1::GenerateRequest& request, bool stream, Send send,
+                const MemoryCharge& memory);
 
-  void OnReply(const v1::GenerateReply& reply);
+  // Fails if there is no room to gather the reply.
+  absl::Status OnReply(const v1::GenerateReply& reply);
   // Completes the choices that have not finished.
   void OnAborted();
 
  private:
+  absl::Status MakeRoomFor(const v1::GenerateReply& reply);
   void Complete(int index, const char* finish_reason);
 
   bool stream_;
@@ -36,6 +39,7 @@ class VllmResponder {
   Send send_;
   // What each choice has so far. Of one that is complete, only the finish reason stays.
   std::vector<vllm::GenerateComplete> choices_;
+  std::vector<MemoryCharge> memory_;  // for each choice
 };
 
 vllm::GetModelInfoResponse VllmModelInfo(const ModelFacts& model, const v1::Cluster& cluster);

@@ -1,6 +1,7 @@
 #include "coordinator/rpc/vllm_service.h"
 
 #include <chrono>
+#include <functional>
 #include <map>
 #include <string>
 #include <utility>
@@ -11,7 +12,6 @@
 namespace conclave {
 namespace {
 
-using Service = vllm::VllmEngine::AsyncService;
 using GenerateCall = StreamingCall<vllm::GenerateRequest, vllm::GenerateResponse>;
 using Seconds = std::chrono::duration<double>;
 
@@ -23,26 +23,27 @@ class Engine final : public VllmService {
   grpc::Service* service() override { return &service_; }
 
   void Serve(ClientCalls& calls) override {
-    calls.Serve(service_, &Service::RequestGenerate, Access::kNeedsKey,
-                [this, &calls](const auto& call) { Generate(call, calls); });
-    calls.Serve(service_, &Service::RequestAbort, Access::kNeedsKey,
-                [this, &calls](const auto& call) {
-                  const ClientId client = *calls.ClientOf(*call);
-                  for (const std::string& name : call->request.request_ids()) Abort({client, name});
-                  call->Finish(vllm::AbortResponse());
-                });
-    calls.Serve(service_, &Service::RequestHealthCheck, Access::kOpen,
-                [this](const auto& call) { call->Finish(CheckHealth()); });
-    calls.Serve(
-        service_, &Service::RequestGetModelInfo, Access::kNeedsKey, [this](const auto& call) {
+    calls.Serve<GenerateCall>(service_, Access::kNeedsKey,
+                              [this, &calls](const auto& call) { Translate(call, calls); });
+    calls.Serve<UnaryCall<vllm::AbortRequest, vllm::AbortResponse>>(
+        service_, Access::kNeedsKey, [this, &calls](const auto& call) {
+          const ClientId client = *calls.ClientOf(*call);
+          for (const std::string& name : call->request.request_ids()) Abort({client, name});
+          call->Finish(vllm::AbortResponse());
+        });
+    calls.Serve<UnaryCall<vllm::HealthCheckRequest, vllm::HealthCheckResponse>>(
+        service_, Access::kOpen, [this](const auto& call) { call->Finish(CheckHealth()); });
+    calls.Serve<UnaryCall<vllm::GetModelInfoRequest, vllm::GetModelInfoResponse>>(
+        service_, Access::kNeedsKey, [this](const auto& call) {
           call->Finish(VllmModelInfo(inference_.DescribeModel(), inference_.DescribeCluster()));
         });
-    calls.Serve(service_, &Service::RequestGetServerInfo, Access::kNeedsKey,
-                [this](const auto& call) { call->Finish(DescribeServer()); });
-    calls.Serve(service_, &Service::RequestGetLoads, Access::kNeedsKey, [this](const auto& call) {
-      call->Finish(
-          VllmLoads(call->request, inference_.DescribeCluster(), settings_.max_num_seqs()));
-    });
+    calls.Serve<UnaryCall<vllm::GetServerInfoRequest, vllm::GetServerInfoResponse>>(
+        service_, Access::kNeedsKey, [this](const auto& call) { call->Finish(DescribeServer()); });
+    calls.Serve<UnaryCall<vllm::GetLoadsRequest, vllm::GetLoadsResponse>>(
+        service_, Access::kNeedsKey, [this](const auto& call) {
+          call->Finish(
+              VllmLoads(call->request, inference_.DescribeCluster(), settings_.max_num_seqs()));
+        });
   }
 
  private:
@@ -55,19 +56,30 @@ class Engine final : public VllmService {
     RequestId id = 0;
   };
 
-  void Generate(const GenerateCall::Pointer& call, ClientCalls& calls) {
+  void Translate(const GenerateCall::Pointer& call, ClientCalls& calls) {
     last_request_at_ = std::chrono::system_clock::now().time_since_epoch();
-    const vllm::GenerateRequest request = std::move(call->request);
-    absl::StatusOr<v1::GenerateRequest> translated = FromVllm(request);
-    if (!translated.ok()) return call->Finish(translated.status());
+    // The translation is as large again, and the name is kept.
+    Charged<vllm::GenerateRequest> request = RequestOf(*call);
+    absl::Status room = request.memory.Take(request.memory.bytes());
+    room.Update(call->memory.Take(request.value.request_id().size()));
+    if (!room.ok()) return call->Finish(room);
+    const bool streams = request.value.stream();
+    calls.Make<v1::GenerateRequest>(
+        call, std::move(request.memory), std::bind_front(FromVllm, std::move(request.value)),
+        [this, call, streams, &calls](Charged<v1::GenerateRequest> translated) {
+          Generate(call, std::move(translated), streams, calls);
+        });
+  }
 
+  void Generate(const GenerateCall::Pointer& call, Charged<v1::GenerateRequest> request,
+                bool streams, ClientCalls& calls) {
     const auto send = [call](vllm::GenerateResponse response) { call->Send(std::move(response)); };
-    const auto entry =
-        open_.emplace(CallName(*calls.ClientOf(*call), request.request_id()),
-                      OpenCall{call, VllmResponder(*translated, request.stream(), send)});
+    const auto entry = open_.emplace(
+        CallName(*calls.ClientOf(*call), request.value.request_id()),
+        OpenCall{call, VllmResponder(request.value, streams, send, call->memory.Another())});
     entry->second.id = calls.Generate(
-        call, *std::move(translated),
-        [entry](const v1::GenerateReply& reply) { entry->second.responder.OnReply(reply); },
+        call, std::move(request),
+        [entry](const v1::GenerateReply& reply) { return entry->second.responder.OnReply(reply); },
         [this, entry] { open_.erase(entry); });
   }
 
@@ -107,7 +119,7 @@ class Engine final : public VllmService {
 
   Inference& inference_;
   const control::EngineSettings& settings_;
-  Service service_;
+  UnparsedService<vllm::VllmEngine> service_;
   std::multimap<CallName, OpenCall> open_;
   const std::chrono::steady_clock::time_point started_at_ = std::chrono::steady_clock::now();
   Seconds last_request_at_{};

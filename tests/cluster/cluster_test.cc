@@ -122,8 +122,8 @@ class Cluster {
     };
     OnLoop([&] {
       for (int index = 0; index < kRequests; ++index) {
-        core_.Generate(kFirstClient, SampledRequest(index), std::bind_front(on_reply, index),
-                       nullptr);
+        core_.Generate(kFirstClient, {SampledRequest(index)}, std::bind_front(on_reply, index),
+                       /*on_accepted=*/nullptr);
       }
     });
     for (std::promise<void>& end : ends) end.get_future().wait();

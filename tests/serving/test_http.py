@@ -92,7 +92,7 @@ BAD_CHATS = [
     ),
     ({"messages": QUESTION, "top_logprobs": 2}, "needs logprobs"),
     ({"messages": [{"role": "user", "contents": "hi"}]}, "messages[0].content is required"),
-    ({"messages": [{"role": "user", "content": "a" * (5 << 20)}]}, "the prompt has 5242930 bytes"),
+    ({"messages": [{"role": "user", "content": "a" * (5 << 20)}]}, "has over 5242880 bytes"),
     ({"messages": QUESTION, "chat_template_kwargs": []}, "chat_template_kwargs"),
     ({"messages": QUESTION, "structured_outputs": {"jsn": {}}}, "structured_outputs.jsn"),
     ({"messages": QUESTION, "thinking": {"type": "auto"}}, "thinking.type"),

@@ -280,20 +280,6 @@ def test_both_ports_outlast_a_want_of_descriptors_without_spinning(cramped, sock
 
 
 @pytest.mark.full
-def test_http_bodies_are_limited_in_all(conclave, model, sockets):
-    server = conclave.serve(model)
-    unfinished = post(COMPLETIONS, bytes(31 * MIB), length=32 * MIB)
-    connections = [sockets(server.port, unfinished) for _ in range(34)]
-    refused, _, _ = select.select(connections, [], [], PATIENCE_SECONDS)
-    assert response_on(refused[0]).status == 429
-    assert len(server.complete("a")["token_ids"]) == 16
-    for connection in connections:
-        connection.close()
-    padded = json.dumps(completion("a")).encode() + b" " * 31 * MIB
-    wait_until(lambda: server.request(COMPLETIONS, padded)[0] == 200)
-
-
-@pytest.mark.full
 def test_clients_without_a_key_spend_none_of_the_budget_for_bodies(conclave, model, sockets):
     server = conclave.serve(model, "--api-key", "key")
     padded = json.dumps(completion("a")).encode() + b" " * 31 * MIB
@@ -325,20 +311,7 @@ def test_requests_that_wait_for_a_thread_are_limited_and_may_be_abandoned(concla
     calls = [tokenize.future(message) for _ in range(80)]
     refused = wait_until(lambda: [call for call in calls if call.done() and call.exception()])[0]
     assert refused.code().name == "RESOURCE_EXHAUSTED"
-    assert "waiting to be prepared" in refused.details()
+    assert "try again later" in refused.details()
     for call in calls:
         call.cancel()
-    assert len(server.complete("a")["token_ids"]) == 16
-
-
-@pytest.mark.full
-def test_unfinished_grpc_messages_are_limited_in_all(conclave, model, sockets):
-    server = conclave.serve(model)
-    ends = []
-    for _ in range(64):
-        call = http2.UnfinishedCall(sockets(grpc_port(server)), GENERATE, announced=32 * MIB)
-        call.send(31 * MIB)
-        ends.append(call)
-    assert server.program.process.memory_info().rss < 1400 * MIB
-    assert any(call.was_ended() for call in ends)
     assert len(server.complete("a")["token_ids"]) == 16

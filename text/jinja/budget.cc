@@ -34,6 +34,9 @@ void Reservation::Grow(size_t bytes) {
   if (bytes > static_cast<size_t>(budget_->byte_limit_ - budget_->bytes_)) {
     Fail("rendering needs more than {} bytes of memory", budget_->byte_limit_);
   }
+  // A string that grows has room to spare.
+  const size_t total = budget_->bytes_ + bytes;
+  if (!budget_->memory_.GrowTo(total + total / 2).ok()) Fail("the server has no memory to spare");
   Budget::Spend(1);
   Budget::SpendOnCopy(bytes);
   budget_->bytes_ += static_cast<int64_t>(bytes);

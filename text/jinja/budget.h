@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/memory_budget.h"
+
 namespace conclave::jinja {
 
 // While one lives, its thread's work is charged to it. It is found through the thread, not passed
@@ -32,6 +34,7 @@ class Budget {
   const int64_t byte_limit_;
   int64_t steps_ = 0;
   int64_t bytes_ = 0;
+  MemoryCharge memory_ = MemoryCharge::ForThisThread();  // covers the most that `bytes_` has been
 };
 
 // Memory that counts against the budget until this is destroyed.

@@ -1,18 +1,75 @@
 #include "worker/scheduler/sequence.h"
 
+#include <malloc.h>
+
 #include <algorithm>
+#include <atomic>
 #include <limits>
 
+#include <absl/container/flat_hash_map.h>
+
 namespace conclave {
+namespace {
+
+control::Decoding Slimmed(control::Decoding decoding) {
+  decoding.clear_logit_bias();
+  if (decoding.has_grammar()) decoding.mutable_grammar()->clear_source();
+  auto& stops = *decoding.mutable_stop_tokens();
+  std::sort(stops.begin(), stops.end());
+  stops.erase(std::unique(stops.begin(), stops.end()), stops.end());
+  // Cleared fields keep their memory, which a copy does not take along.
+  return {decoding};
+}
+
+size_t BytesOf(const control::Submit& submit) {
+  constexpr size_t kBytesOfABias = 48;
+  const control::Decoding& decoding = submit.decoding();
+  return sizeof(int32_t) * (submit.tokens().size() + decoding.stop_tokens().size()) +
+         kBytesOfABias * decoding.logit_bias().size() + decoding.grammar().source().size();
+}
+
+// The allocator keeps free pages amid those in use until it is asked. That takes milliseconds, and
+// is done once for millions of tokens.
+void NoteFreed(size_t bytes) {
+  constexpr size_t kWorthReturningBytes = 16 << 20;
+  static std::atomic<size_t> unreturned = 0;
+  if ((unreturned += bytes) < kWorthReturningBytes) return;
+  unreturned = 0;
+  malloc_trim(0);
+}
+
+}  // namespace
 
 Sequence::Sequence(const control::Submit& submit)
-    : id_(submit.id()), decoding_(submit.decoding()), prompt_length_(submit.prompt_length()) {
+    : id_(submit.id()),
+      decoding_(Slimmed(submit.decoding())),
+      prompt_length_(submit.prompt_length()),
+      submit_bytes_(BytesOf(submit)) {
   cache.prompt_length = prompt_length_;
   cache.scope = HashScope(submit.cache_scope());
   next_scored = decoding_.has_prompt_logprobs() ? 1 : prompt_length_;
-  for (const auto& [token, bias] : decoding_.logit_bias()) notable_[token].bias = bias;
-  for (const int32_t token : decoding_.stop_tokens()) notable_[token].stops = true;
-  for (const int32_t token : submit.tokens()) Record(token);
+  const auto output = submit.tokens().begin() + std::min(prompt_length_, submit.tokens_size());
+  tokens_.assign(submit.tokens().begin(), output);
+  TabulateNotables(submit);
+  std::for_each(output, submit.tokens().end(), [this](int32_t token) { Record(token); });
+}
+
+Sequence::~Sequence() { NoteFreed(submit_bytes_ + notable_.size() * sizeof(Notable)); }
+
+void Sequence::TabulateNotables(const control::Submit& submit) {
+  absl::flat_hash_map<int32_t, Notable> by_token;
+  for (const auto& [token, bias] : submit.decoding().logit_bias()) by_token[token].bias = bias;
+  // No other penalty looks at the prompt.
+  if (decoding_.repetition_penalty() != 1) {
+    for (const int32_t token : tokens_) by_token[token].seen = 1;
+  }
+  notable_.reserve(by_token.size());
+  for (const auto& [token, notable] : by_token) notable_.emplace_back(notable).token = token;
+  std::ranges::sort(notable_, {}, &Notable::token);
+}
+
+bool Sequence::IsNotable(int32_t token) const {
+  return std::ranges::binary_search(notable_, token, {}, &Notable::token);
 }
 
 SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed, std::vector<LogitEdit>& edits,
@@ -20,21 +77,27 @@ SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed, std::vector<Log
   const size_t first_edit = edits.size();
   const int position = length() + static_cast<int>(assumed.size());
   const bool may_stop = allowed != nullptr || position - prompt_length_ >= decoding_.min_tokens();
-  const auto add_edit = [&](int32_t token, const Notable& notable) {
+  const auto add_edit = [&](const Notable& notable) {
+    const int32_t token = notable.token;
     const auto count = notable.generated_count + std::ranges::count(assumed, token);
     LogitEdit edit{.token = token, .bias = notable.bias};
-    if (notable.seen || count > 0) edit.repetition = decoding_.repetition_penalty();
+    if (notable.seen != 0 || count > 0) edit.repetition = decoding_.repetition_penalty();
     if (count > 0) {
       edit.offset -=
           decoding_.presence_penalty() + decoding_.frequency_penalty() * static_cast<float>(count);
     }
-    if (notable.stops && !may_stop) edit.offset = -std::numeric_limits<float>::infinity();
+    if (!may_stop && StopsAt(token)) edit.offset = -std::numeric_limits<float>::infinity();
     if (edit.repetition != 1 || edit.offset != 0 || edit.bias != 0) edits.push_back(edit);
   };
-  for (const auto& [token, notable] : notable_) add_edit(token, notable);
+  std::ranges::for_each(notable_, add_edit);
   for (auto token = assumed.begin(); token != assumed.end(); ++token) {
     const bool is_first = std::ranges::find(assumed, *token) == token;
-    if (is_first && !notable_.contains(*token)) add_edit(*token, {});
+    if (is_first && !IsNotable(*token)) add_edit({.token = *token});
+  }
+  if (!may_stop) {
+    for (const int32_t token : decoding_.stop_tokens()) {
+      if (!IsNotable(token) && std::ranges::count(assumed, token) == 0) add_edit({.token = token});
+    }
   }
   return {.seed = decoding_.seed(),
           .position = position,
@@ -48,8 +111,7 @@ SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed, std::vector<Log
 }
 
 bool Sequence::StopsAt(int32_t token) const {
-  const auto found = notable_.find(token);
-  return found != notable_.end() && found->second.stops;
+  return std::binary_search(decoding_.stop_tokens().begin(), decoding_.stop_tokens().end(), token);
 }
 
 v1::FinishReason Sequence::Append(int32_t token) {
@@ -64,9 +126,11 @@ void Sequence::Record(int32_t token) {
   const bool penalized = decoding_.repetition_penalty() != 1 || decoding_.presence_penalty() != 0 ||
                          decoding_.frequency_penalty() != 0;
   if (!penalized) return;
-  Notable& notable = notable_[token];
-  notable.seen = true;
-  if (generated() > 0) ++notable.generated_count;
+  auto place = std::ranges::lower_bound(notable_, token, {}, &Notable::token);
+  if (place == notable_.end() || place->token != token)
+    place = notable_.insert(place, {.token = token});
+  place->seen = 1;
+  ++place->generated_count;
 }
 
 }  // namespace conclave

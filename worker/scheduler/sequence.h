@@ -1,12 +1,11 @@
 // One attempt at a request, on the rank that runs it.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <span>
 #include <vector>
-
-#include <absl/container/flat_hash_map.h>
 
 #include "conclave/control/control.pb.h"
 #include "kernels/operands.h"
@@ -21,8 +20,10 @@ class Guide;
 class Sequence {
  public:
   explicit Sequence(const control::Submit& submit);
+  ~Sequence();
 
   const control::AttemptId& id() const { return id_; }
+  // Without its biases and its grammar's source, which can be large.
   const control::Decoding& decoding() const { return decoding_; }
   std::span<const int32_t> tokens() const { return tokens_; }
   int length() const { return static_cast<int>(tokens_.size()); }
@@ -51,22 +52,25 @@ class Sequence {
   bool started = false;
 
  private:
-  // A token whose logit may need an edit.
+  // A token that has a bias, or may be penalized.
   struct Notable {
-    bool seen = false;  // in the prompt or the output
-    bool stops = false;
-    int generated_count = 0;
+    int32_t token = 0;
     float bias = 0;
+    int32_t generated_count : 31 = 0;
+    uint32_t seen : 1 = 0;  // in the prompt or the output
   };
 
   int generated() const { return length() - prompt_length_; }
+  void TabulateNotables(const control::Submit& submit);
+  bool IsNotable(int32_t token) const;
   void Record(int32_t token);
 
   control::AttemptId id_;
-  control::Decoding decoding_;
+  control::Decoding decoding_;  // its stop tokens are sorted
   int prompt_length_;
+  size_t submit_bytes_;  // roughly
   std::vector<int32_t> tokens_;
-  absl::flat_hash_map<int32_t, Notable> notable_;
+  std::vector<Notable> notable_;  // sorted by token. Every waiting choice has one, so it is dense
 };
 
 }  // namespace conclave

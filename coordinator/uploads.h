@@ -1,0 +1,61 @@
+// The requests that are still arriving on one port.
+//
+// A client can leave one unfinished until it times out. So together they have only a part of the
+// budget, and when that is full it is not the newcomer that is refused, but the oldest.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <list>
+#include <memory>
+#include <utility>
+
+#include <absl/status/status.h>
+
+#include "base/memory_budget.h"
+
+namespace conclave {
+
+class Upload;
+
+// It and its uploads belong to one thread.
+class Uploads {
+ public:
+  explicit Uploads(MemoryBudget budget) : budget_(std::move(budget)) {}
+
+  // Refuses uploads until the rest fit. To be called after any has grown, where it is safe for any
+  // to end.
+  void MakeRoom();
+
+ private:
+  friend class Upload;
+
+  size_t share() const { return budget_.limit() / 4; }
+  bool crowded() const;
+
+  MemoryBudget budget_;
+  std::list<Upload*> open_;  // the oldest first
+  size_t bytes_ = 0;
+};
+
+class Upload {
+ public:
+  // `refuse` must destroy the upload.
+  Upload(std::shared_ptr<Uploads> port, std::function<void(const absl::Status&)> refuse);
+  Upload(const Upload&) = delete;
+  Upload& operator=(const Upload&) = delete;
+  ~Upload();
+
+  // The error is kOutOfRange if it could never fit, and otherwise kResourceExhausted.
+  absl::Status GrowTo(size_t bytes);
+
+ private:
+  friend class Uploads;
+
+  const std::shared_ptr<Uploads> port_;
+  const std::list<Upload*>::iterator place_;
+  std::function<void(const absl::Status&)> refuse_;
+  MemoryCharge memory_;
+};
+
+}  // namespace conclave
