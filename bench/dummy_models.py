@@ -112,3 +112,18 @@ def model_folder(config: Config) -> Iterator[Path]:
         Path(folder, "config.json").write_text(json.dumps(config))
         Path(folder, "tokenizer.json").write_text(json.dumps(TOKENIZER))
         yield Path(folder)
+
+
+@contextmanager
+def wordy_model(config: Config) -> Iterator[Path]:
+    """Every token but "a" is a word with a space before it, so each event has text to carry."""
+    words = ["a", *(f"Ġw{token}" for token in range(1, config["vocab_size"]))]
+    vocabulary = {word: token for token, word in enumerate(words)}
+    tokenizer = {
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
+        "decoder": {"type": "ByteLevel"},
+    }
+    with model_folder(config) as folder:
+        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+        (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+        yield folder

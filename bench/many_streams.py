@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import cast
 from urllib.parse import urlsplit
 
-from dummy_models import TINY_QWEN3, model_folder
+from dummy_models import TINY_QWEN3, wordy_model
 from server import DEFAULT_BINARY, Server, peak_resident_bytes, processor_seconds, serve
 
 MIB = 1 << 20
@@ -30,22 +30,6 @@ MOST_BYTES = 300 * MIB
 LEAST_TOKENS_PER_CPU_SECOND = 50_000
 PROMPT_TOKENS = 16
 SILENCE_SECONDS = 120
-
-
-@contextmanager
-def wordy_model(context: int) -> Iterator[Path]:
-    """Every token but "a" is a word with a space before it, so each event has text to carry."""
-    words = ["a", *(f"Ġw{token}" for token in range(1, TINY_QWEN3["vocab_size"]))]
-    vocabulary = {word: token for token, word in enumerate(words)}
-    tokenizer = {
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
-        "decoder": {"type": "ByteLevel"},
-    }
-    config = {**TINY_QWEN3, "max_position_embeddings": context}
-    with model_folder({**config, "head_dim": 16, "num_experts_per_tok": 2}) as folder:
-        (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-        (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
-        yield folder
 
 
 def chat_request(tokens: int) -> bytes:
@@ -131,10 +115,11 @@ def main() -> int:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
-    context = PROMPT_TOKENS + args.tokens
+    config = {**TINY_QWEN3, "head_dim": 16, "num_experts_per_tok": 2}
+    config["max_position_embeddings"] = PROMPT_TOKENS + args.tokens
     flags = ["--load-format=dummy", "--device=cpu", "--threads=1", "--heartbeat-timeout-seconds=60"]
     flags += [f"--max-num-seqs={args.streams}", f"--max-num-batched-tokens={4 * args.streams}"]
-    with wordy_model(context) as folder, serve(args.binary, folder, *flags) as server:
+    with wordy_model(config) as folder, serve(args.binary, folder, *flags) as server:
         started, cpu_before = time.perf_counter(), processor_seconds(server.pid)
         recordings, at_once = record_streams(server, args.streams, chat_request(args.tokens))
         elapsed, cpu = time.perf_counter() - started, processor_seconds(server.pid) - cpu_before

@@ -23,6 +23,8 @@ DEFAULT_BINARY = Path(__file__).resolve().parent.parent / "build" / "conclave"
 START_SECONDS = 900
 STOP_SECONDS = 10
 
+Prompt = str | Sequence[int] | Sequence[Sequence[int]]
+
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -48,12 +50,12 @@ class Server:
             totals[name] += float(value)
         return totals
 
-    def _post(self, prompt: str | Sequence[int], fields: Mapping[str, object]) -> HTTPResponse:
+    def _post(self, prompt: Prompt, fields: Mapping[str, object]) -> HTTPResponse:
         body = {"prompt": prompt, "temperature": 0, "ignore_eos": True, **fields}
         reply: HTTPResponse = _opener.open(self.url + "/v1/completions", json.dumps(body).encode())
         return reply
 
-    def complete(self, prompt: str | Sequence[int], **fields: object) -> dict[str, Any]:
+    def complete(self, prompt: Prompt, **fields: object) -> dict[str, Any]:
         with self._post(prompt, {**fields, "return_token_ids": True}) as reply:
             return dict(json.load(reply)["choices"][0])
 
@@ -66,6 +68,14 @@ class Server:
                     if "error" in event:
                         raise RuntimeError(event["error"]["message"])
                     yield event["choices"][0]["token_ids"]
+
+    def chat_first_token_seconds(self, text: str, **fields: object) -> float:
+        """Reads the whole reply, and returns how long its first text took."""
+        body = {"messages": [{"role": "user", "content": text}], "stream": True, **fields}
+        sent = time.perf_counter()
+        with _opener.open(self.url + "/v1/chat/completions", json.dumps(body).encode()) as reply:
+            times = [time.perf_counter() for line in reply if re.search(rb'"content":"[^"]', line)]
+        return times[0] - sent
 
     def event_times(self, prompt: Sequence[int], count: int, **fields: float) -> list[float]:
         """Generates `count` tokens, greedily by default, and returns when each step's arrived."""

@@ -87,7 +87,7 @@ struct CoordinatorFlags {
   int max_num_batched_tokens = 0;  // 0 leaves it to the device
   bool prefix_caching = true;
   std::string scheduling_policy = "fair";
-  int max_prefill_stall_ms = 500;  // for these four, 0 means no limit
+  int max_prefill_stall_ms = 1000;  // for these four, 0 means no limit
   int long_prefill_token_threshold = 0;
   int max_num_partial_prefills = 0;
   int max_long_partial_prefills = 0;

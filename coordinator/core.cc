@@ -52,8 +52,7 @@ Core::Core(const CoordinatorOptions& options, const ServedModel& model, EventLoo
                        options.engine.expert_parallel_size(), request_metrics_,
                        /*hides_routing=*/!options.api_keys.empty()),
       requests_(membership_, request_metrics_,
-                Router(options.rank_count,
-                       options.engine.prefix_caching() ? options.engine.block_size() : 0),
+                Router(options.rank_count, Router::Options::For(options.engine)),
                 {.patience = options.recovery_timeout, .log_ends = options.log_requests}),
       keeper_(options, model.description.max_positions, membership_, requests_, cluster_metrics_) {}
 

@@ -52,7 +52,7 @@ struct FrontOptions {
 
 // For whoever starts the workers. Each is optional, and is called on the event loop.
 struct CoordinatorHooks {
-  // Every rank is ready for the first time.
+  // Requests are accepted for the first time.
   std::function<void()> on_started;
   // The coordinator has given up on the worker with this process id, which may still be running.
   std::function<void(int pid)> on_worker_lost;

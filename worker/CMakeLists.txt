@@ -47,8 +47,11 @@ conclave_library(worker
     model/workspace.cc
     outbox.cc
     preloader.cc
+    scheduler/batch.cc
+    scheduler/prefill_pace.cc
     scheduler/scheduler.cc
     scheduler/sequence.cc
+    scheduler/step_divider.cc
     session.cc
     speculation/block_drafts.cc
     speculation/drafter.cc

@@ -12,6 +12,16 @@
 #include "worker/speculation/drafter.h"
 
 namespace conclave {
+namespace {
+
+// As in vLLM, without a threshold a prompt is long if it has over 4% of the context.
+int LongPromptTokens(const control::EngineSettings& settings, const ModelDescription& model) {
+  const int threshold = settings.scheduling().long_prefill_token_threshold();
+  const int context = settings.max_model_len() > 0 ? settings.max_model_len() : model.max_positions;
+  return threshold > 0 ? threshold : context / 25;
+}
+
+}  // namespace
 
 Engine::Engine(control::EngineSettings settings, std::unique_ptr<Checkpoint> checkpoint,
                std::unique_ptr<Backend> backend, MemoryPlan plan, StepWatch& watch)
@@ -84,7 +94,9 @@ absl::Status Engine::Allocate() {
   const ModelDescription& description = checkpoint_->model();
   const SchedulerLimits limits{.max_sequences = max_sequences_,
                                .max_step_tokens = max_step_tokens(),
-                               .draft_room = DraftRoom(settings_.speculation())};
+                               .draft_room = DraftRoom(settings_.speculation()),
+                               .scheduling = settings_.scheduling(),
+                               .long_prompt_tokens = LongPromptTokens(settings_, description)};
   ASSIGN_OR_RETURN(CacheStorage cache,
                    CacheStorage::Allocate(description, cache_layout_, table_blocks_, device_));
   ASSIGN_OR_RETURN(workspace_, Workspace::Allocate(description, limits.max_step_tokens,
@@ -179,6 +191,8 @@ absl::Status Engine::FinishStep(const StepPlan& plan, std::span<const StepHeader
   }
   RETURN_IF_ERROR(exchange.ConfirmStep());
   step_time_ = std::chrono::steady_clock::now() - step_start_;
+  pace_.OnStep(headers, step_time_);
+  scheduler_->LimitPrefill(pace_.allowance());
   for (int layer = 0; layer < model_->description.main_layers(); ++layer) TallyExperts(layer);
   return absl::OkStatus();
 }

@@ -22,6 +22,7 @@
 #include "worker/model/forward_pass.h"
 #include "worker/model/output_head.h"
 #include "worker/model/step_graphs.h"
+#include "worker/scheduler/prefill_pace.h"
 #include "worker/scheduler/scheduler.h"
 
 namespace conclave {
@@ -111,6 +112,7 @@ class Engine {
   std::optional<Workspace> workspace_;
   std::optional<OutputHead> head_;
   std::optional<Scheduler> scheduler_;
+  PrefillPace pace_{std::chrono::milliseconds(settings_.scheduling().max_prefill_stall_ms())};
 
   // Of the latest pass that was begun.
   std::vector<StepHeader> pass_headers_;

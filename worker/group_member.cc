@@ -101,6 +101,7 @@ absl::Status GroupMember::Begin(const StepPlan& plan) {
   ++header_.step;
   header_.token_count = std::ssize(plan.tokens);
   header_.drafting = std::ranges::count_if(plan.draws, &SequenceDraws::may_draft);
+  header_.prefill_work = plan.prefill_work;
   ASSIGN_OR_RETURN(headers_, communicator_->ExchangeHeaders(header_));
   RETURN_IF_ERROR(CheckAgreement());
   engine_.BeginPass(plan, headers_, graphs_);

@@ -65,7 +65,7 @@ void ClusterKeeper::OnWorkerMessage(int rank, const control::WorkerMessage& mess
   switch (message.kind_case()) {
     case control::WorkerMessage::kReport:
       membership_.OnLoad(rank, message.report().load());
-      return requests_.OnReport(message.report(), Clock::now());
+      return requests_.OnReport(rank, message.report(), Clock::now());
     case control::WorkerMessage::kHeartbeat:
       metrics_.OnSteps(rank, message.heartbeat().statistics(), Clock::now());
       if (!membership_.OnHeartbeat(rank, message.heartbeat())) return;

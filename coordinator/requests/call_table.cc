@@ -26,6 +26,7 @@ RequestId CallTable::Open(std::string_view name, CallShape shape, ReplyHandler o
   for (int index = 0; index < shape.choices; ++index) {
     call->choices.push_back(requests_.Open(
         shape.choices == 1 ? call_name : fmt::format("{}/{}", call_name, index),
+        {.call = id, .priority = shape.priority},
         [this, id](absl::StatusOr<v1::GenerateReply> reply) { OnReply(id, std::move(reply)); },
         now));
   }

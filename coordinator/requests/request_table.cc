@@ -13,15 +13,13 @@ namespace conclave {
 
 RequestTable::RequestTable(Membership& membership, RequestMetrics& metrics, Router router,
                            Options options)
-    : membership_(membership),
-      metrics_(metrics),
-      router_(std::move(router)),
-      options_(options),
-      latest_suspect_(membership.group_count()) {}
+    : membership_(membership), metrics_(metrics), router_(std::move(router)), options_(options) {}
 
-RequestId RequestTable::Open(std::string_view name, ReplyHandler on_reply, Clock::time_point now) {
+RequestId RequestTable::Open(std::string_view name, Standing standing, ReplyHandler on_reply,
+                             Clock::time_point now) {
   Request& request = requests_[++last_id_];
   request.name = name;
+  request.standing = standing;
   request.on_reply = std::move(on_reply);
   request.times.arrival = now;
   request.attempt.set_request(last_id_);
@@ -33,7 +31,7 @@ void RequestTable::Start(RequestId id, std::unique_ptr<Generation> generation) {
   const auto found = requests_.find(id);
   if (found == requests_.end()) return;
   found->second.generation = std::move(generation);
-  Assign(found->second, RanksThat(&Membership::TakesRequests));
+  Assign(found->second, RoomyEnough(found->second, RanksThat(&Membership::TakesRequests)));
 }
 
 void RequestTable::Fail(RequestId id, const absl::Status& error) {
@@ -54,46 +52,39 @@ void RequestTable::FailAll(const absl::Status& error) {
   while (!requests_.empty()) Fail(requests_.begin()->first, error);
 }
 
-void RequestTable::OnReport(const control::StepReport& report, Clock::time_point now) {
+RequestTable::Request* RequestTable::FindAttempt(const control::AttemptId& id) {
+  const auto found = requests_.find(id.request());
+  const bool is_current = found != requests_.end() && found->second.rank &&
+                          found->second.attempt.attempt() == id.attempt();
+  return is_current ? &found->second : nullptr;
+}
+
+void RequestTable::OnReport(int rank, const control::StepReport& report, Clock::time_point now) {
   metrics_.OnStep(report);
-  bool suspect_settled = false;
+  if (report.has_load()) router_.OnFreeCache(rank, report.load().free_cache_tokens());
+  for (const control::AttemptId& id : report.preempted()) {
+    if (FindAttempt(id) != nullptr) router_.OnPreempted(id.request());
+  }
   for (const control::Progress& progress : report.progress()) {
-    const auto found = requests_.find(progress.id().request());
-    if (found == requests_.end()) continue;
-    Request& request = found->second;
-    if (!request.rank || request.attempt.attempt() != progress.id().attempt()) continue;
-    if (!request.times.scheduled) {
+    Request* request = FindAttempt(progress.id());
+    if (request == nullptr) continue;
+    if (!request->times.scheduled) {
       const Clock::time_point step_start = now - std::chrono::microseconds(report.microseconds());
-      request.times.scheduled = std::max(request.times.arrival, step_start);
+      request->times.scheduled = std::max(request->times.arrival, step_start);
       --queued_count_;
     }
-    request.begun = true;
-    const bool was_suspect = request.suspicion.suspect();
-    Advance(request, progress, now);
-    suspect_settled |= was_suspect && !IsRunningSuspect(progress.id().request());
+    Advance(*request, progress, now);
   }
-  if (suspect_settled) AssignSuspects();
-}
-
-bool RequestTable::IsRunningSuspect(RequestId id) const {
-  const auto found = requests_.find(id);
-  return found != requests_.end() && found->second.suspicion.suspect() && found->second.rank;
-}
-
-void RequestTable::AssignSuspects() {
-  const Candidates open = RanksThat(&Membership::TakesRequests);
-  for (auto& [id, request] : requests_) {
-    if (request.rank || !request.suspicion.suspect()) continue;
-    Assign(request, open);
-    if (!request.rank) return;
-  }
+  ContinueTrial();
+  Rebalance(Router::Wait::kForRoom);
 }
 
 void RequestTable::Advance(Request& request, const control::Progress& progress,
                            Clock::time_point now) {
   const RequestId id = request.attempt.request();
   request.stranded_for = {};
-  request.suspicion.OnTokens(progress.tokens_size());
+  request.suspicion.OnProgress(progress.computed());
+  router_.OnProgress(id, progress.computed(), progress.position() + progress.tokens_size());
   absl::StatusOr<std::optional<v1::GenerateReply>> advanced = request.generation->Advance(progress);
   if (!advanced.ok()) return Fail(id, advanced.status());
   if (!advanced->has_value()) return;
@@ -112,37 +103,75 @@ void RequestTable::Advance(Request& request, const control::Progress& progress,
 }
 
 void RequestTable::OnRankLost(int rank, bool died_at_work) {
-  router_.ForgetCache(rank);
-  std::vector<RequestId> guilty;
-  std::vector<BatchBound> batches = BoundBatches();
+  std::vector<Trial::Suspect> suspects;
   for (auto& [id, request] : requests_) {
     if (!request.rank || membership_.GroupIndex(*request.rank) != membership_.GroupIndex(rank)) {
       continue;
     }
+    // The report that freed a slot on the dead rank may have been lost with it.
     const bool own = request.rank == rank;
-    const bool in_batch =
-        request.begun || batches[*request.rank].MayAdmit(request.generation->tokens().size());
-    if (died_at_work && in_batch) request.suspicion.OnDeath(own);
-    if (own || request.suspicion.suspect()) Unassign(request, /*tell_rank=*/!own);
-    if (request.suspicion.guilty()) guilty.push_back(id);
+    if (died_at_work && (own || router_.MayBeInStep(id, SlotsOf(*request.rank))) &&
+        request.suspicion.OnDeath() && request.suspicion.suspect()) {
+      suspects.push_back({id, request.suspicion});
+    }
+    if (own) Unassign(request, /*tell_rank=*/false);
   }
-  for (const RequestId id : guilty) {
-    Abandon(id, Abandonment::kSuspect,
-            Internal("ranks kept dying while this request ran, the last being rank {}", rank));
+  router_.ForgetCache(rank);
+  Judge(std::move(suspects), rank);
+}
+
+void RequestTable::Judge(std::vector<Trial::Suspect> suspects, int dead_rank) {
+  if (const std::optional<RequestId> culprit = Trial::FindCulprit(suspects)) {
+    return Abandon(
+        *culprit, Abandonment::kSuspect,
+        Internal("ranks kept dying while this request ran, the last being rank {}", dead_rank));
+  }
+  for (const Trial::Suspect& suspect : suspects) on_trial_.insert(suspect.id);
+  for (const RequestId id : trial_.Divide(std::move(suspects))) {
+    Request& request = requests_.at(id);
+    Unassign(request, /*tell_rank=*/true);
+    request.seen_stranded.reset();
   }
 }
 
-std::vector<BatchBound> RequestTable::BoundBatches() const {
-  std::vector<int> begun(membership_.rank_count());
-  for (const auto& [id, request] : requests_) {
-    if (request.rank && request.begun) ++begun[*request.rank];
+bool RequestTable::IsInDoubt(RequestId id) const {
+  const Request& request = requests_.at(id);
+  if (!request.rank || !membership_.CanRun(*request.rank)) return true;
+  return router_.MayBeInStep(id, SlotsOf(*request.rank)) &&
+         request.suspicion.IsNearThePlace(membership_.GroupOf(*request.rank).max_step_tokens());
+}
+
+void RequestTable::ContinueTrial() {
+  absl::erase_if(on_trial_, [&](RequestId id) {
+    const auto found = requests_.find(id);
+    return found == requests_.end() || !found->second.suspicion.suspect() || trial_.Holds(id);
+  });
+  if (!trial_.holds_any() ||
+      std::ranges::any_of(on_trial_, [&](RequestId id) { return IsInDoubt(id); })) {
+    return;
   }
-  std::vector<BatchBound> bounds;
-  for (int rank = 0; rank < membership_.rank_count(); ++rank) {
-    bounds.emplace_back(membership_.max_num_seqs() - begun[rank],
-                        membership_.GroupOf(rank).max_step_tokens());
+  const Candidates open = RanksThat(&Membership::TakesRequests);
+  for (const RequestId id : trial_.Release()) {
+    on_trial_.insert(id);
+    Request& request = requests_.at(id);
+    Resume(request, RoomyEnough(request, open));
   }
-  return bounds;
+}
+
+void RequestTable::Rebalance(Router::Wait wait) {
+  if (!router_.has_waiting()) return;
+  const Candidates open = RanksThat(&Membership::TakesRequests);
+  for (const RequestId id : router_.FindWaiting(open, wait)) {
+    Request& request = requests_.at(id);
+    const Candidates better = RoomyEnough(request, router_.FindBetter(JobOf(request), open));
+    if (better.empty()) continue;
+    Unassign(request, /*tell_rank=*/true);
+    Assign(request, better);
+  }
+}
+
+int RequestTable::SlotsOf(int rank) const {
+  return std::min(membership_.max_sequences(rank), membership_.GroupOf(rank).max_step_tokens());
 }
 
 void RequestTable::Reassign(Clock::time_point now, std::string_view obstacle) {
@@ -150,17 +179,20 @@ void RequestTable::Reassign(Clock::time_point now, std::string_view obstacle) {
   const Candidates running = RanksThat(&Membership::CanRun);
   std::vector<RequestId> expired;
   for (auto& [id, request] : requests_) {
-    if (!request.generation) continue;
+    if (!request.generation || trial_.Holds(id)) continue;
     if (const auto since = std::exchange(request.seen_stranded, std::nullopt)) {
       request.stranded_for += now - *since;
     }
     if (Place(request, open, running)) continue;
     request.seen_stranded = now;
-    if (request.stranded_for >= options_.patience && open.empty()) expired.push_back(id);
+    if (request.stranded_for >= options_.patience && RoomyEnough(request, open).empty())
+      expired.push_back(id);
   }
   for (const RequestId id : expired) {
     Abandon(id, Abandonment::kTimeout, Unavailable("no group of ranks is ready: {}", obstacle));
   }
+  ContinueTrial();
+  Rebalance(Router::Wait::kForRoomOrPrefill);
 }
 
 int RequestTable::unassigned_count() const {
@@ -177,9 +209,21 @@ bool RequestTable::HasAnyIn(int group) const {
 RequestTable::Candidates RequestTable::RanksThat(bool (Membership::*qualifies)(int) const) const {
   Candidates candidates;
   for (int rank = 0; rank < membership_.rank_count(); ++rank) {
-    if ((membership_.*qualifies)(rank))
-      candidates.push_back({rank, membership_.cache_tokens(rank)});
+    if ((membership_.*qualifies)(rank)) {
+      candidates.push_back({.rank = rank,
+                            .cache_tokens = membership_.cache_tokens(rank),
+                            .slots = SlotsOf(rank),
+                            .step_tokens = membership_.GroupOf(rank).max_step_tokens()});
+    }
   }
+  return candidates;
+}
+
+RequestTable::Candidates RequestTable::RoomyEnough(const Request& request, Candidates candidates) {
+  const Generation& generation = *request.generation;
+  const int64_t longest = int64_t{generation.usage().prompt_tokens()} + generation.max_tokens();
+  std::erase_if(candidates,
+                [&](const Router::Candidate& some) { return some.cache_tokens < longest; });
   return candidates;
 }
 
@@ -192,46 +236,51 @@ bool RequestTable::Place(Request& request, const Candidates& open, const Candida
     return false;
   }
   // A group that is draining finishes what has begun, and begins nothing.
-  const Candidates& candidates = open.empty() && request.attempt.attempt() > 0 ? running : open;
-  if (candidates.empty()) return false;
+  const Candidates candidates =
+      RoomyEnough(request, open.empty() && request.attempt.attempt() > 0 ? running : open);
+  if (candidates.empty()) return request.rank && membership_.CanRun(*request.rank);
   Unassign(request, /*tell_rank=*/true);
-  Assign(request, candidates);
+  Resume(request, candidates);
   return true;
 }
 
-void RequestTable::Assign(Request& request, Candidates candidates) {
-  if (request.suspicion.suspect()) {
-    std::erase_if(candidates, [&](const Router::Candidate& candidate) {
-      const int group = membership_.GroupIndex(candidate.rank);
-      const RequestId other = latest_suspect_[group];
-      return IsRunningSuspect(other) && membership_.GroupIndex(*requests_.at(other).rank) == group;
-    });
-  }
-  if (candidates.empty()) return;
+Router::Job RequestTable::JobOf(const Request& request) {
+  const Generation& generation = *request.generation;
+  return {.id = request.attempt.request(),
+          .call = request.standing.call,
+          .priority = request.standing.priority,
+          .cache_scope = generation.cache_scope(),
+          .tokens = generation.tokens(),
+          .output_left = generation.max_tokens() - generation.usage().completion_tokens()};
+}
 
-  request.rank =
-      router_.Assign(request.generation->cache_scope(), request.generation->tokens(), candidates);
-  request.begun = false;
+void RequestTable::Resume(Request& request, const Candidates& candidates) {
+  Assign(request, candidates);
+  if (!request.rank || request.attempt.attempt() == 1) return;
+  metrics_.OnResumed();
+  const LogScope scope({request.rank, request.name});
+  spdlog::info("request {} resumes on rank {}, after {} tokens of output", request.name,
+               *request.rank, request.generation->usage().completion_tokens());
+}
+
+void RequestTable::Assign(Request& request, const Candidates& candidates) {
+  if (candidates.empty()) return;
+  request.rank = router_.Assign(JobOf(request), candidates);
+  request.suspicion.OnNewAttempt();
   request.suspicion.OnRunning();
-  if (request.suspicion.suspect()) {
-    latest_suspect_[membership_.GroupIndex(*request.rank)] = request.attempt.request();
-  }
-  if (request.attempt.attempt() > 0) {
-    metrics_.OnResumed();
-    const LogScope scope({request.rank, request.name});
-    spdlog::info("request {} resumes on rank {}, after {} tokens of output", request.name,
-                 *request.rank, request.generation->usage().completion_tokens());
-  }
   request.attempt.set_attempt(request.attempt.attempt() + 1);
   control::CoordinatorMessage message;
-  *message.mutable_submit() = request.generation->BeginAttempt(request.attempt);
+  control::Submit& submit = *message.mutable_submit() =
+      request.generation->BeginAttempt(request.attempt);
+  submit.set_call(request.standing.call);
+  submit.set_priority(request.standing.priority);
   membership_.Send(*request.rank, std::move(message));
 }
 
 void RequestTable::Unassign(Request& request, bool tell_rank) {
   const std::optional<int> rank = std::exchange(request.rank, std::nullopt);
   if (!rank) return;
-  router_.Finish(*rank);
+  router_.Finish(request.attempt.request());
   if (!tell_rank) return;
   control::CoordinatorMessage message;
   *message.mutable_abort()->mutable_id() = request.attempt;
@@ -259,6 +308,7 @@ ReplyHandler RequestTable::Close(RequestId id, bool tell_rank, std::string_view 
                  usage.prompt_tokens(), usage.completion_tokens());
   }
   if (!request.times.scheduled) --queued_count_;
+  trial_.Forget(id);
   Unassign(request, tell_rank);
   return std::move(request.on_reply);
 }

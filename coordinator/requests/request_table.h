@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include <absl/container/btree_set.h>
 #include <absl/status/status.h>
 
 #include "coordinator/cluster/membership.h"
@@ -35,18 +36,25 @@ class RequestTable {
     bool log_ends = false;
   };
 
+  // What the choices of a call have in common.
+  struct Standing {
+    uint64_t call = 0;
+    int64_t priority = 0;
+  };
+
   RequestTable(Membership& membership, RequestMetrics& metrics, Router router, Options options);
 
   // Takes in a request that is still being prepared. Start or Fail must follow. `name` is for the
   // log, and must be printable.
-  RequestId Open(std::string_view name, ReplyHandler on_reply, Clock::time_point now);
+  RequestId Open(std::string_view name, Standing standing, ReplyHandler on_reply,
+                 Clock::time_point now);
   // These three do nothing if the request has ended.
   void Start(RequestId id, std::unique_ptr<Generation> generation);
   void Fail(RequestId id, const absl::Status& error);
   void Cancel(RequestId id);
   void FailAll(const absl::Status& error);
 
-  void OnReport(const control::StepReport& report, Clock::time_point now);
+  void OnReport(int rank, const control::StepReport& report, Clock::time_point now);
   // The rank is leaving, and its requests need another. If it `died_at_work`, one of its group's
   // requests may be the cause.
   void OnRankLost(int rank, bool died_at_work);
@@ -63,12 +71,12 @@ class RequestTable {
  private:
   struct Request {
     std::string name;
+    Standing standing;
     ReplyHandler on_reply;
     RequestTimes times;
     std::unique_ptr<Generation> generation;  // null while it is being prepared
     control::AttemptId attempt;
     std::optional<int> rank;
-    bool begun = false;  // whether the rank has reported a step of this attempt
     // Since it last advanced: the time in which no group could run it, and when that was last seen.
     Clock::duration stranded_for{};
     std::optional<Clock::time_point> seen_stranded;
@@ -77,15 +85,28 @@ class RequestTable {
   using Candidates = std::vector<Router::Candidate>;
 
   Candidates RanksThat(bool (Membership::*qualifies)(int) const) const;
+  // Those whose caches could hold the request alone. A rank that joined after it was accepted may
+  // have lowered the context.
+  static Candidates RoomyEnough(const Request& request, Candidates candidates);
   // Moves the request if it should be elsewhere. Returns false if nothing can run it.
   bool Place(Request& request, const Candidates& open, const Candidates& running);
-  // Gives the request to one of the candidates, unless it is a suspect and their groups have one.
-  void Assign(Request& request, Candidates candidates);
-  bool IsRunningSuspect(RequestId id) const;
+  static Router::Job JobOf(const Request& request);
+  // Null if the attempt is no longer the request's.
+  Request* FindAttempt(const control::AttemptId& id);
+  // Gives the request to one of the candidates, if there are any.
+  void Assign(Request& request, const Candidates& candidates);
+  // The same, for one that may have lost its rank.
+  void Resume(Request& request, const Candidates& candidates);
+  // Moves requests that wait to ranks on which they need not.
+  void Rebalance(Router::Wait wait);
+
+  int SlotsOf(int rank) const;
+  // Convicts one of the suspects of a fatal step, or holds some of them back.
+  void Judge(std::vector<Trial::Suspect> suspects, int dead_rank);
+  bool IsInDoubt(RequestId id) const;
   // Lets the next suspects run, if their forerunners have been cleared or have ended.
-  void AssignSuspects();
-  // One for each rank.
-  std::vector<BatchBound> BoundBatches() const;
+  void ContinueTrial();
+
   // Takes the request from its rank, if it has one, and tells the rank unless it knows.
   void Unassign(Request& request, bool tell_rank);
   void Advance(Request& request, const control::Progress& progress, Clock::time_point now);
@@ -98,7 +119,9 @@ class RequestTable {
   Router router_;
   Options options_;
   std::map<RequestId, Request> requests_;  // ordered, so that the oldest are resumed first
-  std::vector<RequestId> latest_suspect_;  // by group
+  Trial trial_;
+  // The suspects that the trial does not hold. Some may since have been cleared, or have ended.
+  absl::btree_set<RequestId> on_trial_;
   RequestId last_id_ = 0;
   int queued_count_ = 0;
 };

@@ -1,51 +1,117 @@
-// Chooses the rank for a request, by cached prefix and by load.
+// Chooses the rank for a request, by room, by cached prefix and by the tokens still to compute.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
+#include <absl/container/btree_map.h>
+#include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
+
+#include "conclave/control/control.pb.h"
+#include "coordinator/inference.h"
 
 namespace conclave {
 
 // The router guesses each rank's cache from the prompts that it has sent there. A wrong guess costs
-// only time, so the workers report nothing about their pages.
+// only time, so the workers report nothing about their pages but how many are free.
 class Router {
  public:
+  struct Options {
+    int block_tokens = 0;  // 0 routes by load alone
+    // Whether a rank preempts for a call that has fewer slots, and for a better priority.
+    bool calls_displace = false;
+    bool priority_displaces = false;
+
+    static Options For(const control::EngineSettings& settings);
+  };
   struct Candidate {
     int rank = 0;
     int64_t cache_tokens = 0;
+    int slots = 0;
+    int step_tokens = 0;
+  };
+  struct Job {
+    RequestId id = 0;
+    uint64_t call = 0;
+    int64_t priority = 0;
+    std::string_view cache_scope;
+    std::span<const int32_t> tokens;
+    int output_left = 0;  // at most
   };
 
-  // A `block_tokens` of 0 routes by load alone.
-  Router(int rank_count, int block_tokens) : block_tokens_(block_tokens), ranks_(rank_count) {}
+  enum class Wait : bool { kForRoom, kForRoomOrPrefill };
 
-  // Picks the candidate where the request should cost least, and counts it there until Finish.
-  // There must be at least one candidate.
-  int Assign(std::string_view cache_scope, std::span<const int32_t> tokens,
-             std::span<const Candidate> candidates);
-  void Finish(int rank) { --ranks_[rank].requests; }
+  Router(int rank_count, Options options) : options_(options), ranks_(rank_count) {}
+
+  // Picks the candidate, of which there must be one, and counts the job there until Finish. It
+  // waits there until OnProgress.
+  int Assign(const Job& job, std::span<const Candidate> candidates);
+  void Finish(RequestId id);
+  // The rank has computed so many of the job's `length` tokens.
+  void OnProgress(RequestId id, int computed, int length);
+  void OnPreempted(RequestId id);
+  void OnFreeCache(int rank, int64_t tokens) { ranks_[rank].free_tokens = tokens; }
   // The rank's cache is gone.
   void ForgetCache(int rank);
 
+  // Jobs that wait on a candidate and might start sooner on another, by priority and age.
+  std::vector<RequestId> FindWaiting(std::span<const Candidate> candidates, Wait wait) const;
+  // Those of the candidates on which a waiting job would start sooner than where it is.
+  std::vector<Candidate> FindBetter(const Job& job, std::span<const Candidate> candidates) const;
+
+  bool has_waiting() const;
+  // Whether the job runs, or its rank may have taken it into a step that is not yet reported.
+  bool MayBeInStep(RequestId id, int slots) const;
+
  private:
+  struct Booking {
+    int rank = 0;
+    uint64_t call = 0;
+    int64_t priority = 0;
+    bool running = false;
+    int length = 0;
+    int prefill = 0;     // the known tokens that it has yet to compute
+    int64_t decode = 0;  // what its output is likely to cost, in such tokens
+  };
+  // The sums are over its bookings.
   struct Rank {
-    int requests = 0;
+    int running = 0;
+    absl::btree_map<RequestId, int> waiting;  // with their lengths
+    int64_t waiting_tokens = 0;
+    int64_t prefill = 0;
+    int64_t decode = 0;
+    absl::flat_hash_map<uint64_t, int> by_call;
+    absl::btree_map<int64_t, int> by_priority;
+    std::optional<int64_t> free_tokens;  // empty until it has reported
+
     uint64_t last_assigned = 0;
     // Two generations stand in for an order of use: when `recent` is full, `older` is forgotten.
     absl::flat_hash_set<size_t> recent;
     absl::flat_hash_set<size_t> older;
+
+    int requests() const { return running + static_cast<int>(waiting.size()); }
   };
+  enum class Welcome : uint8_t { kHasRoom, kMakesRoom, kIsFull };
 
-  std::vector<size_t> HashPrefixes(std::string_view cache_scope,
-                                   std::span<const int32_t> tokens) const;
-  int64_t Cost(const Rank& rank, std::span<const size_t> prefixes) const;
+  // Adds the booking to its rank's sums, or with a `sign` of -1 takes it out.
+  void Count(RequestId id, const Booking& booking, int sign);
+  std::vector<size_t> HashPrefixes(const Job& job) const;
+  int Uncached(const Rank& rank, const Job& job, std::span<const size_t> prefixes) const;
+  int64_t FreeTokens(const Candidate& candidate) const;
+  // What is left of those once the waiting jobs have begun. It may be negative.
+  int64_t UnclaimedTokens(const Candidate& candidate) const;
+  // The same, but none if one more job would find no slot.
+  int64_t Room(const Candidate& candidate) const;
+  Welcome WelcomeFor(const Job& job, const Candidate& candidate) const;
 
-  int block_tokens_;
+  Options options_;
   std::vector<Rank> ranks_;
+  absl::flat_hash_map<RequestId, Booking> bookings_;
   uint64_t assignments_ = 0;
 };
 

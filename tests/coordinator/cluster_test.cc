@@ -1,7 +1,5 @@
 #include <algorithm>
-#include <numeric>
 
-#include "coordinator/requests/router.h"
 #include "tests/coordinator/fake_cluster.h"
 #include "tests/status_expectations.h"
 
@@ -140,57 +138,6 @@ TEST(MembershipTest, TheSmallestCacheLimitsTheContextAndBindsReplacements) {
   FakeWorker replacement;
   ASSERT_TRUE(IsOk(cluster.membership.Join(FakeCluster::Hello(0), replacement)));
   EXPECT_EQ(replacement.messages.front().welcome().settings().max_model_len(), 640);
-}
-
-class RouterTest : public testing::Test {
- protected:
-  // Prompts with one `first` token are equal, and others share nothing.
-  int Assign(int32_t first, int length = 320, std::string_view scope = "") {
-    std::vector<int32_t> tokens(length);
-    std::iota(tokens.begin(), tokens.end(), first);
-    return router().Assign(scope, tokens, std::vector<Router::Candidate>{{0, 1280}, {1, 1280}});
-  }
-  int AssignAndFinish(int32_t first) {
-    const int rank = Assign(first);
-    router().Finish(rank);
-    return rank;
-  }
-  Router& router() { return router_; }
-
- private:
-  Router router_{2, 16};
-};
-
-TEST_F(RouterTest, UnrelatedRequestsGoToTheLeastLoadedRankOrElseTakeTurns) {
-  EXPECT_EQ(AssignAndFinish(1), 0);
-  EXPECT_EQ(Assign(2), 1);
-  EXPECT_EQ(AssignAndFinish(3), 0);
-  EXPECT_EQ(AssignAndFinish(4), 0);
-}
-
-TEST_F(RouterTest, APrefixDrawsRequestsUntilItsRankIsBusy) {
-  std::vector<int> ranks(4);
-  for (int& rank : ranks) rank = Assign(1);
-  EXPECT_EQ(ranks, (std::vector{0, 0, 0, 1}));
-}
-
-TEST_F(RouterTest, APrefixDrawsNoRequestOfAnotherScope) {
-  EXPECT_EQ(Assign(1, 320, "one"), 0);
-  EXPECT_EQ(Assign(1, 320, "one"), 0);
-  EXPECT_EQ(Assign(1, 640, "two"), 1);
-}
-
-TEST_F(RouterTest, ForgetsALostRanksCache) {
-  EXPECT_EQ(AssignAndFinish(1), 0);
-  EXPECT_EQ(AssignAndFinish(1), 0);
-  router().ForgetCache(0);
-  EXPECT_EQ(AssignAndFinish(1), 1);
-}
-
-TEST_F(RouterTest, ForgetsWhatTheCacheCanNoLongerHold) {
-  EXPECT_EQ(AssignAndFinish(1), 0);
-  for (int32_t other = 2; other < 22; ++other) AssignAndFinish(other);
-  EXPECT_EQ(AssignAndFinish(1), 1);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include <string>
 
 #include "coordinator/requests/request_table.h"
+#include "tests/coordinator/byte_tokenizer.h"
 #include "tests/coordinator/fake_cluster.h"
 #include "tests/status_expectations.h"
 
@@ -8,31 +9,6 @@ namespace conclave {
 namespace {
 
 using std::chrono::seconds;
-
-// Each token is one byte, so tests can spell tokens as text.
-class ByteTokenizer final : public Tokenizer {
- public:
-  ByteTokenizer() {
-    for (int byte = 0; byte < 256; ++byte) bytes_ += static_cast<char>(byte);
-  }
-  absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text, bool /*add*/) const override {
-    std::vector<int32_t> tokens;
-    for (const char byte : text) tokens.push_back(static_cast<uint8_t>(byte));
-    return tokens;
-  }
-  std::string_view TokenBytes(int32_t token) const override { return {&bytes_[token], 1}; }
-  bool IsSpecial(int32_t /*token*/) const override { return false; }
-  std::optional<int32_t> FindToken(std::string_view /*spelling*/) const override { return {}; }
-  int32_t size() const override { return 256; }
-
- private:
-  std::string bytes_;
-};
-
-const ByteTokenizer& Bytes() {
-  static const ByteTokenizer tokenizer;
-  return tokenizer;
-}
 
 constexpr int kPromptLength = 2;
 constexpr std::string_view kEnoughToClear = "abcdefgh";
@@ -55,6 +31,7 @@ control::Progress Step(int generated, std::string_view text,
     progress.add_tokens(token);
     progress.add_logprobs()->mutable_actual()->set_token_id(token);
   }
+  progress.set_computed(progress.position() + progress.tokens_size() - 1);
   progress.set_finish_reason(finish_reason);
   return progress;
 }
@@ -106,14 +83,14 @@ struct Scene {
 
   Scene(int rank_count, int group_size, int spare_ranks = 0)
       : cluster(rank_count, group_size, spare_ranks),
-        table(cluster.membership, metrics, Router(rank_count, 0), {.patience = kPatience}) {
+        table(cluster.membership, metrics, Router(rank_count, {}), {.patience = kPatience}) {
     cluster.Start();
   }
 
   // The first goes to rank 0.
   RequestId Open(std::vector<std::string> stop_strings = {}) {
     const RequestId id = table.Open(
-        "",
+        "", {.call = ++calls},
         [this](const absl::StatusOr<v1::GenerateReply>& reply) {
           status = reply.status();
           if (reply.ok()) text += reply->text();
@@ -127,7 +104,7 @@ struct Scene {
     control::StepReport report;
     *progress.mutable_id() = id;
     *report.add_progress() = std::move(progress);
-    table.OnReport(report, now);
+    table.OnReport(0, report, now);
   }
 
   void Wait(seconds time) { table.Reassign(now += time, "the obstacle"); }
@@ -150,6 +127,7 @@ struct Scene {
   RequestMetrics metrics{"model", {}};
   RequestTable table;
   Clock::time_point now;
+  uint64_t calls = 0;
   std::string text;
   absl::Status status;
 };
@@ -184,7 +162,7 @@ TEST(RequestTableTest, ASurvivorsRequestKeepsItsAttemptWhileTheOnlyGroupIsMended
   scene.Open();
   const control::AttemptId first = scene.submitted(0);
   std::string expected;
-  for (int outage = 0; outage < 2 * Suspicion::kDeathsInAll; ++outage) {
+  for (int outage = 0; outage < 16; ++outage) {
     scene.Lose(1);
     scene.Wait(seconds(1));
     scene.Replace(1);
@@ -260,7 +238,7 @@ TEST(RequestTableTest, OfTheRequestsUnderWhichRanksKeepDyingOnlyOneIsGivenUp) {
     Scene scene(ranks, ranks);
     scene.Open();
     const RequestId bystander = scene.Open();
-    for (int death = 1; death <= Suspicion::kDeathsInARow; ++death) {
+    for (int death = 1; death <= 3; ++death) {
       EXPECT_TRUE(IsOk(scene.status));
       scene.Lose(ranks - 1);
       scene.Replace(ranks - 1);
@@ -273,21 +251,17 @@ TEST(RequestTableTest, OfTheRequestsUnderWhichRanksKeepDyingOnlyOneIsGivenUp) {
   }
 }
 
-TEST(RequestTableTest, RequestsThatOnlyQueuedAreNoSuspectsAndTheNextSuspectWaitsForNoTick) {
+TEST(RequestTableTest, TheSecondHalfOfTheSuspectsRunsAsSoonAsTheFirstHasAdvanced) {
   Scene scene(1, 1);
-  const RequestId oldest = scene.Open();
-  for (int queued = 0; queued < 20; ++queued) scene.Open();
+  scene.Open();
+  scene.Open();
   for (int death = 0; death < 2; ++death) {
     scene.Lose(0);
     scene.Replace(0);
   }
-  EXPECT_EQ(scene.table.unassigned_count(), FakeCluster::kMaxSequences - 1);
-
-  control::AttemptId attempt;
-  attempt.set_request(oldest);
-  attempt.set_attempt(3);
-  scene.Report(attempt, Step(0, kEnoughToClear));
-  EXPECT_EQ(scene.table.unassigned_count(), FakeCluster::kMaxSequences - 2);
+  EXPECT_EQ(scene.table.unassigned_count(), 1);
+  scene.Report(scene.submitted(0), Step(0, kEnoughToClear));
+  EXPECT_EQ(scene.table.unassigned_count(), 0);
 }
 
 TEST(RequestTableTest, DeathsDuringOneRecoveryCountAsOne) {
@@ -298,16 +272,16 @@ TEST(RequestTableTest, DeathsDuringOneRecoveryCountAsOne) {
   EXPECT_EQ(scene.text, "a");
 }
 
-TEST(RequestTableTest, ARequestThatAdvancesBetweenKillsIsGivenUpInTheEnd) {
+TEST(RequestTableTest, ARequestThatAdvancesBetweenTheDeathsOfItsRanksIsNeverGivenUp) {
   Scene scene(1, 1);
   scene.Open();
-  for (int death = 0; death < Suspicion::kDeathsInAll; ++death) {
+  for (int death = 0; death < 30; ++death) {
     scene.Report(scene.submitted(0), Step(std::ssize(scene.text), kEnoughToClear));
-    EXPECT_TRUE(IsOk(scene.status));
     scene.Lose(0);
     scene.Replace(0);
   }
-  EXPECT_TRUE(FailsWith(scene.status, "ranks kept dying"));
+  EXPECT_TRUE(IsOk(scene.status));
+  EXPECT_EQ(scene.text.size(), 30 * kEnoughToClear.size());
 }
 
 TEST(RequestTableTest, AStopStringOrACancellationAbortsTheRankAndSilencesItsLateReports) {

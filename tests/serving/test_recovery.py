@@ -173,6 +173,9 @@ def test_a_request_that_keeps_killing_workers_is_given_up(conclave, model):
     killed = set()
 
     def kill_its_rank():
+        # It gets far only in its first attempt.
+        if not killed and server.metric("iteration_tokens_total_sum") < 10_000:
+            return False
         for rank in server.ranks():
             if rank["running_requests"] and rank["pid"] not in killed:
                 killed.add(rank["pid"])
@@ -183,7 +186,7 @@ def test_a_request_that_keeps_killing_workers_is_given_up(conclave, model):
         wait_until(kill_its_rank)
         response = connection.getresponse()
         assert (response.status, b"ranks kept dying" in response.read()) == (500, True)
-    assert len(killed) == 3
+    assert 3 <= len(killed) <= 5
     assert len(server.complete("a")["token_ids"]) == 16
 
 

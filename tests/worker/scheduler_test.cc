@@ -182,7 +182,9 @@ class Simulation {
         speculation_(RandomSpeculation(method)),
         limits_{.max_sequences = Between(1, 8),
                 .max_step_tokens = Between(1, 30),
-                .draft_room = DraftRoom(speculation_)},
+                .draft_room = DraftRoom(speculation_),
+                .scheduling = RandomScheduling(),
+                .long_prompt_tokens = Between(1, 20)},
         layout_(RandomLayout(windows)),
         runner_(layout_),
         scheduler_(CacheManager(layout_, /*prefix_caching=*/Between(0, 4) > 0), limits_),
@@ -221,6 +223,16 @@ class Simulation {
     return speculation;
   }
 
+  control::Scheduling RandomScheduling() {
+    control::Scheduling scheduling;
+    scheduling.set_policy(static_cast<control::Scheduling::Policy>(Between(0, 2)));
+    const auto often_none = [&](int most) { return Between(0, 3) == 0 ? Between(1, most) : 0; };
+    scheduling.set_long_prefill_token_threshold(often_none(10));
+    scheduling.set_max_num_partial_prefills(often_none(3));
+    scheduling.set_max_long_partial_prefills(often_none(2));
+    return scheduling;
+  }
+
   // At its tightest, the cache holds exactly one sequence of the greatest length.
   CacheLayout RandomLayout(const std::vector<int>& windows) {
     CacheLayout layout{.block_tokens = Between(1, 4) * 2};
@@ -237,6 +249,12 @@ class Simulation {
   void Submit() {
     control::Submit submit;
     submit.mutable_id()->set_request(++submitted_);
+    if (Between(0, 1) == 0) {
+      ++call_;
+      priority_ = Between(-1, 1);
+    }
+    submit.set_call(call_);
+    submit.set_priority(priority_);
     submit.set_prompt_length(Between(1, kMaxLength - 8));
     // Prompts start as one of two texts, and then go their own way.
     const int text = Between(0, 1);
@@ -293,6 +311,7 @@ class Simulation {
   }
 
   void Step() {
+    scheduler_.LimitPrefill(Between(0, 3) == 0 ? PrefillWork(0, Between(0, 20)) : kUnlimitedWork);
     const StepPlan& plan = scheduler_.Plan();
     EXPECT_EQ(plan.empty(), open_.empty()) << "a rank with an empty plan goes to sleep";
     EXPECT_LE(std::ssize(plan.tokens), limits_.max_step_tokens);
@@ -360,6 +379,8 @@ class Simulation {
   Scheduler scheduler_;
   Coverage& coverage_;
   uint64_t submitted_ = 0;
+  uint64_t call_ = 0;
+  int priority_ = 0;
   std::map<uint64_t, Open> open_;
   control::Load load_;
 };

@@ -1,6 +1,7 @@
 #include "worker/cache/cache_manager.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -23,6 +24,7 @@ CacheManager::CacheManager(const CacheLayout& layout, bool prefix_caching)
       lookahead_(layout.lookahead),
       prefix_caching_(prefix_caching) {
   for (const PoolLayout& pool : layout.pools) {
+    if (pool.window == 0) full_pools_.push_back(pool_count());
     pools_.push_back(
         {pool, layout.PageTokens(pool), layout.IsFixedState(pool), PagePool(pool.pages)});
   }
@@ -31,7 +33,7 @@ CacheManager::CacheManager(const CacheLayout& layout, bool prefix_caching)
 void CacheManager::ClaimPrefix(std::span<const int32_t> tokens, CacheLease& lease) {
   lease.computed = 0;
   if (prefix_caching_) {
-    lease.computed = CountMatchingBlocks(tokens, lease) * block_tokens_;
+    lease.computed = CountMatchingBlocks(tokens, 0, lease) * block_tokens_;
     lease.snapshots = {(lease.prompt_length - 1) / block_tokens_ * block_tokens_, lease.computed};
   }
   // A window needs only the last few blocks, so a longer prefix may be usable where a shorter is
@@ -51,11 +53,29 @@ void CacheManager::ClaimPrefix(std::span<const int32_t> tokens, CacheLease& leas
   }
 }
 
-bool CacheManager::HasRoomFor(const CacheLease& lease, int length) const {
-  const auto missing = DivideRoundingUp(length, block_tokens_) - std::ssize(lease.pages.front());
-  return std::ranges::all_of(pools_, [&](const Pool& pool) {
-    return pool.layout.window > 0 || pool.pages.available() >= missing;
-  });
+int CacheManager::GuessPrefix(std::span<const int32_t> tokens, int found, CacheLease& lease) const {
+  if (!prefix_caching_ || full_pools_.empty()) return 0;
+  return CountMatchingBlocks(tokens, found / block_tokens_, lease) * block_tokens_;
+}
+
+int CacheManager::FreeBlocks() const {
+  int blocks = std::numeric_limits<int>::max();
+  for (const int index : full_pools_) blocks = std::min(blocks, pools_[index].pages.available());
+  return blocks;
+}
+
+int CacheManager::MissingBlocks(const CacheLease& lease, int length) const {
+  if (full_pools_.empty()) return 0;
+  const auto held = static_cast<int>(lease.pages.front().size());
+  return std::max(0, DivideRoundingUp(length, block_tokens_) - held);
+}
+
+int CacheManager::BlocksHeldAlone(const CacheLease& lease) const {
+  if (full_pools_.empty()) return 0;
+  const PagePool& pool = pools_[full_pools_.front()].pages;
+  return static_cast<int>(std::ranges::count_if(
+      lease.pages[full_pools_.front()],
+      [&](int32_t page) { return page != kNoPage && pool.holders(page) == 1; }));
 }
 
 void CacheManager::Expect(int length, CacheLease& lease) const {
@@ -149,12 +169,13 @@ void CacheManager::HashBlocks(int blocks, std::span<const int32_t> tokens,
   }
 }
 
-int CacheManager::CountMatchingBlocks(std::span<const int32_t> tokens, CacheLease& lease) const {
+int CacheManager::CountMatchingBlocks(std::span<const int32_t> tokens, int first,
+                                      CacheLease& lease) const {
   const int blocks = (static_cast<int>(tokens.size()) - lookahead_) / block_tokens_;
-  for (int block = 0; block < blocks; ++block) {
+  for (int block = first; block < blocks; ++block) {
     HashBlocks(block + 1, tokens, lease);
-    for (const Pool& pool : pools_) {
-      if (pool.layout.window == 0 && pool.pages.Find(lease.hashes[block]) == kNoPage) return block;
+    for (const int index : full_pools_) {
+      if (pools_[index].pages.Find(lease.hashes[block]) == kNoPage) return block;
     }
   }
   return blocks;

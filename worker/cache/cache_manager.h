@@ -38,8 +38,16 @@ class CacheManager {
 
   // Starts a lease that holds nothing on the longest cached prefix of `tokens`.
   void ClaimPrefix(std::span<const int32_t> tokens, CacheLease& lease);
-  // Whether a lease could grow to `length` tokens in the pools that keep everything.
-  bool HasRoomFor(const CacheLease& lease, int length) const;
+  // How many tokens ClaimPrefix is likely to find, if the first `found` of them are still there.
+  int GuessPrefix(std::span<const int32_t> tokens, int found, CacheLease& lease) const;
+
+  // These three count in the pools that keep everything. Without any, there is always room.
+  int FreeBlocks() const;
+  // What a started lease lacks for `length` tokens.
+  int MissingBlocks(const CacheLease& lease, int length) const;
+  // What a release would add to the free blocks.
+  int BlocksHeldAlone(const CacheLease& lease) const;
+
   // Sizes a started lease's own arrays for `length` tokens, so that growing allocates nothing.
   void Expect(int length, CacheLease& lease) const;
   // Adds pages for the first `length` tokens, or adds none and returns false. The next Commit may
@@ -51,6 +59,7 @@ class CacheManager {
   void Release(CacheLease& lease);
 
   bool prefix_caching() const { return prefix_caching_; }
+  int block_tokens() const { return block_tokens_; }
   int lookahead() const { return lookahead_; }
   int pool_count() const { return static_cast<int>(pools_.size()); }
   // The held share of the fullest pool.
@@ -73,8 +82,8 @@ class CacheManager {
 
   // Makes sure that the lease has the hashes of so many blocks.
   void HashBlocks(int blocks, std::span<const int32_t> tokens, CacheLease& lease) const;
-  // How many leading blocks the pools that keep everything have.
-  int CountMatchingBlocks(std::span<const int32_t> tokens, CacheLease& lease) const;
+  // How many leading blocks the pools that keep everything have, given the `first` so many.
+  int CountMatchingBlocks(std::span<const int32_t> tokens, int first, CacheLease& lease) const;
   // Whether the other pools have what the token at this block boundary reads.
   bool HasWindowsAt(int position, const CacheLease& lease) const;
   // Of the places in the lease's table that a step up to `length` needs, how many are empty.
@@ -88,6 +97,7 @@ class CacheManager {
   int lookahead_;
   bool prefix_caching_;
   std::vector<Pool> pools_;
+  std::vector<int> full_pools_;  // those that keep everything
 };
 
 }  // namespace conclave

@@ -23,6 +23,7 @@ class PagePool {
   int capacity() const { return capacity_; }
   int held() const { return held_; }
   int available() const { return capacity_ - held_; }
+  int holders(int32_t page) const { return pages_[page].holders; }
 
   // Holds a page to write to; one must be available. It reuses memory that has been touched before
   // it touches more, and evicts the least recently released page only when it must.

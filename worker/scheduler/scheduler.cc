@@ -35,13 +35,6 @@ std::span<const TokenScore> ScoresOf(size_t row, const LogitRows& rows,
   return scores.subspan(row * per_row, per_row);
 }
 
-bool IsReady(const Sequence& sequence) { return !sequence.guide || sequence.guide->ready(); }
-
-int UsableDrafts(const Sequence& sequence) {
-  return sequence.guide ? sequence.guide->cursor().allowed_drafts()
-                        : static_cast<int>(sequence.drafts.size());
-}
-
 // Adds the sequence's page tables, and rows for it that follow the plan's tokens.
 SequenceRows AddRows(const Sequence& sequence, int first_position, int count, StepPlan& plan) {
   const SequenceRows rows{.first_row = static_cast<int32_t>(plan.tokens.size()),
@@ -59,61 +52,60 @@ SequenceRows AddRows(const Sequence& sequence, int first_position, int count, St
 }  // namespace
 
 Scheduler::Scheduler(CacheManager cache, SchedulerLimits limits)
-    : cache_(std::move(cache)), limits_(limits) {
+    : limits_(std::move(limits)), batch_(std::move(cache), limits_.scheduling.policy()) {
   plan_.page_tables.resize(cache_.pool_count());
   ahead_.page_tables.resize(cache_.pool_count());
 }
 
 void Scheduler::Add(const control::Submit& submit, std::shared_ptr<Guide> guide) {
-  // A stream that resumes here is older than the queue, and its client is already reading.
-  auto place = waiting_.end();
-  while (place != waiting_.begin() && place[-1]->id().request() > submit.id().request()) --place;
-  place = waiting_.insert(place, std::make_unique<Sequence>(submit));
-  (*place)->guide = std::move(guide);
+  auto entry = std::make_unique<Entry>(submit);
+  entry->guide = std::move(guide);
+  batch_.Add(std::move(entry));
   report();
 }
 
 void Scheduler::Abort(const control::AttemptId& id) {
-  const auto release_if_named = [&](const std::unique_ptr<Sequence>& sequence) {
-    const bool named =
-        sequence->id().request() == id.request() && sequence->id().attempt() == id.attempt();
-    if (named) cache_.Release(sequence->cache);
-    return named;
+  const auto is_named = [&](const Entry& entry) {
+    return entry.id().request() == id.request() && entry.id().attempt() == id.attempt();
   };
-  if (std::erase_if(running_, release_if_named) || std::erase_if(waiting_, release_if_named)) {
-    report();
-  }
+  if (batch_.RemoveIf(is_named)) report();
 }
 
 void Scheduler::AbortAll() {
-  for (const std::unique_ptr<Sequence>& sequence : running_) cache_.Release(sequence->cache);
-  running_.clear();
-  waiting_.clear();
+  batch_.RemoveIf([](const Entry& /*entry*/) { return true; });
   report_ = nullptr;
 }
 
+void Scheduler::LimitSteps(int tokens) {
+  limits_.max_step_tokens = tokens;
+  divider_.Unsettle();
+}
+
 void Scheduler::AwaitGuides() {
-  for (const std::unique_ptr<Sequence>& sequence : running_) {
-    if (sequence->guide) sequence->guide->AwaitBriefly();
+  for (const std::unique_ptr<Entry>& entry : batch_.running()) {
+    if (entry->guide) entry->guide->AwaitBriefly();
   }
 }
 
 const StepPlan& Scheduler::Plan() {
   plan_.Clear();
   planned_.clear();
-  const size_t were_running = running_.size();
-  PlanRunning();
-  // Room that was just taken from one sequence is not given to another.
-  if (running_.size() == were_running) AdmitWaiting();
-  if (running_.size() > were_running) ExpectRunning();
+  const uint64_t changes = batch_.changes();
+  divider_.Divide();
+  for (const std::unique_ptr<Entry>& entry : batch_.running()) {
+    if (entry->grant.known > 0) Schedule(*entry);
+  }
+  if (batch_.changes() != changes) ExpectRunning();
+  for (const control::AttemptId& id : batch_.preempted()) *report().add_preempted() = id;
+  batch_.preempted().clear();
   return plan_;
 }
 
 void Scheduler::ExpectRunning() {
   for (int pool = 0; pool < cache_.pool_count(); ++pool) {
     size_t entries = 0;
-    for (const std::unique_ptr<Sequence>& sequence : running_) {
-      entries += sequence->cache.pages[pool].capacity();
+    for (const std::unique_ptr<Entry>& entry : batch_.running()) {
+      entries += entry->cache.pages[pool].capacity();
     }
     plan_.page_tables[pool].reserve(std::bit_ceil(entries));
     ahead_.page_tables[pool].reserve(std::bit_ceil(entries));
@@ -121,11 +113,11 @@ void Scheduler::ExpectRunning() {
 }
 
 bool Scheduler::IsSteady() const {
-  const size_t count = running_.size();
+  const size_t count = batch_.running().size();
   const bool each_decodes = count > 0 && plan_.tokens.size() == count &&
                             plan_.sequences.size() == count && plan_.sampling.size() == count;
-  const bool may_admit = !waiting_.empty() && std::ssize(running_) < limits_.max_sequences;
-  return each_decodes && !may_admit && std::ranges::all_of(planned_, [](const Sequence* sequence) {
+  return each_decodes && divider_.StaysSettled() &&
+         std::ranges::all_of(planned_, [](const Sequence* sequence) {
            return !sequence->guide && sequence->length() + 1 < sequence->max_length();
          });
 }
@@ -152,7 +144,7 @@ bool Scheduler::ResolveAhead(const StepResult& result) {
 
 // The draws are planned only now, because penalties depend on the tokens just committed.
 void Scheduler::AdoptAhead() {
-  CONCLAVE_CHECK(running_.size() == planned_.size());
+  CONCLAVE_CHECK(batch_.running().size() == planned_.size());
   plan_.tokens.swap(ahead_.tokens);
   plan_.sequences.swap(ahead_.sequences);
   plan_.page_tables.swap(ahead_.page_tables);
@@ -161,60 +153,15 @@ void Scheduler::AdoptAhead() {
   }
 }
 
-void Scheduler::PlanRunning() {
-  for (size_t next = 0; next < running_.size() && budget() > 0;) {
-    if (!IsReady(*running_[next]) || Schedule(*running_[next])) {
-      ++next;
-    } else {
-      PreemptNewest();
-    }
-  }
-}
-
-void Scheduler::AdmitWaiting() {
-  auto next = waiting_.begin();
-  while (next != waiting_.end() && budget() > 0 && std::ssize(running_) < limits_.max_sequences) {
-    Sequence& sequence = **next;
-    if (!IsReady(sequence)) {
-      ++next;
-      continue;
-    }
-    // A row must be computed again if its logits are needed: the last one, and any still unscored.
-    const bool scoring = sequence.next_scored < sequence.prompt_length();
-    const int reusable = (scoring ? sequence.next_scored : sequence.length()) - 1;
-    cache_.ClaimPrefix(sequence.tokens().first(reusable + cache_.lookahead()), sequence.cache);
-    // Starting a prompt that cannot finish would only have it preempted.
-    if (!cache_.HasRoomFor(sequence.cache, sequence.length()) || !Schedule(sequence)) {
-      cache_.Release(sequence.cache);
-      return;
-    }
-    sequence.ExpectOutput();
-    cache_.Expect(sequence.max_length(), sequence.cache);
-    running_.push_back(std::move(*next));
-    next = waiting_.erase(next);
-  }
-}
-
-bool Scheduler::Schedule(Sequence& sequence) {
-  const int known = std::min(sequence.owed(), budget());
-  const auto tokens = sequence.tokens().subspan(sequence.cache.computed, known);
-  int drafted = std::min(UsableDrafts(sequence), budget() - known);
-  const int reach =
-      std::min(sequence.length() + drafted + limits_.draft_room, sequence.max_length());
-  const bool may_draft = known == sequence.owed() && cache_.Reserve(reach, sequence.cache);
-  if (!may_draft) {
-    // No sequence is preempted to make room for a guess.
-    drafted = 0;
-    if (!cache_.Reserve(sequence.cache.computed + known, sequence.cache)) return false;
-  }
-
-  const SequenceRows rows = AddRows(sequence, sequence.cache.computed, known + drafted, plan_);
-  planned_.push_back(&sequence);
+void Scheduler::Schedule(Entry& entry) {
+  const auto [known, drafted, may_draft] = entry.grant;
+  const auto tokens = entry.tokens().subspan(entry.cache.computed, known);
+  const SequenceRows rows = AddRows(entry, entry.cache.computed, known + drafted, plan_);
+  planned_.push_back(&entry);
   plan_.tokens.insert(plan_.tokens.end(), tokens.begin(), tokens.end());
-  plan_.tokens.insert(plan_.tokens.end(), sequence.drafts.begin(),
-                      sequence.drafts.begin() + drafted);
-  PlanOutputs(sequence, rows, may_draft);
-  return true;
+  plan_.tokens.insert(plan_.tokens.end(), entry.drafts.begin(), entry.drafts.begin() + drafted);
+  if (entry.prefilling()) plan_.prefill_work += PrefillWork(entry.cache.computed, known);
+  PlanOutputs(entry, rows, may_draft);
 }
 
 void Scheduler::PlanOutputs(const Sequence& sequence, const SequenceRows& rows, bool may_draft) {
@@ -242,35 +189,25 @@ void Scheduler::PlanOutputs(const Sequence& sequence, const SequenceRows& rows, 
   }
 }
 
-void Scheduler::PreemptNewest() {
-  cache_.Release(running_.back()->cache);
-  waiting_.push_front(std::move(running_.back()));
-  running_.pop_back();
-  report().set_preemptions(report().preemptions() + 1);
-}
-
 void Scheduler::Commit(const StepResult& result, Drafts drafts) {
   if (plan_.empty()) return;
   size_t prompt_row = 0;
-  // The plan has the order of `running_`.
-  size_t index = 0;
-  for (std::unique_ptr<Sequence>& sequence : running_) {
-    if (index == planned_.size() || planned_[index] != sequence.get()) continue;
-    const int known = sequence->length();
-    if (CommitRows(index, result, prompt_row)) {
-      cache_.Release(sequence->cache);
-      sequence.reset();
-    } else {
-      // The last token that a sequence may have is drawn, but needs no row.
-      const size_t useful = sequence->max_length() - sequence->length() - 1;
-      sequence->drafts = drafts.empty() ? std::vector<int32_t>() : std::move(drafts[index]);
-      if (sequence->drafts.size() > useful) sequence->drafts.resize(useful);
-      if (sequence->guide)
-        sequence->guide->Advance(sequence->tokens().subspan(known), sequence->drafts);
-    }
-    ++index;
-  }
-  std::erase(running_, nullptr);
+  // The plan has the order of the running sequences.
+  size_t next = 0;
+  batch_.RemoveRunningIf([&](Entry& entry) {
+    if (next == planned_.size() || planned_[next] != &entry) return false;
+    const size_t index = next++;
+    const int known = entry.length();
+    if (CommitRows(index, result, prompt_row)) return true;
+    entry.advanced = true;
+    // The last token that a sequence may have is drawn, but needs no row.
+    const size_t useful = entry.max_length() - entry.length() - 1;
+    entry.drafts = drafts.empty() ? std::vector<int32_t>() : std::move(drafts[index]);
+    if (entry.drafts.size() > useful) entry.drafts.resize(useful);
+    if (entry.guide) entry.guide->Advance(entry.tokens().subspan(known), entry.drafts);
+    return false;
+  });
+  divider_.OnCommit(static_cast<int>(plan_.tokens.size()));
   report().set_computed_tokens(report().computed_tokens() + std::ssize(plan_.tokens));
   plan_.Clear();
   if (std::exchange(ahead_is_resolved_, false)) AdoptAhead();
@@ -306,6 +243,7 @@ bool Scheduler::CommitRows(size_t index, const StepResult& result, size_t& promp
     return true;
   }
   const int computed = std::min(rows.first_position + rows.row_count, sequence.length() - 1);
+  progress.set_computed(computed);
   cache_.Commit(sequence.tokens().first(computed + cache_.lookahead()), sequence.cache);
   return progress.finish_reason() != v1::FINISH_REASON_UNSPECIFIED;
 }
@@ -336,28 +274,29 @@ bool Scheduler::CommitTokens(size_t index, const StepResult& result, control::Pr
 }
 
 void Scheduler::EndFailedGrammars() {
-  const auto end_if_failed = [&](const std::unique_ptr<Sequence>& sequence) {
-    const absl::Status status = sequence->guide ? sequence->guide->status() : absl::OkStatus();
+  batch_.RemoveIf([&](const Entry& entry) {
+    const absl::Status status = entry.guide ? entry.guide->status() : absl::OkStatus();
     if (status.ok()) return false;
     control::Progress& progress = *report().add_progress();
-    *progress.mutable_id() = sequence->id();
-    progress.set_position(sequence->length());
+    *progress.mutable_id() = entry.id();
+    progress.set_position(entry.length());
     progress.set_error(std::string(Message(status)));
     progress.set_invalid_request(absl::IsInvalidArgument(status));
-    cache_.Release(sequence->cache);
     return true;
-  };
-  std::erase_if(running_, end_if_failed);
-  std::erase_if(waiting_, end_if_failed);
+  });
 }
 
 control::StepReport* Scheduler::TakeReport() {
   EndFailedGrammars();
   if (report_ != nullptr) {
+    report_->set_preemptions(report_->preempted_size());
     control::Load& load = *report_->mutable_load();
-    load.set_running(static_cast<int32_t>(running_.size()));
-    load.set_waiting(static_cast<int32_t>(waiting_.size()));
+    load.set_running(static_cast<int32_t>(batch_.running().size()));
+    load.set_waiting(static_cast<int32_t>(batch_.waiting().size()));
     load.set_cache_usage(cache_.usage());
+    const int growth = batch_.waiting().empty() ? 0 : StepDivider::kGrowthTokens;
+    load.set_free_cache_tokens(int64_t{cache_.FreeBlocks() - batch_.PromisedBlocks(growth)} *
+                               cache_.block_tokens());
   }
   return std::exchange(report_, nullptr);
 }

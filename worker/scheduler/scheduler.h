@@ -1,27 +1,22 @@
 // Continuous batching for one rank. It touches no device and no socket.
 #pragma once
 
-#include <deque>
+#include <cstdint>
 #include <memory>
 #include <vector>
 
 #include "conclave/control/control.pb.h"
 #include "worker/cache/cache_manager.h"
 #include "worker/reused_message.h"
-#include "worker/scheduler/sequence.h"
+#include "worker/scheduler/batch.h"
+#include "worker/scheduler/step_divider.h"
 #include "worker/scheduler/step_plan.h"
 
 namespace conclave {
 
-struct SchedulerLimits {
-  int max_sequences = 0;
-  int max_step_tokens = 0;
-  int draft_room = 0;  // how many positions past a sequence's rows drafting writes to
-};
-
-// Sequences are served oldest first, each the gap between its known and its computed tokens, until
-// the step's token budget is spent. When the cache is full the newest gives up its pages and waits,
-// so the oldest always advances. Every sequence must fit in the cache when it is alone.
+// A sequence is owed the gap between its known and its computed tokens. StepDivider says how much
+// of that each gets in a step, and the scheduler turns those grants into a plan, and applies its
+// result.
 //
 // A sequence's drafts follow its known tokens as more rows. Rejecting one only leaves the computed
 // length short of it, and no block is published beyond that length.
@@ -36,13 +31,16 @@ struct SchedulerLimits {
 class Scheduler {
  public:
   Scheduler(CacheManager cache, SchedulerLimits limits);
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
 
   void Add(const control::Submit& submit, std::shared_ptr<Guide> guide = nullptr);
   // Does nothing if the attempt has already ended.
   void Abort(const control::AttemptId& id);
   void AbortAll();
-  // For the plans that follow.
-  void LimitSteps(int tokens) { limits_.max_step_tokens = tokens; }
+  // These two are for the plans that follow.
+  void LimitSteps(int tokens);
+  void LimitPrefill(int64_t work) { limits_.prefill_work = work; }
 
   // Gives the running sequences' guides a few milliseconds to get ready.
   void AwaitGuides();
@@ -64,18 +62,13 @@ class Scheduler {
   control::StepReport* TakeReport();
 
  private:
-  void PlanRunning();
-  void AdmitWaiting();
-  int budget() const { return limits_.max_step_tokens - static_cast<int>(plan_.tokens.size()); }
-  // Reserves pages for as many of the sequence's tokens as the budget allows, and adds them to the
-  // plan. Fails if the cache is full.
-  bool Schedule(Sequence& sequence);
+  // Adds the rows that the sequence was granted to the plan.
+  void Schedule(Entry& entry);
   // Makes room in the page tables for all that the running sequences may come to hold.
   void ExpectRunning();
   bool IsSteady() const;
   void AdoptAhead();
   void PlanOutputs(const Sequence& sequence, const SequenceRows& rows, bool may_draft);
-  void PreemptNewest();
   void EndFailedGrammars();
 
   // Commits the plan's sequence `index`, and returns whether it has ended. `prompt_row` is its
@@ -86,13 +79,12 @@ class Scheduler {
   bool CommitTokens(size_t index, const StepResult& result, control::Progress& progress);
   control::StepReport& report();
 
-  CacheManager cache_;
   SchedulerLimits limits_;
-  // Both in the order in which they are served.
-  std::vector<std::unique_ptr<Sequence>> running_;
-  std::deque<std::unique_ptr<Sequence>> waiting_;
+  Batch batch_;
+  CacheManager& cache_ = batch_.cache();
+  StepDivider divider_{batch_, limits_};
   StepPlan plan_;
-  std::vector<Sequence*> planned_;  // the plan's sequences
+  std::vector<Entry*> planned_;  // the plan's sequences
   StepPlan ahead_;
   bool ahead_is_resolved_ = false;
   ReusedMessage<control::StepReport> report_memory_;

@@ -54,6 +54,8 @@ struct StepPlan {
   LogitRows prompt;
   std::vector<int32_t> prompt_targets;
 
+  int64_t prefill_work = 0;  // see PrefillWork
+
   bool empty() const { return tokens.empty(); }
 
   // Keeps the arrays' capacity.
@@ -64,6 +66,7 @@ struct StepPlan {
     draws.clear();
     sampling.clear();
     edits.clear();
+    prefill_work = 0;
     sampled.top = prompt.top = LogitRows::kUnscored;
   }
 };

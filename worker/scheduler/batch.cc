@@ -1,0 +1,163 @@
+#include "worker/scheduler/batch.h"
+
+#include <algorithm>
+#include <functional>
+#include <limits>
+#include <tuple>
+
+#include "worker/guidance/guide.h"
+
+namespace conclave {
+
+bool Entry::ready() const { return !guide || guide->ready(); }
+
+int64_t Batch::ClassOf(const Entry& entry) const {
+  return policy_ == control::Scheduling::POLICY_PRIORITY ? entry.priority : 0;
+}
+
+// Request ids grow with time, so a stream that resumes here is ahead of the queue.
+bool Batch::IsSenior(const Entry& left, const Entry& right) const {
+  return std::pair(ClassOf(left), left.id().request()) <
+         std::pair(ClassOf(right), right.id().request());
+}
+
+template <typename Entries>
+void Batch::Insert(std::unique_ptr<Entry> entry, Entries& entries) {
+  const auto place = std::ranges::partition_point(
+      entries, [&](const std::unique_ptr<Entry>& other) { return !IsSenior(*entry, *other); });
+  entries.insert(place, std::move(entry));
+  ++changes_;
+}
+
+template <typename Entries>
+std::unique_ptr<Entry> Batch::Extract(const Entry& entry, Entries& entries) {
+  const auto place = std::ranges::find(entries, &entry, &std::unique_ptr<Entry>::get);
+  std::unique_ptr<Entry> extracted = std::move(*place);
+  entries.erase(place);
+  return extracted;
+}
+
+void Batch::Add(std::unique_ptr<Entry> entry) {
+  ++calls_[entry->call].waiting;
+  Insert(std::move(entry), waiting_);
+}
+
+void Batch::Forget(Entry& entry) {
+  cache_.Release(entry.cache);
+  Call& call = calls_.at(entry.call);
+  --(entry.running ? call.running : call.waiting);
+  if (call.running + call.waiting == 0) calls_.erase(entry.call);
+  ++changes_;
+}
+
+void Batch::RemoveRunningIf(absl::FunctionRef<bool(Entry&)> condition) {
+  for (std::unique_ptr<Entry>& entry : running_) {
+    if (!condition(*entry)) continue;
+    Forget(*entry);
+    entry.reset();
+  }
+  std::erase(running_, nullptr);
+}
+
+bool Batch::RemoveIf(absl::FunctionRef<bool(const Entry&)> condition) {
+  const uint64_t before = changes_;
+  RemoveRunningIf(condition);
+  std::erase_if(waiting_, [&](const std::unique_ptr<Entry>& entry) {
+    if (!condition(*entry)) return false;
+    Forget(*entry);
+    return true;
+  });
+  return changes_ != before;
+}
+
+void Batch::Admit(Entry& entry) {
+  Call& call = calls_.at(entry.call);
+  --call.waiting;
+  ++call.running;
+  entry.call_served = std::exchange(call.served, call.served + entry.owed());
+  entry.running = true;
+  entry.kept_out_since.reset();
+  entry.ExpectOutput();
+  cache_.Expect(entry.max_length(), entry.cache);
+  Insert(Extract(entry, waiting_), running_);
+}
+
+void Batch::Preempt(Entry& entry) {
+  Call& call = calls_.at(entry.call);
+  --call.running;
+  ++call.waiting;
+  if (std::exchange(entry.advanced, false)) {
+    preempted_.push_back(entry.id());
+  } else {
+    call.served -= entry.owed();
+  }
+  cache_.Release(entry.cache);
+  entry.running = false;
+  entry.likely_cached = 0;
+  entry.grant = {};
+  Insert(Extract(entry, running_), waiting_);
+}
+
+std::vector<Batch::Victim> Batch::RankVictims() const {
+  std::vector<Victim> victims;
+  absl::flat_hash_map<uint64_t, int> seen;
+  const bool takes_turns = policy_ != control::Scheduling::POLICY_FCFS;
+  for (const std::unique_ptr<Entry>& entry : running_) {
+    victims.push_back({entry.get(), takes_turns ? seen[entry->call]++ : 0});
+  }
+  std::ranges::sort(victims, std::greater(), [&](const Victim& victim) {
+    return std::tuple(ClassOf(*victim.entry), victim.elders, victim.entry->id().request());
+  });
+  return victims;
+}
+
+bool Batch::MayDisplace(const Entry& entry) const {
+  if (policy_ == control::Scheduling::POLICY_FCFS) return false;
+  if (extremes_.changes != changes_) {
+    extremes_ = {.changes = changes_, .worst_class = std::numeric_limits<int64_t>::min()};
+    for (const std::unique_ptr<Entry>& other : running_) {
+      extremes_.largest_call = std::max(extremes_.largest_call, CallOf(*other).running);
+      extremes_.worst_class = std::max(extremes_.worst_class, ClassOf(*other));
+    }
+  }
+  return extremes_.worst_class > ClassOf(entry) ||
+         (extremes_.worst_class == ClassOf(entry) &&
+          extremes_.largest_call > CallOf(entry).running + 1);
+}
+
+std::optional<std::vector<Entry*>> Batch::FindVictims(const Entry& entry, Lack lack,
+                                                      Claim claim) const {
+  if (claim == Claim::kOnLargerCalls && !MayDisplace(entry)) return std::nullopt;
+  std::vector<Entry*> chosen;
+  for (const auto [victim, elders] : RankVictims()) {
+    const bool yields = ClassOf(*victim) != ClassOf(entry)
+                            ? ClassOf(*victim) > ClassOf(entry)
+                            : elders > CallOf(entry).running ||
+                                  (claim == Claim::kOnNewerToo && IsSenior(entry, *victim));
+    if (!yields) continue;
+    chosen.push_back(victim);
+    if (lack.blocks > 0) {
+      lack.blocks -= cache_.BlocksHeldAlone(victim->cache) + PromisedTo(*victim, lack.growth);
+    }
+    // Blocks that victims share are counted for none of them, but an empty cache has room.
+    if (chosen.size() == running_.size() ||
+        (std::ssize(chosen) >= lack.slots && lack.blocks <= 0)) {
+      return chosen;
+    }
+  }
+  return std::nullopt;
+}
+
+int Batch::PromisedTo(const Entry& entry, int growth) const {
+  return cache_.MissingBlocks(entry.cache, std::min(entry.length() + growth, entry.max_length()));
+}
+
+int Batch::PromisedBlocks(int growth) const {
+  int blocks = 0;
+  for (const std::unique_ptr<Entry>& entry : running_) {
+    blocks += PromisedTo(*entry, growth);
+  }
+  return blocks;
+}
+
+}  // namespace conclave
