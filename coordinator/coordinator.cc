@@ -20,11 +20,13 @@ absl::StatusOr<Listener> NamingFlag(std::string_view flag, absl::StatusOr<Listen
 }
 
 // glibc would raise both thresholds as large blocks are freed, until each thread's arena kept
-// 64 MiB for good.
+// 64 MiB for good. And what one arena has freed is of no use to another.
 void KeepLittleFreedMemory() {
   constexpr int kThresholdBytes = 1 << 20;
+  constexpr int kArenas = 2;
   mallopt(M_MMAP_THRESHOLD, kThresholdBytes);
   mallopt(M_TRIM_THRESHOLD, kThresholdBytes);
+  mallopt(M_ARENA_MAX, kArenas);
 }
 
 // Free pages amid those in use go back to the system only when it is asked for.

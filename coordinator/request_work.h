@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <new>
 #include <utility>
 
 #include <absl/status/statusor.h>
@@ -15,6 +16,17 @@ namespace conclave {
 
 // Protobuf's own figure leaves out what the allocator adds to each object.
 size_t BytesOfMessage(const auto& message) { return message.SpaceUsedLong() / 4 * 5; }
+
+// A limit on the process may leave it less than the budget. Most of a request's memory is asked for
+// in its work, where running out need end only that request.
+template <typename Result>
+absl::StatusOr<Result> WhileMemoryLasts(const std::function<absl::StatusOr<Result>()>& work) {
+  try {
+    return work();
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("the server is out of memory; try again later");
+  }
+}
 
 // As EventLoop::Offload, with `work` charged to the request. If that is refused memory, `then` gets
 // the refusal, whatever the work made of it. Once the terms say that it is abandoned, neither is
@@ -35,7 +47,7 @@ void WorkOffLoop(EventLoop& loop, MemoryCharge input, const EventLoop::Terms& te
       [job = std::move(job), abandoned = terms.abandoned] {
         if (!abandoned.stop_requested()) {
           const WorkingFor scope(job->input);
-          job->result = job->work();
+          job->result = WhileMemoryLasts(job->work);
           if (absl::Status refusal = job->input.refusal(); !refusal.ok()) job->result = refusal;
         }
         return [job, abandoned] {

@@ -1,6 +1,7 @@
 #include "coordinator/http/request_reader.h"
 
 #include <algorithm>
+#include <new>
 
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/basic_parser.hpp>
@@ -66,7 +67,16 @@ class Parser final : public http::basic_parser</*isRequest=*/true> {
     incoming.keep_alive = keep_alive();
   }
 
-  size_t on_body_impl(string_view bytes, error_code& /*error*/) override {
+  size_t on_body_impl(string_view bytes, error_code& error) override {
+    try {
+      AppendToBody(bytes);
+    } catch (const std::bad_alloc&) {
+      error = http::error::bad_alloc;
+    }
+    return bytes.size();
+  }
+
+  void AppendToBody(string_view bytes) {
     std::string& body = incoming.request.body;
     if (const size_t size = body.size() + bytes.size(); size > body.capacity()) {
       // A string that grew by itself would double past the announced length.
@@ -75,7 +85,6 @@ class Parser final : public http::basic_parser</*isRequest=*/true> {
       body.swap(larger.append(body));
     }
     body.append(bytes.data(), bytes.size());
-    return bytes.size();
   }
 
   size_t on_chunk_body_impl(uint64_t /*remaining*/, string_view bytes, error_code& error) override {
@@ -96,6 +105,7 @@ HttpRefusal Explain(error_code error) {
   if (error == http::error::body_limit) {
     return {413, fmt::format("the body is over {}", PrintableBytes(kMaxRequestBytes))};
   }
+  if (error == http::error::bad_alloc) return {429, "the server is out of memory; try again later"};
   if (error == http::error::header_limit) {
     return {431, fmt::format("the header is over {}", PrintableBytes(kMaxHeaderBytes))};
   }

@@ -1,5 +1,6 @@
 #include <map>
 #include <memory>
+#include <new>
 #include <optional>
 #include <stop_token>
 #include <string>
@@ -48,6 +49,10 @@ TEST_F(RequestWorkTest, ItsInputCountsWhileItRuns) {
 TEST_F(RequestWorkTest, WorkCannotHideARefusal) {
   const auto told = Run([] { return MemoryCharge::ForThisThread().Take(16 * kMib).ok() ? 1 : 2; });
   EXPECT_TRUE(FailsWith(told.value(), "--request-memory-mib"));
+}
+
+TEST_F(RequestWorkTest, AnAllocationThatFailsEndsOnlyItsRequest) {
+  EXPECT_TRUE(absl::IsResourceExhausted(Run([]() -> int { throw std::bad_alloc(); })->status()));
 }
 
 TEST_F(RequestWorkTest, AbandonedWorkIsSkipped) {

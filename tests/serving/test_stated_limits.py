@@ -11,7 +11,14 @@ import grpc
 import pytest
 
 from tests.serving.grpc_client import GENERATE
-from tests.serving.harness import CHAT, COMPLETIONS, PATIENCE_SECONDS, QUESTION, wait_until
+from tests.serving.harness import (
+    CHAT,
+    COMPLETIONS,
+    PATIENCE_SECONDS,
+    QUESTION,
+    in_parallel,
+    wait_until,
+)
 from tests.serving.pressure import MIB, bystander, cap_memory, compact, field, held_bytes
 
 CONTEXT = 1 << 15
@@ -201,4 +208,18 @@ def test_a_limit_is_where_it_is_said_to_be(capped, limit):
     assert (past[0], limit.words in past[1]) == (limit.refusal, True), past
     # It may be past the size of a body too.
     assert far_past[0] in (limit.refusal, 413), far_past
+    wait_until(lambda: held_bytes(capped) == 0)
+
+
+@pytest.mark.full
+def test_a_flood_of_the_costliest_requests_stays_under_the_cap(capped):
+    costliest = [
+        Http(COMPLETIONS, b'{"prompt":[%s1]}' % (b"1," * 15 * MIB)),
+        Grpc(GENERATE, field(2, field(1, b"\1" * 30 * MIB))),
+        with_messages(CONTEXT // 2),
+        completing(prompt="a" * 32 * CONTEXT),
+    ]
+    with bystander(capped):
+        outcomes = in_parallel(lambda request: request.outcome(capped)[0], costliest * 10)
+    assert set(outcomes) <= {400, 429, INVALID, EXHAUSTED}
     wait_until(lambda: held_bytes(capped) == 0)
