@@ -10,6 +10,7 @@
 #include "base/printable.h"
 #include "checkpoint/digest.h"
 #include "coordinator/bearer.h"
+#include "coordinator/client_limits.h"
 #include "coordinator/field_error.h"
 #include "coordinator/random.h"
 #include "coordinator/request_work.h"
@@ -24,6 +25,18 @@ namespace {
 constexpr size_t kMaxSaltBytes = 1024;
 
 using Generations = std::vector<std::unique_ptr<Generation>>;
+
+// Routing and copying a large call's choices takes long, so others get a turn after each slice.
+void StartInSlices(CallTable& calls, EventLoop& loop, RequestId id,
+                   const std::shared_ptr<Generations>& all, size_t next = 0) {
+  Generations slice;
+  for (size_t bytes = 0; next < all->size() && bytes < kMostBytesOnTheLoop; ++next) {
+    bytes += slice.emplace_back(std::move((*all)[next]))->submit_bytes();
+  }
+  calls.Start(id, std::move(slice));
+  if (next == all->size()) return;
+  loop.Post([&calls, &loop, id, all, next] { StartInSlices(calls, loop, id, all, next); });
+}
 
 absl::StatusOr<Generations> PrepareGenerations(const v1::GenerateRequest& request,
                                                const std::string& cache_scope,
@@ -105,7 +118,7 @@ void Core::StartPreparing(RequestId id, ClientId client, Charged<v1::GenerateReq
         const Preparing waiting = std::move(preparing_.extract(id).mapped());
         if (!prepared.ok()) return calls_.Refuse(id, prepared.status());
         if (waiting.on_accepted) waiting.on_accepted();
-        calls_.Start(id, *std::move(prepared));
+        StartInSlices(calls_, loop_, id, std::make_shared<Generations>(*std::move(prepared)));
       });
 }
 

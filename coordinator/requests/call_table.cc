@@ -36,10 +36,10 @@ RequestId CallTable::Open(std::string_view name, CallShape shape, ReplyHandler o
 void CallTable::Start(RequestId id, std::vector<std::unique_ptr<Generation>> generations) {
   const auto found = calls_.find(id);
   if (found == calls_.end()) return;
-  const std::vector<RequestId>& choices = found->second->choices;
-  CONCLAVE_CHECK(generations.size() == choices.size());
-  for (size_t index = 0; index < choices.size(); ++index) {
-    requests_.Start(choices[index], std::move(generations[index]));
+  const std::shared_ptr<Call> call = found->second;
+  CONCLAVE_CHECK(call->started + generations.size() <= call->choices.size());
+  for (std::unique_ptr<Generation>& generation : generations) {
+    requests_.Start(call->choices[call->started++], std::move(generation));
   }
 }
 

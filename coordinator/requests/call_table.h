@@ -23,7 +23,8 @@ class CallTable {
   // log, and may be empty.
   RequestId Open(std::string_view name, CallShape shape, ReplyHandler on_reply,
                  Clock::time_point now);
-  // These three do nothing if the call has ended. There is a generation for each choice.
+  // These three do nothing if the call has ended. Start takes the generations of the next
+  // choices, until each has had one.
   void Start(RequestId id, std::vector<std::unique_ptr<Generation>> generations);
   void Refuse(RequestId id, const absl::Status& error);
   void Cancel(RequestId id);
@@ -40,6 +41,7 @@ class CallTable {
     ReplyHandler on_reply;
     std::vector<RequestId> choices;
     int choices_per_prompt = 1;
+    size_t started = 0;
     int unfinished = 0;
     v1::Usage total;
     absl::flat_hash_map<int, Finished> by_prompt;

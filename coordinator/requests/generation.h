@@ -35,6 +35,8 @@ class Generation {
   }
   const std::string& cache_scope() const { return choice_.cache_scope; }
   const v1::Usage& usage() const { return usage_; }
+  // Roughly what an attempt takes to send.
+  size_t submit_bytes() const { return choice_.bytes.lasting; }
   int max_tokens() const { return choice_.decoding.max_tokens(); }
 
  private:
