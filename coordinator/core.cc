@@ -18,6 +18,7 @@
 #include "coordinator/requests/reply_form.h"
 #include "coordinator/requests/tokenizing.h"
 #include "coordinator/vocabulary.h"
+#include "grammar/constraint.h"
 
 namespace conclave {
 namespace {
@@ -67,7 +68,9 @@ Core::Core(const CoordinatorOptions& options, const ServedModel& model, EventLoo
       requests_(membership_, request_metrics_,
                 Router(options.rank_count, Router::Options::For(options.engine)),
                 {.patience = options.recovery_timeout, .log_ends = options.log_requests}),
-      keeper_(options, model.description.max_positions, membership_, requests_, cluster_metrics_) {}
+      keeper_(options, model.description.max_positions, membership_, requests_, cluster_metrics_) {
+  PrepareToConvertConstraints();
+}
 
 RequestId Core::Generate(ClientId client, Charged<v1::GenerateRequest> request,
                          ReplyHandler on_reply, std::function<void()> on_accepted) {
