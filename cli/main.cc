@@ -1,4 +1,6 @@
+#include <fcntl.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <csignal>
 
@@ -9,6 +11,11 @@
 namespace {
 
 void PrepareProcess() {
+  // Otherwise a pipe or socket would take the number of one that is closed. Writing still fails.
+  for (const int standard : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(standard, F_GETFD) < 0) open("/dev/null", O_RDONLY);
+  }
+
   // Gloo writes to sockets without suppressing it, so a peer's death would kill this process too.
   std::signal(SIGPIPE, SIG_IGN);
 

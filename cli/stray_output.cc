@@ -77,14 +77,19 @@ void FlushAtTheEnd() {
     FlushPipes();
     raise(signal);
   };
-  sigaction(SIGABRT, &action, nullptr);
+  for (const int signal : {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV}) {
+    // A sanitizer keeps its own handlers.
+    struct sigaction before{};
+    sigaction(signal, nullptr, &before);
+    if (before.sa_handler == SIG_DFL) sigaction(signal, &action, nullptr);
+  }
 }
 
 }  // namespace
 
 void DivertOutput(int descriptor, std::function<void(std::string_view)> on_line) {
   std::array<int, 2> ends{};
-  if (fcntl(descriptor, F_GETFD) < 0 || pipe2(ends.data(), O_CLOEXEC) != 0) return;
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return;
   fcntl(ends[0], F_SETPIPE_SZ, kPipeBytes);
   Diversion& diversion = diversions.at(diversion_count);
   diversion.read_end = ends[0];

@@ -12,7 +12,7 @@ namespace conclave {
 void DivertOutput(int descriptor, std::function<void(std::string_view)> on_line);
 
 // Waits, for a second at most, until all that was written has been passed on. This is done at exit
-// and on an abort too, whose last words matter most.
+// and in a crash too, whose last words matter most.
 void FlushDivertedOutput();
 
 }  // namespace conclave

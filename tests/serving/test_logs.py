@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.checkpoint.mock_hub import NAME, MockHub
-from tests.serving.harness import Server
+from tests.serving.harness import ANY_PORTS, Server
 from tests.serving.manual_cluster import start_coordinator, start_worker
 
 JSON = ("--log-format", "json")
@@ -51,7 +51,8 @@ def test_activity_is_logged_unless_that_is_turned_off(conclave, model):
     assert "throughput" not in quiet.program.log()
 
 
-def test_what_is_written_past_a_json_log_becomes_part_of_it(conclave, model):
+@pytest.mark.parametrize("crash", [signal.SIGABRT, signal.SIGSEGV], ids=["abort", "fault"])
+def test_what_is_written_past_a_json_log_becomes_part_of_it(conclave, model, crash):
     server = conclave.serve(model, *JSON, "--uvicorn-log-level", "info")
     program, worker = server.program, server.ranks()[0]["pid"]
     # As a library would.
@@ -60,8 +61,8 @@ def test_what_is_written_past_a_json_log_becomes_part_of_it(conclave, model):
     program.wait_for_log("a ring")
     program.wait_for_log("\ufffd")
     Path(f"/proc/{program.process.pid}/fd/2").write_bytes(b"last words")
-    program.process.send_signal(signal.SIGABRT)
-    assert program.exit_status() == -signal.SIGABRT
+    program.process.send_signal(crash)
+    assert program.exit_status() == -crash
 
     logged = {(each["message"], each["level"], each.get("rank")) for each in entries(program.log())}
     assert logged >= {
@@ -70,6 +71,13 @@ def test_what_is_written_past_a_json_log_becomes_part_of_it(conclave, model):
         ('{"time":"\ufffd', "warning", 0),
         ("last words", "warning", None),
     }
+
+
+def test_a_json_log_has_the_workers_lines_though_standard_output_is_closed(conclave, model):
+    flags = (*ANY_PORTS, "--device", "cpu", "--threads", 1, *JSON)
+    program = conclave.start("serve", model, *flags, prefix=("sh", "-c", 'exec "$@" >&-', "sh"))
+    worker = Server(program).ranks()[0]["pid"]
+    program.wait_for_log(f'"pid":{worker},.*of experts')
 
 
 @pytest.mark.parametrize(
