@@ -49,7 +49,10 @@ xgrammar_correct(grammar_functor.cc
 # numbered across rules, so one such list serves all.
 xgrammar_correct(earley_parser.h "fsm_state_flags_cache_[rule_id]" "fsm_state_flags_cache_[0]")
 xgrammar_correct(earley_parser.cc "fsm_state_flags_cache_[rule_id]" "fsm_state_flags_cache_[0]"
-  "fsm_state_flags_cache_(grammar->NumRules())" "fsm_state_flags_cache_(1)")
+  "fsm_state_flags_cache_(grammar->NumRules())" "fsm_state_flags_cache_(1)"
+  # In a lookahead, it compares an ASCII character with only the last byte of a range's bounds.
+  "static_cast<uint8_t>(sub_sequence[i])" "sub_sequence[i]"
+  "static_cast<uint8_t>(sub_sequence[i + 1])" "sub_sequence[i + 1]")
 
 add_library(xgrammar STATIC
   ${PROJECT_SOURCE_DIR}/grammar/tables/xgrammar_tables.cpp

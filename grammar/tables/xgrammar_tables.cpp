@@ -56,6 +56,18 @@ bool NeedsParser(const Grammar& grammar) {
   return false;
 }
 
+bool CallsItsRoot(const Grammar& grammar) {
+  const CompactFSM& all = grammar->complete_fsm;
+  for (int state = 0; state < all.NumStates(); ++state) {
+    for (const FSMEdge& edge : all.GetEdges(state)) {
+      const int32_t callee = edge.IsRepeatRef() ? all.GetRepeatEdgeInfo(edge.GetAuxIndex()).RuleId()
+                                                : edge.GetRefRuleId();
+      if (callee == grammar->GetRootRuleId()) return true;
+    }
+  }
+  return false;
+}
+
 // All rules' states, and after them those of one rule's sequel.
 class WholeGraph {
  public:
@@ -185,6 +197,8 @@ std::optional<CompiledGrammar> CompileWithin(size_t max_bytes, const Grammar& so
                                              const conclave::TokenTree& tree) {
   const auto compiled = std::make_shared<CompiledGrammar::Impl>();
   const Grammar& grammar = compiled->grammar = GrammarOptimizer::Apply(source);
+  // Both ways of sorting tokens assume that nothing follows the root, so this makes a new one.
+  if (CallsItsRoot(grammar)) return CompileWithin(max_bytes, Grammar::Concat({source}), tokens, tree);
   const auto if_within = [&](const CompiledGrammar& whole) {
     return HeldBytes(whole) <= max_bytes ? std::optional(whole) : std::nullopt;
   };

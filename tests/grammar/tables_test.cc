@@ -2,6 +2,7 @@
 // RE2.
 
 #include <random>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -21,6 +22,8 @@ namespace {
 
 constexpr int32_t kEnd = 0;
 const OutputRules kRules{.end_tokens = {kEnd}, .stop_tokens = {kEnd}};
+// Ends a rule so that XGrammar's parser makes the tables.
+const std::string kOrABudget = " | short\nshort[max_chars=1] ::= [x]+";
 
 // All texts of one to `longest` letters.
 std::vector<std::string> Texts(const std::vector<std::string>& letters, int longest) {
@@ -61,8 +64,9 @@ class TablesTest : public testing::Test {
     SCOPED_TRACE(constraint.DebugString().substr(0, 200));
     const std::string source = GrammarSource(constraint).value();
     const CompiledGrammar ours = compiler_.Compile(source, nullptr).value();
+    // XGrammar's tables are wrong for a root that calls itself, so it is given another.
     const CompiledGrammar reference{std::make_shared<xgrammar::CompiledGrammar>(
-        xgrammar::CompileByParsing(Parsed(source), tokens_))};
+        xgrammar::CompileByParsing(xgrammar::Grammar::Concat({Parsed(source)}), tokens_))};
     for (int walk = 0; walk < 4; ++walk) ExpectEqualMasks(ours, reference);
   }
 
@@ -80,6 +84,20 @@ class TablesTest : public testing::Test {
       last = {allowed[random_() % allowed.size()]};
       text += vocabulary_[last[0]];
     }
+  }
+
+  std::set<std::string> Offered(const std::string& rules, const std::string& after) const {
+    v1::Constraint constraint;
+    constraint.set_grammar(rules);
+    GrammarCursor cursor(compiler_.Compile(GrammarSource(constraint).value(), nullptr).value(),
+                         kRules);
+    EXPECT_EQ(cursor.Advance(std::vector<int32_t>(after.begin(), after.end()), {}),
+              absl::OkStatus());
+    std::set<std::string> offered;
+    for (const int32_t token : Allowed(cursor, vocabulary_.size())) {
+      offered.insert(vocabulary_[token]);
+    }
+    return offered;
   }
 
   std::string RandomRegex(int depth) {
@@ -137,20 +155,45 @@ TEST_F(TablesTest, GrammarsGiveTheParsersMasks) {
   ExpectTheParsersMasks(constraint);
 }
 
+TEST_F(TablesTest, ATokenMayCrossTheEndOfARootThatCallsItself) {
+  for (const std::string& rules : {std::string(R"-(root ::= "(" root ")" | "a")-"),
+                                   std::string(R"-(root ::= "(" root{1,200} ")" | "a")-"),
+                                   R"-(root ::= "(" root ")" | "a")-" + kOrABudget}) {
+    const std::set<std::string> offered = Offered(rules, "((");
+    EXPECT_TRUE(offered.contains("a))")) << rules;
+    EXPECT_FALSE(offered.contains("a),")) << rules;
+  }
+}
+
+TEST_F(TablesTest, ATokenMayRunIntoARangeThatBeginsInAscii) {
+  for (const std::string& more : {std::string(), kOrABudget}) {
+    const std::set<std::string> offered =
+        Offered(R"(root ::= ones [b-\u0100] ",")" + more + "\n" + R"(ones ::= "1" ones | "1")", "");
+    EXPECT_TRUE(offered.contains("1b")) << more;
+    EXPECT_FALSE(offered.contains("1a")) << more;
+  }
+}
+
 TEST_F(TablesTest, MergedStatesMatchWhatTheRegexDoes) {
   const std::vector<std::string> texts = Texts({"a", "b", "c"}, 5);
   v1::Constraint constraint;
   for (int round = 0; round < 60; ++round) {
-    constraint.set_regex(RandomRegex(1 + round % 2));
+    const std::string regex = RandomRegex(1 + round % 2);
+    constraint.set_regex(regex);
+    // In a tag, XGrammar makes the automaton in another way.
+    if (round % 3 == 0) {
+      constraint.set_structural_tag(R"({"format": {"type": "regex", "pattern": ")" + regex +
+                                    "\"}}");
+    }
     const CompiledGrammar grammar =
         compiler_.Compile(GrammarSource(constraint).value(), nullptr).value();
-    const RE2 reference(constraint.regex());
+    const RE2 reference(regex);
     for (const std::string& text : texts) {
       GrammarCursor cursor(grammar, kRules);
       const bool matches =
           cursor.Advance(std::vector<int32_t>(text.begin(), text.end()), {}).ok() &&
           (cursor.mask(0)[0] & 1) != 0;
-      ASSERT_EQ(matches, RE2::FullMatch(text, reference)) << constraint.regex() << " " << text;
+      ASSERT_EQ(matches, RE2::FullMatch(text, reference)) << regex << " " << text;
     }
   }
 }
