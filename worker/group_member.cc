@@ -79,6 +79,7 @@ absl::Status GroupMember::Connect(const control::Connect& connect) {
 absl::Status GroupMember::Step(absl::FunctionRef<void()> report) {
   engine_.scheduler().AwaitGuides();
   const StepPlan& plan = engine_.scheduler().Plan();
+  if (engine_.scheduler().AnnounceNewcomers()) report();
   if (plan.empty()) {
     ASSIGN_OR_RETURN(const bool opened, communicator_->Sleep());
     if (!opened) return absl::OkStatus();

@@ -10,6 +10,15 @@
 #include "base/status.h"
 
 namespace conclave {
+namespace {
+
+// A rank names a request in this way before a step, unless the request was in the one before.
+bool OnlyAnnounces(const control::Progress& progress) {
+  return progress.computed() == 0 && progress.tokens().empty() && progress.error().empty() &&
+         progress.prompt_logprobs().empty() && !progress.has_cached_tokens();
+}
+
+}  // namespace
 
 RequestTable::RequestTable(Membership& membership, RequestMetrics& metrics, Router router,
                            Options options)
@@ -61,6 +70,7 @@ RequestTable::Request* RequestTable::FindAttempt(const control::AttemptId& id) {
 
 void RequestTable::OnReport(int rank, const control::StepReport& report, Clock::time_point now) {
   metrics_.OnStep(report);
+  if (report.computed_tokens() > 0) router_.OnStep(rank);
   if (report.has_load()) router_.OnFreeCache(rank, report.load().free_cache_tokens());
   for (const control::AttemptId& id : report.preempted()) {
     if (FindAttempt(id) != nullptr) router_.OnPreempted(id.request());
@@ -73,7 +83,11 @@ void RequestTable::OnReport(int rank, const control::StepReport& report, Clock::
       request->times.scheduled = std::max(request->times.arrival, step_start);
       --queued_count_;
     }
-    Advance(*request, progress, now);
+    if (OnlyAnnounces(progress)) {
+      router_.OnInStep(progress.id().request());
+    } else {
+      Advance(*request, progress, now);
+    }
   }
   ContinueTrial();
   Rebalance(Router::Wait::kForRoom);
@@ -110,8 +124,9 @@ void RequestTable::OnRankLost(int rank, bool died_at_work) {
     }
     // The report that freed a slot on the dead rank may have been lost with it.
     const bool own = request.rank == rank;
-    if (died_at_work && (own || router_.MayBeInStep(id, SlotsOf(*request.rank))) &&
-        request.suspicion.OnDeath() && request.suspicion.suspect()) {
+    const bool in_step =
+        own ? !router_.IsPassedOver(id) : router_.MayBeInStep(id, SlotsOf(*request.rank));
+    if (died_at_work && in_step && request.suspicion.OnDeath() && request.suspicion.suspect()) {
       suspects.push_back({id, request.suspicion});
     }
     if (own) Unassign(request, /*tell_rank=*/false);
@@ -142,14 +157,11 @@ bool RequestTable::IsInDoubt(RequestId id) const {
 }
 
 void RequestTable::ContinueTrial() {
+  if (!trial_.holds_any()) return;
   absl::erase_if(on_trial_, [&](RequestId id) {
-    const auto found = requests_.find(id);
-    return found == requests_.end() || !found->second.suspicion.suspect() || trial_.Holds(id);
+    return !requests_.at(id).suspicion.suspect() || trial_.Holds(id);
   });
-  if (!trial_.holds_any() ||
-      std::ranges::any_of(on_trial_, [&](RequestId id) { return IsInDoubt(id); })) {
-    return;
-  }
+  if (std::ranges::any_of(on_trial_, [&](RequestId id) { return IsInDoubt(id); })) return;
   const Candidates open = RanksThat(&Membership::TakesRequests);
   for (const RequestId id : trial_.Release()) {
     on_trial_.insert(id);
@@ -163,7 +175,7 @@ void RequestTable::Rebalance(Router::Wait wait) {
   const Candidates open = RanksThat(&Membership::TakesRequests);
   for (const RequestId id : router_.FindWaiting(open, wait)) {
     Request& request = requests_.at(id);
-    const Candidates better = RoomyEnough(request, router_.FindBetter(JobOf(request), open));
+    const Candidates better = RoomyEnough(request, router_.FindBetter(id, open));
     if (better.empty()) continue;
     Unassign(request, /*tell_rank=*/true);
     Assign(request, better);
@@ -309,6 +321,7 @@ ReplyHandler RequestTable::Close(RequestId id, bool tell_rank, std::string_view 
   }
   if (!request.times.scheduled) --queued_count_;
   trial_.Forget(id);
+  on_trial_.erase(id);
   Unassign(request, tell_rank);
   return std::move(request.on_reply);
 }

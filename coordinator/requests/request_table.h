@@ -120,7 +120,7 @@ class RequestTable {
   Options options_;
   std::map<RequestId, Request> requests_;  // ordered, so that the oldest are resumed first
   Trial trial_;
-  // The suspects that the trial does not hold. Some may since have been cleared, or have ended.
+  // The suspects that the trial does not hold. Some may since have been cleared.
   absl::btree_set<RequestId> on_trial_;
   RequestId last_id_ = 0;
   int queued_count_ = 0;

@@ -15,6 +15,10 @@ namespace {
 constexpr int kLikelyOutputTokens = 128;
 // A decoded token reads its whole context, and so many tokens of that cost one more of prefill.
 constexpr int kContextPerToken = 1024;
+// One step may have been under way when a job reached its rank.
+constexpr int kStepsThatPassOver = 2;
+// Of a rank's jobs that fit nowhere by their length, so many are tried by what they share.
+constexpr int kMostTriesBySharing = 32;
 
 int64_t DecodeCost(const Router::Job& job) {
   return std::clamp(job.output_left, 1, kLikelyOutputTokens) *
@@ -36,11 +40,15 @@ Router::Options Router::Options::For(const control::EngineSettings& settings) {
 }
 
 int Router::Assign(const Job& job, std::span<const Candidate> candidates) {
-  const std::vector<size_t> prefixes = HashPrefixes(job);
+  Booking& booking = bookings_[job.id] = {.call = job.call,
+                                          .priority = job.priority,
+                                          .length = static_cast<int>(job.tokens.size()),
+                                          .decode = DecodeCost(job),
+                                          .prefixes = HashPrefixes(job)};
   std::vector<int> uncached(ranks_.size());
   int least_uncached = std::numeric_limits<int>::max();
   for (const Candidate& candidate : candidates) {
-    uncached[candidate.rank] = Uncached(ranks_[candidate.rank], job, prefixes);
+    uncached[candidate.rank] = Uncached(ranks_[candidate.rank], booking);
     least_uncached = std::min(least_uncached, uncached[candidate.rank]);
   }
   const Candidate chosen = std::ranges::min(candidates, {}, [&](const Candidate& candidate) {
@@ -48,25 +56,21 @@ int Router::Assign(const Job& job, std::span<const Candidate> candidates) {
     // Tokens that another rank has cached count once for each request that they would hold up. So
     // a prefix spreads to idle ranks soon, and among busy ones it stays.
     const int64_t needless = uncached[candidate.rank] - least_uncached;
-    return std::tuple(WelcomeFor(job, candidate),
+    return std::tuple(WelcomeFor(booking, candidate),
                       rank.prefill + rank.decode + needless * (1 + rank.running),
                       rank.last_assigned);
   });
 
-  Count(job.id,
-        bookings_[job.id] = {.rank = chosen.rank,
-                             .call = job.call,
-                             .priority = job.priority,
-                             .length = static_cast<int>(job.tokens.size()),
-                             .prefill = uncached[chosen.rank],
-                             .decode = DecodeCost(job)},
-        1);
   Rank& rank = ranks_[chosen.rank];
+  booking.rank = chosen.rank;
+  booking.prefill = uncached[chosen.rank];
+  booking.seen_at = rank.steps;
+  Count(job.id, booking, 1);
   rank.last_assigned = ++assignments_;
   if (std::ssize(rank.recent) * options_.block_tokens >= chosen.cache_tokens / 2) {
     rank.older = std::exchange(rank.recent, {});
   }
-  rank.recent.insert(prefixes.begin(), prefixes.end());
+  rank.recent.insert(booking.prefixes.begin(), booking.prefixes.end());
   return chosen.rank;
 }
 
@@ -78,6 +82,7 @@ void Router::Count(RequestId id, const Booking& booking, int sign) {
   AddTo(rank.by_priority, booking.priority, sign);
   if (booking.running) {
     rank.running += sign;
+    for (const size_t prefix : booking.prefixes) AddTo(rank.held, prefix, sign);
   } else {
     rank.waiting_tokens += int64_t{sign} * booking.length;
     AddTo(rank.waiting, id, sign * booking.length);
@@ -86,27 +91,29 @@ void Router::Count(RequestId id, const Booking& booking, int sign) {
 
 void Router::Finish(RequestId id) { Count(id, bookings_.extract(id).mapped(), -1); }
 
-void Router::OnProgress(RequestId id, int computed, int length) {
-  Booking& booking = bookings_.at(id);
-  // Decoding leaves one token to compute, and nearly all reports change nothing else.
-  const int prefill = std::max(0, length - computed - 1);
-  if (booking.running && booking.prefill == prefill) {
-    booking.length = length;
-    return;
-  }
+void Router::SetRunning(RequestId id, Booking& booking, bool running) {
+  if (booking.running == running) return;
   Count(id, booking, -1);
-  booking.running = true;
-  booking.length = length;
-  booking.prefill = prefill;
+  booking.running = running;
   Count(id, booking, 1);
 }
 
-void Router::OnPreempted(RequestId id) {
+void Router::OnInStep(RequestId id) {
   Booking& booking = bookings_.at(id);
-  Count(id, booking, -1);
-  booking.running = false;
-  Count(id, booking, 1);
+  booking.seen_at = ranks_[booking.rank].steps;
+  SetRunning(id, booking, true);
 }
+
+void Router::OnProgress(RequestId id, int computed, int length) {
+  OnInStep(id);
+  Booking& booking = bookings_.at(id);
+  booking.length = length;
+  // Decoding leaves one token to compute.
+  const int prefill = std::max(0, length - computed - 1);
+  ranks_[booking.rank].prefill += prefill - std::exchange(booking.prefill, prefill);
+}
+
+void Router::OnPreempted(RequestId id) { SetRunning(id, bookings_.at(id), false); }
 
 void Router::ForgetCache(int rank) {
   ranks_[rank].recent.clear();
@@ -134,15 +141,25 @@ int64_t Router::Room(const Candidate& candidate) const {
   return ranks_[candidate.rank].requests() < candidate.slots ? UnclaimedTokens(candidate) : 0;
 }
 
-Router::Welcome Router::WelcomeFor(const Job& job, const Candidate& candidate) const {
-  if (Room(candidate) > std::ssize(job.tokens)) return Welcome::kHasRoom;
+bool Router::FitsBySharing(const Booking& booking, const Candidate& candidate) const {
+  const auto first_unshared = std::ranges::partition_point(booking.prefixes, [&](size_t prefix) {
+    return ranks_[candidate.rank].held.contains(prefix);
+  });
+  const int64_t shared = (first_unshared - booking.prefixes.begin()) * options_.block_tokens;
+  return shared > 0 && booking.length - shared < FreeTokens(candidate);
+}
+
+Router::Welcome Router::WelcomeFor(const Booking& booking, const Candidate& candidate) const {
   const Rank& rank = ranks_[candidate.rank];
-  if (rank.requests() == 0) return Welcome::kHasRoom;
-  if (options_.priority_displaces && rank.by_priority.rbegin()->first > job.priority) {
+  if (Room(candidate) > booking.length || rank.requests() == 0) return Welcome::kHasRoom;
+  if (rank.requests() < candidate.slots && FitsBySharing(booking, candidate)) {
+    return Welcome::kSharesRoom;
+  }
+  if (options_.priority_displaces && rank.by_priority.rbegin()->first > booking.priority) {
     return Welcome::kMakesRoom;
   }
   // With more requests than calls, some call has a choice to spare.
-  const bool displaces = options_.calls_displace && !rank.by_call.contains(job.call) &&
+  const bool displaces = options_.calls_displace && !rank.by_call.contains(booking.call) &&
                          rank.requests() > std::ssize(rank.by_call);
   return displaces ? Welcome::kMakesRoom : Welcome::kIsFull;
 }
@@ -166,10 +183,13 @@ std::vector<RequestId> Router::FindWaiting(std::span<const Candidate> candidates
     const bool is_full =
         rank.requests() > candidate.slots || rank.waiting_tokens > FreeTokens(candidate);
     int wanted = is_full || wait == Wait::kForRoomOrPrefill ? free_slots : 0;
-    for (auto job = rank.waiting.begin(); job != rank.waiting.end() && wanted > 0; ++job) {
-      if (job->second >= most_room) continue;
-      waiting.push_back(job->first);
-      --wanted;
+    int tries = is_full && wait == Wait::kForRoomOrPrefill ? kMostTriesBySharing : 0;
+    for (const auto& [id, length] : rank.waiting) {
+      if (wanted == 0 && tries == 0) break;
+      int& left = length < most_room && wanted > 0 ? wanted : tries;
+      if (left == 0) continue;
+      waiting.push_back(id);
+      --left;
     }
   }
   std::ranges::sort(waiting, {},
@@ -177,36 +197,48 @@ std::vector<RequestId> Router::FindWaiting(std::span<const Candidate> candidates
   return waiting;
 }
 
-std::vector<Router::Candidate> Router::FindBetter(const Job& job,
+std::vector<Router::Candidate> Router::FindBetter(RequestId id,
                                                   std::span<const Candidate> candidates) const {
-  const Booking& booking = bookings_.at(job.id);
+  const Booking& booking = bookings_.at(id);
   const Candidate& home = *std::ranges::find(candidates, booking.rank, &Candidate::rank);
-  const bool lacks_room = ranks_[home.rank].requests() > home.slots ||
-                          booking.length > FreeTokens(home) || UnclaimedTokens(home) < 0;
+  const bool lacks_slot = ranks_[home.rank].requests() > home.slots;
+  const bool lacks_room =
+      lacks_slot || booking.length > FreeTokens(home) || UnclaimedTokens(home) < 0;
   // With room, it waits only for its turn at prefill, which a short prompt gets at once.
   const int64_t ahead = ranks_[home.rank].prefill - booking.prefill;
   if (!lacks_room && std::min<int64_t>(ahead, booking.prefill) <= home.step_tokens) return {};
+  // It does not trade one rank on which it must share for another, or it would move to and fro.
+  const bool may_share =
+      lacks_slot || (booking.length > FreeTokens(home) && !FitsBySharing(booking, home));
 
-  std::vector<size_t> prefixes;
   std::vector<Candidate> better;
   for (const Candidate& candidate : candidates) {
-    const Rank& rank = ranks_[candidate.rank];
-    if (candidate.rank == booking.rank || Room(candidate) <= std::ssize(job.tokens)) continue;
-    if (!lacks_room) {
-      if (rank.prefill > candidate.step_tokens) continue;
-      if (prefixes.empty()) prefixes = HashPrefixes(job);
-      if (Uncached(rank, job, prefixes) >= ahead + booking.prefill) continue;
+    if (candidate.rank == home.rank || ranks_[candidate.rank].requests() >= candidate.slots)
+      continue;
+    const bool has_room =
+        FreeTokens(candidate) > booking.length && Room(candidate) > booking.length;
+    if ((has_room && (lacks_room || PrefillsSooner(booking, ahead, candidate))) ||
+        (may_share && FitsBySharing(booking, candidate))) {
+      better.push_back(candidate);
     }
-    better.push_back(candidate);
   }
   return better;
 }
 
+bool Router::PrefillsSooner(const Booking& booking, int64_t ahead,
+                            const Candidate& candidate) const {
+  const Rank& rank = ranks_[candidate.rank];
+  return rank.prefill <= candidate.step_tokens && Uncached(rank, booking) < ahead + booking.prefill;
+}
+
+bool Router::IsPassedOver(RequestId id) const {
+  const Booking& booking = bookings_.at(id);
+  return ranks_[booking.rank].steps - booking.seen_at >= kStepsThatPassOver;
+}
+
 bool Router::MayBeInStep(RequestId id, int slots) const {
   const Booking& booking = bookings_.at(id);
-  const Rank& rank = ranks_[booking.rank];
-  return booking.running ||
-         (rank.running < slots && booking.prefill <= rank.free_tokens.value_or(booking.prefill));
+  return !IsPassedOver(id) && (booking.running || ranks_[booking.rank].running < slots);
 }
 
 std::vector<size_t> Router::HashPrefixes(const Job& job) const {
@@ -221,12 +253,12 @@ std::vector<size_t> Router::HashPrefixes(const Job& job) const {
   return prefixes;
 }
 
-int Router::Uncached(const Rank& rank, const Job& job, std::span<const size_t> prefixes) const {
-  const auto first_missing = std::ranges::find_if(prefixes, [&](size_t prefix) {
+int Router::Uncached(const Rank& rank, const Booking& booking) const {
+  const auto first_missing = std::ranges::find_if(booking.prefixes, [&](size_t prefix) {
     return !rank.recent.contains(prefix) && !rank.older.contains(prefix);
   });
-  return static_cast<int>(std::ssize(job.tokens) -
-                          (first_missing - prefixes.begin()) * options_.block_tokens);
+  return booking.length -
+         static_cast<int>(first_missing - booking.prefixes.begin()) * options_.block_tokens;
 }
 
 }  // namespace conclave

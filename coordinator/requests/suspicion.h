@@ -12,7 +12,7 @@
 
 namespace conclave {
 
-// A death counts against every request that the group was running, since a row can kill the rank of
+// A death counts against every request in the group's step, since a row can kill the rank of
 // its expert as well as its own. A culprit never gets past the row that kills, so deaths add up
 // only while a request gets no further than where the first of them found it.
 class Suspicion {

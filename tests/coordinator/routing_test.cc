@@ -27,7 +27,8 @@ struct Ask {
   std::optional<int> poison;  // the position whose row kills a rank
 };
 
-// Each rank runs its oldest requests that fit, a chunk of each in a step, and caches nothing.
+// Each rank runs its oldest requests that fit, a chunk of each in a step. It keeps one copy of what
+// they share, and caches nothing.
 class World {
  public:
   World(int ranks, int group_size, int cache_tokens = 1 << 20)
@@ -64,6 +65,9 @@ class World {
       bool poisoned = false;
       auto after = attempts_;
       for (auto& attempts : after) reports.push_back(Compute(attempts, poisoned));
+      for (int rank = 0; rank < std::ssize(reports); ++rank) {
+        if (!poisoned || rank != victim) Announce(rank, reports[rank]);
+      }
       if (poisoned) {
         Kill(victim);
         continue;
@@ -148,16 +152,29 @@ class World {
     }
   }
 
+  void Announce(int rank, const control::StepReport& step) {
+    control::StepReport report;
+    for (const control::Progress& progress : step.progress()) {
+      if (attempts_[rank].at(progress.id().request()).computed > 0) continue;
+      *report.add_progress()->mutable_id() = progress.id();
+    }
+    table.OnReport(rank, report, {});
+  }
+
   control::StepReport Compute(Attempts& attempts, bool& poisoned) const {
     control::StepReport report;
     int free = cache_tokens_;
     int slots = kSlots;
+    int held = 0;  // of the shared tokens
     for (const bool begun : {true, false}) {
       for (auto& [id, attempt] : attempts) {
         if ((attempt.computed > 0) != begun) continue;
-        if (!begun && (slots == 0 || attempt.length > free)) continue;
+        const int needed = attempt.length - std::min(held, asks_.at(id).shared);
+        if (!begun && (slots == 0 || needed > free)) continue;
         --slots;
-        free -= attempt.length;
+        free -= needed;
+        held = std::max(held, asks_.at(id).shared);
+        report.set_computed_tokens(report.computed_tokens() + 1);
         control::Progress& progress = *report.add_progress();
         *progress.mutable_id() = attempt.id;
         progress.set_position(attempt.length);
@@ -271,6 +288,22 @@ TEST(RoutingTest, WhatWaitsForASlotOrForCacheMovesToAReplacement) {
   }
 }
 
+TEST(RoutingTest, WhatWaitsMovesToARankThatHasRoomOnlyBecauseItHoldsThePrefix) {
+  World world(2, 1, /*cache_tokens=*/4000);
+  world.Lose(1);
+  for (int sent = 0; sent < 2 * kSlots; ++sent) {
+    world.Send({.prompt = 3010, .output = 100, .shared = 3000});
+  }
+  world.Step();
+  world.Replace(1);
+  for (int tick = 0; tick < 5; ++tick) {
+    world.Step();
+    world.Tick();
+  }
+  EXPECT_EQ(world.Counts(), (std::vector{kSlots, kSlots}));
+  EXPECT_EQ(world.submits, 3 * kSlots);
+}
+
 TEST(RoutingTest, WhatWaitsMovesAsSoonAsAnotherRankFinishes) {
   World world(2, 1);
   std::vector<RequestId> on_second;
@@ -337,6 +370,28 @@ TEST(BlameTest, APromptThatAdvancesOutlivesAnyNumberOfDeaths) {
   for (int death = 0; death < 40; ++death) kill_after(1, /*own=*/false);
   world.Step(60);
   EXPECT_EQ(world.tokens[id], 1);
+}
+
+TEST(BlameTest, ARequestThatOnlyWaitsIsNotBlamed) {
+  World world(1, 1);
+  for (int sent = 0; sent <= kSlots; ++sent) world.Send({});
+  for (int death = 0; death < 10; ++death) {
+    world.Step(20);
+    world.Kill(0);
+  }
+  EXPECT_TRUE(world.failed.empty());
+}
+
+TEST(BlameTest, ACulpritThatHadToWaitIsFoundAllTheSame) {
+  for (const int victim : {0, 1}) {
+    World world(2, 2);
+    world.victim = victim;
+    for (int sent = 0; sent < 2 * kSlots; ++sent) world.Send({.output = 20 + 30 * sent});
+    const RequestId culprit = world.Send({.poison = 0});
+    world.Step(400);
+    EXPECT_EQ(world.failed, std::set{culprit});
+    EXPECT_LE(world.deaths, 7);
+  }
 }
 
 TEST(BlameTest, APromptThatGetsNoFurtherInFiveAttemptsIsGivenUp) {

@@ -38,6 +38,23 @@ def test_a_chat_is_answered_while_one_call_holds_every_slot(conclave, model):
     assert len(server.complete("a", max_tokens=20)["token_ids"]) == 20
 
 
+def test_a_prompt_that_waits_for_its_turn_is_not_blamed_for_deaths(conclave, model):
+    flags = ("--scheduling-policy", "fcfs", "--max-num-batched-tokens", 16)
+    server = conclave.serve(model, *flags, "--kv-cache-tokens", 1 << 18)
+    body = completion(random_tokens(100_000), max_tokens=1)
+    with server.send(COMPLETIONS, body):
+        wait_until(lambda: server.metric("num_requests_running") == 1)
+        with server.send(COMPLETIONS, completion("a", max_tokens=1)):
+            for death in range(4):
+                goal = server.metric("iteration_tokens_total_sum") + 200 * (death + 1)
+                wait_until(lambda goal=goal: server.metric("iteration_tokens_total_sum") > goal)
+                victim = server.ranks()[0]["pid"]
+                os.kill(victim, signal.SIGKILL)
+                wait_until(lambda victim=victim: server.ranks()[0]["pid"] != victim)
+            wait_until(lambda: server.metric("num_requests_running") == 1)
+            assert "given up" not in server.program.log()
+
+
 def mixed_requests(seed):
     rng, system = random.Random(seed), random_tokens(200, seed)
     for index in range(40):

@@ -22,7 +22,21 @@ struct Limits {
   int slots = 8;
   int cache_tokens = 1 << 16;
   Flags flags;
+  bool compresses = false;
 };
+
+CacheLayout LayoutFor(const Limits& limits) {
+  CacheLayout layout = {.block_tokens = 4, .pools = {{}}};
+  if (limits.compresses) {
+    layout = {.block_tokens = 32,
+              .pools = {{.window = 16},
+                        {},
+                        {.window = 8, .run = 4, .pages_per_block = 8},
+                        {.window = 32, .run = 32, .pages_per_block = 8}}};
+  }
+  layout.Resize(limits.cache_tokens, limits.slots, kStep);
+  return layout;
+}
 
 struct Ask {
   int prompt = 8;
@@ -50,8 +64,7 @@ class Rank {
   };
 
   explicit Rank(const Limits& limits = {})
-      : scheduler(CacheManager({.block_tokens = 4, .pools = {{.pages = limits.cache_tokens / 4}}},
-                               /*prefix_caching=*/true),
+      : scheduler(CacheManager(LayoutFor(limits), /*prefix_caching=*/true),
                   {.max_sequences = limits.slots,
                    .max_step_tokens = kStep,
                    .scheduling = limits.flags,
@@ -169,6 +182,64 @@ TEST(FairnessTest, PromptsThatComeTogetherComputeTheirCommonPrefixOnce) {
   EXPECT_LE(rank.total_rows, 9000 + 3 * kStep);
 }
 
+// The second prompt computes the prefix again, and leaves the snapshot that the others start from.
+TEST(FairnessTest, WithFixedStateACommonPrefixIsComputedTwice) {
+  Rank rank({.slots = 32, .compresses = true});
+  for (int copy = 0; copy < 20; ++copy) rank.Send({.prompt = 3100, .shared = 3008});
+  while (rank.Run() > 0) {
+  }
+  EXPECT_EQ(rank.total_rows, 2 * 3008 + 20 * 92);
+}
+
+TEST(FairnessTest, PromptsThatShareAStepPreemptNobodyForFixedState) {
+  for (const int slots : {2, 3, 4}) {
+    Rank rank({.slots = slots, .compresses = true});
+    std::mt19937 random(1);
+    for (int call = 0; call < 300; ++call) {
+      rank.Send({.prompt = 20 + static_cast<int>(random() % 1000)});
+      rank.Run(3);
+    }
+    while (rank.Run() > 0) {
+    }
+    EXPECT_EQ(std::ranges::count(rank.records, 0, &Rank::Record::finished), 0);
+    EXPECT_EQ(std::ranges::count(rank.records, 0, &Rank::Record::preemptions), 300) << slots;
+  }
+}
+
+TEST(FairnessTest, ASequenceIsAnnouncedWhenItEntersTheSteps) {
+  Rank rank;
+  const auto announce = [&] {
+    rank.scheduler.Plan();
+    std::vector<uint64_t> requests;
+    if (!rank.scheduler.AnnounceNewcomers()) return requests;
+    for (const control::Progress& progress : rank.scheduler.TakeReport()->progress()) {
+      requests.push_back(progress.id().request());
+    }
+    return requests;
+  };
+  rank.Send({.prompt = 3 * kStep, .output = 10});
+  rank.Send({.prompt = 9 * kStep});
+  EXPECT_EQ(announce(), std::vector<uint64_t>{0});
+  EXPECT_TRUE(announce().empty());
+  rank.Run(2);
+  EXPECT_TRUE(announce().empty());
+  rank.Run();
+  EXPECT_EQ(announce(), std::vector<uint64_t>{1});
+}
+
+TEST(FairnessTest, TheReportedRoomDoesNotDependOnWhoWaits) {
+  Rank rank({.slots = 1});
+  const auto room = [&] {
+    rank.scheduler.Plan();
+    rank.scheduler.Commit({.sampled_tokens = {1}});
+    return rank.scheduler.TakeReport()->load().free_cache_tokens();
+  };
+  rank.Send({.output = 1000});
+  const int64_t alone = room();
+  rank.Send({});
+  EXPECT_EQ(room(), alone);
+}
+
 TEST(FairnessTest, ACallThatFillsTheSlotsTheCacheOrTheStepGivesWayToAnother) {
   for (const Limits& limits :
        {Limits{}, Limits{.slots = 64, .cache_tokens = 512}, Limits{.slots = kStep}}) {
@@ -179,6 +250,20 @@ TEST(FairnessTest, ACallThatFillsTheSlotsTheCacheOrTheStepGivesWayToAnother) {
     EXPECT_LE(rank.FirstToken(chat), 3);
     rank.Run(19);
     EXPECT_EQ(rank.records[chat].tokens, 20);
+  }
+}
+
+TEST(FairnessTest, ChatAfterChatIsAnsweredWhileACallKeepsTheCacheFull) {
+  for (const int prompt : {100, 300}) {
+    Rank rank({.slots = 64, .cache_tokens = 4096});
+    rank.Send({.prompt = prompt, .output = 200, .choices = 2000});
+    rank.Run(100);
+    int longest = 0;
+    for (int chat = 0; chat < 50; ++chat) {
+      longest = std::max(longest, rank.FirstToken(rank.Send({.prompt = 30, .output = 10})));
+      rank.Run(12);
+    }
+    EXPECT_LE(longest, 3) << prompt;
   }
 }
 

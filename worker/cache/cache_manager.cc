@@ -55,7 +55,10 @@ void CacheManager::ClaimPrefix(std::span<const int32_t> tokens, CacheLease& leas
 
 int CacheManager::GuessPrefix(std::span<const int32_t> tokens, int found, CacheLease& lease) const {
   if (!prefix_caching_ || full_pools_.empty()) return 0;
-  return CountMatchingBlocks(tokens, found / block_tokens_, lease) * block_tokens_;
+  // A prefix is evicted from its end, so its last block vouches for the others.
+  const int last = std::max(0, found / block_tokens_ - 1);
+  const int blocks = CountMatchingBlocks(tokens, last, lease);
+  return (blocks > last ? blocks : CountMatchingBlocks(tokens, 0, lease)) * block_tokens_;
 }
 
 int CacheManager::FreeBlocks() const {

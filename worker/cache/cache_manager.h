@@ -38,8 +38,11 @@ class CacheManager {
 
   // Starts a lease that holds nothing on the longest cached prefix of `tokens`.
   void ClaimPrefix(std::span<const int32_t> tokens, CacheLease& lease);
-  // How many tokens ClaimPrefix is likely to find, if the first `found` of them are still there.
+  // How many of the tokens the pools that keep everything have. `found` is the previous answer.
   int GuessPrefix(std::span<const int32_t> tokens, int found, CacheLease& lease) const;
+  // Whether the other pools have what the token at this block boundary reads. If not, ClaimPrefix
+  // finds less than that guess.
+  bool HasWindowsAt(int position, const CacheLease& lease) const;
 
   // These three count in the pools that keep everything. Without any, there is always room.
   int FreeBlocks() const;
@@ -84,8 +87,6 @@ class CacheManager {
   void HashBlocks(int blocks, std::span<const int32_t> tokens, CacheLease& lease) const;
   // How many leading blocks the pools that keep everything have, given the `first` so many.
   int CountMatchingBlocks(std::span<const int32_t> tokens, int first, CacheLease& lease) const;
-  // Whether the other pools have what the token at this block boundary reads.
-  bool HasWindowsAt(int position, const CacheLease& lease) const;
   // Of the places in the lease's table that a step up to `length` needs, how many are empty.
   int CountMissingPages(int pool_index, int length, const CacheLease& lease) const;
   // A step that was abandoned may have ended elsewhere, and so kept other tokens.

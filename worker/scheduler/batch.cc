@@ -8,6 +8,13 @@
 #include "worker/guidance/guide.h"
 
 namespace conclave {
+namespace {
+
+std::pair<uint64_t, uint64_t> KeyOf(const control::AttemptId& id) {
+  return {id.request(), id.attempt()};
+}
+
+}  // namespace
 
 bool Entry::ready() const { return !guide || guide->ready(); }
 
@@ -31,7 +38,9 @@ void Batch::Insert(std::unique_ptr<Entry> entry, Entries& entries) {
 
 template <typename Entries>
 std::unique_ptr<Entry> Batch::Extract(const Entry& entry, Entries& entries) {
-  const auto place = std::ranges::find(entries, &entry, &std::unique_ptr<Entry>::get);
+  const auto peers = std::ranges::partition_point(
+      entries, [&](const std::unique_ptr<Entry>& other) { return IsSenior(*other, entry); });
+  const auto place = std::ranges::find(peers, entries.end(), &entry, &std::unique_ptr<Entry>::get);
   std::unique_ptr<Entry> extracted = std::move(*place);
   entries.erase(place);
   return extracted;
@@ -39,11 +48,13 @@ std::unique_ptr<Entry> Batch::Extract(const Entry& entry, Entries& entries) {
 
 void Batch::Add(std::unique_ptr<Entry> entry) {
   ++calls_[entry->call].waiting;
+  by_attempt_[KeyOf(entry->id())] = entry.get();
   Insert(std::move(entry), waiting_);
 }
 
 void Batch::Forget(Entry& entry) {
   cache_.Release(entry.cache);
+  by_attempt_.erase(KeyOf(entry.id()));
   Call& call = calls_.at(entry.call);
   --(entry.running ? call.running : call.waiting);
   if (call.running + call.waiting == 0) calls_.erase(entry.call);
@@ -59,15 +70,21 @@ void Batch::RemoveRunningIf(absl::FunctionRef<bool(Entry&)> condition) {
   std::erase(running_, nullptr);
 }
 
-bool Batch::RemoveIf(absl::FunctionRef<bool(const Entry&)> condition) {
-  const uint64_t before = changes_;
+bool Batch::Remove(const control::AttemptId& id) {
+  const auto found = by_attempt_.find(KeyOf(id));
+  if (found == by_attempt_.end()) return false;
+  const Entry& entry = *found->second;
+  Forget(*(entry.running ? Extract(entry, running_) : Extract(entry, waiting_)));
+  return true;
+}
+
+void Batch::RemoveIf(absl::FunctionRef<bool(const Entry&)> condition) {
   RemoveRunningIf(condition);
   std::erase_if(waiting_, [&](const std::unique_ptr<Entry>& entry) {
     if (!condition(*entry)) return false;
     Forget(*entry);
     return true;
   });
-  return changes_ != before;
 }
 
 void Batch::Admit(Entry& entry) {
@@ -86,7 +103,7 @@ void Batch::Preempt(Entry& entry) {
   Call& call = calls_.at(entry.call);
   --call.running;
   ++call.waiting;
-  if (std::exchange(entry.advanced, false)) {
+  if (std::exchange(entry.reported_at, std::nullopt)) {
     preempted_.push_back(entry.id());
   } else {
     call.served -= entry.owed();

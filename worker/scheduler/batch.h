@@ -39,8 +39,8 @@ struct Entry : Sequence {
   const int64_t priority;
   Grant grant;
   bool running = false;
-  // Since it was last admitted, whether it has been in a step that was committed.
-  bool advanced = false;
+  // If a report has named it since it was admitted, how many steps had been committed by the last.
+  std::optional<int64_t> reported_at;
   // While it waits: how many of its tokens the cache seems to have.
   int likely_cached = 0;
   // While it runs: the prompt tokens that its call had been given before it.
@@ -79,8 +79,9 @@ class Batch {
   Batch(CacheManager cache, Policy policy) : cache_(std::move(cache)), policy_(policy) {}
 
   void Add(std::unique_ptr<Entry> entry);
-  // Returns whether any was removed.
-  bool RemoveIf(absl::FunctionRef<bool(const Entry&)> condition);
+  // Returns whether it was there.
+  bool Remove(const control::AttemptId& id);
+  void RemoveIf(absl::FunctionRef<bool(const Entry&)> condition);
   // The same, for running sequences alone, in their order.
   void RemoveRunningIf(absl::FunctionRef<bool(Entry&)> condition);
   // `entry` must wait, and have claimed its prefix.
@@ -110,7 +111,7 @@ class Batch {
   // Grows whenever a sequence comes, goes, is admitted or is preempted.
   uint64_t changes() const { return changes_; }
   CacheManager& cache() { return cache_; }
-  // The attempts that were preempted after they had advanced. The caller empties it.
+  // The attempts that were preempted after a report had named them. The caller empties it.
   std::vector<control::AttemptId>& preempted() { return preempted_; }
 
  private:
@@ -134,6 +135,7 @@ class Batch {
   Policy policy_;
   std::vector<std::unique_ptr<Entry>> running_;
   std::deque<std::unique_ptr<Entry>> waiting_;
+  absl::flat_hash_map<std::pair<uint64_t, uint64_t>, Entry*> by_attempt_;
   absl::flat_hash_map<uint64_t, Call> calls_;
   std::vector<control::AttemptId> preempted_;
   uint64_t changes_ = 0;

@@ -30,9 +30,10 @@ void PrefillPace::OnStep(std::span<const StepHeader> headers, std::chrono::durat
   const auto work =
       static_cast<double>(std::ranges::max(headers, {}, &StepHeader::prefill_work).prefill_work);
   const auto aim = kAimedShare * budget_;
-  if (work <= 0) {
-    decode_time_ = took;
-  } else if (took > decode_time_ + aim) {
+  // A time of decoding that is out of date must not pass for room in the budget.
+  decode_time_ = work <= 0 ? took : std::min(decode_time_, took);
+  if (work <= 0) return;
+  if (took > decode_time_ + aim) {
     work_in_budget_ = work * (aim / (took - decode_time_));
   } else if (took.count() > 0) {
     // A small step is mostly overhead, so it shows only that at least this much fits.

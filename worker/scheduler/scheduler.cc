@@ -65,10 +65,7 @@ void Scheduler::Add(const control::Submit& submit, std::shared_ptr<Guide> guide)
 }
 
 void Scheduler::Abort(const control::AttemptId& id) {
-  const auto is_named = [&](const Entry& entry) {
-    return entry.id().request() == id.request() && entry.id().attempt() == id.attempt();
-  };
-  if (batch_.RemoveIf(is_named)) report();
+  if (batch_.Remove(id)) report();
 }
 
 void Scheduler::AbortAll() {
@@ -99,6 +96,16 @@ const StepPlan& Scheduler::Plan() {
   for (const control::AttemptId& id : batch_.preempted()) *report().add_preempted() = id;
   batch_.preempted().clear();
   return plan_;
+}
+
+bool Scheduler::AnnounceNewcomers() {
+  bool any = false;
+  for (Entry* entry : planned_) {
+    if (std::exchange(entry->reported_at, divider_.steps()) == divider_.steps()) continue;
+    AddProgress(*entry);
+    any = true;
+  }
+  return any;
 }
 
 void Scheduler::ExpectRunning() {
@@ -191,6 +198,7 @@ void Scheduler::PlanOutputs(const Sequence& sequence, const SequenceRows& rows, 
 
 void Scheduler::Commit(const StepResult& result, Drafts drafts) {
   if (plan_.empty()) return;
+  divider_.OnCommit(static_cast<int>(plan_.tokens.size()));
   size_t prompt_row = 0;
   // The plan has the order of the running sequences.
   size_t next = 0;
@@ -199,7 +207,7 @@ void Scheduler::Commit(const StepResult& result, Drafts drafts) {
     const size_t index = next++;
     const int known = entry.length();
     if (CommitRows(index, result, prompt_row)) return true;
-    entry.advanced = true;
+    entry.reported_at = divider_.steps();
     // The last token that a sequence may have is drawn, but needs no row.
     const size_t useful = entry.max_length() - entry.length() - 1;
     entry.drafts = drafts.empty() ? std::vector<int32_t>() : std::move(drafts[index]);
@@ -207,7 +215,6 @@ void Scheduler::Commit(const StepResult& result, Drafts drafts) {
     if (entry.guide) entry.guide->Advance(entry.tokens().subspan(known), entry.drafts);
     return false;
   });
-  divider_.OnCommit(static_cast<int>(plan_.tokens.size()));
   report().set_computed_tokens(report().computed_tokens() + std::ssize(plan_.tokens));
   plan_.Clear();
   if (std::exchange(ahead_is_resolved_, false)) AdoptAhead();
@@ -216,9 +223,7 @@ void Scheduler::Commit(const StepResult& result, Drafts drafts) {
 bool Scheduler::CommitRows(size_t index, const StepResult& result, size_t& prompt_row) {
   Sequence& sequence = *planned_[index];
   const SequenceRows& rows = plan_.sequences[index];
-  control::Progress& progress = *report().add_progress();
-  *progress.mutable_id() = sequence.id();
-  progress.set_position(sequence.length());
+  control::Progress& progress = AddProgress(sequence);
   if (!std::exchange(sequence.started, true)) {
     progress.set_cached_tokens(rows.first_position);
     if (cache_.prefix_caching()) {
@@ -277,9 +282,7 @@ void Scheduler::EndFailedGrammars() {
   batch_.RemoveIf([&](const Entry& entry) {
     const absl::Status status = entry.guide ? entry.guide->status() : absl::OkStatus();
     if (status.ok()) return false;
-    control::Progress& progress = *report().add_progress();
-    *progress.mutable_id() = entry.id();
-    progress.set_position(entry.length());
+    control::Progress& progress = AddProgress(entry);
     progress.set_error(std::string(Message(status)));
     progress.set_invalid_request(absl::IsInvalidArgument(status));
     return true;
@@ -294,11 +297,18 @@ control::StepReport* Scheduler::TakeReport() {
     load.set_running(static_cast<int32_t>(batch_.running().size()));
     load.set_waiting(static_cast<int32_t>(batch_.waiting().size()));
     load.set_cache_usage(cache_.usage());
-    const int growth = batch_.waiting().empty() ? 0 : StepDivider::kGrowthTokens;
-    load.set_free_cache_tokens(int64_t{cache_.FreeBlocks() - batch_.PromisedBlocks(growth)} *
-                               cache_.block_tokens());
+    // Were this to depend on who waits, a request would find room wherever it is not.
+    const int promised = batch_.PromisedBlocks(StepDivider::kGrowthTokens);
+    load.set_free_cache_tokens(int64_t{cache_.FreeBlocks() - promised} * cache_.block_tokens());
   }
   return std::exchange(report_, nullptr);
+}
+
+control::Progress& Scheduler::AddProgress(const Sequence& sequence) {
+  control::Progress& progress = *report().add_progress();
+  *progress.mutable_id() = sequence.id();
+  progress.set_position(sequence.length());
+  return progress;
 }
 
 control::StepReport& Scheduler::report() {

@@ -47,6 +47,10 @@ class Scheduler {
   // Plans the next step. The object is always the same, and holds the latest plan. Add and Abort
   // discard the plan, which loses nothing.
   const StepPlan& Plan();
+  // Adds an empty Progress to the report for each of the latest plan's sequences that was not in
+  // the step before, and returns whether there is one. If the step kills a rank, the coordinator
+  // then knows who was in it.
+  bool AnnounceNewcomers();
   // While the latest plan runs: the rows and page tables of the step after it, with placeholders
   // for its tokens and with no draws. Null unless that step would be the same sequences, each with
   // one token more, no grammar and no need to preempt. Ignoring it loses nothing.
@@ -77,6 +81,7 @@ class Scheduler {
   // Appends the verified tokens one by one, until one ends the sequence. Returns false if none
   // could be drawn.
   bool CommitTokens(size_t index, const StepResult& result, control::Progress& progress);
+  control::Progress& AddProgress(const Sequence& sequence);
   control::StepReport& report();
 
   SchedulerLimits limits_;

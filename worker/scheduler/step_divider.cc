@@ -147,9 +147,18 @@ std::vector<StepDivider::Contender> StepDivider::FindContenders() {
   const auto running = std::ssize(contenders);
 
   CacheManager& cache = batch_.cache();
-  absl::flat_hash_map<uint64_t, int64_t> queued_tokens;  // by call
+  struct Queued {
+    int choices = 0;
+    int64_t tokens = 0;
+  };
+  absl::flat_hash_map<uint64_t, Queued> by_call;
   for (const std::unique_ptr<Entry>& entry : batch_.waiting()) {
     if (door_.closed || (free_slots() <= 0 && !batch_.MayDisplace(*entry))) continue;
+    const Batch::Call& call = batch_.CallOf(*entry);
+    Queued alone;
+    Queued& queued = call.waiting > 1 ? by_call[entry->call] : alone;
+    // No step could admit more of them.
+    if (queued.choices == limits_.max_sequences) continue;
     if (!entry->ready()) {
       door_.saw_unready = true;
       continue;
@@ -158,13 +167,9 @@ std::vector<StepDivider::Contender> StepDivider::FindContenders() {
         cache.GuessPrefix(entry->tokens().first(entry->reusable() + cache.lookahead()),
                           entry->likely_cached, entry->cache);
     const int uncached = entry->length() - entry->likely_cached;
-    const Batch::Call& call = batch_.CallOf(*entry);
-    int64_t before = call.served;
-    if (call.waiting > 1) {
-      int64_t& queued = queued_tokens[entry->call];
-      before += std::exchange(queued, queued + uncached);
-    }
-    contenders.push_back({entry.get(), before + RoundedSize(uncached)});
+    contenders.push_back({entry.get(), call.served + queued.tokens + RoundedSize(uncached)});
+    ++queued.choices;
+    queued.tokens += uncached;
   }
   std::ranges::inplace_merge(contenders, contenders.begin() + running,
                              [&](const Contender& left, const Contender& right) {
@@ -217,16 +222,22 @@ void StepDivider::ServeRunning(Entry& entry, Share& share) {
 
 void StepDivider::ServeWaiting(Entry& entry, Share& share) {
   if (!MayTakeSlot(entry, share)) return;
-  const int likely_rows = RowsFor(entry, entry.likely_cached, share);
+  CacheManager& cache = batch_.cache();
+  // Without its windows, a prefix may have to be computed from its start.
+  const int hit = cache.HasWindowsAt(entry.likely_cached, entry.cache) ? entry.likely_cached : 0;
+  const int likely_rows = RowsFor(entry, hit, share);
   if (likely_rows == 0) return;
-  const bool finishes_prefill = entry.likely_cached + likely_rows == entry.length();
+  const bool finishes_prefill = hit + likely_rows == entry.length();
   if (!finishes_prefill) {
     // Its turn is better spent on the one that will give it a longer hit.
-    if (Entry* forerunner = FindForerunner(entry)) return ServeRunning(*forerunner, share);
+    Entry* forerunner = FindForerunner(entry, entry.likely_cached + cache.block_tokens());
+    if (forerunner == nullptr && hit < entry.likely_cached) {
+      forerunner = FindForerunner(entry, entry.likely_cached);
+    }
+    if (forerunner != nullptr) return ServeRunning(*forerunner, share);
     if (!MayBeginInPart(entry)) return;
   }
 
-  CacheManager& cache = batch_.cache();
   cache.ClaimPrefix(entry.tokens().first(entry.reusable() + cache.lookahead()), entry.cache);
   const int rows = RowsFor(entry, entry.cache.computed, share);
   if (rows == 0 || !MakeRoom(entry, finishes_prefill) || !Grant(entry, rows)) {
@@ -274,13 +285,12 @@ bool StepDivider::MayBeginInPart(const Entry& entry) const {
          (!is_long(entry) || is_under(long_partial, flags.max_long_partial_prefills()));
 }
 
-Entry* StepDivider::FindForerunner(const Entry& entry) const {
+Entry* StepDivider::FindForerunner(const Entry& entry, int length) const {
   const CacheManager& cache = batch_.cache();
-  const int block_end = entry.likely_cached + cache.block_tokens();
-  if (!cache.prefix_caching() || block_end > entry.reusable()) return nullptr;
-  const std::span<const int32_t> wanted = entry.tokens().first(block_end + cache.lookahead());
+  if (!cache.prefix_caching() || length > entry.reusable()) return nullptr;
+  const std::span<const int32_t> wanted = entry.tokens().first(length + cache.lookahead());
   for (const std::unique_ptr<Entry>& other : batch_.running()) {
-    if (other->prefilling() && other->cache.computed < block_end &&
+    if (other->prefilling() && other->cache.computed < length &&
         other->length() >= std::ssize(wanted) && other->cache.scope == entry.cache.scope &&
         std::ranges::equal(wanted, other->tokens().first(wanted.size())) && other->ready()) {
       return other.get();
@@ -291,14 +301,18 @@ Entry* StepDivider::FindForerunner(const Entry& entry) const {
 
 bool StepDivider::MakeRoom(Entry& entry, bool finishes_prefill) {
   const CacheManager& cache = batch_.cache();
+  const bool is_short =
+      finishes_prefill && !entry.started && entry.length() <= limits_.max_step_tokens;
   // Starting a prompt that cannot finish would only have it preempted, and so would packing the
-  // cache with whatever fits.
-  const bool passes = batch_.waiting().front().get() != &entry;
-  Batch::Lack lack = {.slots = 1 - free_slots(), .growth = passes ? kGrowthTokens : 0};
+  // cache with whatever fits. With a very short call there is little to lose.
+  const bool risks_little = is_short && entry.length() <= limits_.max_step_tokens / kParts &&
+                            batch_.CallOf(entry).running == 0;
+  const bool leaves_margin = batch_.waiting().front().get() != &entry && !risks_little;
+  Batch::Lack lack = {.slots = 1 - free_slots(), .growth = leaves_margin ? kGrowthTokens : 0};
   lack.blocks = cache.MissingBlocks(entry.cache, entry.length()) +
                 batch_.PromisedBlocks(lack.growth) - cache.FreeBlocks();
   // What a long prompt needs only several steps from now may be lent to a new and short one.
-  if (finishes_prefill && !entry.started && entry.length() <= limits_.max_step_tokens) {
+  if (is_short) {
     const int next_step = DivideRoundingUp(limits_.max_step_tokens, cache.block_tokens());
     lack.blocks -= std::clamp(batch_.PromisedBlocks(0) - next_step, 0, std::max(lack.blocks, 0));
   }

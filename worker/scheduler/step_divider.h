@@ -28,7 +28,8 @@ class StepDivider {
   // For so many steps, a prompt that only newer sequences keep out lets them finish. Then it
   // preempts them.
   static constexpr int kStepsOfPatience = 64;
-  // A sequence that passes another leaves each running one room for this many more tokens.
+  // A sequence that passes another leaves each running one room for this many more tokens, unless
+  // it is very short.
   static constexpr int kGrowthTokens = 64;
   // However slow prefill is, it gets this many rows.
   static constexpr int kLeastPrefillRows = 32;
@@ -39,6 +40,8 @@ class StepDivider {
   // Admits and preempts, gives each running sequence its grant, and reserves the pages for it.
   void Divide();
   void OnCommit(int rows);
+  // Those that have been committed.
+  int64_t steps() const { return steps_; }
   // Whether a Divide after the next commit is sure to admit nobody, if no sequence comes or goes.
   bool StaysSettled() const { return IsSettledAt(steps_ + 1); }
   // To be called when the limits change the number of slots.
@@ -95,8 +98,8 @@ class StepDivider {
   bool MayTakeSlot(const Entry& entry, const Share& share) const;
   // Whether the limits let it begin a prompt that this step will not finish.
   bool MayBeginInPart(const Entry& entry) const;
-  // A running sequence that is yet to compute the block at which the entry's prefix hit ends.
-  Entry* FindForerunner(const Entry& entry) const;
+  // A running sequence that shares the entry's first `length` tokens, and has yet to compute some.
+  Entry* FindForerunner(const Entry& entry, int length) const;
   // Preempts whom the entry, which has claimed its prefix, needs to and may.
   bool MakeRoom(Entry& entry, bool finishes_prefill);
   // Whom the most senior prompt that lacks room preempts, once its patience is over.
