@@ -12,6 +12,7 @@
 #include <boost/asio/signal_set.hpp>
 #include <boost/asio/steady_timer.hpp>
 
+#include "base/step_allowance.h"
 #include "base/task_queue.h"
 #include "base/tiered_queue.h"
 #include "coordinator/detour.h"
@@ -34,6 +35,9 @@ void Repeat(const std::shared_ptr<asio::steady_timer>& timer, std::chrono::milli
 // What the kernel is told of threads whose work is long anyway.
 constexpr int kPatient = 5;
 
+// For each byte that a class takes. That is some milliseconds in the smallest.
+constexpr int64_t kTemplateStepsOfAByte = 32;
+
 size_t ThreadsForLargeWork() { return std::clamp(std::thread::hardware_concurrency() / 2, 2U, 4U); }
 
 struct Offloaded {
@@ -54,7 +58,8 @@ struct EventLoop::State {
 
   // The queues post to each other, so all must be closed before any is destroyed.
   void Close();
-  TaskQueue& QueueFor(std::optional<size_t> bytes);
+  // Null for work of no known size.
+  SizeClass* ClassOf(const Offloaded& job);
   void Queue(std::shared_ptr<Offloaded> job);
   void Work(const std::shared_ptr<Offloaded>& job);
   void QueueErrand(const std::shared_ptr<Offloaded>& job);
@@ -78,28 +83,41 @@ void EventLoop::State::Close() {
   unsized.Close();
 }
 
-TaskQueue& EventLoop::State::QueueFor(std::optional<size_t> bytes) {
-  if (!bytes) return unsized;
-  return std::ranges::lower_bound(sized, *bytes, {}, &SizeClass::most_bytes)->queue;
+EventLoop::State::SizeClass* EventLoop::State::ClassOf(const Offloaded& job) {
+  if (!job.terms.bytes) return nullptr;
+  return &*std::ranges::lower_bound(sized, *job.terms.bytes, {}, &SizeClass::most_bytes);
 }
 
 void EventLoop::State::Queue(std::shared_ptr<Offloaded> job) {
-  const std::optional<size_t> bytes = job->terms.bytes;
-  QueueFor(bytes).Post(bytes.value_or(0), [this, job = std::move(job)] { Work(job); });
+  SizeClass* const size_class = ClassOf(*job);
+  const size_t bytes = job->terms.bytes.value_or(0);
+  TaskQueue& queue = size_class == nullptr ? unsized : size_class->queue;
+  queue.Post(bytes, [this, job = std::move(job)] { Work(job); });
 }
 
 void EventLoop::State::Work(const std::shared_ptr<Offloaded>& job) {
+  const SizeClass* const size_class = ClassOf(*job);
+  const bool can_move_up = size_class != nullptr && size_class != &sized.back();
+  const StepAllowance allowance(can_move_up ? kTemplateStepsOfAByte *
+                                                  static_cast<int64_t>(size_class->most_bytes)
+                                            : StepAllowance::kUnlimited);
   Task then;
   const auto work = [&] { then = job->work(); };
-  // What the work and its task captured belongs to the loop, so it is released there.
+  bool needs_errand = false;
   if (job->terms.lane == Lane::kUsual) {
     work();
-  } else if (!job->detour.Run(work)) {
-    asio::post(context, [dropped = std::exchange(then, nullptr)] {});
-    return QueueErrand(job);
+  } else {
+    needs_errand = !job->detour.Run(work);
   }
-  asio::post(context, [then = std::exchange(then, nullptr),
-                       captures = std::exchange(job->work, nullptr)] { then(); });
+  // What the work and its task captured belongs to the loop, so it is released there.
+  if (!needs_errand && !allowance.ran_out()) {
+    return asio::post(context, [then = std::exchange(then, nullptr),
+                                captures = std::exchange(job->work, nullptr)] { then(); });
+  }
+  asio::post(context, [dropped = std::exchange(then, nullptr)] {});
+  if (needs_errand) return QueueErrand(job);
+  job->terms.bytes = size_class->most_bytes + 1;
+  Queue(job);
 }
 
 void EventLoop::State::QueueErrand(const std::shared_ptr<Offloaded>& job) {

@@ -21,7 +21,8 @@ class EventLoop {
   // Work in the slow lane may take a Detour. It is then run twice, and its first task is dropped.
   enum class Lane : bool { kUsual, kSlow };
   struct Terms {
-    // What the work reads. It shares threads only with work of about its size.
+    // What the work reads. It shares threads only with work of about its size. If it renders a
+    // template that is slow for that size, its task is dropped and it is run again as larger work.
     std::optional<size_t> bytes;
     Lane lane = Lane::kUsual;
     // Ends a detour. The work is still run, so that it can release what it holds.

@@ -2,14 +2,18 @@
 
 #include <atomic>
 #include <latch>
+#include <memory>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <gtest/gtest.h>
+#include <nlohmann/json.hpp>
 
 #include "base/task_queue.h"
 #include "coordinator/detour.h"
+#include "text/chat_template.h"
 
 namespace conclave {
 namespace {
@@ -54,6 +58,28 @@ class EventLoopTest : public testing::Test {
   std::atomic<int> slow_results_ = 0;
   EventLoop loop_;
 };
+
+TEST_F(EventLoopTest, SmallWorkPassesSmallWorkWhoseTemplateIsSlow) {
+  const auto slow = ChatTemplate::Compile("{% for i in range(90000) %}{{ i + i }}{% endfor %}");
+  constexpr int kSlow = 12;
+  std::atomic<int> rendered = 0;
+  std::latch started(kSlow);
+  for (int i = 0; i < kSlow; ++i) {
+    Offload({100}, [&, first = std::make_shared<bool>(true)] {
+      if (std::exchange(*first, false)) started.count_down();
+      if (!(*slow)->Render(OrderedJson::object()).ok()) return;
+      released_.wait(false);  // as if it had gone on for much longer
+      ++rendered;
+    });
+  }
+  started.wait();
+  Offload({500}, [&] {
+    released_ = true;
+    released_.notify_all();
+  });
+  loop_.Run();
+  EXPECT_EQ(rendered, kSlow);
+}
 
 TEST_F(EventLoopTest, SmallWorkPassesBacklogsOfAllLargerSizes) {
   std::atomic<int> finished = 0;

@@ -1,5 +1,8 @@
 #include "text/jinja/budget.h"
 
+#include <algorithm>
+
+#include "base/step_allowance.h"
 #include "text/jinja/error.h"
 
 namespace conclave::jinja {
@@ -9,11 +12,15 @@ thread_local Budget* current_budget = nullptr;
 
 }  // namespace
 
-Budget::Budget(int64_t steps, int64_t bytes) : step_limit_(steps), byte_limit_(bytes) {
+Budget::Budget(int64_t steps, int64_t bytes)
+    : step_limit_(std::min(steps, StepAllowance::Left())), byte_limit_(bytes) {
   current_budget = this;
 }
 
-Budget::~Budget() { current_budget = nullptr; }
+Budget::~Budget() {
+  current_budget = nullptr;
+  StepAllowance::Spend(steps_);
+}
 
 void Budget::Spend(size_t steps) {
   if (current_budget == nullptr) return;
