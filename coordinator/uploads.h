@@ -1,13 +1,15 @@
 // The requests that are still arriving on one port.
 //
 // A client can leave one unfinished until it times out. So together they have only a part of the
-// budget, and when that is full it is not the newcomer that is refused, but the oldest.
+// budget, and when that is full it is not the newcomer that is refused, but the oldest. A small
+// one is spared unless small ones are many, since ending it would free next to nothing.
 #pragma once
 
 #include <cstddef>
 #include <functional>
 #include <list>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include <absl/status/status.h>
@@ -31,11 +33,14 @@ class Uploads {
   friend class Upload;
 
   size_t share() const { return budget_.limit() / 4; }
+  size_t least_share() const { return budget_.limit() / 64; }
   bool crowded() const;
 
   MemoryBudget budget_;
-  std::list<Upload*> open_;  // the oldest first
+  std::list<Upload*> open_;   // the oldest first
+  std::list<Upload*> large_;  // in the order in which they became so
   size_t bytes_ = 0;
+  size_t large_bytes_ = 0;
 };
 
 class Upload {
@@ -54,6 +59,7 @@ class Upload {
 
   const std::shared_ptr<Uploads> port_;
   const std::list<Upload*>::iterator place_;
+  std::optional<std::list<Upload*>::iterator> place_among_large_;
   std::function<void(const absl::Status&)> refuse_;
   MemoryCharge memory_;
 };

@@ -332,10 +332,13 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
 
   void Flush() {
     const bool responding = phase_ == Phase::kResponding;
-    while (output_.unwritten_bytes() > 0) {
+    for (size_t written = 0; output_.unwritten_bytes() > 0;) {
+      // A client that reads fast would keep the loop for the whole of a large reply.
+      if (written >= kMostBytesOnTheLoop) return After(Outcome::kMoved, &Connection::Flush);
       const Transfer sent = transport_->Write(output_.front());
       if (sent.outcome == Outcome::kEnded) return Close();
       output_.Consume(sent.bytes);
+      written += sent.bytes;
       if (sent.outcome == Outcome::kMoved) continue;
       Recount();
       if (responding) SetDeadline(patience());

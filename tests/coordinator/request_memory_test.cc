@@ -92,6 +92,18 @@ TEST_F(UploadsTest, TheOldestMakesRoom) {
   EXPECT_EQ(budget_.used(), 14 * kMib);
 }
 
+TEST_F(UploadsTest, ASmallOneIsNotEndedToMakeRoomForLargeOnes) {
+  EXPECT_TRUE(IsOk(Grow(0, 100'000)));
+  for (const int name : {1, 2, 3}) EXPECT_TRUE(IsOk(Grow(name, 9 * kMib)));
+  EXPECT_EQ(refused_, (std::vector{1, 2}));
+}
+
+TEST_F(UploadsTest, ManySmallOnesGiveWayToo) {
+  for (int name = 0; name < 8; ++name) EXPECT_TRUE(IsOk(Grow(name, kMib / 4)));
+  EXPECT_TRUE(IsOk(Grow(8, 14 * kMib + 1)));
+  EXPECT_EQ(refused_, std::vector{0});
+}
+
 TEST_F(UploadsTest, OneThatCouldNeverFitCostsNoOtherItsPlace) {
   EXPECT_TRUE(IsOk(Grow(0, kMib)));
   EXPECT_TRUE(absl::IsOutOfRange(Grow(1, 16 * kMib + 1)));

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import resource
 import select
 import signal
 import socket
@@ -25,6 +26,7 @@ from tests.serving.harness import (
     wait_until,
 )
 from tests.serving.manual_cluster import start_coordinator, start_worker
+from tests.serving.pressure import bystander, cap_memory, held_bytes
 
 MIB = 1 << 20
 GET_CLUSTER = "conclave.v1.Inference/GetCluster"
@@ -178,6 +180,31 @@ def test_a_client_that_stops_reading_is_dropped_and_others_are_served(conclave, 
     server.wait_until_idle()
 
 
+@pytest.mark.full
+def test_unread_replies_below_the_limit_past_it_and_at_ten_times(conclave, model, sockets):
+    server = conclave.serve(model)
+    cap_memory(server, 1024 * MIB)
+    scored = completion([5] * 900, prompt_logprobs=20, stream=True, max_tokens=1)
+    bytes_of_a_choice = len(server.request(COMPLETIONS, scored)[1])
+
+    def leave_unread(size, **fields):
+        n = min(size // bytes_of_a_choice, 128)
+        return sockets(server.port, post(COMPLETIONS, scored | {"n": n, **fields}))
+
+    with bystander(server):
+        within = leave_unread(15 * MIB, max_tokens=50)
+        wait_until(lambda: select.select([within], [], [], 0)[0])
+        # The kernel takes a few megabytes too.
+        for size in (24 * MIB, 160 * MIB):
+            past = leave_unread(size, max_tokens=100_000)
+            wait_until(lambda past=past: was_reset(past))
+        with http.client.HTTPResponse(within) as response:
+            response.begin()
+            text = response.read()
+        assert (len(text) > 13 * MIB, text.endswith(b"data: [DONE]\n\n")) == (True, True)
+    wait_until(lambda: held_bytes(server) == 0)
+
+
 def wide_open_call(server, sampling):
     """Opens a call whose windows are so large that only TCP holds its replies back."""
     described = GrpcClient(server).pool.FindMessageTypeByName("conclave.v1.GenerateRequest")
@@ -263,6 +290,25 @@ def test_a_full_server_turns_clients_away_and_keeps_room_for_its_workers(cramped
         connection.close()
     wait_until(lambda: cramped.program.process.num_fds() < 100)
     assert GrpcClient(cramped).call(GET_CLUSTER, {}).serving
+
+
+def test_ten_times_too_many_connections_harm_no_open_stream(cramped, sockets):
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    expected = cramped.complete([5], max_tokens=200)["token_ids"]
+    cap_memory(cramped, 256 * MIB)
+    stream = cramped.stream([5], max_tokens=100_000)
+    events = [next(stream)]
+    flood = [sockets(port) for port in (cramped.port, grpc_port(cramped)) * 960]
+    read_to_end(flood[-1])
+    assert cramped.program.process.num_fds() < 220
+    while len(streamed_tokens(events)) < len(expected):
+        events.append(next(stream))
+    assert streamed_tokens(events)[: len(expected)] == expected
+    for connection in (stream, *flood):
+        connection.close()
+    wait_until(lambda: cramped.program.process.num_fds() < 100)
+    assert cramped.complete([5], max_tokens=200)["token_ids"] == expected
 
 
 def test_both_ports_outlast_a_want_of_descriptors_without_spinning(cramped, sockets):

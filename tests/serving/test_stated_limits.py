@@ -1,6 +1,6 @@
 """Each limit on the size of a request: at it, just past it and at ten times.
 
-Those that depend on other requests are in test_memory.py and test_limits.py.
+Those on connections, unread replies and other requests are in test_memory.py and test_limits.py.
 """
 
 import json
