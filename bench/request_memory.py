@@ -37,8 +37,9 @@ OPEN: dict[str, tuple[int, dict[str, object]]] = {
 }
 
 
-def many(item: bytes) -> bytes:
-    return b",".join([item] * (8 * MIB // (len(item) + 1)))
+def many(item: bytes, count: int = 0) -> bytes:
+    """By default, 8 MiB of them."""
+    return b",".join([item] * (count or 8 * MIB // (len(item) + 1)))
 
 
 REFUSED = {
@@ -51,6 +52,22 @@ REFUSED = {
         CHAT,
         b'{"messages":[],"tools":[{"function":{"name":"f","parameters":{"x":[%s]}}}]}'
         % many(b"{}"),
+    ),
+    # The rest are within the limits on items and bytes, and too long only as tokens.
+    "one word": (COMPLETIONS, b'{"prompt":"%s"}' % (b"a" * 4 * MIB)),
+    "fewer messages": (
+        CHAT,
+        b'{"messages":[%s]}' % many(b'{"role":"user","content":"aaaa"}', 60_000),
+    ),
+    "parts": (
+        CHAT,
+        b'{"messages":[{"role":"user","content":[%s]}]}'
+        % many(b'{"type":"text","text":"aaaa"}', 60_000),
+    ),
+    "tools": (
+        CHAT,
+        b'{"messages":[{"role":"user","content":"a"}],"tools":[%s]}'
+        % many(b'{"type":"function","function":{"name":"aaaa","parameters":{}}}', 30_000),
     ),
 }
 
@@ -65,7 +82,7 @@ def fresh_server(binary: Path) -> Iterator[Server]:
         (folder / "tokenizer.json").write_text(
             json.dumps({**tokenizer, "decoder": {"type": "ByteLevel"}})
         )
-        (folder / "chat_template.jinja").write_text("{{ messages }}")
+        (folder / "chat_template.jinja").write_text("{{ tools }}{{ messages }}")
         with serve(binary, folder, *flags, log=log) as server:
             server.complete([5] * 600, max_tokens=4)
             yield server

@@ -5,6 +5,7 @@ conclave_library(coordinator
     chat/arrangement.cc
     chat/chat_format.cc
     chat/chat_size.cc
+    chat/chat_slices.cc
     chat/render_chat.cc
     chat/stand_in.cc
     cluster/group.cc
@@ -41,6 +42,7 @@ conclave_library(coordinator
     requests/call_table.cc
     requests/choice_memory.cc
     requests/generation.cc
+    requests/overflow_screen.cc
     requests/prepare.cc
     requests/reply_form.cc
     requests/request_table.cc

@@ -43,6 +43,8 @@ class JsonField {
   JsonField FirstGiven(std::initializer_list<std::string_view> names) const;
   // The first item of this list. Absent if there is none.
   JsonField front() const;
+  // How many items this list has. 0 for any other value.
+  size_t CountItems() const { return is_list() ? value_.CountChildren() : 0; }
   // These two visit nothing in an absent value, and stop at a fault.
   void ForEachItem(const std::function<void(const JsonField& item)>& visit) const;
   void ForEachMember(

@@ -60,6 +60,13 @@ absl::Status ChatSize::CheckLength(int max_model_len, size_t most_text_bytes) co
   return ContextOverflow(max_model_len, fmt::format("the prompt has over {} bytes", shown_bytes_));
 }
 
+bool ChatSize::is_dense() const {
+  constexpr size_t kItemsOfACheapChat = 2048;
+  constexpr size_t kBytesOfAShortItem = 320;
+  const size_t items = items_ + json_values_ / kValuesLikeAnItem;
+  return items > kItemsOfACheapChat && bytes_ < items * kBytesOfAShortItem;
+}
+
 size_t ChatSize::bytes_to_render() const {
   return kCopiesOfAnItem * (items_ * kBytesOfAnItem + json_values_ * kBytesOfAValue) +
          kCopiesOfText * bytes_;

@@ -10,6 +10,9 @@
 
 namespace conclave {
 
+// This many JSON values take about as much memory to render as a message, a part or a call.
+inline constexpr size_t kValuesLikeAnItem = 4;
+
 class ChatSize {
  public:
   explicit ChatSize(const v1::Chat& chat);
@@ -19,6 +22,8 @@ class ChatSize {
   // Refuses a chat that no template could fit into the context.
   absl::Status CheckLength(int max_model_len, size_t most_text_bytes) const;
 
+  // Whether it has so many short items that rendering it takes over ten times its size.
+  bool is_dense() const;
   // For the copies and trees that are made of it. A Jinja template charges for its own values.
   size_t bytes_to_render() const;
   // For what reads the calls in its replies.

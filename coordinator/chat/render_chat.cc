@@ -131,17 +131,39 @@ struct Renderer {
                     "would not reach the model, since its chat template leaves it out. Check the "
                     "message's role and place");
   }
+
+  std::vector<std::string> RenderEveryWay(const v1::Chat& chat) const {
+    const StandIn stand_in(chat);
+    std::vector<std::string> prompts;
+    for (const Rewrites rewrites : RewritesFor(chat, format.shapes)) {
+      const absl::StatusOr<std::string> marks = Render(stand_in.chat(), rewrites);
+      if (!marks.ok() || stand_in.FirstLost(*marks)) continue;
+      absl::StatusOr<std::string> prompt = Render(chat, rewrites);
+      if (prompt.ok()) prompts.push_back(*std::move(prompt));
+    }
+    return prompts;
+  }
 };
 
-}  // namespace
-
-absl::StatusOr<std::string> RenderChat(const v1::Chat& chat, const ServedModel& model) {
+absl::StatusOr<Renderer> RendererFor(const v1::Chat& chat, const ServedModel& model) {
   const absl::StatusOr<ChatFormat>& format =
       chat.tools().empty() ? model.chat_format : model.tool_chat_format;
   RETURN_IF_ERROR(format.status());
   RETURN_IF_ERROR(CheckMessages(chat));
   ASSIGN_OR_RETURN(OrderedJson variables, VariablesOf(chat, model));
-  return Renderer{*format, model.output_format.dialect, std::move(variables)}.RenderWhole(chat);
+  return Renderer{*format, model.output_format.dialect, std::move(variables)};
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> RenderChat(const v1::Chat& chat, const ServedModel& model) {
+  ASSIGN_OR_RETURN(const Renderer renderer, RendererFor(chat, model));
+  return renderer.RenderWhole(chat);
+}
+
+std::vector<std::string> RenderChatEveryWay(const v1::Chat& chat, const ServedModel& model) {
+  const absl::StatusOr<Renderer> renderer = RendererFor(chat, model);
+  return renderer.ok() ? renderer->RenderEveryWay(chat) : std::vector<std::string>();
 }
 
 }  // namespace conclave

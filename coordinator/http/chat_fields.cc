@@ -45,8 +45,11 @@ void ReadPart(const JsonField& part, v1::ChatMessage& out) {
 }
 
 void ReadContent(const JsonField& content, v1::ChatMessage& out) {
-  if (!content.is_list()) return out.set_content(content.As<std::string>().value_or(""));
-  content.ForEachItem([&](const JsonField& part) { ReadPart(part, out); });
+  if (content.is_list()) {
+    content.ForEachItem([&](const JsonField& part) { ReadPart(part, out); });
+  } else if (std::string text = content.As<std::string>().value_or(""); !text.empty()) {
+    out.set_content(std::move(text));
+  }
 }
 
 // The `function` of a tool, of a call to one, or of a choice of one.

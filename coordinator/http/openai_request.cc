@@ -11,6 +11,8 @@
 #include "coordinator/http/unimplemented_fields.h"
 #include "coordinator/json_field.h"
 #include "coordinator/random.h"
+#include "coordinator/requests/prepare.h"
+#include "coordinator/requests/sampling.h"
 #include "coordinator/sampling_defaults.h"
 #include "text/detokenizer.h"
 
@@ -39,6 +41,8 @@ void ReadStops(const JsonField& body, v1::Sampling& sampling) {
   if (const JsonField stop = body.FirstGiven({"stop", "stop_sequences", "stop_strings"});
       stop.is_string()) {
     sampling.add_stop(stop.As<std::string>().value_or(""));
+  } else if (const size_t count = stop.CountItems(); count > kMaxStopStrings) {
+    stop.Refuse(fmt::format("may have {} strings, not {}", kMaxStopStrings, count));
   } else {
     for (std::string& text : stop.AsList<std::string>()) sampling.add_stop(std::move(text));
   }
@@ -89,6 +93,10 @@ void ReadCompletionRequest(const JsonField& body, v1::GenerateRequest& request) 
 
   const JsonField prompt = body["prompt"].Required();
   if (!prompt.front().is_string() && !prompt.front().is_list()) return ReadPrompt(prompt, request);
+  if (const size_t count = prompt.CountItems(); count > kMaxChoicesPerCall) {
+    return prompt.Refuse(fmt::format("is a batch of {}, but a request may have {} choices", count,
+                                     kMaxChoicesPerCall));
+  }
   prompt.ForEachItem(
       [&](const JsonField& item) { ReadPrompt(item, *request.mutable_batch()->add_prompts()); });
 }

@@ -6,6 +6,7 @@
 #include "coordinator/chat/chat_size.h"
 #include "coordinator/chat/render_chat.h"
 #include "coordinator/field_error.h"
+#include "coordinator/requests/overflow_screen.h"
 #include "coordinator/requests/sampling.h"
 #include "text/detokenizer.h"
 #include "text/unicode.h"
@@ -39,6 +40,9 @@ absl::StatusOr<RenderedChat> RenderWithinLimits(const v1::Chat& chat, const Serv
         Blaming("messages", size.CheckLength(max_model_len, MostTextBytes(max_model_len))));
   }
   RETURN_IF_ERROR(size.CheckValues(max_model_len));
+  if (must_fit && size.is_dense()) {
+    RETURN_IF_ERROR(Blaming("messages", ScreenChat(chat, model, max_model_len)));
+  }
   RenderedChat rendered{.memory = MemoryCharge::ForThisThread(),
                         .bytes_of_tools = size.bytes_of_tools()};
   RETURN_IF_ERROR(rendered.memory.Take(size.bytes_to_render()));
@@ -51,7 +55,10 @@ absl::StatusOr<std::vector<int32_t>> EncodePrompt(const Tokenizer& tokenizer, st
                                                   bool add_special_tokens, int max_model_len,
                                                   std::optional<int32_t> last) {
   const size_t most = MostTextBytes(max_model_len);
-  if (text.size() <= most) return tokenizer.Encode(text, add_special_tokens);
+  if (text.size() <= most) {
+    if (!last) RETURN_IF_ERROR(ScreenText(tokenizer, text, max_model_len));
+    return tokenizer.Encode(text, add_special_tokens);
+  }
   if (last) {
     const auto start = std::find_if(text.end() - most, text.end(), StartsCharacter);
     ASSIGN_OR_RETURN(std::vector<int32_t> tokens,
