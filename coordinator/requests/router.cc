@@ -82,6 +82,7 @@ void Router::Count(RequestId id, const Booking& booking, int sign) {
   AddTo(rank.by_priority, booking.priority, sign);
   if (booking.running) {
     rank.running += sign;
+    AddTo(rank.running_by_call, booking.call, sign);
     for (const size_t prefix : booking.prefixes) AddTo(rank.held, prefix, sign);
   } else {
     rank.waiting_tokens += int64_t{sign} * booking.length;
@@ -158,9 +159,13 @@ Router::Welcome Router::WelcomeFor(const Booking& booking, const Candidate& cand
   if (options_.priority_displaces && rank.by_priority.rbegin()->first > booking.priority) {
     return Welcome::kMakesRoom;
   }
-  // With more requests than calls, some call has a choice to spare.
-  const bool displaces = options_.calls_displace && !rank.by_call.contains(booking.call) &&
-                         rank.requests() > std::ssize(rank.by_call);
+  // With more requests than calls, some call has a choice to spare. A queued choice counts only
+  // while it may yet get a slot.
+  const bool has_spare_choice = rank.running < candidate.slots
+                                    ? rank.requests() > std::ssize(rank.by_call)
+                                    : rank.running > std::ssize(rank.running_by_call);
+  const bool displaces =
+      options_.calls_displace && !rank.by_call.contains(booking.call) && has_spare_choice;
   return displaces ? Welcome::kMakesRoom : Welcome::kIsFull;
 }
 

@@ -95,6 +95,7 @@ class Router {
     int64_t prefill = 0;
     int64_t decode = 0;
     absl::flat_hash_map<uint64_t, int> by_call;
+    absl::flat_hash_map<uint64_t, int> running_by_call;
     absl::btree_map<int64_t, int> by_priority;
     absl::flat_hash_map<size_t, int> held;  // the prefixes of those that run
     std::optional<int64_t> free_tokens;     // empty until it has reported

@@ -346,6 +346,11 @@ TEST(RoutingTest, AmongFullRanksARequestGoesWhereALargeCallWillGiveWay) {
   world.Replace(1);
   for (int sent = 0; sent < kSlots; ++sent) world.Send({.prompt = 5000, .call = 1});
   EXPECT_EQ(world.RankOf(world.Send({})), 1);
+
+  // Choices that only queue on the first rank have no slot to give.
+  for (int sent = 0; sent < 2; ++sent) EXPECT_EQ(world.RankOf(world.Send({.call = 1})), 0);
+  world.Step();
+  EXPECT_EQ(world.RankOf(world.Send({})), 1);
 }
 
 TEST(RoutingTest, NoRequestGoesToACacheThatCouldNotHoldItAlone) {
