@@ -27,7 +27,8 @@ int64_t DecodeCost(const Router::Job& job) {
 
 template <typename Counts, typename Key>
 void AddTo(Counts& counts, Key key, int change) {
-  if ((counts[key] += change) == 0) counts.erase(key);
+  const auto count = counts[key] += change;
+  if (count == 0) counts.erase(key);
 }
 
 }  // namespace

@@ -408,8 +408,9 @@ TEST(PrefillPaceTest, PrefillLengthensAStepByNoMoreThanTheBudgetWhileAPeerDecode
       rank.scheduler.LimitPrefill(pace.allowance());
     }
     EXPECT_EQ(longest <= kDecode + kBudget, peer_decodes) << longest;
+    const int full_steps = 20000 / kStep + 1;
     // The whole prompt takes 140 s.
-    EXPECT_LE(rank.steps, peer_decodes ? 140 / (0.7 * kBudget) : 20000 / kStep + 1);
+    EXPECT_LE(rank.steps, peer_decodes ? 140 / (0.7 * kBudget) : full_steps);
   }
 }
 

@@ -33,7 +33,7 @@ size_t BytesOf(const control::Submit& submit) {
 void NoteFreed(size_t bytes) {
   constexpr size_t kWorthReturningBytes = 16 << 20;
   static std::atomic<size_t> unreturned = 0;
-  if ((unreturned += bytes) < kWorthReturningBytes) return;
+  if (unreturned.fetch_add(bytes) + bytes < kWorthReturningBytes) return;
   unreturned = 0;
   malloc_trim(0);
 }
