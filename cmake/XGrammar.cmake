@@ -45,6 +45,13 @@ xgrammar_correct(grammar_functor.cc
     return HandleRepetitionRange(cur_rule_name_, ref_rule_id, lower, upper);]]
   # It merges states in a round for each byte that alternatives share, and not at all above 100,000.
   "result.MergeEquivalentStates()" "MergedInOnePass(result)")
+# It has no limit on the size of its tables. This lets CompileByParsing count them as they are made.
+xgrammar_correct(grammar_compiler.cc
+  "class GrammarCompilerSub {" [[class GrammarCompilerSub {
+   public:
+    std::function<void(const AdaptiveTokenMask&)> on_mask = [](const AdaptiveTokenMask&) {};]]
+  "grammar_matcher.GetAdaptiveTokenMask(is_root_rule);"
+  "grammar_matcher.GetAdaptiveTokenMask(is_root_rule); on_mask(cur_adaptive_token_mask_cache);")
 # For each rule that a match enters, it keeps a byte for every state of every rule. States are
 # numbered across rules, so one such list serves all.
 xgrammar_correct(earley_parser.h "fsm_state_flags_cache_[rule_id]" "fsm_state_flags_cache_[0]")

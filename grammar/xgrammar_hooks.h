@@ -22,7 +22,9 @@ std::optional<CompiledGrammar> CompileWithin(size_t max_bytes, const Grammar& so
                                              const TokenizerInfo& tokens,
                                              const conclave::TokenTree& tree);
 // XGrammar's own, slower way. CompileWithin leaves to it the grammars with lazy rules or budgets.
-CompiledGrammar CompileByParsing(const Grammar& grammar, const TokenizerInfo& tokens);
+// It gives up as soon as its masks alone pass `max_bytes`.
+std::optional<CompiledGrammar> CompileByParsing(size_t max_bytes, const Grammar& grammar,
+                                                const TokenizerInfo& tokens);
 // Does all of the compiling that needs no vocabulary, so that it fails here if anywhere. That also
 // refuses a grammar that names tokens by their ids.
 void Rehearse(const Grammar& grammar);

@@ -36,9 +36,21 @@
 
 namespace xgrammar {
 
-CompiledGrammar CompileByParsing(const Grammar& grammar, const TokenizerInfo& tokens) {
+std::optional<CompiledGrammar> CompileByParsing(size_t max_bytes, const Grammar& grammar,
+                                                const TokenizerInfo& tokens) {
+  struct TooLarge {};
   const RuleLevelCache rules(/*max_cache_memory_size=*/128 << 20);
-  return GrammarCompilerSub(tokens, /*max_threads=*/1, rules).CompileGrammar(grammar);
+  GrammarCompilerSub compiler(tokens, /*max_threads=*/1, rules);
+  size_t bytes = 0;
+  compiler.on_mask = [&](const AdaptiveTokenMask& mask) {
+    bytes += MemorySize(mask);
+    if (bytes > max_bytes) throw TooLarge();
+  };
+  try {
+    return compiler.CompileGrammar(grammar);
+  } catch (const TooLarge&) {
+    return std::nullopt;
+  }
 }
 
 std::optional<std::string> PatternOfFormat(const std::string& format) {

@@ -189,7 +189,7 @@ FSMWithStartEnd MergedInOnePass(const FSMWithStartEnd& rule) {
 }
 
 void Rehearse(const Grammar& grammar) {
-  CompileByParsing(grammar, TokenizerInfo(std::vector<std::string>()));
+  CompileByParsing(/*max_bytes=*/0, grammar, TokenizerInfo(std::vector<std::string>()));
 }
 
 std::optional<CompiledGrammar> CompileWithin(size_t max_bytes, const Grammar& source,
@@ -198,11 +198,13 @@ std::optional<CompiledGrammar> CompileWithin(size_t max_bytes, const Grammar& so
   const auto compiled = std::make_shared<CompiledGrammar::Impl>();
   const Grammar& grammar = compiled->grammar = GrammarOptimizer::Apply(source);
   // Both ways of sorting tokens assume that nothing follows the root, so this makes a new one.
-  if (CallsItsRoot(grammar)) return CompileWithin(max_bytes, Grammar::Concat({source}), tokens, tree);
-  const auto if_within = [&](const CompiledGrammar& whole) {
-    return HeldBytes(whole) <= max_bytes ? std::optional(whole) : std::nullopt;
+  if (CallsItsRoot(grammar)) {
+    return CompileWithin(max_bytes, Grammar::Concat({source}), tokens, tree);
+  }
+  const auto if_within = [&](const std::optional<CompiledGrammar>& whole) {
+    return whole && HeldBytes(*whole) <= max_bytes ? whole : std::nullopt;
   };
-  if (NeedsParser(grammar)) return if_within(CompileByParsing(source, tokens));
+  if (NeedsParser(grammar)) return if_within(CompileByParsing(max_bytes, source, tokens));
   compiled->tokenizer_info = tokens;
 
   WholeGraph whole(grammar);

@@ -65,8 +65,9 @@ class TablesTest : public testing::Test {
     const std::string source = GrammarSource(constraint).value();
     const CompiledGrammar ours = compiler_.Compile(source, nullptr).value();
     // XGrammar's tables are wrong for a root that calls itself, so it is given another.
+    const xgrammar::Grammar rerooted = xgrammar::Grammar::Concat({Parsed(source)});
     const CompiledGrammar reference{std::make_shared<xgrammar::CompiledGrammar>(
-        xgrammar::CompileByParsing(xgrammar::Grammar::Concat({Parsed(source)}), tokens_))};
+        xgrammar::CompileByParsing(SIZE_MAX, rerooted, tokens_).value())};
     for (int walk = 0; walk < 4; ++walk) ExpectEqualMasks(ours, reference);
   }
 

@@ -1,24 +1,28 @@
 """What a costly constraint may take, and from whom."""
 
 import contextlib
+import dataclasses
+import itertools
 import json
 import shutil
 
 import psutil
 import pytest
 
+from tests import tiny_models
 from tests.serving.harness import COMPLETIONS, completion, has_ended, streamed_tokens, wait_until
+from tests.serving.pressure import MIB, cap_memory
 
 KIB = 1024
-# A budget leaves the compile to XGrammar's parser, for which each of 2,000 rules leads into 27,000
-# optional characters.
+# A budget leaves the compile to XGrammar's parser.
+OR_A_BUDGET = " | short\nshort[max_chars=3] ::= [a-z]+"
+# For that parser, each of 2,000 rules leads into 27,000 optional characters.
 SLOW_TO_COMPILE = "\n".join(
     [
-        "root ::= short | " + " | ".join(f"r{index}" for index in range(2000)),
+        "root ::= " + " | ".join(f"r{index}" for index in range(2000)) + OR_A_BUDGET,
         *(f'r{index} ::= [^~] a "{index}"' for index in range(2000)),
         *(f"{outer} ::=" + f" {inner}" * 30 for outer, inner in ("ab", "bc", "cd")),
         "d ::= [^~]?",
-        "short[max_chars=3] ::= [a-z]+",
     ]
 )
 
@@ -63,6 +67,20 @@ def multiple_of(divisor):
     return {"json": {"type": "integer", "multipleOf": divisor}}
 
 
+def undecided_rules(count, or_else=""):
+    """Each rule's table lists every word, at 4 bytes each: 256 MiB are reached near 960 rules."""
+    root = "root ::= " + " | ".join(f"r{index} rest" for index in range(count)) + or_else
+    rules = (f'r{index} ::= [a-z] | "{index}" r{index} "!"' for index in range(count))
+    return {"grammar": "\n".join([root, "rest ::= [a-z]*", *rules])}
+
+
+def ambiguous(count):
+    """Every word can be parsed in more ways with each rule."""
+    names = [f"r{index}" for index in range(count)]
+    rules = (f'{name} ::= [a-z] | a a "{name}"' for name in names)
+    return {"grammar": "\n".join(['root ::= a "!"', f"a ::= a a | {' | '.join(names)}", *rules])}
+
+
 # What makes a constraint of a size; sizes within the limit, above it and at ten times; its name.
 LIMITS = [
     (padded_schema, (256 * KIB, 256 * KIB + 1, 2560 * KIB), "larger than 256"),
@@ -73,6 +91,34 @@ LIMITS = [
     (counted_properties, (300, 340, 1000), "4.00 MiB|100000 rules"),
     (multiple_of, (4999, 5001, 50_001), "multipleOf"),
 ]
+
+
+@pytest.fixture(scope="module")
+def server(new_launcher, model):
+    with new_launcher() as launcher:
+        server = launcher.serve(model, ranks=2)
+        cap_memory(server, 512 * MIB)
+        yield server
+
+
+@pytest.fixture(scope="module")
+def wordy_model(tmp_path_factory):
+    """A grammar's tables grow with the vocabulary, and this one has a real model's size."""
+    spellings = (itertools.product("abcdefghijklmnop", repeat=length) for length in (2, 3, 4))
+    words = list(map("".join, itertools.chain(*spellings)))
+    recipe = tiny_models.CASES["qwen3-moe"]
+    sizes = {
+        "vocab_size": tiny_models.TOKENIZER_SIZE + len(words),
+        "max_position_embeddings": 1 << 17,
+    }
+    recipe = dataclasses.replace(recipe, settings=recipe.settings | sizes)
+    folder = tiny_models.build_recipe(recipe, tmp_path_factory.mktemp("wordy"))
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    for word in words:
+        vocabulary.setdefault(word, len(vocabulary))
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    return folder
 
 
 @contextlib.contextmanager
@@ -99,11 +145,32 @@ def test_a_limit_holds_and_is_named(server, make, sizes, name):
             assert any(words in text for words in name.split("|")), text
 
 
-def test_a_conversion_is_stopped_at_its_limit_on_time(server):
+@pytest.mark.parametrize("or_else", ["", OR_A_BUDGET], ids=["tables", "parser"])
+def test_a_compile_is_stopped_at_its_limit_on_memory(conclave, wordy_model, or_else):
+    server = conclave.serve(wordy_model)
+    cap_memory(server, 768 * MIB)
     with bystander(server):
-        status, text = server.request(COMPLETIONS, asking(slow_to_convert("alone")))
-    assert status == 400
-    assert "took over 5 s" in text
+        # The last is as far past it as 256 KiB of text can go.
+        for count in (1000, 5000):
+            status, text = server.request(COMPLETIONS, asking(undecided_rules(count, or_else)))
+            assert (status, "compiles to over 256 MiB" in text) == (400, True), text
+        server.json(COMPLETIONS, asking(undecided_rules(900, or_else)))
+
+
+@pytest.mark.parametrize(
+    ("constraint", "seconds"),
+    [
+        pytest.param(slow_to_convert("alone"), 5, id="conversion"),
+        pytest.param(ambiguous(300), 2, id="mask"),
+        pytest.param({"grammar": SLOW_TO_COMPILE}, 30, id="compile", marks=pytest.mark.full),
+    ],
+)
+def test_work_is_stopped_at_its_limit_on_time(conclave, wordy_model, constraint, seconds):
+    server = conclave.serve(wordy_model)
+    cap_memory(server, 512 * MIB)
+    with bystander(server):
+        status, text = server.request(COMPLETIONS, asking(constraint))
+    assert (status, f"took over {seconds} s" in text) == (400, True), text
 
 
 @pytest.mark.parametrize("stage", ["convert", "compile"])
