@@ -4,8 +4,11 @@
 #include <chrono>
 #include <cstddef>
 #include <optional>
+#include <string>
+#include <string_view>
 
 #include "base/memory_budget.h"
+#include "base/printable.h"
 
 namespace conclave {
 
@@ -23,6 +26,14 @@ inline constexpr size_t kBytesOfAnItem = 256;
 inline constexpr size_t kMostBytesOnTheLoop = 1 << 20;
 
 inline constexpr size_t kMaxUnreadBytes = 16 << 20;
+
+// How large a body or a message may be.
+struct SizeLimit {
+  std::string Describe() const { return PrintableBytes(bytes).append(origin); }
+
+  size_t bytes = 0;
+  std::string_view origin = {};  // a literal that follows the size, if a setting decides it
+};
 
 // Tells when a client has stopped keeping up with its stream. One reply may be larger than the
 // limit, as a long prompt's log-probabilities are, so the backlog must also last.

@@ -1,6 +1,5 @@
 #include "coordinator/uploads.h"
 
-#include "base/printable.h"
 #include "base/status.h"
 
 namespace conclave {
@@ -10,16 +9,23 @@ constexpr size_t kSmallUploadBytes = 256 << 10;
 
 }  // namespace
 
-// They also give way when the last of the budget, which is for small requests, is running out.
-bool Uploads::crowded() const {
-  const size_t limit = budget_.limit();
-  return bytes_ > (budget_.used() > limit - limit / 16 ? least_share() : share());
+SizeLimit Uploads::largest_request() const {
+  if (share() >= kMaxRequestBytes) return {kMaxRequestBytes};
+  return {share(), ", a quarter of the server's --request-memory-mib"};
+}
+
+Upload* Uploads::NextToRefuse() const {
+  const std::list<Upload*>& rivals = bytes_ - large_bytes_ > least_share() ? open_ : large_;
+  // The last of the budget is for small requests.
+  const bool running_out = budget_.used() > budget_.limit() - budget_.limit() / 16;
+  // The largest request and its buffers are a little over the share, and must still get through.
+  const bool crowded = running_out ? bytes_ > least_share() : bytes_ > share() && rivals.size() > 1;
+  return crowded ? rivals.front() : nullptr;
 }
 
 void Uploads::MakeRoom() {
-  while (crowded()) {
-    Upload& loser = *(bytes_ - large_bytes_ > least_share() ? open_ : large_).front();
-    std::exchange(loser.refuse_, nullptr)(ResourceExhausted(
+  while (Upload* const loser = NextToRefuse()) {
+    std::exchange(loser->refuse_, nullptr)(ResourceExhausted(
         "the requests that are still arriving hold too much memory, and this one has taken the "
         "longest; try again later"));
   }
@@ -40,11 +46,6 @@ Upload::~Upload() {
 }
 
 absl::Status Upload::GrowTo(size_t bytes) {
-  if (bytes > port_->share()) {
-    return absl::OutOfRangeError(
-        fmt::format("the request is over {}, a quarter of the server's --request-memory-mib",
-                    PrintableBytes(port_->share())));
-  }
   const size_t before = memory_.bytes();
   RETURN_IF_ERROR(memory_.GrowTo(bytes));
   port_->bytes_ += memory_.bytes() - before;

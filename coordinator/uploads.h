@@ -15,6 +15,7 @@
 #include <absl/status/status.h>
 
 #include "base/memory_budget.h"
+#include "coordinator/client_limits.h"
 
 namespace conclave {
 
@@ -25,6 +26,10 @@ class Uploads {
  public:
   explicit Uploads(MemoryBudget budget) : budget_(std::move(budget)) {}
 
+  // For readers to refuse by, as soon as a size is announced. What a request holds depends on how
+  // its bytes were cut, so that must not decide whether it is too large.
+  SizeLimit largest_request() const;
+
   // Refuses uploads until the rest fit. To be called after any has grown, where it is safe for any
   // to end.
   void MakeRoom();
@@ -34,7 +39,8 @@ class Uploads {
 
   size_t share() const { return budget_.limit() / 4; }
   size_t least_share() const { return budget_.limit() / 64; }
-  bool crowded() const;
+  // Null if all fit.
+  Upload* NextToRefuse() const;
 
   MemoryBudget budget_;
   std::list<Upload*> open_;   // the oldest first
@@ -51,7 +57,7 @@ class Upload {
   Upload& operator=(const Upload&) = delete;
   ~Upload();
 
-  // The error is kOutOfRange if it could never fit, and otherwise kResourceExhausted.
+  // The errors are those of MemoryCharge::Take.
   absl::Status GrowTo(size_t bytes);
 
  private:

@@ -61,7 +61,8 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
         socket_(site.context, socket),
         transport_(site.make_transport(socket)),
         deadline_(site.context),
-        silence_(site.context) {}
+        silence_(site.context),
+        reader_(RequestReader::Create(site.uploads->largest_request())) {}
 
   void ReadRequest() {
     response_ = {};
@@ -403,7 +404,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   steady_clock::time_point last_sent_;
   Phase phase_ = Phase::kReading;
 
-  std::unique_ptr<RequestReader> reader_ = RequestReader::Create();  // null once closed
+  std::unique_ptr<RequestReader> reader_;  // null once closed
   std::optional<Upload> upload_;  // of the current request, if one read did not bring all of it
   bool receiving_ = false;        // a call of ReceiveAgain is due
 

@@ -23,9 +23,9 @@ using Progress = IncomingRequest::Progress;
 // Keeps only the fields that matter, and takes no memory for a body that is merely announced.
 class Parser final : public http::basic_parser</*isRequest=*/true> {
  public:
-  Parser() {
+  explicit Parser(size_t largest_body) : largest_body_(largest_body) {
     header_limit(kMaxHeaderBytes);
-    body_limit(kMaxRequestBytes);
+    body_limit(largest_body);
   }
 
   IncomingRequest incoming;
@@ -81,7 +81,7 @@ class Parser final : public http::basic_parser</*isRequest=*/true> {
     if (const size_t size = body.size() + bytes.size(); size > body.capacity()) {
       // A string that grew by itself would double past the announced length.
       std::string larger;
-      larger.reserve(std::min<size_t>(2 * size, content_length().value_or(kMaxRequestBytes)));
+      larger.reserve(std::min<size_t>(2 * size, content_length().value_or(largest_body_)));
       body.swap(larger.append(body));
     }
     body.append(bytes.data(), bytes.size());
@@ -99,11 +99,13 @@ class Parser final : public http::basic_parser</*isRequest=*/true> {
                          error_code& /*error*/) override {}
   void on_chunk_header_impl(uint64_t /*size*/, string_view /*extensions*/,
                             error_code& /*error*/) override {}
+
+  const size_t largest_body_;
 };
 
-HttpRefusal Explain(error_code error) {
+HttpRefusal Explain(error_code error, const SizeLimit& largest_body) {
   if (error == http::error::body_limit) {
-    return {413, fmt::format("the body is over {}", PrintableBytes(kMaxRequestBytes))};
+    return {413, fmt::format("the body is over {}", largest_body.Describe())};
   }
   if (error == http::error::bad_alloc) return {429, "the server is out of memory; try again later"};
   if (error == http::error::header_limit) {
@@ -114,6 +116,8 @@ HttpRefusal Explain(error_code error) {
 
 class BeastReader final : public RequestReader {
  public:
+  explicit BeastReader(SizeLimit largest_body) : largest_body_(largest_body) {}
+
   void Append(std::string_view bytes) override {
     input_.commit(
         bytes.copy(static_cast<char*>(input_.prepare(bytes.size()).data()), bytes.size()));
@@ -135,29 +139,32 @@ class BeastReader final : public RequestReader {
       input_.consume(parsed);
     }
     if (!error) return std::nullopt;
-    if (error != http::error::need_more) return Explain(error);
+    if (error != http::error::need_more) return Explain(error, largest_body_);
     // Beast would wait without end for the rest of a chunk's own header, or of the trailer.
-    if (input_.size() > kMaxHeaderBytes) return Explain(http::error::header_limit);
+    if (input_.size() > kMaxHeaderBytes) return Explain(http::error::header_limit, largest_body_);
     return std::nullopt;
   }
 
   IncomingRequest& current() override { return parser_->incoming; }
 
   void Next() override {
-    parser_.emplace();
+    parser_.emplace(largest_body_.bytes);
     header_bytes_ = 0;
     if (input_.size() == 0) input_ = beast::flat_buffer();
   }
 
  private:
+  const SizeLimit largest_body_;
   beast::flat_buffer input_;
-  std::optional<Parser> parser_{std::in_place};
+  std::optional<Parser> parser_{std::in_place, largest_body_.bytes};
   size_t header_bytes_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<RequestReader> RequestReader::Create() { return std::make_unique<BeastReader>(); }
+std::unique_ptr<RequestReader> RequestReader::Create(SizeLimit largest_body) {
+  return std::make_unique<BeastReader>(largest_body);
+}
 
 std::string_view ReasonPhrase(int status) {
   const string_view phrase = http::obsolete_reason(http::int_to_status(status));

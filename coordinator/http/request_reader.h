@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "coordinator/client_limits.h"
 #include "coordinator/http/http_server.h"
 
 namespace conclave {
@@ -31,7 +32,7 @@ struct IncomingRequest {
 
 class RequestReader {
  public:
-  static std::unique_ptr<RequestReader> Create();
+  static std::unique_ptr<RequestReader> Create(SizeLimit largest_body);
   virtual ~RequestReader() = default;
 
   virtual void Append(std::string_view bytes) = 0;

@@ -267,8 +267,9 @@ absl::Status CallScreen::OpenCall(const FrameHeader& header, Fields fields, Time
     DropRepeatsOfJudged(fields);
     if (port_.uploads) {
       const bool reflects = call.verdict.endless;
-      call.meter = std::make_unique<MessageMeter>(reflects ? kMaxReflectionBytes : kMaxRequestBytes,
-                                                  /*takes_many=*/reflects);
+      call.meter = std::make_unique<MessageMeter>(
+          reflects ? SizeLimit{kMaxReflectionBytes} : port_.uploads->largest_request(),
+          /*takes_many=*/reflects);
     }
   } else {
     const std::string encoding(http2::ValueOf(fields, "grpc-encoding"));

@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <utility>
 
-#include "base/printable.h"
 #include "base/status.h"
 
 namespace conclave {
@@ -47,8 +46,8 @@ class MessageMeter::Inflater {
   z_stream stream_{};
 };
 
-MessageMeter::MessageMeter(size_t most_bytes, bool takes_many)
-    : most_bytes_(most_bytes), takes_many_(takes_many) {}
+MessageMeter::MessageMeter(SizeLimit largest, bool takes_many)
+    : largest_(largest), takes_many_(takes_many) {}
 
 MessageMeter::~MessageMeter() = default;
 
@@ -84,15 +83,15 @@ absl::Status MessageMeter::TakeBody(std::string_view& bytes) {
   remaining_ -= part.size();
   arrived_ += part.size();
   if (!inflater_) return absl::OkStatus();
-  inflater_->Take(part, most_bytes_);
+  inflater_->Take(part, largest_.bytes);
   const size_t inflated = inflater_->size();
   if (remaining_ == 0) inflater_.reset();
   return CheckSize(inflated);
 }
 
 absl::Status MessageMeter::CheckSize(size_t bytes) const {
-  if (bytes <= most_bytes_) return absl::OkStatus();
-  return ResourceExhausted("the message is over {}", PrintableBytes(most_bytes_));
+  if (bytes <= largest_.bytes) return absl::OkStatus();
+  return ResourceExhausted("the message is over {}", largest_.Describe());
 }
 
 }  // namespace conclave

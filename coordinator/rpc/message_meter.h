@@ -11,11 +11,13 @@
 
 #include <absl/status/status.h>
 
+#include "coordinator/client_limits.h"
+
 namespace conclave {
 
 class MessageMeter {
  public:
-  MessageMeter(size_t most_bytes, bool takes_many);
+  MessageMeter(SizeLimit largest, bool takes_many);
   MessageMeter(const MessageMeter&) = delete;
   MessageMeter& operator=(const MessageMeter&) = delete;
   ~MessageMeter();
@@ -32,7 +34,7 @@ class MessageMeter {
   absl::Status TakeBody(std::string_view& bytes);
   absl::Status CheckSize(size_t bytes) const;
 
-  const size_t most_bytes_;
+  const SizeLimit largest_;
   const bool takes_many_;
   bool had_one_ = false;
   std::string prefix_;  // while it is not whole

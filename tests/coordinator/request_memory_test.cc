@@ -104,9 +104,10 @@ TEST_F(UploadsTest, ManySmallOnesGiveWayToo) {
   EXPECT_EQ(refused_, std::vector{0});
 }
 
-TEST_F(UploadsTest, OneThatCouldNeverFitCostsNoOtherItsPlace) {
-  EXPECT_TRUE(IsOk(Grow(0, kMib)));
-  EXPECT_TRUE(absl::IsOutOfRange(Grow(1, 16 * kMib + 1)));
+TEST_F(UploadsTest, TheLargestRequestFitsWithItsBuffersBesideSparedOnes) {
+  EXPECT_EQ(port_->largest_request().bytes, 16 * kMib);
+  EXPECT_TRUE(IsOk(Grow(0, 100'000)));
+  EXPECT_TRUE(IsOk(Grow(1, 16 * kMib + 100'000)));
   EXPECT_TRUE(refused_.empty());
 }
 
@@ -119,7 +120,7 @@ TEST_F(UploadsTest, TheyGiveWayWhenSmallRequestsRunShort) {
 }
 
 TEST(MessageMeterTest, FollowsMessagesHoweverTheyAreCut) {
-  MessageMeter meter(3, /*takes_many=*/true);
+  MessageMeter meter({3}, /*takes_many=*/true);
   std::string arriving;
   for (const char byte : "\0\0\0\0\3abc\0\0\0\0\0\0\0\0\0\1d"s) {
     EXPECT_TRUE(IsOk(meter.Take({&byte, 1})));
@@ -131,14 +132,14 @@ TEST(MessageMeterTest, FollowsMessagesHoweverTheyAreCut) {
 
 TEST(MessageMeterTest, RefusesASecondMessageWhereOneIsTaken) {
   EXPECT_TRUE(
-      FailsWith(MessageMeter(3, /*takes_many=*/false).Take("\0\0\0\0\1a\0"s), "one message"));
+      FailsWith(MessageMeter({3}, /*takes_many=*/false).Take("\0\0\0\0\1a\0"s), "one message"));
 }
 
 TEST(MessageMeterTest, ACompressedMessageIsAsLargeAsItInflatesTo) {
   // Python's zlib.compress(bytes(100)).
   const std::string message = "\1\0\0\0\x0C\x78\x9C\x63\x60\xA0\x3D\x00\x00\x00\x64\x00\x01"s;
-  EXPECT_TRUE(IsOk(MessageMeter(100, /*takes_many=*/false).Take(message)));
-  EXPECT_TRUE(FailsWith(MessageMeter(99, /*takes_many=*/false).Take(message), "over 99 B"));
+  EXPECT_TRUE(IsOk(MessageMeter({100}, /*takes_many=*/false).Take(message)));
+  EXPECT_TRUE(FailsWith(MessageMeter({99}, /*takes_many=*/false).Take(message), "over 99 B"));
 }
 
 }  // namespace

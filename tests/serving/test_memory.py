@@ -13,6 +13,7 @@ from tests.serving.harness import CHAT, COMPLETIONS, completion, streamed_tokens
 from tests.serving.pressure import MIB, bystander, cap_memory, compact, field, held_bytes
 
 BUDGET = 32 * MIB
+LARGEST_BODY = BUDGET // 4
 VLLM_GENERATE = "vllm.grpc.engine.VllmEngine/Generate"
 ENDLESS = {"max_tokens": 100_000, "ignore_eos": True}
 
@@ -102,24 +103,66 @@ def test_large_grpc_replies_arrive_whole_and_in_order(server):
     assert list(reply.token_ids) == server.json("/tokenize", {"prompt": text})["tokens"]
 
 
+def announce(server, stack, size):
+    connection = stack.enter_context(server.connect())
+    connection.sendall(f"POST {COMPLETIONS} HTTP/1.1\r\nContent-Length: {size}\r\n\r\n".encode())
+    return connection
+
+
+def stall(server, stack, size):
+    connection = announce(server, stack, size + 1)
+    connection.sendall(bytes(size))
+    return connection
+
+
+def post_padded(server, size, piece=None):
+    """Sends a body of `size` bytes, in chunks of `piece` if that is given."""
+    body = compact(completion("a")).ljust(size)
+    if piece is None:
+        return server.request(COMPLETIONS, body)
+    parts = [body[start : start + piece] for start in range(0, size, piece)] + [b""]
+    chunks = b"".join(b"%x\r\n%s\r\n" % (len(part), part) for part in parts)
+    return server.request(COMPLETIONS, chunks, {"Transfer-Encoding": "chunked"})
+
+
 @pytest.mark.parametrize("size", [BUDGET // 20, 50_000], ids=["large", "small"])
 def test_unfinished_bodies_give_way_to_new_ones(server, stack, size):
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nContent-Length: {size + 1}\r\n\r\n".encode()
-    stalled = []
-    while len(stalled) * size < 2 * BUDGET // 3:
-        stalled.append(stack.enter_context(server.connect()))
-        stalled[-1].sendall(head + bytes(size))
-    assert server.request(COMPLETIONS, compact(completion("a")).ljust(6 * MIB))[0] == 200
+    stalled = [stall(server, stack, size) for _ in range(2 * BUDGET // 3 // size)]
+    assert post_padded(server, 6 * MIB)[0] == 200
     assert stalled[0].recv(1000).startswith(b"HTTP/1.1 429")
-    assert server.request(COMPLETIONS, compact(completion("a")).ljust(9 * MIB))[0] == 413
+    assert post_padded(server, LARGEST_BODY + MIB)[0] == 413
+
+
+@pytest.mark.parametrize("piece", [None, 5_000, 40_000, MIB])
+def test_only_its_size_decides_whether_a_body_is_too_large(server, stack, piece):
+    spared = [stall(server, stack, 50_000) for _ in range(3)]
+    assert post_padded(server, LARGEST_BODY, piece)[0] == 200
+    status, text = post_padded(server, LARGEST_BODY + 1, piece)
+    assert (status, "--request-memory-mib" in text) == (413, True)
+    assert not select.select(spared, [], [], 0)[0]
+
+
+def test_what_can_never_fit_is_refused_as_it_is_announced(server, stack):
+    assert announce(server, stack, LARGEST_BODY + 1).recv(1000).startswith(b"HTTP/1.1 413")
+    address = (server.host, int(server.grpc_address.rpartition(":")[2]))
+    connection = stack.enter_context(server.dial(address))
+    wait_until(http2.UnfinishedCall(connection, GENERATE, announced=LARGEST_BODY + 1).was_ended, 10)
+
+
+def test_only_its_size_decides_whether_a_grpc_message_is_too_large(server):
+    def tokenize(size):
+        message = field(1, b"a") + field(15, bytes(size - 8))
+        assert len(message) == size
+        return GrpcClient(server).call("conclave.v1.Inference/Tokenize", message)
+
+    assert tokenize(LARGEST_BODY).token_ids
+    with pytest.raises(grpc.RpcError, match="a quarter of the server's --request-memory-mib"):
+        tokenize(LARGEST_BODY + 1)
 
 
 def test_a_body_that_is_only_announced_holds_next_to_nothing(server, stack):
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nContent-Length: {4 * MIB}\r\n\r\n".encode()
-    silent = [stack.enter_context(server.connect()) for _ in range(100)]
-    for connection in silent:
-        connection.sendall(head)
-    assert server.request(COMPLETIONS, compact(completion("a")).ljust(6 * MIB))[0] == 200
+    silent = [announce(server, stack, 4 * MIB) for _ in range(100)]
+    assert post_padded(server, 6 * MIB)[0] == 200
     assert held_bytes(server) < MIB
     assert not select.select(silent, [], [], 0)[0]
 
