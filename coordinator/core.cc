@@ -219,6 +219,11 @@ v1::Cluster Core::DescribeCluster() const {
   v1::Cluster cluster = membership_.Describe();
   cluster.set_model(model_names().front());
   cluster.set_serving(Health().ok());
+  // In a long step or a hold-up, a rank reports nothing of what it is sent, and would look idle.
+  for (v1::Rank& rank : *cluster.mutable_ranks()) {
+    const int not_running = requests_.assigned_count(rank.rank()) - rank.running_requests();
+    rank.set_waiting_requests(std::max(rank.waiting_requests(), not_running));
+  }
   return cluster;
 }
 

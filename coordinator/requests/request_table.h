@@ -64,6 +64,7 @@ class RequestTable {
 
   RequestMetrics& metrics() const { return metrics_; }
   int unassigned_count() const;
+  int assigned_count(int rank) const { return router_.jobs_on(rank); }
   // Those that have not yet been in a step.
   int queued_count() const { return queued_count_; }
   bool HasAnyIn(int group) const;

@@ -68,6 +68,7 @@ class Router {
   // Those of the candidates on which a waiting job would start sooner than where it is.
   std::vector<Candidate> FindBetter(RequestId id, std::span<const Candidate> candidates) const;
 
+  int jobs_on(int rank) const { return ranks_[rank].requests(); }
   bool has_waiting() const;
   // Whether the rank's steps go on without the job, which waits for its turn or for room.
   bool IsPassedOver(RequestId id) const;

@@ -23,10 +23,11 @@ def test_headers_come_early_only_once_a_refusal_is_ruled_out(conclave, model):
     worker.suspend()
     constrained = completion([5], stream=True, structured_outputs={"regex": "a+"}, ignore_eos=False)
     with server.send(COMPLETIONS, constrained) as earlier:
-        wait_until(lambda: server.metric("num_requests_waiting"))
+        wait_until(lambda: server.metric("num_requests_waiting_by_reason", reason="capacity"))
         with server.send(COMPLETIONS, completion([5], stream=True)) as connection:
             response = connection.getresponse()
             assert (response.status, [response.readline() for _ in COMMENT]) == (200, COMMENT)
+            assert server.ranks()[0]["waiting_requests"] == 2
             # Its rank has yet to compile the grammar, and could still refuse it.
             assert not select.select([earlier.sock], [], [], 0)[0]
             assert server.request(COMPLETIONS, completion([10**9], stream=True))[0] == 400
