@@ -281,7 +281,9 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   }
 
   void Refuse(int status, std::string_view reason) {
-    response_.interrupts_upload = BeginResponse().progress == Progress::kHeader && status != 408;
+    // A header that announces too large a body is refused before it counts as read.
+    const bool body_follows = BeginResponse().progress == Progress::kHeader || status == 413;
+    response_.interrupts_upload = body_follows && status != 408;
     site_.handler->Refuse(status, reason, *this);
   }
 

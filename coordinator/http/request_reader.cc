@@ -137,6 +137,12 @@ class BeastReader final : public RequestReader {
       const size_t parsed = parser_->put(input_.data(), error);
       if (in_header) header_bytes_ += parsed;
       input_.consume(parsed);
+      // Beast's own limit begins anew with each call.
+      const size_t pending = in_header && error == http::error::need_more ? input_.size() : 0;
+      if (header_bytes_ + pending > kMaxHeaderBytes) {
+        current().keep_alive = false;
+        error = http::error::header_limit;
+      }
     }
     if (!error) return std::nullopt;
     if (error != http::error::need_more) return Explain(error, largest_body_);

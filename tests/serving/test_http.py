@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import time
 
 import pytest
 
@@ -239,6 +240,25 @@ def test_malformed_http_is_refused_and_the_connection_closed(wire, message, stat
     connection.sendall(message)
     found, body = read_response(reader)
     assert (found, json.loads(body)["error"]["code"], reader.read()) == (status, status, b"")
+
+
+@pytest.mark.parametrize("cut", [1, 30, 60])
+@pytest.mark.parametrize(("fields", "status"), [(64, 200), (66, 431)])
+def test_a_headers_limit_holds_however_it_is_cut(wire, cut, fields, status):
+    connection, reader = wire
+    lines = [b"X: " + b"a" * 1000 + b"\r\n"] * fields
+    connection.sendall(b"GET /live HTTP/1.1\r\n" + b"".join(lines[:cut]))
+    time.sleep(0.05)  # so that the server reads it in two parts
+    connection.sendall(b"".join(lines[cut:]) + b"\r\n")
+    assert read_response(reader)[0] == status
+
+
+def test_a_client_that_reads_only_after_a_slow_upload_learns_that_it_was_too_large(wire):
+    connection, reader = wire
+    connection.sendall(head(f"Content-Length: {33 << 20}"))
+    time.sleep(6)  # longer than any other connection is seen off for
+    connection.sendall(bytes(33 << 20))
+    assert read_response(reader)[0] == 413
 
 
 @pytest.mark.parametrize("stream", [False, True])
