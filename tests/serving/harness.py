@@ -101,7 +101,10 @@ class Server:
         with contextlib.closing(http.client.HTTPConnection(self.host, self.port)) as connection:
             connection.sock = self.connect()
             data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+            # http.client writes twice. If it paused between, a crowded server would refuse it.
+            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
             connection.request("GET" if body is None else "POST", path, data, headers or {})
+            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 0)
             yield connection
 
     def request(self, path, body=None, headers=None):
@@ -136,7 +139,9 @@ class Server:
         return [psutil.Process(rank["pid"]).io_counters().read_chars for rank in self.ranks()]
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.request("/metrics")[1])
+        # Parsing a whole scrape is too slow for the tests that watch a value change.
+        lines = (line for line in self.request("/metrics")[1].splitlines() if name in line)
+        families = text_string_to_metric_families("\n".join(lines))
         samples = (sample for family in families for sample in family.samples)
         (value,) = (
             sample.value

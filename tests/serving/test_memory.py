@@ -75,6 +75,7 @@ def test_choices_share_their_stop_strings(server):
 def test_a_reply_that_outgrows_the_budget_ends_only_its_own_request(server):
     status, text = server.request(COMPLETIONS, completion([5], n=64, logprobs=20, **ENDLESS))
     assert (status, "--request-memory-mib" in text) == (400, True)
+    wait_until(lambda: held_bytes(server) < MIB)
     asked = {"text": "a", "sampling_params": {"n": 128, "logprobs": 20, **ENDLESS}}
     code, details = refusal_of(GrpcClient(server).call(VLLM_GENERATE, asked))
     assert (code, "--request-memory-mib" in details) == ("INVALID_ARGUMENT", True)
@@ -222,6 +223,8 @@ def test_calls_of_many_choices_do_not_fill_the_queue_for_single_ones(conclave, m
     def ask(n):
         return respond(server, stack, completion([5], n=n, stream=True, **ENDLESS))
 
-    assert [ask(n).status for n in (8, 80, 2, 1)] == [200, 200, 429, 200]
+    assert ask(8).status == 200
+    wait_until(lambda: server.metric("num_requests_running"))
+    assert [ask(n).status for n in (80, 2, 1)] == [200, 429, 200]
     assert ask(2).headers["Retry-After"] == "1"
     assert [ask(1).status for _ in range(2)] == [200, 429]

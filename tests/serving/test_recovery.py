@@ -41,10 +41,11 @@ def expected(new_launcher, model):
 def test_survivors_read_only_the_orphans_and_keep_their_caches(conclave, model):
     cluster = Cluster(conclave, model)
     server, prompt = cluster.server, random_tokens(100)
-    events = server.stream(prompt, max_tokens=200)
+    events = server.stream(prompt, max_tokens=100_000)
     next(events)
     victim = cluster.worker(busy=False)
-    list(events)
+    events.close()
+    server.wait_until_idle()
     before = {rank["pid"]: rank for rank in server.ranks()}
     read_before = {pid: worker.bytes_read() for pid, worker in cluster.workers.items()}
     victim.kill()
