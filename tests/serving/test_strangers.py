@@ -164,6 +164,8 @@ def refusals_of(connection, calls):
     last = frame(http2.PING, payload=b"the last")
     sender = threading.Thread(target=connection.sendall, args=[http2.GREETING + calls + last])
     sender.start()
+    if isinstance(connection, ssl.SSLSocket):
+        sender.join()  # OpenSSL cannot read and write one connection on two threads
     count = 0
     for kind, _, _, payload in http2.frames_from(connection):
         count += b"too many calls" in payload
