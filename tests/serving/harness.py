@@ -92,6 +92,10 @@ class Server:
         ).groups()
         self.port = int(port)
 
+    @property
+    def grpc_port(self):
+        return int(self.grpc_address.rpartition(":")[2])
+
     def connect(self):
         return self.dial((self.host, self.port), PATIENCE_SECONDS)
 

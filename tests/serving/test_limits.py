@@ -49,10 +49,6 @@ def sockets():
         yield dial
 
 
-def grpc_port(server):
-    return int(server.grpc_address.rpartition(":")[2])
-
-
 def post(path, body, length=None):
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     return f"POST {path} HTTP/1.1\r\nContent-Length: {length or len(data)}\r\n\r\n".encode() + data
@@ -109,7 +105,7 @@ def test_idle_and_slow_clients_are_timed_out(conclave, model, sockets):
     slow_body = sockets(server.port, post(COMPLETIONS, b"{", length=100))
     # Each response is some 10 kB, so together they are more than the kernel will hold.
     not_reading = sockets(server.port, b"GET /metrics HTTP/1.1\r\n\r\n" * 1000)
-    silent_grpc, idle_grpc = (sockets(grpc_port(server), data) for data in (b"", http2.GREETING))
+    silent_grpc, idle_grpc = (sockets(server.grpc_port, data) for data in (b"", http2.GREETING))
     sampling = {"ignore_eos": True, "logprobs": 2}
     client = GrpcClient(server, options=SMALL_WINDOW)
     stalled_call = client.call(GENERATE, {"text": "a", "sampling": sampling})
@@ -222,7 +218,7 @@ def wide_open_call(server, sampling):
 def test_a_grpc_client_that_stops_reading_its_socket_is_dropped(conclave, model, sockets):
     server = conclave.serve(model, "--client-timeout-seconds", 1)
     flood = {"n": 32, "logprobs": 20, "max_tokens": 100_000, "ignore_eos": True}
-    connection = sockets(grpc_port(server), wide_open_call(server, flood))
+    connection = sockets(server.grpc_port, wide_open_call(server, flood))
     wait_until(lambda: server.metric("request_success_total", finished_reason="abort") == 32)
     assert len(read_to_end(connection)) < 16 * MIB
 
@@ -230,7 +226,7 @@ def test_a_grpc_client_that_stops_reading_its_socket_is_dropped(conclave, model,
 def test_a_draining_server_waits_for_a_late_grpc_reader(conclave, model, sockets):
     server = conclave.serve(model)
     sampling = {"n": 32, "logprobs": 20, "max_tokens": 400, "ignore_eos": True}
-    connection = sockets(grpc_port(server), wide_open_call(server, sampling))
+    connection = sockets(server.grpc_port, wide_open_call(server, sampling))
     wait_until(lambda: server.metric("request_success_total", finished_reason="length") == 32)
     server.program.process.terminate()
     server.program.wait_for_log("draining")
@@ -274,11 +270,11 @@ def test_a_full_server_turns_clients_away_and_keeps_room_for_its_workers(cramped
     assert 128 < len(admitted) < 192
     assert cramped.request("/health")[0] == 200
     assert response_on(sockets(cramped.port, request)).status == 429
-    assert read_to_end(sockets(grpc_port(cramped))) == b""
+    assert read_to_end(sockets(cramped.grpc_port)) == b""
     assert "turning clients away" in cramped.program.log()
 
     for _ in range(100):
-        sockets(grpc_port(cramped))
+        sockets(cramped.grpc_port)
         last = sockets(cramped.port)
     read_to_end(last)
     assert cramped.program.process.num_fds() < 220
@@ -299,7 +295,7 @@ def test_ten_times_too_many_connections_harm_no_open_stream(cramped, sockets):
     cap_memory(cramped, 256 * MIB)
     stream = cramped.stream([5], max_tokens=100_000)
     events = [next(stream)]
-    flood = [sockets(port) for port in (cramped.port, grpc_port(cramped)) * 960]
+    flood = [sockets(port) for port in (cramped.port, cramped.grpc_port) * 960]
     read_to_end(flood[-1])
     assert cramped.program.process.num_fds() < 220
     while len(streamed_tokens(events)) < len(expected):
@@ -315,7 +311,7 @@ def test_both_ports_outlast_a_want_of_descriptors_without_spinning(cramped, sock
     process = cramped.program.process
     process.rlimit(psutil.RLIMIT_NOFILE, (3, 256))
     waiting = sockets(cramped.port, b"GET /live HTTP/1.1\r\n\r\n")
-    sockets(grpc_port(cramped))
+    sockets(cramped.grpc_port)
     before = sum(process.cpu_times()[:2])
     time.sleep(0.5)
     assert sum(process.cpu_times()[:2]) - before < 0.2

@@ -145,8 +145,7 @@ def test_only_its_size_decides_whether_a_body_is_too_large(server, stack, piece)
 
 def test_what_can_never_fit_is_refused_as_it_is_announced(server, stack):
     assert announce(server, stack, LARGEST_BODY + 1).recv(1000).startswith(b"HTTP/1.1 413")
-    address = (server.host, int(server.grpc_address.rpartition(":")[2]))
-    connection = stack.enter_context(server.dial(address))
+    connection = stack.enter_context(server.dial((server.host, server.grpc_port)))
     wait_until(http2.UnfinishedCall(connection, GENERATE, announced=LARGEST_BODY + 1).was_ended, 10)
 
 
@@ -173,10 +172,9 @@ def test_unfinished_grpc_messages_give_way_and_no_running_call_is_cut(server, st
     running = client.call(GENERATE, {"text": "a", "sampling": ENDLESS})
     stack.callback(running.cancel)
     next(running)
-    address = (server.host, int(server.grpc_address.rpartition(":")[2]))
     stalled = []
     for _ in range(20):
-        connection = stack.enter_context(server.dial(address))
+        connection = stack.enter_context(server.dial((server.host, server.grpc_port)))
         stalled.append(http2.UnfinishedCall(connection, GENERATE, announced=4 * MIB))
         stalled[-1].send(2 * MIB)
     padded = field(1, b"a") + field(15, bytes(5 * MIB))

@@ -43,7 +43,7 @@ class Cluster:
         self.program, control = start_coordinator(launcher, model, *flags, ranks=1)
         start_worker(launcher, control, *shared)
         self.server = Server(self.program)
-        self.ports = {"control": control, "client": self.server.grpc_address.rpartition(":")[2]}
+        self.ports = {"control": control, "client": self.server.grpc_port}
 
     def dial(self, port="client", data=http2.GREETING):
         connection = socket.create_connection(("127.0.0.1", self.ports[port]), PATIENCE_SECONDS)
@@ -137,7 +137,7 @@ def unguarded(new_launcher, model):
         program, control = start_coordinator(launcher, model, ranks=1)
         start_worker(launcher, control)
         server = Server(program)
-        yield server, {CHECK: server.grpc_address.rpartition(":")[2], JOIN: control}
+        yield server, {CHECK: server.grpc_port, JOIN: control}
 
 
 def assert_answers(address):
@@ -187,7 +187,7 @@ def test_whole_calls_count_until_they_end_and_over_all_connections(conclave, mod
     )
     before = server.program.process.memory_info().rss
     with contextlib.ExitStack() as stack:
-        address = server.grpc_address.rsplit(":", 1)
+        address = (server.host, server.grpc_port)
         dialed = (socket.create_connection(address, PATIENCE_SECONDS) for _ in range(4))
         taken = [3000 - refusals_of(stack.enter_context(each), calls) for each in dialed]
         assert taken[0] > 2000
@@ -350,7 +350,7 @@ def test_strangers_who_hold_connections_keep_nobody_out(conclave, model):
         worker = start_worker(conclave, control, prefix=token)
         server = Server(program)
         crowd(control)
-        crowd(server.grpc_address.rpartition(":")[2])
+        crowd(server.grpc_port)
         call = GrpcClient(server).call
         assert call("conclave.v1.Inference/GetCluster", {}, metadata=[*KEY.items()]).serving
         assert server.request("/v1/models", headers=KEY)[0] == 200
