@@ -149,6 +149,12 @@ def test_what_can_never_fit_is_refused_as_it_is_announced(server, stack):
     wait_until(http2.UnfinishedCall(connection, GENERATE, announced=LARGEST_BODY + 1).was_ended, 10)
 
 
+def test_a_body_that_can_never_fit_costs_no_other_its_place(server, stack):
+    earlier = stall(server, stack, MIB)
+    assert post_padded(server, LARGEST_BODY + 1)[0] == 413
+    assert not select.select([earlier], [], [], 0)[0]
+
+
 def test_only_its_size_decides_whether_a_grpc_message_is_too_large(server):
     def tokenize(size):
         message = field(1, b"a") + field(15, bytes(size - 8))
