@@ -1,6 +1,6 @@
 """Prints how fast DeepSeek's models could decode on a group of GPUs, from bytes and operations.
 
-This is a model and not a measurement. docs/ceilings.md has its assumptions.
+This is a model and not a measurement. docs/performance.md has its assumptions.
 """
 
 import argparse

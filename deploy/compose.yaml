@@ -1,4 +1,4 @@
-# Conclave on this machine's CPUs, with Prometheus and Grafana. docs/containers.md is the manual.
+# Conclave on this machine's CPUs, with Prometheus and Grafana. docs/deployment.md is the manual.
 name: conclave
 
 services:

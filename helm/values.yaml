@@ -1,4 +1,4 @@
-# The defaults serve a small model on one GPU. docs/kubernetes.md is the manual.
+# The defaults serve a small model on one GPU. docs/deployment.md is the manual.
 
 image:
   # No image is published. Build one with deploy/Dockerfile.cuda or deploy/Dockerfile.cpu.

@@ -1,1 +1,1 @@
-"""What bench/compare runs. docs/comparison.md gives the method."""
+"""What bench/compare runs. docs/performance.md gives the method."""

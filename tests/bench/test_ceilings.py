@@ -1,4 +1,4 @@
-"""The model of docs/ceilings.md, against published figures and a simulation of the routing."""
+"""The model of docs/performance.md, against published figures and a simulation of the routing."""
 
 import random
 import subprocess
@@ -48,4 +48,4 @@ def test_a_padded_exchange_sends_every_row_to_every_peer_up_to_its_limit():
 
 def test_the_docs_show_what_the_script_prints():
     table = subprocess.check_output([sys.executable, ROOT / "bench/ceilings.py"], text=True)
-    assert table in (ROOT / "docs/ceilings.md").read_text()
+    assert table in (ROOT / "docs/performance.md").read_text()

@@ -55,17 +55,11 @@ def test_the_page_lists_every_flag_of_the_tables(section, table):
     assert sorted(re.findall(FLAG, names)) == sorted(flags_under(section))
 
 
-@pytest.mark.parametrize(
-    ("command", "page"),
-    [
-        *((command, "flags") for command in ("serve", "coordinator", "worker", "check", "chat")),
-        ("bench", "bench"),
-    ],
-)
-def test_every_flag_in_the_help_is_documented(conclave, command, page):
+@pytest.mark.parametrize("command", ["serve", "coordinator", "worker", "check", "chat", "bench"])
+def test_every_flag_in_the_help_is_documented(conclave, command):
     usage = conclave.run(command, "--help").stdout
     flags = set(re.findall(r"^  (?:-\w,)?(--[\w-]+)", usage, re.MULTILINE))
-    assert flags - set(re.findall(FLAG, (ROOT / f"docs/{page}.md").read_text())) == {"--help"}
+    assert flags - set(re.findall(FLAG, (ROOT / "docs/flags.md").read_text())) == {"--help"}
 
 
 def test_each_ignored_flag_gets_one_line(notices):
