@@ -2,7 +2,7 @@
 # What must be installed, and how. Each function is silent when nothing is missing.
 
 build_packages=(
-  ca-certificates ccache cmake g++ mold ninja-build pkgconf
+  ca-certificates ccache cmake g++ mold ninja-build patch pkgconf
   libabsl-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev libgrpc++-dev libhwy-dev
   libnghttp2-dev libpcre2-dev libprotobuf-dev libre2-dev libspdlog-dev libssl-dev libutf8proc-dev
   libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
@@ -31,8 +31,9 @@ install_for_build() {
   install_cutlass
 }
 
+# The linters are here for the tests of scripts/lint.
 install_for_tests() {
-  install_packages "${build_packages[@]}" "${test_packages[@]}"
+  install_packages "${build_packages[@]}" "${test_packages[@]}" "${lint_packages[@]}"
   install_xgrammar
   install_python_packages
   install_quantizers
@@ -149,11 +150,12 @@ install_quantizers() {
   ) 9>"$cache/venv.lock"
 }
 
-# Unpacks its headers where cmake/Cuda.cmake looks. The build can do without them.
+# Unpacks its headers where cmake/Cuda.cmake looks. Only CONCLAVE_CUDA=ON insists on them.
 install_cutlass() {
   local version=4.2.0.0 digest=f9599ada45c7bcb6bf53f7d3f0a7d154183e53451c01bfa59eecd37dd4a693f6
   [[ ! -d $cache/cutlass/cutlass_library ]] || return 0
-  command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]] || return 0
+  command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc || ${CONCLAVE_CUDA-} == ON ]] ||
+    return 0
   install_packages python3-pip
   mkdir -p "$cache"
   (
@@ -168,7 +170,7 @@ install_cutlass() {
       --requirement "$download/requirements.txt" >&2; then
       mv --no-target-directory "$download/cutlass" "$cache/cutlass"
     else
-      say "pip could not fetch CUTLASS; FP8 experts will use the portable kernel on Hopper"
+      say "pip could not fetch CUTLASS; without it, FP8 experts use the portable kernel on Hopper"
     fi
   ) 9>"$cache/cutlass.lock"
 }

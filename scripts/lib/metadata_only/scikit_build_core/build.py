@@ -1,6 +1,8 @@
 """Stands in for the build back end of a package whose source archive is only being downloaded.
 
-pip asks the back end for an archive's metadata, which the archive already holds.
+pip asks the back end for an archive's metadata, which the archive already holds. The real back
+end would first have pip fetch and run build tools that no hash pins. Fetching the archive by its
+address instead would pass over the index that the machine is set up to use.
 """
 
 import shutil
