@@ -4,27 +4,61 @@
 # sm_90a for CUDA, and this way the compilation database lists a kernel only as the host harness
 # builds it, which clang-tidy can read.
 
-option(CONCLAVE_CUDA "Build the CUDA back end if the toolkit is installed" ON)
+# In a build folder of release 0.1.0 this is a switch, whose ON means "if found". A value from the
+# command line replaces the help text too, so it is never taken for that switch.
+get_property(cuda_help CACHE CONCLAVE_CUDA PROPERTY HELPSTRING)
+set(cuda_default AUTO)
+if(cuda_help STREQUAL "Build the CUDA back end if the toolkit is installed")
+  if(NOT CONCLAVE_CUDA)
+    set(cuda_default OFF)
+  endif()
+  unset(CONCLAVE_CUDA CACHE)
+endif()
+set(CONCLAVE_CUDA ${cuda_default} CACHE STRING
+  "Build the CUDA back end: AUTO (if the toolkit is found), ON (or fail) or OFF")
+set_property(CACHE CONCLAVE_CUDA PROPERTY STRINGS AUTO ON OFF)
+if(NOT CONCLAVE_CUDA MATCHES "^(AUTO|ON|OFF)$")
+  message(FATAL_ERROR "CONCLAVE_CUDA is '${CONCLAVE_CUDA}', and must be AUTO, ON or OFF")
+endif()
 set(CONCLAVE_CUDA_ARCHITECTURES "80;90a;100;120" CACHE STRING
   "GPU architectures to compile for. Later cards run the PTX of the first.")
 
 set(CONCLAVE_HAS_CUDA OFF)
-if(CONCLAVE_CUDA)
-  find_package(CUDAToolkit 12.9 QUIET)
-  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
-  find_path(CUBLASLT_INCLUDE_DIR cublasLt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
-  if(CUDAToolkit_FOUND AND NCCL_INCLUDE_DIR AND CUBLASLT_INCLUDE_DIR)
-    set(CONCLAVE_HAS_CUDA ON)
-  elseif(CUDAToolkit_NVCC_EXECUTABLE)
-    message(WARNING "Building for CPUs only: CUDA needs nvcc 12.9 or later, nccl.h and cublasLt.h, "
-      "and ${CUDAToolkit_NVCC_EXECUTABLE} is older or lacks one of them")
-  else()
-    message(STATUS "Building without CUDA, which needs nvcc 12.9 or later, nccl.h and cublasLt.h")
-  endif()
-endif()
-if(NOT CONCLAVE_HAS_CUDA)
+if(CONCLAVE_CUDA STREQUAL "OFF")
   return()
 endif()
+
+find_package(CUDAToolkit 12.9 QUIET)
+set(cuda_missing "")
+if(CUDAToolkit_FOUND)
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  if(NOT NCCL_INCLUDE_DIR)
+    list(APPEND cuda_missing "nccl.h (NCCL_INCLUDE_DIR)")
+  endif()
+  find_path(CUBLASLT_INCLUDE_DIR cublasLt.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+  if(NOT CUBLASLT_INCLUDE_DIR)
+    list(APPEND cuda_missing "cublasLt.h (CUBLASLT_INCLUDE_DIR)")
+  endif()
+elseif(NOT CUDAToolkit_NVCC_EXECUTABLE)
+  set(cuda_missing "nvcc 12.9 or later (CUDAToolkit_ROOT)")
+elseif(CUDAToolkit_VERSION VERSION_LESS 12.9)
+  set(cuda_missing "nvcc 12.9 or later (${CUDAToolkit_NVCC_EXECUTABLE} is ${CUDAToolkit_VERSION})")
+else()
+  set(cuda_missing "cuda_runtime.h and libcudart (beside ${CUDAToolkit_NVCC_EXECUTABLE})")
+endif()
+if(cuda_missing)
+  list(JOIN cuda_missing ", " cuda_missing)
+  if(CONCLAVE_CUDA STREQUAL "ON")
+    message(FATAL_ERROR "CONCLAVE_CUDA is ON, but this is missing: ${cuda_missing}. Install it, "
+      "or set CONCLAVE_CUDA to AUTO or OFF to build for CPUs only.")
+  elseif(CUDAToolkit_NVCC_EXECUTABLE)
+    message(WARNING "Building for CPUs only. CUDA needs: ${cuda_missing}")
+  else()
+    message(STATUS "Building for CPUs only. CUDA needs: ${cuda_missing}")
+  endif()
+  return()
+endif()
+set(CONCLAVE_HAS_CUDA ON)
 message(STATUS "Building with CUDA ${CUDAToolkit_VERSION} for ${CONCLAVE_CUDA_ARCHITECTURES}")
 
 # Only the headers: NCCL and cuBLASLt are loaded at run time.
@@ -45,6 +79,9 @@ if(cutlass_version MATCHES "MAJOR 4;.*MINOR 2$" AND "90a" IN_LIST CONCLAVE_CUDA_
   file(GLOB cutlass_license ${CUTE_INCLUDE_DIR}/../LICENSE.txt
     ${CUTE_INCLUDE_DIR}/../../../nvidia_cutlass-*/licenses/LICENSE.txt)
   install(FILES ${cutlass_license} DESTINATION share/doc/conclave/third-party/cutlass-4.2)
+elseif(CONCLAVE_CUDA STREQUAL "ON" AND "90a" IN_LIST CONCLAVE_CUDA_ARCHITECTURES)
+  message(FATAL_ERROR "CONCLAVE_CUDA is ON, but this is missing: CUTLASS 4.2 (CUTE_INCLUDE_DIR), "
+    "for the experts' FP8 multiply on sm_90a. scripts/build fetches it, and AUTO does without it.")
 else()
   set(CONCLAVE_HAS_CUTLASS OFF)
   message(STATUS "Building without the experts' FP8 multiply, which needs CUTLASS 4.2 and sm_90a")

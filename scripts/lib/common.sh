@@ -87,9 +87,30 @@ configure() {
       changes+=("-D$setting")
     fi
   done
+  # The type tells this setting from an older folder's switch, whose ON is read as AUTO.
+  setting=CONCLAVE_CUDA:STRING=${CONCLAVE_CUDA-}
+  if [[ -n ${CONCLAVE_CUDA-} ]] &&
+    { $fresh || ! grep -qFx "$setting" "$build/CMakeCache.txt"; }; then
+    changes+=("-D$setting")
+  fi
   if ((${#changes[@]} > 0)); then
     cmake -S "$root" -B "$build" "${changes[@]}" >/dev/null
   fi
+}
+
+# From here on, each GoogleTest program and each pytest run (see tests/conftest.py) leaves a report.
+record_skips() {
+  export CONCLAVE_TEST_REPORTS=$build/test-reports
+  export GTEST_OUTPUT=xml:$CONCLAVE_TEST_REPORTS/
+  rm -rf "$CONCLAVE_TEST_REPORTS"
+  mkdir "$CONCLAVE_TEST_REPORTS"
+}
+
+# A user's machine may lack what a test needs, so only CI fails for it.
+check_skips() {
+  python "$root/scripts/lib/skips.py" "$CONCLAVE_TEST_REPORTS" ||
+    [[ ${CONCLAVE_STRICT_SKIPS-} != 1 ]] ||
+    die "make those tests run, or say in tests/expected_skips.toml why they cannot"
 }
 
 # Progress goes to stderr, which leaves stdout to what a script produces.

@@ -12,7 +12,7 @@ import pytest
 TIDY = Path(__file__).resolve().parents[2] / "scripts/lib/tidy.py"
 
 pytestmark = pytest.mark.skipif(
-    not shutil.which("clang-tidy-19"), reason="clang-tidy-19 is missing; scripts/lint installs it"
+    not shutil.which("clang-tidy-19"), reason="clang-tidy-19 is missing; scripts/test installs it"
 )
 
 

@@ -1,6 +1,6 @@
 """`--device auto` in the real program, with or without CUDA, against a stand-in driver."""
 
-import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -54,7 +54,6 @@ def test_a_driver_with_no_card_leaves_the_cpu(
     assert reason in conclave.run("serve", model, "--device", "cuda").stderr
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="a mount namespace needs root")
 @pytest.mark.skipif(Path("/proc/driver/nvidia").exists(), reason="this machine has a driver")
 @pytest.mark.parametrize(
     "lay_out",
@@ -68,6 +67,9 @@ def test_a_driver_with_no_card_leaves_the_cpu(
 def test_a_card_that_the_driver_does_not_show_is_an_error(
     conclave, model, tmp_path, monkeypatch, lay_out
 ):
+    # Root in a container may lack the right too.
+    if subprocess.run(["unshare", "--mount", "true"]).returncode != 0:
+        pytest.skip("mount namespaces are not permitted")
     install_driver(tmp_path, monkeypatch, version=12080, start_result=NO_DEVICE)
     apart = ("unshare", "--mount", "sh", "-c", f'{lay_out} && exec "$@"', "sh")
     program = conclave.start("serve", model, *ANY_PORTS, prefix=apart)

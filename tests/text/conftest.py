@@ -2,8 +2,10 @@ import json
 import subprocess
 from pathlib import Path
 
+import httpx
 import pytest
 from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
 
 HUB_MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
@@ -30,7 +32,7 @@ def probe(build_folder):
 def hub_file(model, name):
     try:
         return hf_hub_download(model, name, local_files_only=True)
-    except OSError:
+    except LocalEntryNotFoundError:
         return hf_hub_download(model, name)
 
 
@@ -40,5 +42,9 @@ def hub_folder(request):
     try:
         hub_file(request.param, "tokenizer_config.json")
         return Path(hub_file(request.param, "tokenizer.json")).parent
-    except Exception as error:  # the hub's client has no common base for its network errors
-        pytest.skip(f"cannot download {request.param}: {error}")
+    except RepositoryNotFoundError:
+        # A user's mirror may lack it. CI does not expect this skip, so a wrong name shows.
+        pytest.skip(f"the hub does not have {request.param}")
+    # The client raises the first if it cannot ask about a file, and the second in mid-download.
+    except (LocalEntryNotFoundError, httpx.TransportError) as error:
+        pytest.skip(f"the hub cannot be reached for {request.param}: {error}")
