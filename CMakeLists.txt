@@ -1,4 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
+# The one source of the version. tests/packaging/test_release.py holds every copy to it.
 project(conclave VERSION 0.1.0 LANGUAGES C CXX)
 
 option(CONCLAVE_TESTS "Build the tests and benchmarks" ON)

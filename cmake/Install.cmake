@@ -13,4 +13,5 @@ set_target_properties(conclave PROPERTIES
 install(TARGETS conclave RUNTIME DESTINATION bin)
 install(DIRECTORY proto/conclave/v1 DESTINATION share/conclave/proto/conclave)
 install(DIRECTORY docs DESTINATION share/doc/conclave)
+install(FILES LICENSE SECURITY.md DESTINATION share/doc/conclave)
 install(FILES README.md CHANGELOG.md DESTINATION share/doc/conclave OPTIONAL)

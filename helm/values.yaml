@@ -3,7 +3,7 @@
 image:
   # No image is published. Build one with deploy/Dockerfile.cuda or deploy/Dockerfile.cpu.
   repository: conclave
-  # By default the chart's appVersion and workers.device, such as 0.1.0-cuda.
+  # By default the chart's appVersion and workers.device, as in VERSION-cuda.
   tag: ""
   pullPolicy: IfNotPresent
   # Names of Secrets.

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import tarfile
 
 import pytest
 import yaml
@@ -39,10 +40,12 @@ def mark_ready(namespace, pods):
         namespace.report(pod, phase="Running", conditions=[{"type": "Ready", "status": "True"}])
 
 
-def test_passes_helm_lint_and_has_the_version_of_the_program(control_plane):
+def test_passes_helm_lint_and_is_packaged_with_the_licence(control_plane, tmp_path):
     subprocess.run(control_plane.helm("lint", "--strict", CHART), check=True)
-    version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
-    assert f"project(conclave VERSION {version} " in (ROOT / "CMakeLists.txt").read_text()
+    subprocess.run(control_plane.helm("package", CHART, "--destination", tmp_path), check=True)
+    (package,) = tmp_path.glob("*.tgz")
+    with tarfile.open(package) as files:
+        assert files.extractfile("conclave/LICENSE").read() == (ROOT / "LICENSE").read_bytes()
 
 
 @pytest.mark.parametrize("file", sorted(path.name for path in CHART.glob("values*.yaml")))

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -50,6 +51,16 @@ def test_the_image_is_the_one_that_the_chart_expects(device):
     assert "\nUSER {runAsUser}:{runAsGroup}\n".format(**values["podSecurityContext"]) in dockerfile
 
 
+@pytest.mark.parametrize(("device", "cuda"), [("cpu", "OFF"), ("cuda", "ON")])
+def test_the_image_holds_the_whole_tarball_for_its_device_and_names_the_licence(device, cuda):
+    *_, build, image = (DEPLOY / f"Dockerfile.{device}").read_text().split("\nFROM ")
+    assert f"\nRUN CONCLAVE_CUDA={cuda} scripts/package " in build
+    assert "\nCOPY --from=build /opt/conclave /opt/conclave\n" in image
+    assert "\nLABEL org.opencontainers.image.licenses=Apache-2.0\n" in image
+    ignored = (ROOT / ".dockerignore").read_text().splitlines()
+    assert not any(Path("LICENSE").match(pattern) for pattern in ignored if pattern)
+
+
 def test_the_command_serves_and_passes_its_health_check(build_folder, model, tmp_path):
     with contextlib.closing(Launcher(build_folder / "conclave", tmp_path)) as conclave:
         here = ("--host", "127.0.0.1", *ANY_PORTS, "--device", "cpu")
@@ -63,6 +74,9 @@ def test_the_command_serves_and_passes_its_health_check(build_folder, model, tmp
         assert conclave.run("check", *gpu_flags).returncode == 0
 
 
+@pytest.mark.skipif(
+    not all(map(shutil.which, ("prometheus", "promtool"))), reason="Prometheus is not on PATH"
+)
 @pytest.mark.parametrize("variables", [{}, {"CONCLAVE_API_KEY": "a$b'%s\\n"}])
 def test_prometheus_is_given_the_key_and_accepts_its_files(tmp_path, variables):
     def localized(text):

@@ -142,6 +142,10 @@ def test_the_loader_searches_no_folder_of_the_build_machine(prefix):
     ]
 
 
+def test_it_carries_the_licence(prefix):
+    assert (prefix / "share/doc/conclave/LICENSE").read_text() == (ROOT / "LICENSE").read_text()
+
+
 def test_the_bundle_carries_its_libraries_notices(unpacked):
     notices = unpacked / "share/doc/conclave/third-party"
     for package in ["libgrpc", "libgloo", "libcurl", "libboost", "nlohmann-json"]:
