@@ -1,4 +1,8 @@
-conclave_library(base
-  SOURCES file.cc json.cc json_text.cc log_context.cc memory_budget.cc printable.cc status.cc task_queue.cc tiered_queue.cc
+conclave_library(base HEADERS common
+  SOURCES
+    digest.cc file.cc findings.cc json.cc json_text.cc log_context.cc memory_budget.cc printable.cc
+    status.cc task_queue.cc tiered_queue.cc unicode.cc version.cc
   PUBLIC absl::status absl::statusor fmt::fmt nlohmann_json::nlohmann_json
-  PRIVATE absl::cord PkgConfig::UTF8PROC Threads::Threads)
+  PRIVATE absl::cord OpenSSL::Crypto PkgConfig::UTF8PROC Threads::Threads)
+set_source_files_properties(version.cc PROPERTIES
+  COMPILE_DEFINITIONS CONCLAVE_VERSION="${PROJECT_VERSION}")

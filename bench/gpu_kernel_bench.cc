@@ -12,14 +12,14 @@
 #include <benchmark/benchmark.h>
 
 #include "base/arithmetic.h"
-#include "base/grouped_row.h"
+#include "base/cache_rows.h"
 #include "base/status.h"
 #include "bench/gpu_workbench.h"
 #include "bench/model_shapes.h"
 #include "kernels/block_float8.h"
 #include "kernels/latent_operations.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 struct Sizes {
@@ -412,13 +412,14 @@ class GpuSuite {
 };
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels
 
 int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
   const bool tiny = argc == 2 && std::string_view(argv[1]) == "--tiny";
   if (!tiny && benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
-  conclave::GpuSuite suite(tiny ? conclave::kTinySizes : conclave::kRealSizes);
+  conclave::kernels::GpuSuite suite(tiny ? conclave::kernels::kTinySizes
+                                         : conclave::kernels::kRealSizes);
   if (const absl::Status status = suite.Register(); !status.ok()) {
     fmt::print(stderr, "Leaving out the CUDA kernels: {}\n", conclave::Message(status));
   }

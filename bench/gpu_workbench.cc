@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "base/status.h"
-#include "kernels/cuda/stream.h"
+#include "kernels/cuda/runtime/stream.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 constexpr std::byte kSmallNumberByte{0x3C};
@@ -97,4 +97,4 @@ absl::StatusOr<double> GpuWorkbench::Seconds(const std::function<void()>& queue)
   return milliseconds / 1e3;
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -13,7 +13,7 @@
 
 #include "kernels/cuda/cuda_device.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 // A device and made-up operands for it.
 class GpuWorkbench {
@@ -56,4 +56,4 @@ class GpuWorkbench {
   std::mt19937 random_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -17,7 +17,7 @@
 #include "text/parsers/forced_call.h"
 #include "text/tokenizer.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 constexpr int kMaxTokens = 100;
@@ -39,12 +39,12 @@ absl::StatusOr<v1::Constraint> ConstraintOf(const Json& request) {
     if (!ok) return InvalidArgument("the line is no constraint");
     return constraint;
   }
-  std::vector<ToolSchema> schemas;
+  std::vector<text::ToolSchema> schemas;
   for (const auto& [name, schema] : request["tools"].items())
     schemas.push_back({name, schema, true});
-  ASSIGN_OR_RETURN(const auto tools, ToolSet::Create(std::move(schemas)));
+  ASSIGN_OR_RETURN(const auto tools, text::ToolSet::Create(std::move(schemas)));
   ASSIGN_OR_RETURN(*constraint.mutable_structural_tag(),
-                   ForcedCallTag(*tools, {.dialect = request["dialect"]}));
+                   text::ForcedCallTag(*tools, {.dialect = request["dialect"]}));
   return constraint;
 }
 
@@ -78,7 +78,7 @@ absl::Status Measure(const Json& request, const GrammarCompiler& compiler, int32
 }
 
 absl::Status Run(const char* tokenizer_file) {
-  ASSIGN_OR_RETURN(const auto tokenizer, Tokenizer::Load(tokenizer_file));
+  ASSIGN_OR_RETURN(const auto tokenizer, text::Tokenizer::Load(tokenizer_file));
   const int32_t end = tokenizer->size();
   std::vector<std::string> vocabulary(end + 1);
   for (int32_t token = 0; token < end; ++token) {
@@ -95,11 +95,11 @@ absl::Status Run(const char* tokenizer_file) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::grammar
 
 int main(int argc, char** argv) {
-  const absl::Status status =
-      argc == 2 ? conclave::Run(argv[1]) : absl::InvalidArgumentError("name a tokenizer.json");
+  const absl::Status status = argc == 2 ? conclave::grammar::Run(argv[1])
+                                        : absl::InvalidArgumentError("name a tokenizer.json");
   if (!status.ok()) std::cerr << conclave::Message(status) << '\n';
   return status.ok() ? 0 : 1;
 }

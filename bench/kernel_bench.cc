@@ -15,7 +15,7 @@
 #include "kernels/latent_operations.h"
 #include "kernels/self_check/random_matrix.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 using benchmark::Counter;
@@ -341,4 +341,4 @@ BENCHMARK_CAPTURE(Load, pack_int4, kInt4Weights, true)->Apply(WithThreads<1, 2>)
 BENCHMARK_CAPTURE(Load, pack_nvfp4, kNvfp4Weights, true)->Apply(WithThreads<1, 2>);
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

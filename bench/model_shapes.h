@@ -3,7 +3,7 @@
 
 #include "base/matrix_format.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 struct Model {
   int hidden;
@@ -39,4 +39,4 @@ inline constexpr Storage kPermutedInt4Weights{Encoding::kInt4,
 inline constexpr Storage kMxfp4Weights{Encoding::kTable4, {1, 32, ScaleType::kExponent}};
 inline constexpr Storage kNvfp4Weights{Encoding::kTable4, {1, 16, ScaleType::kFloat8}};
 
-}  // namespace conclave
+}  // namespace conclave::kernels

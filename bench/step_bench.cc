@@ -9,10 +9,10 @@
 #include <benchmark/benchmark.h>
 
 #include "base/status.h"
-#include "worker/outbox.h"
+#include "worker/link/outbox.h"
 #include "worker/scheduler/scheduler.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 constexpr int kSequences = 256;
@@ -142,4 +142,4 @@ BENCHMARK_CAPTURE(InTurn, penalized, 1.1F)->Apply(AtUsualContext);
 BENCHMARK(Ahead)->Apply(AtBothContexts);
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -6,23 +6,23 @@
 #include <system_error>
 #include <utility>
 
+#include "base/findings.h"
 #include "base/narrow_float.h"
 #include "base/printable.h"
 #include "base/status.h"
-#include "checkpoint/config.h"
-#include "checkpoint/describe.h"
 #include "checkpoint/end_tokens.h"
-#include "checkpoint/family_choice.h"
-#include "checkpoint/findings.h"
+#include "checkpoint/files/config_file.h"
+#include "checkpoint/files/tensor_store.h"
 #include "checkpoint/fingerprint.h"
 #include "checkpoint/format_summary.h"
-#include "checkpoint/label_check.h"
-#include "checkpoint/manifest.h"
-#include "checkpoint/prediction_block.h"
-#include "checkpoint/tensor_store.h"
+#include "checkpoint/labels/label_check.h"
+#include "checkpoint/manifest/manifest.h"
+#include "checkpoint/manifest/prediction_block.h"
 #include "checkpoint/weight_samples.h"
+#include "model/describe.h"
+#include "model/family_choice.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 std::vector<float> Widen(const HostMatrix& row) {
@@ -40,8 +40,8 @@ std::vector<float> Widen(const HostMatrix& row) {
   return values;
 }
 
-void CheckTypeLabel(const Config& config, Encoding stored, Findings& findings) {
-  const std::optional<std::string> label = TypeLabel(config);
+void CheckTypeLabel(const model::Config& config, Encoding stored, Findings& findings) {
+  const std::optional<std::string> label = model::TypeLabel(config);
   if (label && *label != EncodingName(stored) && !IsQuantized(stored)) {
     findings.AddWarning(
         "dtype",
@@ -52,12 +52,12 @@ void CheckTypeLabel(const Config& config, Encoding stored, Findings& findings) {
 }
 
 // The trial's findings are dropped, so it reads the config anew.
-bool TensorsFit(const Family& family, const std::filesystem::path& folder,
+bool TensorsFit(const model::Family& family, const std::filesystem::path& folder,
                 const TensorStore& store) {
   Findings findings;
-  const absl::StatusOr<Config> config = Config::Read(folder / "config.json", findings);
+  const absl::StatusOr<model::Config> config = ReadConfig(folder / "config.json", findings);
   if (!config.ok()) return false;
-  const ModelDescription model = DescribeModel(family, *config);
+  const model::ModelDescription model = model::DescribeModel(family, *config);
   const FormatHints hints = MakeHints(ReadQuantizationLabels(folder, findings), nullptr, findings);
   if (findings.has_faults()) return false;
   BuildManifest(family, *config, model, store.tensors(), hints, findings);
@@ -65,11 +65,11 @@ bool TensorsFit(const Family& family, const std::filesystem::path& folder,
 }
 
 // Where the labels name two families, the tensors choose. Null after reporting a fault.
-const Family* ChooseFamily(const std::filesystem::path& folder, const Config& config,
-                           const TensorStore& store) {
-  const std::vector<const Family*> families = LabelledFamilies(config);
+const model::Family* ChooseFamily(const std::filesystem::path& folder, const model::Config& config,
+                                  const TensorStore& store) {
+  const std::vector<const model::Family*> families = model::LabelledFamilies(config);
   if (families.empty()) return nullptr;
-  const Family* chosen = families.front();
+  const model::Family* chosen = families.front();
   if (families.size() > 1 && TensorsFit(*families.back(), folder, store)) {
     if (TensorsFit(*chosen, folder, store)) {
       config.Reject("model_type", fmt::format("that of {}, as in architectures (the tensors would "
@@ -79,7 +79,7 @@ const Family* ChooseFamily(const std::filesystem::path& folder, const Config& co
     }
     chosen = families.back();
   }
-  return AcceptLabels(*chosen, config) ? chosen : nullptr;
+  return model::AcceptLabels(*chosen, config) ? chosen : nullptr;
 }
 
 class FolderCheckpoint final : public Checkpoint {
@@ -87,11 +87,11 @@ class FolderCheckpoint final : public Checkpoint {
   FolderCheckpoint(const std::filesystem::path& folder, Findings& findings)
       : store_(folder, findings) {}
 
-  absl::Status Load(const std::filesystem::path& folder, const Config& config,
+  absl::Status Load(const std::filesystem::path& folder, const model::Config& config,
                     const OpenOptions& options, Findings& findings) {
-    const Family* family = ChooseFamily(folder, config, store_);
+    const model::Family* family = ChooseFamily(folder, config, store_);
     if (family == nullptr) return findings.Verdict();
-    model_ = DescribeModel(
+    model_ = model::DescribeModel(
         *family, config,
         options.prediction_block && FindPredictionBlock(*family, &store_.tensors(), findings));
     end_tokens_ = ReadEndTokens(folder, config, model_.vocabulary_size, findings);
@@ -103,7 +103,7 @@ class FolderCheckpoint final : public Checkpoint {
     manifest_ = BuildManifest(*family, config, model_, store_.tensors(), hints, findings);
     RETURN_IF_ERROR(findings.Verdict());
 
-    const Encoding stored = Format({Role::kEmbedding}).encoding;
+    const Encoding stored = Format({model::Role::kEmbedding}).encoding;
     // Only a model that was released in float16 is known to stay within its range.
     model_.narrow_type = stored == Encoding::kFloat16 ? Encoding::kFloat16 : Encoding::kBfloat16;
     CheckTypeLabel(config.TextModel(), stored, findings);
@@ -111,20 +111,20 @@ class FolderCheckpoint final : public Checkpoint {
     warnings_ = findings.Warnings();
     notices_ = findings.Notices();
     for (const auto& [id, matrix] : manifest_) {
-      (id.expert == WeightId::kNone ? replicated_bytes_ : expert_bytes_) +=
+      (id.expert == model::WeightId::kNone ? replicated_bytes_ : expert_bytes_) +=
           matrix->format().bytes();
     }
     return findings.Verdict();
   }
 
-  const ModelDescription& model() const override { return model_; }
+  const model::ModelDescription& model() const override { return model_; }
   std::vector<int32_t> end_tokens() const override { return end_tokens_; }
   const std::vector<std::string>& warnings() const override { return warnings_; }
   const std::vector<std::string>& notices() const override { return notices_; }
   std::string fingerprint() const override {
     return Fingerprint(model_, manifest_, samples_.Take(manifest_, store_));
   }
-  bool ties_head() const override { return !manifest_.contains({Role::kHead}); }
+  bool ties_head() const override { return !manifest_.contains({model::Role::kHead}); }
   uint64_t replicated_bytes() const override { return replicated_bytes_; }
   uint64_t expert_bytes() const override { return expert_bytes_; }
   uint64_t bytes_read() const override { return store_.bytes_read(); }
@@ -140,18 +140,18 @@ class FolderCheckpoint final : public Checkpoint {
     return {encodings.begin(), encodings.end()};
   }
 
-  MatrixFormat Format(WeightId id) const override { return Find(id).format(); }
+  MatrixFormat Format(model::WeightId id) const override { return Find(id).format(); }
 
-  absl::Status ReadMatrix(WeightId id, HostMatrix& out) const override {
+  absl::Status ReadMatrix(model::WeightId id, HostMatrix& out) const override {
     RETURN_IF_ERROR(Find(id).Read(store_, out));
     return samples_.Verify(id, store_);
   }
 
-  absl::Status ReadRows(WeightId id, int first, int count, HostMatrix& out) const override {
+  absl::Status ReadRows(model::WeightId id, int first, int count, HostMatrix& out) const override {
     return ReadFloatRows(Find(id), store_, first, count, out);
   }
 
-  absl::StatusOr<std::vector<float>> ReadVector(WeightId id) const override {
+  absl::StatusOr<std::vector<float>> ReadVector(model::WeightId id) const override {
     HostMatrix row;
     RETURN_IF_ERROR(ReadMatrix(id, row));
     CONCLAVE_CHECK(row.format.rows == 1);
@@ -159,14 +159,14 @@ class FolderCheckpoint final : public Checkpoint {
   }
 
  private:
-  const StoredMatrix& Find(WeightId id) const {
+  const StoredMatrix& Find(model::WeightId id) const {
     const auto entry = manifest_.find(id);
     CONCLAVE_CHECK(entry != manifest_.end());
     return *entry->second;
   }
 
   TensorStore store_;
-  ModelDescription model_;
+  model::ModelDescription model_;
   std::vector<int32_t> end_tokens_;
   Manifest manifest_;
   mutable WeightSamples samples_;
@@ -188,7 +188,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(const std::filesyst
   }
 
   Findings findings;
-  const absl::StatusOr<Config> config = Config::Read(absolute / "config.json", findings);
+  const absl::StatusOr<model::Config> config = ReadConfig(absolute / "config.json", findings);
   if (absl::IsNotFound(config.status())) {
     if (std::filesystem::exists(absolute / "adapter_config.json", error)) {
       return NotFound("expected a model in {}, found only an adapter. Merge it into its base model",
@@ -207,4 +207,4 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(const std::filesyst
   return checkpoint;
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -12,9 +12,9 @@
 #include <absl/status/statusor.h>
 
 #include "base/matrix_format.h"
-#include "checkpoint/model_description.h"
+#include "model/model_description.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // The matrices of one kind that are stored in one way.
 struct FormatUse {
@@ -52,7 +52,7 @@ class Checkpoint {
 
   virtual ~Checkpoint() = default;
 
-  virtual const ModelDescription& model() const = 0;
+  virtual const model::ModelDescription& model() const = 0;
   // Those of config.json and of generation_config.json, in rising order.
   virtual std::vector<int32_t> end_tokens() const = 0;
   // One line each: where the config disagrees with the tensors, and which was believed.
@@ -75,15 +75,16 @@ class Checkpoint {
 
   // For the rest, `id` must be a weight that model() calls for.
   // Reading may show that a permutation is not needed; nothing else in a format changes.
-  virtual MatrixFormat Format(WeightId id) const = 0;
+  virtual MatrixFormat Format(model::WeightId id) const = 0;
   // Reads no other expert's bytes, even out of a tensor that holds many.
   // `out` keeps its capacity, so that one buffer can serve a whole load.
-  virtual absl::Status ReadMatrix(WeightId id, HostMatrix& out) const = 0;
+  virtual absl::Status ReadMatrix(model::WeightId id, HostMatrix& out) const = 0;
   // The same for `count` rows from `first` on. The matrix must be of plain floats.
-  virtual absl::Status ReadRows(WeightId id, int first, int count, HostMatrix& out) const = 0;
-  virtual absl::StatusOr<std::vector<float>> ReadVector(WeightId id) const = 0;
+  virtual absl::Status ReadRows(model::WeightId id, int first, int count,
+                                HostMatrix& out) const = 0;
+  virtual absl::StatusOr<std::vector<float>> ReadVector(model::WeightId id) const = 0;
   // The total over all reads so far.
   virtual uint64_t bytes_read() const = 0;
 };
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

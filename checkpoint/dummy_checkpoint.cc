@@ -7,24 +7,24 @@
 #include <span>
 #include <utility>
 
+#include "base/findings.h"
 #include "base/status.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/config.h"
-#include "checkpoint/describe.h"
 #include "checkpoint/dummy_matrices.h"
-#include "checkpoint/families.h"
-#include "checkpoint/findings.h"
+#include "checkpoint/files/config_file.h"
 #include "checkpoint/fingerprint.h"
 #include "checkpoint/format_estimate.h"
-#include "checkpoint/prediction_block.h"
-#include "checkpoint/weight_shapes.h"
+#include "checkpoint/manifest/prediction_block.h"
+#include "model/describe.h"
+#include "model/families.h"
+#include "model/weight_shapes.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 struct Outline {
-  const Family* family = nullptr;
-  ModelDescription model;
+  const model::Family* family = nullptr;
+  model::ModelDescription model;
   bool ties_head = false;
   QuantizationLabels labels;
   Encoding float_type = Encoding::kBfloat16;  // as the config says
@@ -35,15 +35,16 @@ struct Outline {
 absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& folder,
                                     const OpenOptions& options) {
   Findings findings;
-  ASSIGN_OR_RETURN(const Config config, Config::Read(folder / "config.json", findings));
-  Outline outline = {.family = FindFamily(config)};
+  ASSIGN_OR_RETURN(const model::Config config, ReadConfig(folder / "config.json", findings));
+  Outline outline = {.family = model::FindFamily(config)};
   if (outline.family == nullptr) return findings.Verdict();
-  const Family& family = *outline.family;
-  outline.model = DescribeModel(
+  const model::Family& family = *outline.family;
+  outline.model = model::DescribeModel(
       family, config, options.prediction_block && FindPredictionBlock(family, nullptr, findings));
-  outline.ties_head = MayTieHead(family, config);
+  outline.ties_head = model::MayTieHead(family, config);
   outline.labels = ReadQuantizationLabels(folder, findings);
-  const std::optional<Encoding> type = FindEncoding(TypeLabel(config.TextModel()).value_or(""));
+  const std::optional<Encoding> type =
+      FindEncoding(model::TypeLabel(config.TextModel()).value_or(""));
   if (type && !IsQuantized(*type)) outline.float_type = *type;
   RETURN_IF_ERROR(findings.Verdict());
   outline.warnings = findings.Warnings();
@@ -52,7 +53,7 @@ absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& folder,
 }
 
 enum class Values : uint8_t { kRandom, kNone };
-using FormatRule = std::function<MatrixFormat(WeightId id, int rows, int columns)>;
+using FormatRule = std::function<MatrixFormat(model::WeightId id, int rows, int columns)>;
 
 class DummyCheckpoint final : public Checkpoint {
  public:
@@ -63,29 +64,31 @@ class DummyCheckpoint final : public Checkpoint {
         values_(values),
         warnings_(outline.warnings),
         notices_(outline.notices) {
-    const auto add = [&](std::span<const WeightShape> shapes, int layer = WeightId::kNone,
+    const auto add = [&](std::span<const model::WeightShape> shapes,
+                         int layer = model::WeightId::kNone,
                          int experts = 0) { Add(format_of, shapes, layer, experts); };
-    WeightShape end = {Role::kEmbedding, WeightKind::kMatrix, model_.vocabulary_size,
-                       model_.hidden_size};
+    model::WeightShape end = {model::Role::kEmbedding, model::WeightKind::kMatrix,
+                              model_.vocabulary_size, model_.hidden_size};
     add({&end, 1});
-    end.role = Role::kHead;
+    end.role = model::Role::kHead;
     if (!ties_head_) add({&end, 1});
-    add(FinalShapes(model_));
+    add(model::FinalShapes(model_));
     for (int layer = 0; layer < std::ssize(model_.layers); ++layer) {
-      const LayerSpec& spec = model_.layers[layer];
-      add(LayerShapes(model_, spec), layer);
-      if (spec.dense_width() > 0) add(MlpShapes(model_, spec.dense_width()), layer);
-      if (const MoeSpec* moe = spec.moe()) add(MlpShapes(model_, moe->width), layer, moe->experts);
+      const model::LayerSpec& spec = model_.layers[layer];
+      add(model::LayerShapes(model_, spec), layer);
+      if (spec.dense_width() > 0) add(model::MlpShapes(model_, spec.dense_width()), layer);
+      if (const model::MoeSpec* moe = spec.moe())
+        add(model::MlpShapes(model_, moe->width), layer, moe->experts);
     }
     if (model_.has_prediction_block()) {
-      add(BlockInputShapes(model_), model_.main_layers());
-      add(FinalShapes(model_), model_.main_layers());
+      add(model::BlockInputShapes(model_), model_.main_layers());
+      add(model::FinalShapes(model_), model_.main_layers());
     }
   }
 
   void AddNotice(std::string notice) { notices_.push_back(std::move(notice)); }
 
-  const ModelDescription& model() const override { return model_; }
+  const model::ModelDescription& model() const override { return model_; }
   std::vector<int32_t> end_tokens() const override { return {}; }
   const std::vector<std::string>& warnings() const override { return warnings_; }
   const std::vector<std::string>& notices() const override { return notices_; }
@@ -109,13 +112,13 @@ class DummyCheckpoint final : public Checkpoint {
     return encodings;
   }
 
-  MatrixFormat Format(WeightId id) const override { return Find(id).format; }
+  MatrixFormat Format(model::WeightId id) const override { return Find(id).format; }
 
-  absl::Status ReadMatrix(WeightId id, HostMatrix& out) const override {
+  absl::Status ReadMatrix(model::WeightId id, HostMatrix& out) const override {
     return ReadRows(id, 0, Format(id).rows, out);
   }
 
-  absl::Status ReadRows(WeightId id, int first, int count, HostMatrix& out) const override {
+  absl::Status ReadRows(model::WeightId id, int first, int count, HostMatrix& out) const override {
     if (values_ == Values::kNone) return FailedPrecondition("a config alone has no weights");
     out.format = Format(id);
     out.format.rows = count;
@@ -123,11 +126,11 @@ class DummyCheckpoint final : public Checkpoint {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::vector<float>> ReadVector(WeightId id) const override {
+  absl::StatusOr<std::vector<float>> ReadVector(model::WeightId id) const override {
     const auto& [kind, format] = Find(id);
     std::vector<float> values(format.columns,
-                              kind == WeightKind::kNorm ? 1 - model_.norm_offset : 0);
-    if (kind == WeightKind::kExpertNumbers) {
+                              kind == model::WeightKind::kNorm ? 1 - model_.norm_offset : 0);
+    if (kind == model::WeightKind::kExpertNumbers) {
       const int experts = model_.layers[id.layer].moe()->experts;
       for (int at = 0; at < format.columns; ++at) values[at] = static_cast<float>(at % experts);
     }
@@ -136,20 +139,20 @@ class DummyCheckpoint final : public Checkpoint {
 
  private:
   struct Weight {
-    WeightKind kind;
+    model::WeightKind kind;
     MatrixFormat format;
   };
 
   // Expert 0 stands for all of its layer's.
-  const Weight& Find(WeightId id) const {
+  const Weight& Find(model::WeightId id) const {
     return weights_.at({id.role, id.layer, std::min(id.expert, 0)});
   }
 
-  void Add(const FormatRule& format_of, std::span<const WeightShape> shapes, int layer,
+  void Add(const FormatRule& format_of, std::span<const model::WeightShape> shapes, int layer,
            int experts) {
     for (const auto& [role, kind, rows, columns] : shapes) {
-      const WeightId id = {role, layer, experts > 0 ? 0 : WeightId::kNone};
-      if (kind != WeightKind::kMatrix) {
+      const model::WeightId id = {role, layer, experts > 0 ? 0 : model::WeightId::kNone};
+      if (kind != model::WeightKind::kMatrix) {
         weights_[id] = {kind, {Encoding::kFloat32, 1, std::max(rows, 1) * columns}};
         replicated_bytes_ += Format(id).bytes();
         continue;
@@ -169,12 +172,12 @@ class DummyCheckpoint final : public Checkpoint {
     }
   }
 
-  ModelDescription model_;
+  model::ModelDescription model_;
   bool ties_head_;
   Values values_;
   std::vector<std::string> warnings_;
   std::vector<std::string> notices_;
-  std::map<WeightId, Weight, WeightOrder> weights_;
+  std::map<model::WeightId, Weight, WeightOrder> weights_;
   std::map<Encoding, FormatUse> formats_;
   DummyMatrices matrices_;
   uint64_t replicated_bytes_ = 0;
@@ -215,4 +218,4 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::OpenConfig(
   return checkpoint;
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -5,16 +5,16 @@
 #include <random>
 
 #include "base/narrow_float.h"
-#include "checkpoint/weight_shapes.h"
+#include "model/weight_shapes.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 constexpr size_t kRowStarts = size_t{1} << 20;
 
 // Values are uniform within ± this.
-float BoundOf(Role role, const MatrixFormat& format) {
-  return std::sqrt(3.0F / static_cast<float>(role == Role::kEmbedding ? 1 : format.columns));
+float BoundOf(model::Role role, const MatrixFormat& format) {
+  return std::sqrt(3.0F / static_cast<float>(role == model::Role::kEmbedding ? 1 : format.columns));
 }
 
 // What stands for the bound, before its scale.
@@ -41,10 +41,11 @@ void FillScales(Scale scale, HostMatrix& out) {
 
 }  // namespace
 
-MatrixFormat DummyFormat(const QuantizationLabels& labels, WeightId id, int rows, int columns) {
+MatrixFormat DummyFormat(const QuantizationLabels& labels, model::WeightId id, int rows,
+                         int columns) {
   const MatrixFormat floats = {Encoding::kBfloat16, rows, columns};
-  if (labels.method.empty() || !IsUsuallyQuantized(id.role)) return floats;
-  if (id.expert != WeightId::kNone && labels.expert_type == "fp4") {
+  if (labels.method.empty() || !model::IsUsuallyQuantized(id.role)) return floats;
+  if (id.expert != model::WeightId::kNone && labels.expert_type == "fp4") {
     return {Encoding::kTable4, rows, columns, {1, 32, ScaleType::kExponent}};
   }
   Grouping group = {.rows = 1, .columns = columns};
@@ -62,7 +63,7 @@ MatrixFormat DummyFormat(const QuantizationLabels& labels, WeightId id, int rows
   return {bits == 4 ? Encoding::kInt4 : Encoding::kInt8, rows, columns, group};
 }
 
-void DummyMatrices::Prepare(Role role, const MatrixFormat& format) {
+void DummyMatrices::Prepare(model::Role role, const MatrixFormat& format) {
   const float bound = BoundOf(role, format);
   const auto [entry, added] = tables_.try_emplace({format.encoding, format.columns, bound});
   if (!added) return;
@@ -79,7 +80,7 @@ void DummyMatrices::Prepare(Role role, const MatrixFormat& format) {
   }
 }
 
-void DummyMatrices::Fill(WeightId id, int first_row, HostMatrix& out) const {
+void DummyMatrices::Fill(model::WeightId id, int first_row, HostMatrix& out) const {
   const MatrixFormat& format = out.format;
   const float bound = BoundOf(id.role, format);
   const std::vector<std::byte>& table = tables_.at({format.encoding, format.columns, bound});
@@ -105,4 +106,4 @@ void DummyMatrices::Fill(WeightId id, int first_row, HostMatrix& out) const {
   }
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -7,13 +7,14 @@
 #include <vector>
 
 #include "base/matrix_format.h"
-#include "checkpoint/model_description.h"
-#include "checkpoint/quantization_labels.h"
+#include "checkpoint/labels/quantization_labels.h"
+#include "model/model_description.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // FP8, MXFP4 experts or integers if the labels ask for them, and otherwise bfloat16.
-MatrixFormat DummyFormat(const QuantizationLabels& labels, WeightId id, int rows, int columns);
+MatrixFormat DummyFormat(const QuantizationLabels& labels, model::WeightId id, int rows,
+                         int columns);
 
 // Each row is a run of a table of random values, so tens of gigabytes take only as long as copying.
 // Projections keep their input's size, and the embedding is large enough that tokens stay distinct
@@ -21,14 +22,14 @@ MatrixFormat DummyFormat(const QuantizationLabels& labels, WeightId id, int rows
 class DummyMatrices {
  public:
   // Must be called for each role and format that Fill will be, in the same order on every rank.
-  void Prepare(Role role, const MatrixFormat& format);
+  void Prepare(model::Role role, const MatrixFormat& format);
   // Fills a matrix whose format is set, with the weight's rows from `first_row` on. Safe to call
   // from several threads.
-  void Fill(WeightId id, int first_row, HostMatrix& out) const;
+  void Fill(model::WeightId id, int first_row, HostMatrix& out) const;
 
  private:
   // By encoding, length of a row, and largest value.
   std::map<std::tuple<Encoding, int, float>, std::vector<std::byte>> tables_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -4,13 +4,15 @@
 #include <limits>
 
 #include "base/status.h"
+#include "checkpoint/files/config_file.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
-constexpr Range kAnyInteger = {std::numeric_limits<int>::min(), std::numeric_limits<int>::max()};
+constexpr model::Range kAnyInteger = {std::numeric_limits<int>::min(),
+                                      std::numeric_limits<int>::max()};
 
-void AddEndTokens(const Config& config, int vocabulary_size, std::vector<int32_t>& tokens,
+void AddEndTokens(const model::Config& config, int vocabulary_size, std::vector<int32_t>& tokens,
                   Findings& findings) {
   for (const int token : config.Integers("eos_token_id", kAnyInteger)) {
     if (token >= 0 && token < vocabulary_size) {
@@ -27,12 +29,13 @@ void AddEndTokens(const Config& config, int vocabulary_size, std::vector<int32_t
 
 }  // namespace
 
-std::vector<int32_t> ReadEndTokens(const std::filesystem::path& folder, const Config& config,
+std::vector<int32_t> ReadEndTokens(const std::filesystem::path& folder, const model::Config& config,
                                    int vocabulary_size, Findings& findings) {
   std::vector<int32_t> tokens;
   AddEndTokens(config, vocabulary_size, tokens, findings);
   AddEndTokens(config.Section("text_config"), vocabulary_size, tokens, findings);
-  const absl::StatusOr<Config> file = Config::Read(folder / "generation_config.json", findings);
+  const absl::StatusOr<model::Config> file =
+      ReadConfig(folder / "generation_config.json", findings);
   if (file.ok()) {
     AddEndTokens(*file, vocabulary_size, tokens, findings);
   } else if (!absl::IsNotFound(file.status())) {
@@ -42,4 +45,4 @@ std::vector<int32_t> ReadEndTokens(const std::filesystem::path& folder, const Co
   return tokens;
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -4,13 +4,13 @@
 #include <filesystem>
 #include <vector>
 
-#include "checkpoint/config.h"
-#include "checkpoint/findings.h"
+#include "base/findings.h"
+#include "model/config.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // Reads the folder's generation_config.json, which is optional, beside the model's `config`.
-std::vector<int32_t> ReadEndTokens(const std::filesystem::path& folder, const Config& config,
+std::vector<int32_t> ReadEndTokens(const std::filesystem::path& folder, const model::Config& config,
                                    int vocabulary_size, Findings& findings);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

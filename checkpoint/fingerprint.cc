@@ -6,9 +6,9 @@
 
 #include <fmt/core.h>
 
-#include "checkpoint/digest.h"
+#include "base/digest.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 template <typename... Values>
@@ -16,12 +16,12 @@ void AddValues(Digest& digest, const Values&... values) {
   (digest.Add(fmt::format("{} ", values)), ...);
 }
 
-void AddMlp(Digest& digest, const DenseMlpSpec& dense) {
+void AddMlp(Digest& digest, const model::DenseMlpSpec& dense) {
   const auto& [width, normalizes_output] = dense;
   AddValues(digest, "dense", width, normalizes_output);
 }
 
-void AddMlp(Digest& digest, const MoeSpec& moe) {
+void AddMlp(Digest& digest, const model::MoeSpec& moe) {
   const auto& [experts, experts_per_token, width, shared_width, routing, has_router_bias,
                routes_by_token] = moe;
   AddValues(digest, "moe", experts, experts_per_token, width, shared_width, has_router_bias,
@@ -30,25 +30,25 @@ void AddMlp(Digest& digest, const MoeSpec& moe) {
   AddValues(digest, static_cast<int>(score), renormalizes, scale, groups, kept_groups);
 }
 
-void AddForm(Digest& digest, const ExpansionSpec& expansion) {
+void AddForm(Digest& digest, const model::ExpansionSpec& expansion) {
   const auto& [key_size, value_size] = expansion;
   AddValues(digest, "expansion", key_size, value_size);
 }
 
-void AddForm(Digest& digest, const CompressionSpec& compression) {
+void AddForm(Digest& digest, const model::CompressionSpec& compression) {
   const auto& [ratio, indexer, output_groups, output_rank] = compression;
   const auto& [heads, head_size, chosen_entries] = indexer;
   AddValues(digest, "compression", ratio, heads, head_size, chosen_entries, output_groups,
             output_rank);
 }
 
-void AddLatent(Digest& digest, const LatentSpec& latent) {
+void AddLatent(Digest& digest, const model::LatentSpec& latent) {
   const auto& [query_rank, rotary_size, norm_epsilon, form] = latent;
   AddValues(digest, query_rank, rotary_size, norm_epsilon);
   std::visit([&](const auto& spec) { AddForm(digest, spec); }, form);
 }
 
-void AddLayer(Digest& digest, const LayerSpec& layer) {
+void AddLayer(Digest& digest, const model::LayerSpec& layer) {
   const auto& [attention, mlp] = layer;
   const auto& [heads, kv_heads, head_size, score_scale, window, rope, normalizes_heads, has_biases,
                has_output_bias, normalizes_output, latent] = attention;
@@ -67,7 +67,7 @@ void AddFormat(Digest& digest, const MatrixFormat& format) {
 
 }  // namespace
 
-std::string Fingerprint(const ModelDescription& model, const Manifest& manifest,
+std::string Fingerprint(const model::ModelDescription& model, const Manifest& manifest,
                         std::string_view samples) {
   Digest digest(Digest::Algorithm::kSha256);
   AddValues(digest, samples);
@@ -83,7 +83,7 @@ std::string Fingerprint(const ModelDescription& model, const Manifest& manifest,
     AddValues(digest, "rope", scale, static_cast<int>(pairing));
     for (const float frequency : inverse_frequencies) AddValues(digest, frequency);
   }
-  for (const LayerSpec& layer : layers) AddLayer(digest, layer);
+  for (const model::LayerSpec& layer : layers) AddLayer(digest, layer);
   for (const auto& [id, matrix] : manifest) {
     AddValues(digest, static_cast<int>(id.role));
     AddFormat(digest, matrix->format());
@@ -91,4 +91,4 @@ std::string Fingerprint(const ModelDescription& model, const Manifest& manifest,
   return digest.Finish().substr(0, 16);
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

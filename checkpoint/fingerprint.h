@@ -3,13 +3,13 @@
 #include <string>
 #include <string_view>
 
-#include "checkpoint/manifest.h"
-#include "checkpoint/model_description.h"
+#include "checkpoint/manifest/manifest.h"
+#include "model/model_description.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // A short hash of every field of the description and of each weight's format, and of `samples`.
-std::string Fingerprint(const ModelDescription& model, const Manifest& manifest,
+std::string Fingerprint(const model::ModelDescription& model, const Manifest& manifest,
                         std::string_view samples = {});
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -3,10 +3,10 @@
 #include <absl/strings/match.h>
 #include <fmt/core.h>
 
-#include "checkpoint/tensor_names.h"
-#include "checkpoint/weight_shapes.h"
+#include "model/tensor_names.h"
+#include "model/weight_shapes.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 constexpr int kNvfp4Group = 16;
@@ -41,7 +41,7 @@ Grouping GroupingOf(Encoding codes, const QuantizationLabels& labels, int column
 
 }  // namespace
 
-FormatEstimate::FormatEstimate(const Family& family, const ModelDescription& model,
+FormatEstimate::FormatEstimate(const model::Family& family, const model::ModelDescription& model,
                                const QuantizationLabels& labels, Encoding floats)
     : family_(family),
       model_(model),
@@ -50,22 +50,25 @@ FormatEstimate::FormatEstimate(const Family& family, const ModelDescription& mod
       codes_(CodesOf(labels)),
       exclusions_(labels.exclusions) {}
 
-MatrixFormat FormatEstimate::Of(WeightId id, int rows, int columns) const {
-  if (!codes_ || !IsUsuallyQuantized(id.role) || exclusions_.Cover(ModuleName(id))) {
+MatrixFormat FormatEstimate::Of(model::WeightId id, int rows, int columns) const {
+  if (!codes_ || !model::IsUsuallyQuantized(id.role) || exclusions_.Cover(ModuleName(id))) {
     return {floats_, rows, columns};
   }
-  const bool is_fp4_expert = id.expert != WeightId::kNone && labels_.expert_type == "fp4";
+  const bool is_fp4_expert = id.expert != model::WeightId::kNone && labels_.expert_type == "fp4";
   const Encoding codes = is_fp4_expert ? Encoding::kTable4 : *codes_;
   return {codes, rows, columns, GroupingOf(codes, labels_, columns)};
 }
 
-std::string FormatEstimate::ModuleName(WeightId id) const {
+std::string FormatEstimate::ModuleName(model::WeightId id) const {
   const std::string layer = fmt::format("model.layers.{}.", id.layer);
-  if (id.role != Role::kGate && id.role != Role::kUp && id.role != Role::kDown) {
-    return layer + std::string(SpellingsOf(family_, id.role).front());
+  if (id.role != model::Role::kGate && id.role != model::Role::kUp &&
+      id.role != model::Role::kDown) {
+    return layer + std::string(model::SpellingsOf(family_, id.role).front());
   }
-  const char* projection = id.role == Role::kGate ? "gate" : id.role == Role::kUp ? "up" : "down";
-  if (id.expert != WeightId::kNone) {
+  const char* projection = id.role == model::Role::kGate ? "gate"
+                           : id.role == model::Role::kUp ? "up"
+                                                         : "down";
+  if (id.expert != model::WeightId::kNone) {
     return fmt::format("{}{}{}.{}_proj", layer, family_.expert_names.front().prefix, id.expert,
                        projection);
   }
@@ -73,4 +76,4 @@ std::string FormatEstimate::ModuleName(WeightId id) const {
                      model_.layers[id.layer].moe() != nullptr ? "shared_experts." : "", projection);
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -8,29 +8,29 @@
 
 #include <fmt/core.h>
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 constexpr auto kKinds = std::to_array<std::string_view>(
     {"embedding", "attention", "mlp", "router", "shared experts", "experts", "MTP input", "head"});
 
-std::string_view KindOf(WeightId id, const Manifest& manifest) {
-  if (id.expert != WeightId::kNone) return "experts";
+std::string_view KindOf(model::WeightId id, const Manifest& manifest) {
+  if (id.expert != model::WeightId::kNone) return "experts";
   switch (id.role) {
-    case Role::kEmbedding:
+    case model::Role::kEmbedding:
       return "embedding";
-    case Role::kHead:
+    case model::Role::kHead:
       return "head";
-    case Role::kBlockInput:
-    case Role::kBlockTokenInput:
-    case Role::kBlockStateInput:
+    case model::Role::kBlockInput:
+    case model::Role::kBlockTokenInput:
+    case model::Role::kBlockStateInput:
       return "MTP input";
-    case Role::kRouter:
+    case model::Role::kRouter:
       return "router";
-    case Role::kGate:
-    case Role::kUp:
-    case Role::kDown:
-      return manifest.contains({Role::kRouter, id.layer}) ? "shared experts" : "mlp";
+    case model::Role::kGate:
+    case model::Role::kUp:
+    case model::Role::kDown:
+      return manifest.contains({model::Role::kRouter, id.layer}) ? "shared experts" : "mlp";
     default:
       return "attention";
   }
@@ -71,4 +71,4 @@ std::vector<FormatUse> SummarizeFormats(const Manifest& manifest) {
   return uses;
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -3,11 +3,11 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/ledger.h"
+#include "checkpoint/manifest/ledger.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // Counts a manifest's matrices by kind and format, in the order that a token meets them.
 std::vector<FormatUse> SummarizeFormats(const Manifest& manifest);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -8,7 +8,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 // A read costs a page however short it is, so it is the number of samples that is rationed.
@@ -29,7 +29,7 @@ std::string_view WeightSamples::Take(const Manifest& manifest, const TensorStore
   return bytes_;
 }
 
-absl::Status WeightSamples::Verify(WeightId id, const TensorStore& store) const {
+absl::Status WeightSamples::Verify(model::WeightId id, const TensorStore& store) const {
   if (!is_taken_) return absl::OkStatus();
   for (const Place& place : std::ranges::equal_range(places_, id, WeightOrder(), &Place::id)) {
     std::string now(place.size, '\0');
@@ -68,20 +68,20 @@ std::vector<WeightSamples::Place> WeightSamples::AllPlaces(const Manifest& manif
 
 void WeightSamples::ChoosePlaces(const Manifest& manifest) {
   const auto experts = static_cast<size_t>(std::ranges::count_if(manifest, [](const auto& entry) {
-    return entry.first.expert != WeightId::kNone && entry.first.role == Role::kDown;
+    return entry.first.expert != model::WeightId::kNone && entry.first.role == model::Role::kDown;
   }));
   const size_t ration = std::max<size_t>(1, kExpertSamples / std::max<size_t>(1, experts));
   const std::vector<Place> all = AllPlaces(manifest);
   size_t bytes = 0;
   for (auto first = all.begin(); first != all.end();) {
-    const WeightId id = first->id;
+    const model::WeightId id = first->id;
     const auto last = std::find_if(first, all.end(), [&](const Place& each) {
       return each.id.layer != id.layer || each.id.expert != id.expert;
     });
     const std::span group(first, last);
     // Neighbouring experts start at different tensors, so that each layer has samples of them all.
     for (size_t i = 0; i < group.size(); ++i) {
-      if (id.expert != WeightId::kNone && (i + id.expert) % group.size() >= ration) continue;
+      if (id.expert != model::WeightId::kNone && (i + id.expert) % group.size() >= ration) continue;
       places_.emplace_back(group[i]).start = bytes;
       bytes += group[i].size;
     }
@@ -106,4 +106,4 @@ void WeightSamples::ReadPlaces(const TensorStore& store) {
   read();
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

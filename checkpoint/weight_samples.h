@@ -11,10 +11,10 @@
 
 #include <absl/status/status.h>
 
-#include "checkpoint/ledger.h"
-#include "checkpoint/tensor_store.h"
+#include "checkpoint/files/tensor_store.h"
+#include "checkpoint/manifest/ledger.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // Every tensor outside the experts has a sample, and every expert of every layer at least one.
 // Both methods are safe to call from several threads.
@@ -26,11 +26,11 @@ class WeightSamples {
 
   // Fails if the samples that were taken of a weight are no longer in its files. That shows a
   // change which kept the file's size and date.
-  absl::Status Verify(WeightId id, const TensorStore& store) const;
+  absl::Status Verify(model::WeightId id, const TensorStore& store) const;
 
  private:
   struct Place {
-    WeightId id;
+    model::WeightId id;
     std::string_view module;
     const Tensor* tensor = nullptr;
     uint64_t offset = 0;
@@ -48,4 +48,4 @@ class WeightSamples {
   std::string bytes_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

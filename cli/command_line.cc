@@ -12,12 +12,13 @@
 
 #include "base/printable.h"
 #include "base/status.h"
-#include "cli/flags.h"
-#include "cli/logging.h"
+#include "base/version.h"
+#include "cli/console/logging.h"
+#include "cli/subcommands.h"
 #include "cli/switching/config_file.h"
 #include "cli/switching/rewrite.h"
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 constexpr int kUsageError = 2;
@@ -38,7 +39,7 @@ std::vector<OwnFlag> FlagsOf(const CLI::App& command) {
 // One reading of a command line.
 struct Parser {
   Parser() {
-    app.set_version_flag("--version", "conclave " CONCLAVE_VERSION);
+    app.set_version_flag("--version", fmt::format("conclave {}", Version()));
     app.require_subcommand(0, 1);
     app.get_formatter()->column_width(40);
     AddCommands(app, flags, run);
@@ -92,9 +93,9 @@ std::vector<std::string> StartLines(const CLI::App& command, const CoordinatorFl
       defaults.push_back(SpellSetting(name, {option->get_default_str()}));
     }
   }
-  return {fmt::format("Conclave " CONCLAVE_VERSION " runs {} {}", command.get_name(),
-                      fmt::join(given, " ")),
-          fmt::format("by default, {}", fmt::join(defaults, " "))};
+  return {
+      fmt::format("Conclave {} runs {} {}", Version(), command.get_name(), fmt::join(given, " ")),
+      fmt::format("by default, {}", fmt::join(defaults, " "))};
 }
 
 // The last value of a flag in a command line that could not be read, or else empty.
@@ -200,4 +201,4 @@ std::variant<Command, int> ParseCommandLine(std::vector<std::string> words) {
       };
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

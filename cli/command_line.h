@@ -8,7 +8,7 @@
 
 #include <absl/status/status.h>
 
-namespace conclave {
+namespace conclave::cli {
 
 using Command = std::function<absl::Status()>;
 
@@ -16,4 +16,4 @@ using Command = std::function<absl::Status()>;
 // status: 0 or 2. `words` begins with the program's name.
 std::variant<Command, int> ParseCommandLine(std::vector<std::string> words);
 
-}  // namespace conclave
+}  // namespace conclave::cli

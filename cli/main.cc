@@ -5,7 +5,7 @@
 #include <csignal>
 
 #include "cli/command_line.h"
-#include "cli/logging.h"
+#include "cli/console/logging.h"
 #include "grammar/constraint.h"
 
 namespace {
@@ -29,13 +29,13 @@ void PrepareProcess() {
 }  // namespace
 
 int main(int argc, char** argv) {
-  conclave::ConvertConstraintsIfAsked(argc, argv);
+  conclave::grammar::ConvertConstraintsIfAsked(argc, argv);
   PrepareProcess();
-  const auto parsed = conclave::ParseCommandLine({argv, argv + argc});
+  const auto parsed = conclave::cli::ParseCommandLine({argv, argv + argc});
   if (const int* exit_status = std::get_if<int>(&parsed)) return *exit_status;
 
-  const absl::Status status = std::get<conclave::Command>(parsed)();
+  const absl::Status status = std::get<conclave::cli::Command>(parsed)();
   if (status.ok()) return 0;
-  conclave::ReportFailure(status);
+  conclave::cli::ReportFailure(status);
   return 1;
 }

@@ -20,8 +20,8 @@ set_property(CACHE CONCLAVE_CUDA PROPERTY STRINGS AUTO ON OFF)
 if(NOT CONCLAVE_CUDA MATCHES "^(AUTO|ON|OFF)$")
   message(FATAL_ERROR "CONCLAVE_CUDA is '${CONCLAVE_CUDA}', and must be AUTO, ON or OFF")
 endif()
-set(CONCLAVE_CUDA_ARCHITECTURES "80;90a;100;120" CACHE STRING
-  "GPU architectures to compile for. Later cards run the PTX of the first.")
+set(CONCLAVE_CUDA_ARCHITECTURES native CACHE STRING
+  "GPUs to compile for: native, all, or a list such as 80;90a. Later cards run the first's PTX.")
 
 set(CONCLAVE_HAS_CUDA OFF)
 if(CONCLAVE_CUDA STREQUAL "OFF")
@@ -59,6 +59,25 @@ if(cuda_missing)
   return()
 endif()
 set(CONCLAVE_HAS_CUDA ON)
+
+# Each architecture takes about as long to compile as a fifth of the C++. sm_80 is always there,
+# since every later card can run its PTX.
+if(CONCLAVE_CUDA_ARCHITECTURES STREQUAL "all")
+  set(CONCLAVE_CUDA_ARCHITECTURES 80 90a 100 120)
+elseif(CONCLAVE_CUDA_ARCHITECTURES STREQUAL "native")
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE capabilities ERROR_QUIET TIMEOUT 60)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${capabilities}")
+  if(NOT capabilities)
+    # A machine without cards builds for others, and those are most often Hopper.
+    set(capabilities 9.0)
+  endif()
+  list(FILTER capabilities INCLUDE REGEX "^(9|10|12)\\.")
+  list(TRANSFORM capabilities REPLACE "\\.[0-9]$" 0)
+  list(TRANSFORM capabilities REPLACE "^90$" 90a)
+  list(REMOVE_DUPLICATES capabilities)
+  set(CONCLAVE_CUDA_ARCHITECTURES 80 ${capabilities})
+endif()
 message(STATUS "Building with CUDA ${CUDAToolkit_VERSION} for ${CONCLAVE_CUDA_ARCHITECTURES}")
 
 # Only the headers: NCCL and cuBLASLt are loaded at run time.

@@ -20,25 +20,44 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 reports these inside std::string and std::optional, wrongly.
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized)
+  # It takes a source file of a unity build for a header.
+  add_compile_options(-Wno-subobject-linkage)
 endif()
 if(CONCLAVE_WERROR)
   add_compile_options(-Werror)
 endif()
 
+# __FILE__ then says nothing of where the checkout is.
+add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+
 find_program(CCACHE ccache)
 if(CCACHE)
   # With relative paths, checkouts in different folders share their cache entries.
-  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+    CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
 endif()
 find_program(MOLD mold)
 if(MOLD)
   add_link_options(-fuse-ld=mold)
 endif()
 
-# conclave_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]) makes the target conclave_NAME.
+# Most of a small file's time goes on its headers, and on templates that its neighbours instantiate
+# too. So a target's files are compiled a few at a time, and their private names must differ.
+option(CMAKE_UNITY_BUILD "Compile several source files as one" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
+
+# conclave_library(NAME [OBJECT] [HEADERS SET] SOURCES ... [PUBLIC ...] [PRIVATE ...]) makes
+# conclave_NAME. SET is one of those in PrecompiledHeaders.cmake.
 function(conclave_library name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
-  add_library(conclave_${name} STATIC ${ARG_SOURCES})
+  cmake_parse_arguments(ARG "OBJECT" "HEADERS" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
+  if(ARG_OBJECT)
+    add_library(conclave_${name} OBJECT ${ARG_SOURCES})
+  else()
+    add_library(conclave_${name} STATIC ${ARG_SOURCES})
+  endif()
   target_include_directories(conclave_${name} PUBLIC ${PROJECT_SOURCE_DIR})
   target_link_libraries(conclave_${name} PUBLIC ${ARG_PUBLIC} PRIVATE ${ARG_PRIVATE})
+  if(ARG_HEADERS)
+    conclave_use_headers(conclave_${name} ${ARG_HEADERS})
+  endif()
 endfunction()

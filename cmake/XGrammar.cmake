@@ -24,7 +24,7 @@ conclave_patch(${CMAKE_CURRENT_LIST_DIR}/xgrammar.patch ${xgrammar_dir} ${patche
 
 add_library(xgrammar STATIC
   ${PROJECT_SOURCE_DIR}/grammar/tables/xgrammar_tables.cpp
-  ${PROJECT_SOURCE_DIR}/grammar/xgrammar_unity.cpp)
+  ${PROJECT_SOURCE_DIR}/grammar/xgrammar/xgrammar_unity.cpp)
 # It calls back.
 target_link_libraries(xgrammar INTERFACE $<LINK_ONLY:conclave_grammar>)
 target_include_directories(xgrammar PRIVATE ${PROJECT_SOURCE_DIR} ${patched}/cpp)
@@ -33,7 +33,7 @@ target_include_directories(xgrammar SYSTEM
   PRIVATE ${xgrammar_dir}/cpp ${xgrammar_dir}/3rdparty/picojson)
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_LOG_CUSTOMIZE=1)
 target_compile_options(xgrammar PRIVATE -O1 -w)
-set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17)
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 UNITY_BUILD OFF)
 
 # picojson's licence is the comment that opens its header.
 file(READ ${xgrammar_dir}/3rdparty/picojson/picojson.h picojson)

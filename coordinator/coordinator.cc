@@ -8,9 +8,11 @@
 #include <spdlog/spdlog.h>
 
 #include "base/status.h"
-#include "coordinator/http/routes.h"
+#include "coordinator/worker_service.h"
+#include "frontend/http/routes.h"
+#include "frontend/rpc/client_services.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 namespace {
 
 template <typename Listener>
@@ -30,7 +32,7 @@ void KeepLittleFreedMemory() {
 }
 
 // Free pages amid those in use go back to the system only when it is asked for.
-void ReturnFreedMemory(MemoryBudget& budget, EventLoop& loop) {
+void ReturnFreedMemory(MemoryBudget& budget, net::EventLoop& loop) {
   constexpr size_t kWorthReturningBytes = 8 << 20;
   if (budget.peak() < budget.used() + kWorthReturningBytes) return;
   budget.ForgetPeak();
@@ -42,28 +44,33 @@ void ReturnFreedMemory(MemoryBudget& budget, EventLoop& loop) {
 
 }  // namespace
 
-Coordinator::Coordinator(CoordinatorOptions options, ServedModel model)
+Coordinator::Coordinator(CoordinatorOptions options, frontend::ServedModel model)
     : options_(std::move(options)), model_(std::move(model)), core_(options_, model_, loop_) {}
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Listen(CoordinatorOptions options,
-                                                                 ServedModel model) {
+                                                                 frontend::ServedModel model) {
   model.checkpoint.reset();
   // The allocator would keep the pages of the headers, and of the JSON that was parsed.
   malloc_trim(0);
   KeepLittleFreedMemory();
   std::unique_ptr<Coordinator> self(new Coordinator(std::move(options), std::move(model)));
   CoordinatorOptions& chosen = self->options_;
-  Core& core = self->core_;
-  EventLoop& loop = self->loop_;
-  std::unique_ptr<HttpHandler> routes = MakeRoutes(core, core.response_metrics(), loop);
-  ASSIGN_OR_RETURN(self->http_, NamingFlag("--port", ListenForHttp(chosen.http, chosen.front,
-                                                                   std::move(routes), loop)));
-  if (!chosen.grpc.disabled) {
-    ASSIGN_OR_RETURN(self->clients_,
-                     NamingFlag("--grpc-port", ListenForClients(chosen, core, loop)));
+  frontend::FrontEndOptions& front = chosen.front_end;
+  frontend::FrontEnd& front_end = self->core_.front_end();
+  net::EventLoop& loop = self->loop_;
+  std::unique_ptr<net::HttpHandler> routes =
+      frontend::MakeRoutes(front_end, front_end.response_metrics(), loop);
+  ASSIGN_OR_RETURN(self->http_, NamingFlag("--port", net::ListenForHttp(front.http, front.ports,
+                                                                        std::move(routes), loop)));
+  if (!front.grpc.disabled) {
+    ASSIGN_OR_RETURN(
+        self->clients_,
+        NamingFlag("--grpc-port", frontend::ListenForClients(front, chosen.engine, front_end,
+                                                             front_end.response_metrics(), loop)));
   }
-  ASSIGN_OR_RETURN(self->workers_,
-                   NamingFlag("--control-port", ListenForWorkers(chosen, core.keeper(), loop)));
+  ASSIGN_OR_RETURN(
+      self->workers_,
+      NamingFlag("--control-port", ListenForWorkers(chosen, self->core_.keeper(), loop)));
   return self;
 }
 
@@ -73,9 +80,12 @@ absl::Status Coordinator::Run() {
     core_.keeper().Tick();
     StopIfDrained();
   });
-  if (options_.log_stats) loop_.Every(ActivityLog::kPeriod, [this] { core_.LogActivity(); });
-  loop_.Every(std::chrono::seconds(1),
-              [this, budget = core_.memory()]() mutable { ReturnFreedMemory(budget, loop_); });
+  if (options_.front_end.log_stats) {
+    loop_.Every(frontend::ActivityLog::kPeriod, [this] { core_.front_end().LogActivity(); });
+  }
+  loop_.Every(std::chrono::seconds(1), [this, budget = core_.front_end().memory()]() mutable {
+    ReturnFreedMemory(budget, loop_);
+  });
   loop_.Run();
   return *stop_reason_;
 }
@@ -84,7 +94,7 @@ void Coordinator::OnSignal(int signal) {
   if (signal != SIGTERM || drain_deadline_) return Stop(absl::OkStatus());
   const std::chrono::milliseconds patience(options_.deadlines.drain_timeout_ms());
   spdlog::info("draining: open requests have {} s to finish", patience / std::chrono::seconds(1));
-  drain_deadline_ = Clock::now() + patience;
+  drain_deadline_ = frontend::Clock::now() + patience;
   core_.keeper().RefuseNewRequests();
   StopIfDrained();
 }
@@ -92,7 +102,7 @@ void Coordinator::OnSignal(int signal) {
 void Coordinator::StopIfDrained() {
   if (!drain_deadline_) return;
   const bool busy = http_->busy() || (clients_ && clients_->busy());
-  if (!busy || Clock::now() >= *drain_deadline_) Stop(absl::OkStatus());
+  if (!busy || frontend::Clock::now() >= *drain_deadline_) Stop(absl::OkStatus());
 }
 
 void Coordinator::Stop(absl::Status reason) {
@@ -110,4 +120,4 @@ void Coordinator::Stop(absl::Status reason) {
   });
 }
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

@@ -8,20 +8,20 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
+#include "coordinator/cluster/options.h"
 #include "coordinator/core.h"
-#include "coordinator/event_loop.h"
-#include "coordinator/http/http_server.h"
-#include "coordinator/options.h"
-#include "coordinator/rpc/services.h"
-#include "coordinator/served_model.h"
+#include "frontend/requests/served_model.h"
+#include "net/event_loop.h"
+#include "net/http/http_server.h"
+#include "net/rpc/rpc_listener.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 
 class Coordinator {
  public:
   // Opens the ports. Nothing is answered until Run.
   static absl::StatusOr<std::unique_ptr<Coordinator>> Listen(CoordinatorOptions options,
-                                                             ServedModel model);
+                                                             frontend::ServedModel model);
 
   // With the ports that the system picked.
   const CoordinatorOptions& options() const { return options_; }
@@ -33,20 +33,20 @@ class Coordinator {
   void Stop(absl::Status reason);
 
  private:
-  Coordinator(CoordinatorOptions options, ServedModel model);
+  Coordinator(CoordinatorOptions options, frontend::ServedModel model);
   void OnSignal(int signal);
   void StopIfDrained();
 
   CoordinatorOptions options_;
-  const ServedModel model_;
-  EventLoop loop_;
+  const frontend::ServedModel model_;
+  net::EventLoop loop_;
   Core core_;
-  std::unique_ptr<HttpServer> http_;
-  std::unique_ptr<RpcListener> clients_;  // null if its port is disabled
-  std::unique_ptr<RpcListener> workers_;
-  std::optional<Clock::time_point> drain_deadline_;
+  std::unique_ptr<net::HttpServer> http_;
+  std::unique_ptr<net::RpcListener> clients_;  // null if its port is disabled
+  std::unique_ptr<net::RpcListener> workers_;
+  std::optional<frontend::Clock::time_point> drain_deadline_;
   std::optional<absl::Status> stop_reason_;
   std::jthread closer_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

@@ -19,7 +19,7 @@
 #include "base/status.h"
 #include "grammar/child_protocol.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 using child_protocol::kTickTime;
@@ -176,4 +176,4 @@ absl::StatusOr<std::string> ChildLauncher::AskOnce(std::string_view question,
   return AwaitAnswer(ends[0], limits_, must_yield);
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

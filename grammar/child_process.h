@@ -12,7 +12,7 @@
 
 #include "base/tiered_queue.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 struct ChildLimits {
   std::chrono::seconds processor_time;
@@ -54,4 +54,4 @@ class ChildLauncher {
   int launcher_socket_ = -1;
 };
 
-}  // namespace conclave
+}  // namespace conclave::grammar

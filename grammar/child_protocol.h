@@ -16,7 +16,7 @@
 
 #include "grammar/child_process.h"
 
-namespace conclave::child_protocol {
+namespace conclave::grammar::child_protocol {
 
 inline constexpr std::chrono::milliseconds kTickTime{10};
 inline constexpr char kTick = '.';
@@ -70,4 +70,4 @@ inline bool Receive(int socket, void* into, size_t bytes) {
   return true;
 }
 
-}  // namespace conclave::child_protocol
+}  // namespace conclave::grammar::child_protocol

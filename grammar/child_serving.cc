@@ -15,7 +15,7 @@
 #include "grammar/child_process.h"
 #include "grammar/child_protocol.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 using child_protocol::Send;
@@ -119,4 +119,4 @@ void ChildLauncher::Serve(const Work& work) {
   _exit(0);
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -11,9 +11,9 @@
 #include "base/status.h"
 #include "grammar/tables/token_tree.h"
 #include "grammar/work_limit.h"
-#include "grammar/xgrammar_hooks.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 constexpr std::chrono::seconds kLongestCompile{30};
@@ -48,4 +48,4 @@ absl::StatusOr<CompiledGrammar> GrammarCompiler::Compile(const std::string& sour
   return compiled;
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

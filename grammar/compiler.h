@@ -14,7 +14,7 @@ class CompiledGrammar;
 class TokenizerInfo;
 }  // namespace xgrammar
 
-namespace conclave {
+namespace conclave::grammar {
 
 struct TokenTree;
 
@@ -40,4 +40,4 @@ class GrammarCompiler {
   std::shared_ptr<const TokenTree> tree_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::grammar

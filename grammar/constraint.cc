@@ -13,10 +13,10 @@
 #include "grammar/conversion.h"
 #include "grammar/recent_values.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
-using Kind = v1::Constraint::KindCase;
+using ConstraintKind = v1::Constraint::KindCase;
 
 constexpr const char* kSubcommand = "convert-constraints";
 constexpr const char* kOrAlternative = " or its alternative";
@@ -37,15 +37,15 @@ Shared& TheShared() {
   return shared;
 }
 
-std::string_view NameOf(Kind kind) {
+std::string_view NameOf(ConstraintKind kind) {
   switch (kind) {
-    case Kind::kRegex:
+    case ConstraintKind::kRegex:
       return "the regular expression";
-    case Kind::kChoice:
+    case ConstraintKind::kChoice:
       return "the choice";
-    case Kind::kGrammar:
+    case ConstraintKind::kGrammar:
       return "the grammar";
-    case Kind::kStructuralTag:
+    case ConstraintKind::kStructuralTag:
       return "the structural tag";
     default:
       return "the JSON schema";
@@ -59,7 +59,7 @@ absl::Status Naming(const v1::Constraint& constraint, const Surroundings& surrou
 }
 
 absl::Status CheckSize(const v1::Constraint& constraint, const Surroundings& surroundings) {
-  if (constraint.kind_case() == Kind::KIND_NOT_SET) {
+  if (constraint.kind_case() == ConstraintKind::KIND_NOT_SET) {
     return InvalidArgument("the constraint is empty");
   }
   // The message's own tag and length take four bytes.
@@ -139,4 +139,4 @@ absl::StatusOr<std::string> GrammarSource(const v1::Constraint& constraint,
   return source;
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -9,11 +9,11 @@
 
 #include "base/tiered_queue.h"
 
-namespace conclave {
-
-namespace v1 {
+namespace conclave::v1 {
 class Constraint;
-}  // namespace v1
+}  // namespace conclave::v1
+
+namespace conclave::grammar {
 
 // For a schema, a regular expression, a grammar, a structural tag, or all choices together.
 inline constexpr size_t kMaxConstraintBytes = 256 << 10;
@@ -41,4 +41,4 @@ absl::StatusOr<std::string> GrammarSource(
 std::optional<absl::StatusOr<std::string>> KnownGrammarSource(const v1::Constraint& constraint,
                                                               const Surroundings& surroundings);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

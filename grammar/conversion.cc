@@ -11,12 +11,12 @@
 #include "grammar/schema/rules.h"
 #include "grammar/structural_tags.h"
 #include "grammar/work_limit.h"
-#include "grammar/xgrammar_hooks.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
-using Kind = v1::Constraint::KindCase;
+using ConstraintKind = v1::Constraint::KindCase;
 
 constexpr size_t kMaxSourceBytes = 4 << 20;
 
@@ -37,25 +37,25 @@ absl::StatusOr<std::string> WithoutNul(const std::string& text) {
 
 absl::StatusOr<std::string> TextOf(const v1::Constraint& constraint) {
   switch (constraint.kind_case()) {
-    case Kind::kJsonSchema:
+    case ConstraintKind::kJsonSchema:
       return PrepareSchema(constraint.json_schema());
-    case Kind::kJsonObject:
+    case ConstraintKind::kJsonObject:
       return PrepareSchema(R"({"type": "object"})");
-    case Kind::kRegex:
+    case ConstraintKind::kRegex:
       return WithoutNul(constraint.regex());
-    case Kind::kChoice:
+    case ConstraintKind::kChoice:
       return EbnfOf(constraint.choice());
-    case Kind::kGrammar:
+    case ConstraintKind::kGrammar:
       return WithoutNul(constraint.grammar());
     default:
       return PrepareStructuralTag(constraint.structural_tag());
   }
 }
 
-xgrammar::Grammar Parse(Kind kind, const std::string& text) {
+xgrammar::Grammar Parse(ConstraintKind kind, const std::string& text) {
   using xgrammar::Grammar;
-  if (kind == Kind::kRegex) return Grammar::FromRegex(text);
-  if (kind != Kind::kStructuralTag) return Grammar::FromEBNF(text);
+  if (kind == ConstraintKind::kRegex) return Grammar::FromRegex(text);
+  if (kind != ConstraintKind::kStructuralTag) return Grammar::FromEBNF(text);
   const auto parsed = Grammar::FromStructuralTag(text);
   if (const auto* error = std::get_if<xgrammar::StructuralTagError>(&parsed)) {
     std::visit([](const auto& each) { throw each; }, *error);
@@ -87,10 +87,11 @@ absl::StatusOr<std::string> Convert(const v1::Constraint& constraint,
     using xgrammar::Grammar;
     Grammar grammar = Parse(constraint.kind_case(), text);
     if (!surroundings.opening.empty()) {
-      grammar = Grammar::Concat({Parse(Kind::kStructuralTag, surroundings.opening), grammar});
+      grammar =
+          Grammar::Concat({Parse(ConstraintKind::kStructuralTag, surroundings.opening), grammar});
     }
     if (!alternative.empty()) {
-      grammar = Grammar::Union({grammar, Parse(Kind::kStructuralTag, alternative)});
+      grammar = Grammar::Union({grammar, Parse(ConstraintKind::kStructuralTag, alternative)});
     }
     source = grammar.SerializeJSON();
     if (source.size() <= kMaxSourceBytes) xgrammar::Rehearse(grammar);
@@ -105,4 +106,4 @@ absl::StatusOr<std::string> Convert(const v1::Constraint& constraint,
   return source;
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -7,7 +7,7 @@
 
 #include "grammar/constraint.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 inline constexpr std::chrono::seconds kLongestConversion{5};
 
@@ -16,4 +16,4 @@ inline constexpr std::chrono::seconds kLongestConversion{5};
 absl::StatusOr<std::string> Convert(const v1::Constraint& constraint,
                                     const Surroundings& surroundings);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

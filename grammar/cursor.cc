@@ -6,10 +6,10 @@
 #include <xgrammar/matcher.h>
 
 #include "base/status.h"
-#include "grammar/late_checks.h"
+#include "grammar/schema/late_checks.h"
 #include "grammar/work_limit.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 // A token of an ordinary grammar takes microseconds. An ambiguous one takes longer with each.
@@ -138,4 +138,4 @@ void GrammarCursor::ApplyRules(Mask& mask) const {
   for (const int32_t token : removed) mask[token / 32] |= BitOf(token);
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -16,7 +16,7 @@ namespace xgrammar {
 class GrammarMatcher;
 }  // namespace xgrammar
 
-namespace conclave {
+namespace conclave::grammar {
 
 // As in control::Grammar and control::Decoding.
 struct OutputRules {
@@ -68,4 +68,4 @@ class GrammarCursor {
   std::vector<Mask> masks_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
-namespace conclave {
+namespace conclave::grammar {
 
 // A cache that forgets the least recently used values to stay within a size. Not thread-safe.
 template <typename Value>
@@ -48,4 +48,4 @@ class RecentValues {
   std::unordered_map<std::string_view, typename std::list<Entry>::iterator> places_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::grammar

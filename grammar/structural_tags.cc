@@ -13,7 +13,7 @@
 #include "grammar/work_limit.h"
 #include "text/parsers/call_syntax.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 constexpr std::chrono::seconds kLongestSchema{5};
@@ -33,11 +33,11 @@ std::vector<CallSchema> CallsIn(const OrderedJson& format) {
 }
 
 // Null for JSON.
-absl::StatusOr<const ParameterSyntax*> ParametersInStyle(const OrderedJson& style) {
+absl::StatusOr<const text::ParameterSyntax*> ParametersInStyle(const OrderedJson& style) {
   if (style == "json") return nullptr;
-  for (const CallDialect dialect :
-       {CallDialect::kQwen3Coder, CallDialect::kGlm45, CallDialect::kDeepSeekV4}) {
-    if (style == SyntaxOf(dialect).schema_style) return &SyntaxOf(dialect).parameter;
+  for (const text::CallDialect dialect : {text::CallDialect::kQwen3Coder, text::CallDialect::kGlm45,
+                                          text::CallDialect::kDeepSeekV4}) {
+    if (style == text::SyntaxOf(dialect).schema_style) return &text::SyntaxOf(dialect).parameter;
   }
   return InvalidArgument("`style` must be json, qwen_xml, glm_xml or deepseek_xml, and is {}",
                          Printable(style.dump(), 40));
@@ -103,4 +103,4 @@ absl::StatusOr<std::string> PrepareSchema(std::string_view schema) {
   return Limited([&] { return SchemaGrammar(parsed, {.max_spaces = kMaxWhitespace}); });
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -6,7 +6,7 @@
 
 #include <absl/status/statusor.h>
 
-namespace conclave {
+namespace conclave::grammar {
 
 // The longest run of whitespace between two tokens of JSON. It suits a line break and seven levels
 // of indentation.
@@ -20,4 +20,4 @@ absl::StatusOr<std::string> PrepareStructuralTag(std::string_view tag);
 // The EBNF of a JSON Schema on its own.
 absl::StatusOr<std::string> PrepareSchema(std::string_view schema);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -9,9 +9,9 @@
 
 #include "base/printable.h"
 #include "base/status.h"
-#include "grammar/xgrammar_hooks.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 // Half of the smallest stack that a thread gets by default.
@@ -24,16 +24,16 @@ struct Stopped {
   absl::Status reason;
 };
 
-struct Run {
+struct LimitedWork {
   const WorkLimit& limit;
   uintptr_t lowest_frame = 0;
   uint32_t reports = 0;
   std::optional<std::chrono::nanoseconds> deadline;  // set by the first look
 };
 
-thread_local Run* current_run = nullptr;
+thread_local LimitedWork* current_run = nullptr;
 
-absl::Status ReasonToStop(Run& run, uintptr_t frame) {
+absl::Status ReasonToStop(LimitedWork& run, uintptr_t frame) {
   if (frame < run.lowest_frame) return InvalidArgument("it is nested too deeply");
   if (run.limit.abandoned && run.limit.abandoned()) return Cancelled("it is no longer wanted");
   const std::chrono::nanoseconds now = ProcessorTimeOfThread();
@@ -43,7 +43,7 @@ absl::Status ReasonToStop(Run& run, uintptr_t frame) {
 }
 
 // Kept apart, so that the common path needs no frame.
-[[gnu::noinline]] void Look(Run& run, uintptr_t frame) {
+[[gnu::noinline]] void Look(LimitedWork& run, uintptr_t frame) {
   const absl::Status reason = ReasonToStop(run, frame);
   if (!reason.ok() && std::uncaught_exceptions() == 0) throw Stopped{reason};
 }
@@ -67,7 +67,7 @@ std::chrono::nanoseconds ProcessorTimeOfThread() {
 }
 
 void OnXGrammarProgress() {
-  Run* run = current_run;
+  LimitedWork* run = current_run;
   if (run == nullptr) return;
   const auto frame = reinterpret_cast<uintptr_t>(__builtin_frame_address(0));
   if (++run->reports % kReportsPerLook == 0 || frame < run->lowest_frame) Look(*run, frame);
@@ -81,7 +81,7 @@ void OnXGrammarWarning(const std::string& message) {
 
 absl::Status RunLimited(const WorkLimit& limit, const std::function<void()>& work) {
   CONCLAVE_CHECK(current_run == nullptr);
-  Run run{limit, reinterpret_cast<uintptr_t>(__builtin_frame_address(0)) - kMaxStackBytes};
+  LimitedWork run{limit, reinterpret_cast<uintptr_t>(__builtin_frame_address(0)) - kMaxStackBytes};
   current_run = &run;
   absl::Status status;
   try {
@@ -97,4 +97,4 @@ absl::Status RunLimited(const WorkLimit& limit, const std::function<void()>& wor
   return status;
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -7,7 +7,7 @@
 
 #include <absl/status/status.h>
 
-namespace conclave {
+namespace conclave::grammar {
 
 std::chrono::nanoseconds ProcessorTimeOfThread();
 
@@ -23,4 +23,4 @@ struct WorkLimit {
 // After either, the XGrammar objects that it was changing are fit only to be destroyed.
 absl::Status RunLimited(const WorkLimit& limit, const std::function<void()>& work);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

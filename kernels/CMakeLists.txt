@@ -11,15 +11,25 @@ else()
 endif()
 
 conclave_library(kernels
-  SOURCES cpu/attention.cc cpu/cache_writing.cc cpu/compression.cc cpu/cpu_device.cc
-          cpu/entry_selection.cc cpu/hyper_connections.cc cpu/key_segments.cc
-          cpu/latent_attention.cc cpu/latent_rows.cc cpu/multiply.cc cpu/packing.cc
-          cpu/routing.cc cpu/row_operations.cc cpu/sampling.cc cpu/stream_fetch.cc
-          cpu/thread_pool.cc device_watch.cc
-          self_check/attention_cases.cc self_check/compare.cc self_check/latent_cases.cc
-          self_check/multiply_cases.cc self_check/probe.cc self_check/random_matrix.cc
-          self_check/row_cases.cc
+  SOURCES
+    device_watch.cc
+    cpu/cpu_device.cc cpu/hyper_connections.cc cpu/routing.cc cpu/row_operations.cc cpu/sampling.cc
+    cpu/thread_pool.cc
+    cpu/attention/attention.cc cpu/attention/cache_writing.cc cpu/attention/compression.cc
+    cpu/attention/entry_selection.cc cpu/attention/key_segments.cc cpu/attention/latent_attention.cc
+    cpu/attention/latent_rows.cc
+    cpu/multiply/multiply.cc cpu/multiply/packing.cc cpu/multiply/stream_fetch.cc
+    self_check/attention_cases.cc self_check/compare.cc self_check/latent_cases.cc
+    self_check/multiply_cases.cc self_check/probe.cc self_check/random_matrix.cc
+    self_check/row_cases.cc
   PUBLIC conclave_base
   PRIVATE conclave_highway Threads::Threads)
+
+# Highway compiles each of these several times over, by including it in itself.
+set_source_files_properties(
+  cpu/hyper_connections.cc cpu/row_operations.cc cpu/sampling.cc cpu/attention/attention.cc
+  cpu/attention/entry_selection.cc cpu/attention/latent_attention.cc cpu/multiply/multiply.cc
+  cpu/multiply/packing.cc
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_subdirectory(cuda)

@@ -3,7 +3,7 @@
 
 #include "base/matrix_format.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 inline constexpr int kScaleBlock = 128;
 
@@ -15,4 +15,4 @@ constexpr bool IsBlockFloat8(const MatrixFormat& format) {
          (format.group.columns % kScaleBlock == 0 || format.column_groups() == 1);
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -14,7 +14,7 @@
 #include "base/matrix_format.h"
 #include "kernels/operands.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 class LatentOperations;
 
@@ -127,4 +127,4 @@ class Device {
   virtual void Score(Rows logits, const int32_t* tokens, int top, TokenScore* out) = 0;
 };
 
-}  // namespace conclave
+}  // namespace conclave::kernels

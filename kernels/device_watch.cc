@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace conclave {
+namespace conclave::kernels {
 
 void DeviceWatch::Attach(uint32_t* mark) {
   const std::lock_guard lock(mutex_);
@@ -20,4 +20,4 @@ DeviceWatch::Activity DeviceWatch::Look() {
   return in_call ? Activity::kStuck : Activity::kIdle;
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <mutex>
 
-namespace conclave {
+namespace conclave::kernels {
 
 // The thread that uses a device reports here, and one other thread looks. Thread-safe.
 class DeviceWatch {
@@ -52,4 +52,4 @@ class DeviceWatch {
   uint64_t seen_calls_ = 0;
 };
 
-}  // namespace conclave
+}  // namespace conclave::kernels

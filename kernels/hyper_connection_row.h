@@ -7,7 +7,7 @@
 #include "kernels/latent_operations.h"
 #include "kernels/router_row.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 // The values that ReadStreams gives a row for WriteStreams.
 constexpr int ReturnsWidth(int streams) { return streams + streams * streams; }
@@ -67,4 +67,4 @@ struct HyperConnectionRow {
   }
 };
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -6,11 +6,11 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/latent_row.h"
-#include "base/rotary_pairing.h"
+#include "base/cache_rows.h"
+#include "base/layer_math.h"
 #include "kernels/operands.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 // Run (i, j) starts at data[i * outer + j * inner]. A source's stride may be 0.
 struct Runs {
@@ -145,4 +145,4 @@ class LatentOperations {
   virtual void WriteStreams(Rows in, Rows returns, Rows streams) = 0;
 };
 
-}  // namespace conclave
+}  // namespace conclave::kernels

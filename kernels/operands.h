@@ -5,12 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/activation.h"
+#include "base/layer_math.h"
 #include "base/matrix_format.h"
-#include "base/rotary_pairing.h"
-#include "base/routing_rule.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 // Activations: `count` contiguous rows of `width` floats.
 struct Rows {
@@ -72,7 +70,7 @@ struct SequenceBatch {
 
 // One layer's keys and values. Position p of a sequence is in page
 // page_table[table_offset + p / page_tokens]; entries that lie wholly before every row's window are
-// never read. A page takes page_tokens * GroupedRowBytes (base/grouped_row.h), in a layout of the
+// never read. A page takes page_tokens * GroupedRowBytes (base/cache_rows.h), in a layout of the
 // device's choice. Its unwritten positions may hold anything, NaN included.
 struct PagedCache {
   std::byte* pages = nullptr;
@@ -156,4 +154,4 @@ struct TokenScore {
   float logprob = 0;
 };
 
-}  // namespace conclave
+}  // namespace conclave::kernels

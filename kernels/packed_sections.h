@@ -8,7 +8,7 @@
 #include "base/arithmetic.h"
 #include "base/matrix_format.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 // Offsets in bytes. The codes come first. A part that the format does not call for is empty, except
 // that the table always has its room.
@@ -44,4 +44,4 @@ inline bool IsComplete(const HostMatrix& matrix) {
          (!format.group.is_permuted || std::ssize(matrix.input_order) == format.columns);
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -4,10 +4,10 @@
 #include <cmath>
 #include <limits>
 
-#include "base/routing_rule.h"
+#include "base/layer_math.h"
 #include "kernels/host_device.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 // One row of a router's logits.
 struct RouterRow {
@@ -61,4 +61,4 @@ struct RouterRow {
   CONCLAVE_HOST_DEVICE static float Sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
 };
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -8,7 +8,7 @@
 
 #include "kernels/host_device.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 // Output number `index` of the SplitMix64 generator that starts at `state`.
 CONCLAVE_HOST_DEVICE constexpr uint64_t SplitMix64(uint64_t state, uint64_t index) {
@@ -39,4 +39,4 @@ CONCLAVE_HOST_DEVICE inline double GumbelNoise(double uniform) {
   return -std::log(-std::log1p(-uniform));
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -19,6 +19,9 @@ function(conclave_protoc)
     DEPENDS ${protos}
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}
     VERBATIM)
+  # Each has private names that the others have too.
+  set_source_files_properties(${message_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  set_property(DIRECTORY APPEND PROPERTY generated_headers ${message_headers})
   return(PROPAGATE message_sources service_sources)
 endfunction()
 
@@ -32,3 +35,11 @@ conclave_library(rpc SOURCES ${service_sources} PUBLIC conclave_proto gRPC::grpc
 conclave_protoc(vllm/engine)
 conclave_library(vllm_rpc SOURCES ${message_sources} ${service_sources}
   PUBLIC conclave_proto gRPC::grpc++)
+
+# Stubs and translations, which are slow to optimise and gain nothing by it.
+target_compile_options(conclave_rpc PRIVATE -O1)
+target_compile_options(conclave_vllm_rpc PRIVATE -O1)
+
+# For tools that read the sources without building them.
+get_property(headers DIRECTORY PROPERTY generated_headers)
+add_custom_target(conclave_generated DEPENDS ${headers})

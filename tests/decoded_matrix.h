@@ -10,7 +10,7 @@
 #include "base/matrix_format.h"
 #include "base/narrow_float.h"
 
-namespace conclave::reference {
+namespace conclave::kernels::reference {
 
 template <typename Value>
 Value ValueAt(const std::vector<std::byte>& bytes, size_t index) {
@@ -75,4 +75,4 @@ inline std::vector<float> DecodeRow(const HostMatrix& matrix, int row) {
   return values;
 }
 
-}  // namespace conclave::reference
+}  // namespace conclave::kernels::reference

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "text/unicode.h"
+#include "base/unicode.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 constexpr std::string_view kReplacementCharacter = "\uFFFD";
@@ -51,4 +51,4 @@ bool Detokenizer::Skips(int32_t token) const {
          !std::ranges::binary_search(options_.kept_tokens, token);
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

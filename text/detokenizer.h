@@ -9,7 +9,7 @@
 
 #include "text/tokenizer.h"
 
-namespace conclave {
+namespace conclave::text {
 
 // Replaces each ill-formed sequence with U+FFFD, as Python's errors="replace" does.
 std::string ToValidUtf8(std::string_view bytes);
@@ -44,4 +44,4 @@ class Detokenizer {
   std::string incomplete_character_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/status.h"
-#include "text/unicode.h"
+#include "base/unicode.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 uint32_t Extend(const std::string& stop, const std::vector<uint32_t>& fallback, uint32_t matched,
@@ -67,4 +67,4 @@ std::string StopFilter::Push(std::string_view text, bool may_stop) {
   return released;
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -12,7 +12,7 @@
 
 #include "base/shared_list.h"
 
-namespace conclave {
+namespace conclave::text {
 
 // With the tables that follow them through a text in amortised constant time a byte
 // (Knuth-Morris-Pratt). Copies share both.
@@ -65,4 +65,4 @@ class StopFilter {
   std::optional<std::string> stop_string_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::text

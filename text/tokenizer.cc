@@ -7,6 +7,7 @@
 #include "base/memory_budget.h"
 #include "base/printable.h"
 #include "base/status.h"
+#include "base/unicode.h"
 #include "text/bpe/added_tokens.h"
 #include "text/bpe/declared_tokens.h"
 #include "text/bpe/decoder.h"
@@ -16,9 +17,8 @@
 #include "text/bpe/pre_tokenizer.h"
 #include "text/bpe/round_trip.h"
 #include "text/bpe/tokenizer_file.h"
-#include "text/unicode.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 // While a word is merged, each of its bytes may be a token, a symbol and two candidates.
@@ -156,4 +156,4 @@ absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem
   return tokenizer;
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

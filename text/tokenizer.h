@@ -11,7 +11,7 @@
 
 #include <absl/status/statusor.h>
 
-namespace conclave {
+namespace conclave::text {
 
 // Immutable, so any number of threads may share one.
 class Tokenizer {
@@ -43,4 +43,4 @@ class Tokenizer {
   virtual int32_t size() const = 0;
 };
 
-}  // namespace conclave
+}  // namespace conclave::text

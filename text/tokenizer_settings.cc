@@ -6,7 +6,7 @@
 #include "base/json.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 // A token is spelt as a string or as {"content": string}. Null withdraws it. Other keys also end in
@@ -100,4 +100,4 @@ absl::StatusOr<TokenizerSettings> ReadTokenizerSettings(const std::filesystem::p
   return settings;
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -6,7 +6,7 @@
 
 #include <absl/status/statusor.h>
 
-namespace conclave {
+namespace conclave::text {
 
 // What a model folder says about text outside tokenizer.json.
 struct TokenizerSettings {
@@ -21,4 +21,4 @@ struct TokenizerSettings {
 // additional_chat_templates/, with transformers' order of precedence. Any of them may be absent.
 absl::StatusOr<TokenizerSettings> ReadTokenizerSettings(const std::filesystem::path& folder);
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -8,14 +8,15 @@
 
 #include "base/printable.h"
 #include "base/status.h"
-#include "worker/memory_advice.h"
+#include "worker/memory/memory_advice.h"
 #include "worker/speculation/drafter.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // As in vLLM, without a threshold a prompt is long if it has over 4% of the context.
-int LongPromptTokens(const control::EngineSettings& settings, const ModelDescription& model) {
+int LongPromptTokens(const control::EngineSettings& settings,
+                     const model::ModelDescription& model) {
   const int threshold = settings.scheduling().long_prefill_token_threshold();
   const int context = settings.max_model_len() > 0 ? settings.max_model_len() : model.max_positions;
   return threshold > 0 ? threshold : context / 25;
@@ -23,7 +24,7 @@ int LongPromptTokens(const control::EngineSettings& settings, const ModelDescrip
 
 }  // namespace
 
-Engine::Engine(control::EngineSettings settings, std::unique_ptr<Checkpoint> checkpoint,
+Engine::Engine(control::EngineSettings settings, std::unique_ptr<checkpoint::Checkpoint> checkpoint,
                std::unique_ptr<Backend> backend, MemoryPlan plan, StepWatch& watch)
     : settings_(std::move(settings)),
       checkpoint_(std::move(checkpoint)),
@@ -38,10 +39,9 @@ Engine::Engine(control::EngineSettings settings, std::unique_ptr<Checkpoint> che
       cache_layout_(std::move(plan.cache)),
       cache_tokens_(*plan.cache_tokens) {}
 
-absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(const control::EngineSettings& settings,
-                                                     std::unique_ptr<Checkpoint> checkpoint,
-                                                     std::unique_ptr<Backend> backend,
-                                                     StepWatch& watch) {
+absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(
+    const control::EngineSettings& settings, std::unique_ptr<checkpoint::Checkpoint> checkpoint,
+    std::unique_ptr<Backend> backend, StepWatch& watch) {
   if (checkpoint->fingerprint() != settings.checkpoint_fingerprint()) {
     return FailedPrecondition(
         "its checkpoint differs from the coordinator's {} in its config or its weights",
@@ -91,7 +91,7 @@ void Engine::LimitSteps(int tokens) {
 }
 
 absl::Status Engine::Allocate() {
-  const ModelDescription& description = checkpoint_->model();
+  const model::ModelDescription& description = checkpoint_->model();
   const SchedulerLimits limits{.max_sequences = max_sequences_,
                                .max_step_tokens = max_step_tokens(),
                                .draft_room = DraftRoom(settings_.speculation()),
@@ -99,16 +99,18 @@ absl::Status Engine::Allocate() {
                                .long_prompt_tokens = LongPromptTokens(settings_, description)};
   ASSIGN_OR_RETURN(CacheStorage cache,
                    CacheStorage::Allocate(description, cache_layout_, table_blocks_, device_));
-  ASSIGN_OR_RETURN(workspace_, Workspace::Allocate(description, limits.max_step_tokens,
-                                                   settings_.expert_parallel_size(),
-                                                   Arena(device_, Device::Usage::kGrowing)));
+  ASSIGN_OR_RETURN(
+      workspace_,
+      Workspace::Allocate(description, limits.max_step_tokens, settings_.expert_parallel_size(),
+                          kernels::Arena(device_, kernels::Device::Usage::kGrowing)));
   expert_offsets_.resize(workspace_->offsets_per_layer * description.layers.size());
   ASSIGN_OR_RETURN(ReplicatedWeights weights,
                    LoadReplicatedWeights(*checkpoint_, cache_layout_.encoding, device_));
   model_.emplace(ResidentModel{description, std::move(weights), ExpertShard(*checkpoint_, device_),
                                std::move(cache)});
-  ASSIGN_OR_RETURN(OutputHead head, OutputHead::Allocate(description, device_,
-                                                         Arena(device_, Device::Usage::kGrowing)));
+  ASSIGN_OR_RETURN(OutputHead head,
+                   OutputHead::Allocate(description, device_,
+                                        kernels::Arena(device_, kernels::Device::Usage::kGrowing)));
   head_.emplace(std::move(head));
   scheduler_.emplace(CacheManager(cache_layout_, settings_.prefix_caching()), limits);
   return absl::OkStatus();
@@ -161,14 +163,15 @@ void Engine::BeginPass(const StepPlan& plan, std::span<const StepHeader> headers
 absl::Status Engine::QueueLayers(ExpertExchange& exchange, StepGraphs& graphs) {
   // A std::function holds two pointers without allocating.
   return graphs.Queue(shape_.pass, [this, &exchange] {
-    return conclave::QueueLayers(shape_, *model_, *workspace_, exchange, device_, watch_.pulse);
+    return conclave::worker::QueueLayers(shape_, *model_, *workspace_, exchange, device_,
+                                         watch_.pulse);
   });
 }
 
 void Engine::QueueOutputs(const StepPlan& plan, StepResult& result) {
-  const Rows residual{workspace_->residual, shape_.rows, model_->description.hidden_size};
+  const kernels::Rows residual{workspace_->residual, shape_.rows, model_->description.hidden_size};
   head_->Run(plan, model_->weights, residual, result);
-  Download(device_, workspace_->groups.offsets, std::span(expert_offsets_));
+  kernels::Download(device_, workspace_->groups.offsets, std::span(expert_offsets_));
 }
 
 absl::Status Engine::FinishStep(const StepPlan& plan, std::span<const StepHeader> headers,
@@ -240,4 +243,4 @@ const control::StepReport* Engine::TakeReport() {
   return report;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

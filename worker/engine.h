@@ -18,23 +18,22 @@
 #include "worker/cache/cache_layout.h"
 #include "worker/exchange/expert_exchange.h"
 #include "worker/health/step_tally.h"
-#include "worker/memory_plan.h"
-#include "worker/model/forward_pass.h"
-#include "worker/model/output_head.h"
-#include "worker/model/step_graphs.h"
+#include "worker/memory/memory_plan.h"
+#include "worker/runner/forward_pass.h"
+#include "worker/runner/output_head.h"
+#include "worker/runner/step_graphs.h"
 #include "worker/scheduler/prefill_pace.h"
 #include "worker/scheduler/scheduler.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 class Engine {
  public:
   // Checks the device, sizes the cache to the back end's memory, and loads the replicated weights.
   // A model that cannot fit is refused before any of it is read. `watch` must outlive the engine.
-  static absl::StatusOr<std::unique_ptr<Engine>> Load(const control::EngineSettings& settings,
-                                                      std::unique_ptr<Checkpoint> checkpoint,
-                                                      std::unique_ptr<Backend> backend,
-                                                      StepWatch& watch);
+  static absl::StatusOr<std::unique_ptr<Engine>> Load(
+      const control::EngineSettings& settings, std::unique_ptr<checkpoint::Checkpoint> checkpoint,
+      std::unique_ptr<Backend> backend, StepWatch& watch);
 
   // Whether these settings are the engine's own, but for a max_model_len that it has room for. A
   // coordinator sends 0 until it has started, and from then on the length that it settled on.
@@ -85,7 +84,7 @@ class Engine {
   Scheduler& scheduler() { return *scheduler_; }
 
  private:
-  Engine(control::EngineSettings settings, std::unique_ptr<Checkpoint> checkpoint,
+  Engine(control::EngineSettings settings, std::unique_ptr<checkpoint::Checkpoint> checkpoint,
          std::unique_ptr<Backend> backend, MemoryPlan plan, StepWatch& watch);
   absl::Status Allocate();
   // Queues the head, and the downloads into `result` and `expert_offsets_`.
@@ -95,9 +94,9 @@ class Engine {
   std::span<const int32_t> ExpertOffsets(int layer) const;
 
   const control::EngineSettings settings_;
-  const std::unique_ptr<Checkpoint> checkpoint_;
+  const std::unique_ptr<checkpoint::Checkpoint> checkpoint_;
   const std::unique_ptr<Backend> backend_;
-  Device& device_;
+  kernels::Device& device_;
   StepWatch& watch_;
   const ExchangeLimits step_limits_;  // what there is room for
   int max_step_tokens_;
@@ -128,4 +127,4 @@ class Engine {
   std::chrono::steady_clock::duration step_time_{};
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

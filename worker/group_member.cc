@@ -6,7 +6,7 @@
 
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 Placement PlacementOf(const control::Epoch& epoch) {
   Placement placement;
@@ -133,4 +133,4 @@ absl::Status GroupMember::CheckAgreement() const {
   return absl::OkStatus();
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -14,10 +14,10 @@
 #include "worker/engine.h"
 #include "worker/exchange/communicator.h"
 #include "worker/exchange/expert_exchange.h"
-#include "worker/inbox.h"
+#include "worker/link/inbox.h"
 #include "worker/worker_options.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 Placement PlacementOf(const control::Epoch& epoch);
 
@@ -68,4 +68,4 @@ class GroupMember {
   bool connected_ = false;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

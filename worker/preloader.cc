@@ -5,7 +5,7 @@
 #include "base/status.h"
 #include "worker/group_member.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // A rank with no requests learns of a peer's step only by sleeping, and a wake that came earlier
@@ -63,4 +63,4 @@ void Preloader::OfferTurns(const std::stop_token& stop) {
   }
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

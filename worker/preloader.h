@@ -9,11 +9,11 @@
 #include <thread>
 
 #include "conclave/control/control.pb.h"
-#include "worker/coordinator_link.h"
 #include "worker/engine.h"
-#include "worker/inbox.h"
+#include "worker/link/coordinator_link.h"
+#include "worker/link/inbox.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // Files are read on other threads. But a device belongs to the thread that steps, so that one packs
 // and frees, in turns between its steps. Only that thread may use this.
@@ -47,4 +47,4 @@ class Preloader {
   std::jthread alarm_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

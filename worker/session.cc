@@ -9,11 +9,11 @@
 #include "base/log_context.h"
 #include "base/printable.h"
 #include "base/status.h"
-#include "checkpoint/hub.h"
+#include "checkpoint/hub/hub.h"
 #include "worker/exchange/nccl_environment.h"
-#include "worker/host.h"
+#include "worker/host/host.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 absl::Status Session::Run() {
   SayHello();
@@ -132,17 +132,21 @@ absl::Status Session::LoadEngine(const control::EngineSettings& settings) {
   std::unique_ptr<Engine>& engine = state_.engine;
   if (engine && engine->Suits(settings)) return absl::OkStatus();
   engine.reset();
-  const auto still_wanted = [&](const DownloadProgress& /*progress*/) { return !inbox_.closed(); };
-  const Files files = settings.dummy_weights() ? Files::kAllButWeights : Files::kAll;
-  ASSIGN_OR_RETURN(const LocatedModel model,
-                   options_.model.empty()
-                       ? LocateModel(settings.model(), settings.revision(), still_wanted, files)
-                       : LocateModel(options_.model, "", still_wanted, files));
-  const OpenOptions open = {.prediction_block = settings.speculation().method() ==
-                                                control::Speculation::METHOD_MTP};
-  ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> checkpoint,
-                   settings.dummy_weights() ? Checkpoint::OpenDummy(model.folder, open)
-                                            : Checkpoint::Open(model.folder, open));
+  const auto still_wanted = [&](const checkpoint::DownloadProgress& /*progress*/) {
+    return !inbox_.closed();
+  };
+  const checkpoint::Files files =
+      settings.dummy_weights() ? checkpoint::Files::kAllButWeights : checkpoint::Files::kAll;
+  ASSIGN_OR_RETURN(
+      const checkpoint::LocatedModel model,
+      options_.model.empty()
+          ? checkpoint::LocateModel(settings.model(), settings.revision(), still_wanted, files)
+          : checkpoint::LocateModel(options_.model, "", still_wanted, files));
+  const checkpoint::OpenOptions open = {.prediction_block = settings.speculation().method() ==
+                                                            control::Speculation::METHOD_MTP};
+  ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::Checkpoint> checkpoint,
+                   settings.dummy_weights() ? checkpoint::Checkpoint::OpenDummy(model.folder, open)
+                                            : checkpoint::Checkpoint::Open(model.folder, open));
   ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend,
                    options_.device == "cuda"
                        ? MakeCudaBackend(options_.local, settings, state_.watch.device)
@@ -224,4 +228,4 @@ void Session::SendReport() {
   if (const control::StepReport* report = state_.engine->TakeReport()) link_.SendReport(*report);
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

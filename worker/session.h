@@ -10,17 +10,17 @@
 #include <absl/status/status.h>
 
 #include "conclave/control/control.pb.h"
-#include "worker/coordinator_link.h"
 #include "worker/engine.h"
 #include "worker/group_member.h"
 #include "worker/guidance/grammar_service.h"
 #include "worker/health/monitor.h"
 #include "worker/health/vitals.h"
-#include "worker/inbox.h"
+#include "worker/link/coordinator_link.h"
+#include "worker/link/inbox.h"
 #include "worker/preloader.h"
 #include "worker/worker_options.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // What a worker keeps from one session to the next.
 struct WorkerState {
@@ -73,4 +73,4 @@ class Session {
   std::unique_ptr<GroupMember> member_;  // null between epochs
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -9,7 +9,7 @@
 #include "base/status.h"
 #include "worker/session.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 constexpr std::chrono::milliseconds kRejoinDelay{500};
@@ -78,4 +78,4 @@ bool Worker::Attach(CoordinatorLink* link) {
   return true;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

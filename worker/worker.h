@@ -10,7 +10,7 @@
 #include "worker/health/vitals.h"
 #include "worker/worker_options.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 struct WorkerState;
 
@@ -40,4 +40,4 @@ class Worker {
   CoordinatorLink* link_ = nullptr;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -9,11 +9,11 @@
 
 #include "base/control_credentials.h"
 #include "worker/backend/backend.h"
-#include "worker/coordinator_link.h"
 #include "worker/exchange/communicator.h"
-#include "worker/host.h"
+#include "worker/host/host.h"
+#include "worker/link/coordinator_link.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 using CommunicatorFactory =
     std::function<absl::StatusOr<std::unique_ptr<Communicator>>(const CommunicatorOptions&)>;
@@ -36,4 +36,4 @@ struct WorkerOptions {
   std::function<void()> on_stall = KillThisProcess;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

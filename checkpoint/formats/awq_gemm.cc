@@ -10,10 +10,11 @@
 #include "checkpoint/formats/scales.h"
 #include "checkpoint/formats/zero_points.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
-constexpr FormatName kName = {"AutoAWQ GEMM", "awq, awq gemm, awq_marlin, moe_wna16, auto-round"};
+constexpr FormatName kAwqGemmName = {"AutoAWQ GEMM",
+                                     "awq, awq gemm, awq_marlin, moe_wna16, auto-round"};
 constexpr std::array kNibbleOfOutput = {0, 4, 1, 5, 2, 6, 3, 7};
 
 absl::Status ReadCodes(const TensorStore& store, const Table& codes, uint64_t first_row,
@@ -56,7 +57,7 @@ Recognized RecognizeAwqGemm(const Module& module, const Slice& slice,
   scales.group.has_zero_points = true;
   const PackedZeroPoints zeros = {zero_table, slice.first_row()};
   return std::move(parts).Finish(
-      kName, Encoding::kInt4, scales.group, [=](const TensorStore& store, HostMatrix& out) {
+      kAwqGemmName, Encoding::kInt4, scales.group, [=](const TensorStore& store, HostMatrix& out) {
         RETURN_IF_ERROR(ReadCodes(store, codes, zeros.first_row, out));
         ASSIGN_OR_RETURN(const auto zero_words, zeros.Read(store, out.format));
         zeros.Unpack(zero_words, out, kNibbleOfOutput);
@@ -64,4 +65,4 @@ Recognized RecognizeAwqGemm(const Module& module, const Slice& slice,
       });
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -9,10 +9,10 @@
 #include "checkpoint/formats/quantized_parts.h"
 #include "checkpoint/formats/scales.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
-constexpr FormatName kName = {"AutoAWQ GEMV", "awq, awq gemv"};
+constexpr FormatName kAwqGemvName = {"AutoAWQ GEMV", "awq, awq gemv"};
 
 bool Fits(int group_size, int columns, const Table& scales) {
   if (group_size < 32 || columns % group_size != 0) return false;
@@ -74,7 +74,7 @@ Recognized RecognizeAwqGemv(const Module& module, const Slice& slice, const Form
   Scales scales = ScalesByGroup(scale_table, slice, *group_size);
   scales.group.has_zero_points = true;
   return std::move(parts).Finish(
-      kName, Encoding::kInt4, scales.group, [=](const TensorStore& store, HostMatrix& out) {
+      kAwqGemvName, Encoding::kInt4, scales.group, [=](const TensorStore& store, HostMatrix& out) {
         ASSIGN_OR_RETURN(const int groups, CountGroups(store, scales.table));
         if (groups != out.format.column_groups()) {
           return DataLoss(
@@ -88,4 +88,4 @@ Recognized RecognizeAwqGemv(const Module& module, const Slice& slice, const Form
       });
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

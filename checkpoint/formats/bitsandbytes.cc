@@ -18,10 +18,10 @@
 #include "checkpoint/formats/quantized_parts.h"
 #include "checkpoint/formats/repack.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
-constexpr FormatName kName = {"bitsandbytes", "bitsandbytes"};
+constexpr FormatName kBitsandbytesName = {"bitsandbytes", "bitsandbytes"};
 constexpr uint64_t kNestedBlock = 256;
 constexpr uint64_t kMaxStateBytes = 1 << 16;
 
@@ -158,7 +158,7 @@ Recognized RecognizeBitsandbytes(const Module& module, const Slice& slice,
   const Grouping group = {.rows = 1,
                           .columns = static_cast<int>(std::gcd(convert.block, slice.columns)),
                           .scale_type = ScaleType::kFloat32};
-  return std::move(parts).Finish(kName, Encoding::kTable4, group, convert);
+  return std::move(parts).Finish(kBitsandbytesName, Encoding::kTable4, group, convert);
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

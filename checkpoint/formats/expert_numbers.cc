@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "checkpoint/formats/format.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 template <typename Integer>
@@ -55,4 +55,4 @@ Recognized ExpertNumberRow(std::string_view name, const Tensor& tensor, int expe
   return MistypedTensor(name, tensor, "I64, I32");
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

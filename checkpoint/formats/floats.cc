@@ -8,7 +8,7 @@
 #include "checkpoint/formats/scales.h"
 #include "checkpoint/formats/table.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 std::optional<Encoding> FloatEncoding(const Tensor& tensor) {
@@ -88,4 +88,4 @@ Recognized RecognizeFloats(const Module& module, const Slice& slice, const Forma
                                        MatrixFormat{*encoding, slice.rows, slice.columns}, slice);
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -6,8 +6,9 @@
 
 #include "base/printable.h"
 #include "base/status.h"
+#include "base/word_list.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 // The first that recognises a module takes it.
@@ -17,15 +18,6 @@ constexpr std::array kFormats = {RefuseUnimplemented, RecognizeBitsandbytes,   R
                                  RecognizeFloats};
 
 }  // namespace
-
-bool IsListed(std::string_view item, std::string_view list) {
-  for (size_t start = 0; start < list.size();) {
-    const size_t end = std::min(list.find(", ", start), list.size());
-    if (list.substr(start, end - start) == item) return true;
-    start = end + 2;
-  }
-  return false;
-}
 
 const Module::Part* Module::Find(std::string_view suffix) const {
   const auto part = std::ranges::find(parts, suffix, &Part::suffix);
@@ -102,4 +94,4 @@ absl::Status UnimplementedFormat(std::string_view name, std::string_view format)
       Printable(name), format);
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

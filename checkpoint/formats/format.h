@@ -12,10 +12,10 @@
 #include <absl/status/statusor.h>
 
 #include "base/matrix_format.h"
-#include "checkpoint/safetensors.h"
-#include "checkpoint/tensor_store.h"
+#include "checkpoint/files/safetensors.h"
+#include "checkpoint/files/tensor_store.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 inline constexpr std::string_view kFloatTypes = "F32, BF16, F16";
 
@@ -73,9 +73,6 @@ struct FormatName {
   std::string_view labels;  // what configs and --quantization call it, such as "fp8, modelopt"
 };
 
-// Whether `item` is in a list such as "U8, I8".
-bool IsListed(std::string_view item, std::string_view list);
-
 // A matrix whose tensors have been found and checked. It points into the TensorStore.
 class StoredMatrix {
  public:
@@ -128,4 +125,4 @@ absl::Status MistypedTensor(std::string_view name, const Tensor& found,
                             std::string_view expected = kFloatTypes);
 absl::Status UnimplementedFormat(std::string_view name, std::string_view format);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

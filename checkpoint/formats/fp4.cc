@@ -6,10 +6,11 @@
 #include <utility>
 
 #include "base/status.h"
+#include "base/word_list.h"
 #include "checkpoint/formats/quantized_parts.h"
 #include "checkpoint/formats/scales.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 constexpr FormatName kMxName = {"MXFP4",
@@ -104,4 +105,4 @@ Recognized RecognizeFp4(const Module& module, const Slice& slice, const FormatHi
                                  convert);
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

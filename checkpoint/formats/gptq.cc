@@ -15,10 +15,10 @@
 #include "checkpoint/formats/scales.h"
 #include "checkpoint/formats/zero_points.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
-constexpr FormatName kName = {"GPTQ", "gptq, gptq_marlin, moe_wna16, auto-round"};
+constexpr FormatName kPlainGptqName = {"GPTQ", "gptq, gptq_marlin, moe_wna16, auto-round"};
 
 // Version 1 stores zero points less one, and its writers disagree about 0 - 1. GPTQModel subtracts
 // from the whole word, so the next field lends. AutoGPTQ fills the rest of the word with ones, and
@@ -114,8 +114,8 @@ Recognized RecognizeGptq(const Module& module, const Slice& slice, const FormatH
   Grouping group = convert.scales.group;
   group.has_zero_points = true;
   group.is_permuted = convert.groups.has_value();
-  return std::move(parts).Finish(kName, bits == 4 ? Encoding::kInt4 : Encoding::kInt8, group,
-                                 convert);
+  return std::move(parts).Finish(kPlainGptqName, bits == 4 ? Encoding::kInt4 : Encoding::kInt8,
+                                 group, convert);
 }
 
 std::optional<int> SampleGptqVersion(const TensorStore& store) {
@@ -141,4 +141,4 @@ std::optional<int> SampleGptqVersion(const TensorStore& store) {
   return std::nullopt;
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "checkpoint/formats/repack.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 absl::Status FindOrder(std::span<const int32_t> group_of, HostMatrix& matrix) {
@@ -62,4 +62,4 @@ absl::Status SortByGroup(std::span<const int32_t> group_of, HostMatrix& matrix) 
   return absl::OkStatus();
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -9,10 +9,10 @@
 
 #include "base/matrix_format.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // Sorts the codes of a matrix, in which input k belongs to group group_of[k], and sets its input
 // order. When they are in order already, the matrix is no longer marked as permuted.
 absl::Status SortByGroup(std::span<const int32_t> group_of, HostMatrix& matrix);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -10,7 +10,7 @@
 #include "checkpoint/formats/repack.h"
 #include "checkpoint/formats/scales.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 constexpr FormatName kAwqName = {"AutoAWQ Marlin", "awq, awq marlin, awq_marlin, marlin"};
@@ -115,4 +115,4 @@ Recognized RecognizeMarlin(const Module& module, const Slice& slice, const Forma
                                  });
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -11,10 +11,10 @@
 #include "checkpoint/formats/scales.h"
 #include "checkpoint/formats/zero_points.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
-constexpr FormatName kName = {"compressed-tensors", "compressed-tensors"};
+constexpr FormatName kPackedIntegersName = {"compressed-tensors", "compressed-tensors"};
 constexpr std::string_view kZeroPoint = "weight_zero_point";
 
 struct PackedConverter {
@@ -89,8 +89,8 @@ Recognized RecognizePackedIntegers(const Module& module, const Slice& slice,
   Grouping group = convert.scales.group;
   group.has_zero_points = module.Has(kZeroPoint);
   group.is_permuted = convert.groups.has_value();
-  return std::move(parts).Finish(kName, bits == 4 ? Encoding::kInt4 : Encoding::kInt8, group,
-                                 convert);
+  return std::move(parts).Finish(kPackedIntegersName, bits == 4 ? Encoding::kInt4 : Encoding::kInt8,
+                                 group, convert);
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

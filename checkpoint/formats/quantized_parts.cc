@@ -7,9 +7,10 @@
 
 #include "base/printable.h"
 #include "base/status.h"
+#include "base/word_list.h"
 #include "checkpoint/formats/repack.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 template <typename Bits>
@@ -123,4 +124,4 @@ Recognized QuantizedParts::Finish(FormatName name, Encoding encoding, const Grou
       std::move(tensors_), std::move(convert));
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -12,7 +12,7 @@
 #include "checkpoint/formats/format.h"
 #include "checkpoint/formats/table.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // Fills in a matrix whose format is set and whose values, scales and zero points have their sizes.
 // An error needs no module name, which is added.
@@ -46,4 +46,4 @@ class QuantizedParts {
   std::vector<const Tensor*> tensors_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -6,7 +6,7 @@
 
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 template <typename Value>
@@ -162,4 +162,4 @@ bool HasFloat8Nan(std::span<const std::byte> bytes) {
   return ((carries[0] | carries[1] | carries[2] | carries[3]) & 0x80808080U) != 0;
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // Rows that start `stride` bytes apart.
 template <typename Byte>
@@ -35,4 +35,4 @@ bool HasFloat8Nan(std::span<const std::byte> bytes);
 // pace.
 using FourWords = uint32_t __attribute__((vector_size(16)));
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

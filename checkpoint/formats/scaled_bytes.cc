@@ -10,7 +10,7 @@
 #include "checkpoint/formats/scales.h"
 #include "checkpoint/formats/zero_points.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 constexpr FormatName kFloatName = {
@@ -71,4 +71,4 @@ Recognized RecognizeScaledBytes(const Module& module, const Slice& slice,
                                  is_float ? Encoding::kFloat8 : Encoding::kInt8, group, convert);
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

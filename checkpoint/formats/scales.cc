@@ -11,7 +11,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 ScaleType TypeOf(const Tensor& scales) {
@@ -165,4 +165,4 @@ absl::Status UnexplainedScales(const Module::Part& scales, const Slice& slice) {
       Printable(scales.name), ShapeText(slice.ModuleShape()), ShapeText(scales.tensor->shape)));
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -14,7 +14,7 @@
 #include "checkpoint/formats/quantized_parts.h"
 #include "checkpoint/formats/table.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 inline constexpr std::string_view kScaleTypes = "F32, BF16, F16, F8_E4M3, F8_E8M0, U8";
 
@@ -51,4 +51,4 @@ std::optional<int> FindEvenGroupSize(int columns, uint64_t groups);
 // The fault for a part whose shape no group size explains.
 absl::Status UnexplainedScales(const Module::Part& scales, const Slice& slice);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

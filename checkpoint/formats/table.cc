@@ -5,7 +5,7 @@
 
 #include "checkpoint/formats/repack.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 Table Table::Of(const Tensor& tensor, const Slice& slice, uint64_t rows, uint64_t columns) {
   const uint64_t expert_bytes = tensor.bytes / std::max(slice.experts, 1);
@@ -51,4 +51,4 @@ Extent ExtentOf(const Module& module, std::string_view suffix) {
   return {shape[shape.size() - 2], shape.back()};
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

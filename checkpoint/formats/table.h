@@ -11,7 +11,7 @@
 #include "base/status.h"
 #include "checkpoint/formats/format.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // One expert's share of a tensor, or all of a tensor that has no experts, as rows and columns.
 // Rows run along the matrix's outputs, whichever way the tensor is stored.
@@ -49,4 +49,4 @@ struct Extent {
 };
 Extent ExtentOf(const Module& module, std::string_view suffix);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

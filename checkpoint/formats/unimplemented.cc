@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "checkpoint/formats/format.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 // A part that gives a format away.
@@ -54,4 +54,4 @@ Recognized RefuseUnimplemented(const Module& module, const Slice& /*slice*/,
   return nullptr;
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -7,7 +7,7 @@
 #include "base/arithmetic.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 absl::StatusOr<std::vector<uint32_t>> PackedZeroPoints::Read(const TensorStore& store,
                                                              const MatrixFormat& format) const {
@@ -69,4 +69,4 @@ absl::Status SignedZeroPoints::Read(const TensorStore& store, HostMatrix& out) c
   return absl::OkStatus();
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -11,7 +11,7 @@
 #include "checkpoint/formats/scales.h"
 #include "checkpoint/formats/table.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // Packed along a matrix's outputs, several to a 32-bit word.
 struct PackedZeroPoints {
@@ -36,4 +36,4 @@ struct SignedZeroPoints {
   absl::Status Read(const TensorStore& store, HostMatrix& out) const;
 };
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -12,11 +12,11 @@
 #include "base/json.h"
 #include "base/printable.h"
 #include "base/status.h"
+#include "checkpoint/files/open_file.h"
+#include "checkpoint/files/weight_files.h"
 #include "checkpoint/hub/repository.h"
-#include "checkpoint/open_file.h"
-#include "checkpoint/weight_files.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -136,4 +136,4 @@ absl::Status HubCache::Write(const fs::path& path, std::string_view contents) co
   return WriteStatus(path, error);
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -21,7 +21,7 @@
 
 #include <absl/status/status.h>
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 using FileSizes = std::map<std::string, uint64_t, std::less<>>;
 
@@ -59,4 +59,4 @@ class HubCache {
   std::filesystem::path locks_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

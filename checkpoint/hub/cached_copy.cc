@@ -9,7 +9,7 @@
 #include "base/status.h"
 #include "checkpoint/hub/needed_files.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -82,4 +82,4 @@ absl::StatusOr<CachedCopy> FindInCache(const HubCache& cache, const std::string&
   return copy;
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

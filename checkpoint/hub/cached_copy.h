@@ -6,10 +6,10 @@
 
 #include <absl/status/statusor.h>
 
-#include "checkpoint/hub.h"
 #include "checkpoint/hub/cache.h"
+#include "checkpoint/hub/hub.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 struct CachedCopy {
   LocatedModel model;
@@ -23,4 +23,4 @@ struct CachedCopy {
 absl::StatusOr<CachedCopy> FindInCache(const HubCache& cache, const std::string& revision,
                                        Files wanted);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -9,11 +9,11 @@
 #include <span>
 #include <system_error>
 
+#include "base/digest.h"
 #include "base/printable.h"
 #include "base/status.h"
-#include "checkpoint/digest.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -189,4 +189,4 @@ absl::Status Downloader::ReportWork(PartialBlob& partial, uint64_t bytes) {
   return Report(bytes);
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

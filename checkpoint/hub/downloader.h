@@ -8,12 +8,12 @@
 
 #include <absl/status/status.h>
 
-#include "checkpoint/hub.h"
 #include "checkpoint/hub/cache.h"
+#include "checkpoint/hub/hub.h"
 #include "checkpoint/hub/partial_blob.h"
 #include "checkpoint/hub/repository.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 class Downloader {
  public:
@@ -53,4 +53,4 @@ class Downloader {
   Clock::time_point next_report_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

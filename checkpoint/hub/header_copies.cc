@@ -10,15 +10,15 @@
 
 #include "base/printable.h"
 #include "base/status.h"
-#include "checkpoint/open_file.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/files/open_file.h"
+#include "checkpoint/files/safetensors.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 constexpr size_t kConnections = 16;
 constexpr int kMaxAttempts = 4;
-constexpr std::chrono::milliseconds kFirstRetryDelay(250);
+constexpr std::chrono::milliseconds kFirstHeaderRetryDelay(250);
 
 absl::StatusOr<OpenFile> CreateSparseFile(const std::filesystem::path& path, uint64_t bytes) {
   std::error_code error;
@@ -64,7 +64,7 @@ class HeaderCopier {
         status = Unavailable("expected {} bytes, found {}. Try again later", end, next);
       }
       if (!absl::IsUnavailable(status) || attempt == kMaxAttempts) return status;
-      std::this_thread::sleep_for(kFirstRetryDelay * attempt);
+      std::this_thread::sleep_for(kFirstHeaderRetryDelay * attempt);
     }
     return absl::OkStatus();
   }
@@ -99,4 +99,4 @@ absl::Status CopyHeaders(const Repository& repository, const std::string& commit
   return absl::OkStatus();
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

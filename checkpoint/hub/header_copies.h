@@ -9,7 +9,7 @@
 
 #include "checkpoint/hub/repository.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // Creates a stand-in under `folder` for each of `names`, which must all be in `files`, by several
 // range requests at once. A damaged header is copied as it is, for its reader to diagnose.
@@ -17,4 +17,4 @@ absl::Status CopyHeaders(const Repository& repository, const std::string& commit
                          const RemoteFiles& files, const std::vector<std::string>& names,
                          const std::filesystem::path& folder);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

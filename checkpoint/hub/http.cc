@@ -11,7 +11,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 constexpr long kMaxRedirects = 10;
@@ -190,4 +190,4 @@ std::string UrlEncoded(std::string_view text, std::string_view kept) {
   return encoded;
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -14,7 +14,7 @@
 
 #include "checkpoint/hub/settings.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 struct HttpRequest {
   std::string url;
@@ -60,4 +60,4 @@ class HttpClient {
 // Percent-encodes all but letters, digits, "-._~" and the characters in `kept`.
 std::string UrlEncoded(std::string_view text, std::string_view kept = "");
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -5,7 +5,7 @@
 #include "base/status.h"
 #include "checkpoint/hub/needed_files.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 // Whether the endpoint turned a query down without the reason that the hub itself would give.
@@ -79,4 +79,4 @@ absl::Status Listing::LookUp(const std::vector<std::string>& names) {
   return absl::OkStatus();
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

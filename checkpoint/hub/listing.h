@@ -7,11 +7,11 @@
 
 #include <absl/status/statusor.h>
 
+#include "checkpoint/files/weight_files.h"
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/hub/repository.h"
-#include "checkpoint/weight_files.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 class Listing {
  public:
@@ -43,4 +43,4 @@ class Listing {
   FileNames absent_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

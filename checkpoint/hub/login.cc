@@ -18,11 +18,11 @@
 #include "base/json.h"
 #include "base/printable.h"
 #include "base/status.h"
+#include "checkpoint/files/open_file.h"
 #include "checkpoint/hub/http.h"
 #include "checkpoint/hub/rate_limit.h"
-#include "checkpoint/open_file.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -172,4 +172,4 @@ std::string CurrentToken(const HubSettings& settings) {
   return *left > 0 ? settings.token : "";
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -6,11 +6,11 @@
 
 #include "checkpoint/hub/settings.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // The token to send. One that is about to expire is first renewed, and saved where huggingface_hub
 // keeps it. If that fails there is a warning, and an expired token is left out, so that public
 // models can still be read.
 std::string CurrentToken(const HubSettings& settings);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

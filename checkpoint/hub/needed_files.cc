@@ -9,7 +9,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 constexpr std::array kRequiredFiles = {"config.json", "tokenizer.json"};
@@ -117,4 +117,4 @@ absl::Status CheckListed(const std::vector<std::string>& names, const FileNames&
   return absl::OkStatus();
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

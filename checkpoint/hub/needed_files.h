@@ -7,9 +7,9 @@
 
 #include <absl/status/statusor.h>
 
-#include "checkpoint/weight_files.h"
+#include "checkpoint/files/weight_files.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // Its text tells DeepSeek V4's releases apart, and it is never run. A copy can do without it.
 inline constexpr const char* kChatEncoder = "encoding/encoding_dsv4.py";
@@ -39,4 +39,4 @@ std::vector<std::string> WarningsOfFilesLeft(FileNames listed,
 // kFailedPrecondition.
 absl::Status CheckListed(const std::vector<std::string>& names, const FileNames& present);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -11,10 +11,10 @@
 
 #include "base/printable.h"
 #include "base/status.h"
+#include "checkpoint/files/weight_files.h"
 #include "checkpoint/hub/cache.h"
-#include "checkpoint/weight_files.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -116,4 +116,4 @@ absl::Status PartialBlob::Publish() {
   return FailedPrecondition("cannot rename {}: {}", Printable(path_.string()), error.message());
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -13,10 +13,10 @@
 
 #include <absl/status/statusor.h>
 
+#include "checkpoint/files/open_file.h"
 #include "checkpoint/hub/rate_limit.h"
-#include "checkpoint/open_file.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // How much of the blob is on disk already, in anyone's file.
 uint64_t BytesWritten(const std::filesystem::path& blob);
@@ -51,4 +51,4 @@ class PartialBlob {
   std::chrono::steady_clock::time_point next_touch_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -9,7 +9,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -57,4 +57,4 @@ absl::Status RateLimitWaits::Wait(std::optional<seconds> stated, const Tick& tic
   return Sleep(duration, tick);
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -9,7 +9,7 @@
 
 #include "checkpoint/hub/settings.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 // Called several times a second during a wait, which an error of its own ends. May be null.
 using Tick = std::function<absl::Status()>;
@@ -32,4 +32,4 @@ class RateLimitWaits {
   std::chrono::seconds least_{1};
 };
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

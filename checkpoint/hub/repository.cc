@@ -10,9 +10,9 @@
 #include "base/json.h"
 #include "base/printable.h"
 #include "base/status.h"
-#include "checkpoint/weight_files.h"
+#include "checkpoint/files/weight_files.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 constexpr size_t kMaxPageBytes = 64 << 20;
@@ -246,4 +246,4 @@ absl::Status Repository::Nonsense(std::string_view expected) const {
                        expected, Printable(settings_.endpoint));
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -15,7 +15,7 @@
 #include "checkpoint/hub/rate_limit.h"
 #include "checkpoint/hub/settings.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 struct RemoteFile {
   uint64_t bytes = 0;
@@ -81,4 +81,4 @@ class Repository {
   HttpClient http_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -16,7 +16,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 // The first of the variables that is set and not empty.
@@ -128,4 +128,4 @@ absl::StatusOr<HubSettings> HubSettingsFromEnvironment() {
   return settings;
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

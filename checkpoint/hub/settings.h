@@ -7,7 +7,7 @@
 
 #include <absl/status/statusor.h>
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 struct HubSettings {
   std::string endpoint;              // without a final slash
@@ -28,4 +28,4 @@ absl::StatusOr<HubSettings> HubSettingsFromEnvironment();
 // Empty if the file cannot be read.
 absl::StatusOr<std::string> ReadTokenFile(const std::filesystem::path& path);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

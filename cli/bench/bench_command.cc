@@ -14,9 +14,10 @@
 #include "base/status.h"
 #include "cli/bench/openai_protocol.h"
 #include "cli/bench/report.h"
-#include "cli/logging.h"
+#include "cli/commands/commands.h"
+#include "cli/console/logging.h"
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 constexpr int kTokenizeConcurrency = 8;
@@ -161,4 +162,4 @@ absl::Status RunBench(const BenchFlags& flags) {
                      flags.prompts, summary.failures.front().first);
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -15,9 +15,9 @@
 
 #include "base/status.h"
 #include "cli/bench/openai_protocol.h"
-#include "cli/credentials.h"
+#include "cli/flags/credentials.h"
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 constexpr size_t kMaxKeptBytes = 4 << 20;
@@ -220,4 +220,4 @@ absl::StatusOr<std::unique_ptr<HttpPool>> HttpPool::Create(const BenchFlags& fla
   return std::make_unique<CurlPool>(flags, epoll);
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -10,9 +10,9 @@
 
 #include <absl/status/statusor.h>
 
-#include "cli/commands.h"
+#include "cli/flags/bench_flags.h"
 
-namespace conclave {
+namespace conclave::cli {
 
 using BenchClock = std::chrono::steady_clock;
 
@@ -40,4 +40,4 @@ class HttpPool {
   virtual void Advance(BenchClock::time_point deadline) = 0;
 };
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -7,9 +7,9 @@
 #include <fmt/core.h>
 
 #include "cli/bench/openai_protocol.h"
-#include "cli/progress_bar.h"
+#include "cli/console/progress_bar.h"
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 using Seconds = std::chrono::duration<double>;
@@ -100,4 +100,4 @@ LoadResult RunLoad(const BenchFlags& flags, const LoadPlan& plan, Workload& work
   return Load(flags, plan, workload, pool).Run(interrupted);
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -9,7 +9,7 @@
 #include "cli/bench/measurement.h"
 #include "cli/bench/workload.h"
 
-namespace conclave {
+namespace conclave::cli {
 
 struct LoadPlan {
   std::string model;
@@ -31,4 +31,4 @@ struct LoadResult {
 LoadResult RunLoad(const BenchFlags& flags, const LoadPlan& plan, Workload& workload,
                    HttpPool& pool, const volatile std::sig_atomic_t& interrupted);
 
-}  // namespace conclave
+}  // namespace conclave::cli

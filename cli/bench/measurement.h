@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace conclave {
+namespace conclave::cli {
 
 // What one request saw. Times are seconds since the run began.
 struct Measurement {
@@ -49,4 +49,4 @@ struct Measurement {
   }
 };
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -6,7 +6,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 constexpr size_t kMaxEventBytes = 16 << 20;
@@ -177,4 +177,4 @@ void StreamReader::Fail(std::string reason) {
   if (measurement_.error.empty()) measurement_.error = std::move(reason);
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -8,9 +8,9 @@
 #include <absl/status/statusor.h>
 
 #include "cli/bench/measurement.h"
-#include "cli/commands.h"
+#include "cli/flags/bench_flags.h"
 
-namespace conclave {
+namespace conclave::cli {
 
 std::string GenerationPath(const BenchFlags& flags);
 std::string GenerationBody(const BenchFlags& flags, const std::string& model,
@@ -45,4 +45,4 @@ class StreamReader {
   bool saw_finish_reason_ = false;
 };
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -8,7 +8,7 @@
 
 #include "base/json.h"
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 constexpr size_t kMostReasonsShown = 10;
@@ -134,4 +134,4 @@ std::string BenchReport::AsJson() const {
   return json.dump(-1, ' ', /*ensure_ascii=*/false, OrderedJson::error_handler_t::replace) + '\n';
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -6,7 +6,7 @@
 #include "cli/bench/load.h"
 #include "cli/bench/summary.h"
 
-namespace conclave {
+namespace conclave::cli {
 
 struct BenchReport {
   const BenchFlags& flags;
@@ -19,4 +19,4 @@ struct BenchReport {
   std::string AsJson() const;
 };
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -7,7 +7,7 @@
 
 #include <fmt/core.h>
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 constexpr double kBusyCoreShare = 0.9;
@@ -128,4 +128,4 @@ Summary Summarize(const BenchFlags& flags, const LoadResult& load) {
   return summary;
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -9,7 +9,7 @@
 
 #include "cli/bench/load.h"
 
-namespace conclave {
+namespace conclave::cli {
 
 // In milliseconds.
 struct Distribution {
@@ -35,4 +35,4 @@ struct Summary {
 
 Summary Summarize(const BenchFlags& flags, const LoadResult& load);
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -6,7 +6,7 @@
 
 #include <absl/strings/str_split.h>
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 // Common enough to be one token in most vocabularies. The letters fill the last gaps in small ones.
@@ -80,4 +80,4 @@ void Workload::Extend(Prompt& prompt, int tokens, std::mt19937_64& random) const
   }
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

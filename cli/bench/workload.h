@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "cli/commands.h"
+#include "cli/flags/bench_flags.h"
 
-namespace conclave {
+namespace conclave::cli {
 
 // A prompt is this and then words, each after a space. Tokenizers split at spaces before they
 // merge, so its length is the sum of its parts'.
@@ -48,4 +48,4 @@ class Workload {
   std::mt19937_64 arrivals_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::cli

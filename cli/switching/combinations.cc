@@ -11,11 +11,11 @@
 #include "base/arithmetic.h"
 #include "base/printable.h"
 #include "base/status.h"
-#include "cli/commands.h"
-#include "cli/speculative_config.h"
-#include "cli/switching/json_text.h"
+#include "cli/flags/json_members.h"
+#include "cli/flags/serving_flags.h"
+#include "cli/flags/speculative_config.h"
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 constexpr int kMostPerStep = 1 << 30;
@@ -253,4 +253,4 @@ absl::Status ResolveCombinations(const Invocation& invocation, Settings& setting
   return ResolvePorts(invocation.as_sglang || (sglang && !invocation.names_command), settings);
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -10,7 +10,7 @@
 
 #include "cli/switching/invocation.h"
 
-namespace conclave {
+namespace conclave::cli {
 
 // What a command line and its config file come to.
 struct Settings {
@@ -24,4 +24,4 @@ struct Settings {
 // Leaves only Conclave's own flags, and variables, in the settings of a command that serves.
 absl::Status ResolveCombinations(const Invocation& invocation, Settings& settings);
 
-}  // namespace conclave
+}  // namespace conclave::cli

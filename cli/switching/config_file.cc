@@ -11,9 +11,9 @@
 #include "base/file.h"
 #include "base/printable.h"
 #include "base/status.h"
-#include "cli/switching/json_text.h"
+#include "cli/flags/json_members.h"
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 constexpr size_t kMaxFileBytes = 1 << 20;
@@ -121,4 +121,4 @@ std::optional<bool> ParseBoolean(const std::string& text) {
   return std::nullopt;
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -7,7 +7,7 @@
 
 #include <absl/status/statusor.h>
 
-namespace conclave {
+namespace conclave::cli {
 
 struct ConfigEntry {
   std::string flag;  // with dashes before it
@@ -23,4 +23,4 @@ absl::StatusOr<std::vector<ConfigEntry>> ReadConfigFile(const std::string& path)
 // As YAML 1.1 spells them, or 1 and 0.
 std::optional<bool> ParseBoolean(const std::string& text);
 
-}  // namespace conclave
+}  // namespace conclave::cli

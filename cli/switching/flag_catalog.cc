@@ -11,7 +11,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 constexpr std::string_view kNegation = "--no-";
@@ -23,7 +23,7 @@ constexpr std::string_view kObjectFlags[] = {"--default-chat-template-kwargs",
                                              "--extra-body",
                                              "--preferred-sampling-params"};
 
-std::vector<std::string> Words(std::string_view text) {
+std::vector<std::string> SplitIntoWords(std::string_view text) {
   return absl::StrSplit(std::string(text), ' ', absl::SkipEmpty());
 }
 
@@ -68,7 +68,7 @@ size_t EditDistance(std::string_view from, std::string_view to) {
 }  // namespace
 
 bool KnownFlag::IsHarmless(std::string_view value) const {
-  return std::ranges::count(Words(row.harmless), value) > 0;
+  return std::ranges::count(SplitIntoWords(row.harmless), value) > 0;
 }
 
 FlagCatalog::FlagCatalog(const std::vector<OwnFlag>& own, const PeerTable& peers) {
@@ -93,7 +93,7 @@ void FlagCatalog::AddRows(std::span<const PeerFlags> rows, KnownFlag::Treatment 
       flag.negated = flag.name.starts_with(kNegation);
       if (flag.negated) flag.name.replace(0, kNegation.size(), "--");
     }
-    for (std::string& spelling : Words(row.names)) {
+    for (std::string& spelling : SplitIntoWords(row.names)) {
       flag.arity = TakeArity(spelling);
       entries_.push_back({std::move(spelling), flag});
     }
@@ -150,4 +150,4 @@ std::string Nearest(std::string_view word, const std::vector<std::string>& candi
   return *std::ranges::min_element(candidates, {}, distance);
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -10,7 +10,7 @@
 
 #include "cli/switching/peer_flags.h"
 
-namespace conclave {
+namespace conclave::cli {
 
 enum class Arity { kSwitch, kOne, kList };
 
@@ -55,4 +55,4 @@ class FlagCatalog {
 // The candidate that `word` begins, or else the one that the fewest edits turn it into.
 std::string Nearest(std::string_view word, const std::vector<std::string>& candidates);
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -8,7 +8,7 @@
 #include "base/status.h"
 #include "cli/switching/flag_catalog.h"
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 using Words = std::span<const std::string>;
@@ -68,4 +68,4 @@ absl::StatusOr<Invocation> ReadInvocation(std::vector<std::string> words,
   return invocation;
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -6,7 +6,7 @@
 
 #include <absl/status/statusor.h>
 
-namespace conclave {
+namespace conclave::cli {
 
 struct Invocation {
   std::string command;  // empty if there is nothing but, at most, --help or --version
@@ -20,4 +20,4 @@ struct Invocation {
 absl::StatusOr<Invocation> ReadInvocation(std::vector<std::string> words,
                                           const std::vector<std::string>& commands);
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -1,6 +1,6 @@
 #include "cli/switching/peer_flags.h"
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 constexpr PeerFlags kRenamed[] = {
@@ -236,4 +236,4 @@ PeerTable PeerTableOf(std::string_view command) {
   return {};
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -4,7 +4,7 @@
 #include <span>
 #include <string_view>
 
-namespace conclave {
+namespace conclave::cli {
 
 struct PeerFlags {
   // Separated by spaces. "--a" is a switch, "--a=" takes a value, and "--a..." any number of them.
@@ -26,4 +26,4 @@ struct PeerTable {
 // Empty for a command that the peers lack.
 PeerTable PeerTableOf(std::string_view command);
 
-}  // namespace conclave
+}  // namespace conclave::cli

@@ -10,11 +10,11 @@
 
 #include "base/printable.h"
 #include "base/status.h"
+#include "cli/flags/json_members.h"
 #include "cli/switching/combinations.h"
 #include "cli/switching/config_file.h"
-#include "cli/switching/json_text.h"
 
-namespace conclave {
+namespace conclave::cli {
 namespace {
 
 using Treatment = KnownFlag::Treatment;
@@ -267,4 +267,4 @@ absl::StatusOr<Rewritten> RewriteModelArguments(const Invocation& invocation,
   return Spell(invocation.command, std::move(settings), own);
 }
 
-}  // namespace conclave
+}  // namespace conclave::cli

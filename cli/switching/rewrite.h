@@ -10,7 +10,7 @@
 #include "cli/switching/flag_catalog.h"
 #include "cli/switching/invocation.h"
 
-namespace conclave {
+namespace conclave::cli {
 
 struct Rewritten {
   // The command, then "--flag", "VALUE" for each value and "--flag=true" or false for each switch.
@@ -29,4 +29,4 @@ absl::StatusOr<Rewritten> RewriteArguments(const Invocation& invocation,
 absl::StatusOr<Rewritten> RewriteModelArguments(const Invocation& invocation,
                                                 const std::vector<OwnFlag>& own);
 
-}  // namespace conclave
+}  // namespace conclave::cli

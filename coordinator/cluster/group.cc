@@ -5,7 +5,7 @@
 #include <limits>
 #include <utility>
 
-namespace conclave {
+namespace conclave::coordinator {
 namespace {
 
 // For the first of `members`, who are numbered anew from 0.
@@ -23,7 +23,7 @@ control::Epoch EpochOf(const std::vector<int>& members, const LayerPlacements& b
 
 }  // namespace
 
-Group::Group(const ModelDescription& model, int size, EpochCounter& epochs)
+Group::Group(const model::ModelDescription& model, int size, EpochCounter& epochs)
     : epochs_(epochs), home_(PlaceExpertsEvenly(model, size)), placement_(home_), seats_(size) {}
 
 control::Epoch Group::Occupy(int seat, const control::Hello& hello, WorkerLink& link) {
@@ -325,4 +325,4 @@ void Group::IntroducePeers() {
   }
 }
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

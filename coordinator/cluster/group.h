@@ -11,7 +11,7 @@
 #include "coordinator/cluster/placement.h"
 #include "coordinator/cluster/roster.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 
 // The coordinator's end of one worker's stream. Neither call runs anything of the coordinator's
 // before it returns.
@@ -56,7 +56,7 @@ class Group {
   };
 
   // `epochs` must outlive the group.
-  Group(const ModelDescription& model, int size, EpochCounter& epochs);
+  Group(const model::ModelDescription& model, int size, EpochCounter& epochs);
 
   // Seats a worker, and returns its place in the complete group.
   control::Epoch Occupy(int seat, const control::Hello& hello, WorkerLink& link);
@@ -143,4 +143,4 @@ class Group {
   uint64_t preload_id_ = 0;  // the latest
 };
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

@@ -9,7 +9,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 namespace {
 
 using std::chrono::milliseconds;
@@ -31,7 +31,7 @@ constexpr size_t kMaxReasonBytes = 2000;
 }  // namespace
 
 ClusterKeeper::ClusterKeeper(const CoordinatorOptions& options, int model_max_positions,
-                             Membership& membership, RequestTable& requests,
+                             Membership& membership, frontend::RequestTable& requests,
                              ClusterMetrics& metrics)
     : options_(options),
       membership_(membership),
@@ -65,9 +65,9 @@ void ClusterKeeper::OnWorkerMessage(int rank, const control::WorkerMessage& mess
   switch (message.kind_case()) {
     case control::WorkerMessage::kReport:
       membership_.OnLoad(rank, message.report().load());
-      return requests_.OnReport(rank, message.report(), Clock::now());
+      return requests_.OnReport(rank, message.report(), frontend::Clock::now());
     case control::WorkerMessage::kHeartbeat:
-      metrics_.OnSteps(rank, message.heartbeat().statistics(), Clock::now());
+      metrics_.OnSteps(rank, message.heartbeat().statistics(), frontend::Clock::now());
       if (!membership_.OnHeartbeat(rank, message.heartbeat())) return;
       OnReachChanged(rank);
       break;
@@ -174,7 +174,7 @@ void ClusterKeeper::OnReachChanged(int rank) {
 }
 
 void ClusterKeeper::NoticeHoldUp() {
-  const Clock::time_point now = Clock::now();
+  const frontend::Clock::time_point now = frontend::Clock::now();
   const auto gap = now - std::exchange(last_awake_, now).value_or(now);
   if (gap < kLongHoldUp) return;
   spdlog::warn("the coordinator was held up for {} s; workers that hung up may return",
@@ -312,7 +312,7 @@ void ClusterKeeper::OnMembershipChanged() {
   if (membership_.started() && !std::exchange(announced_, true)) AnnounceStart();
   // A hold-up does not count against the time that a request may wait for a recovery.
   NoticeHoldUp();
-  requests_.Reassign(Clock::now() - held_up_for_, last_fault_);
+  requests_.Reassign(frontend::Clock::now() - held_up_for_, last_fault_);
   if (health_listener_) health_listener_();
 }
 
@@ -323,13 +323,14 @@ void ClusterKeeper::RecordGroup(int index) {
   const bool ready = group.phase() == Group::Phase::kReady;
   if (std::exchange(record.ready, ready) == ready) return;
   if (!ready) {
-    record.paused_at = Clock::now();
+    record.paused_at = frontend::Clock::now();
     return;
   }
   spdlog::info("group {} is ready in epoch {}, with {} of {} ranks", index, group.epoch(),
                group.member_count(), options_.engine.expert_parallel_size());
   const bool faulted = std::exchange(record.faulted, false);
-  if (record.paused_at) metrics_.OnResumed(index, Clock::now() - *record.paused_at, faulted);
+  if (record.paused_at)
+    metrics_.OnResumed(index, frontend::Clock::now() - *record.paused_at, faulted);
 }
 
 void ClusterKeeper::AnnounceContext() {
@@ -345,12 +346,13 @@ void ClusterKeeper::AnnounceStart() const {
     spdlog::warn("starting with {} of {} groups; the others serve once they are ready",
                  membership_.ready_group_count(), membership_.group_count());
   }
-  const std::string grpc = options_.grpc.disabled
+  const std::string grpc = options_.front_end.grpc.disabled
                                ? "without gRPC"
-                               : "and gRPC at " + Printable(options_.grpc.ToString());
-  spdlog::info("serving {} at {}://{}, {}", Printable(options_.model_names.front()),
-               options_.front.tls ? "https" : "http", Printable(options_.http.ToString()), grpc);
+                               : "and gRPC at " + Printable(options_.front_end.grpc.ToString());
+  spdlog::info("serving {} at {}://{}, {}", Printable(options_.front_end.model_names.front()),
+               options_.front_end.ports.tls ? "https" : "http",
+               Printable(options_.front_end.http.ToString()), grpc);
   if (options_.hooks.on_started) options_.hooks.on_started();
 }
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

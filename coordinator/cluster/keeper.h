@@ -7,12 +7,12 @@
 #include <string>
 #include <vector>
 
+#include "coordinator/cluster/cluster_metrics.h"
 #include "coordinator/cluster/membership.h"
-#include "coordinator/metrics/cluster_metrics.h"
-#include "coordinator/options.h"
-#include "coordinator/requests/request_table.h"
+#include "coordinator/cluster/options.h"
+#include "frontend/requests/request_table.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 
 // Workers' deadlines are counted in ticks, so a coordinator that was itself held up blames nobody.
 inline constexpr std::chrono::milliseconds kTickPeriod{250};
@@ -22,7 +22,7 @@ class ClusterKeeper {
  public:
   // All arguments must outlive the keeper.
   ClusterKeeper(const CoordinatorOptions& options, int model_max_positions, Membership& membership,
-                RequestTable& requests, ClusterMetrics& metrics);
+                frontend::RequestTable& requests, ClusterMetrics& metrics);
 
   // See Membership::Join. From then on the link's messages and its end are reported, until the
   // keeper closes it.
@@ -61,7 +61,7 @@ class ClusterKeeper {
     std::chrono::milliseconds stuck_for{};
     uint64_t epoch = 0;
     bool ready = false;
-    std::optional<Clock::time_point> paused_at;
+    std::optional<frontend::Clock::time_point> paused_at;
     bool faulted = false;  // since it was last ready
   };
 
@@ -90,7 +90,7 @@ class ClusterKeeper {
 
   const CoordinatorOptions& options_;
   Membership& membership_;
-  RequestTable& requests_;
+  frontend::RequestTable& requests_;
   ClusterMetrics& metrics_;
 
   std::vector<RankWatch> ranks_;
@@ -99,8 +99,8 @@ class ClusterKeeper {
   std::optional<std::chrono::milliseconds> returning_for_;
   // Runs while some group is ready, until the start.
   std::chrono::milliseconds ready_for_{};
-  std::optional<Clock::time_point> last_awake_;
-  Clock::duration held_up_for_{};  // in all
+  std::optional<frontend::Clock::time_point> last_awake_;
+  frontend::Clock::duration held_up_for_{};  // in all
   // What is left of the time in which workers may return after a hold-up.
   std::chrono::milliseconds time_to_return_{};
   int announced_context_;
@@ -111,4 +111,4 @@ class ClusterKeeper {
   std::function<void()> health_listener_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

@@ -8,7 +8,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 namespace {
 
 constexpr int kLongestRest = 20;
@@ -23,7 +23,7 @@ absl::Status LostRank(uint64_t epoch, std::string_view how) {
       how));
 }
 
-Membership::Membership(const ModelDescription& model, control::EngineSettings settings,
+Membership::Membership(const model::ModelDescription& model, control::EngineSettings settings,
                        control::Deadlines deadlines, int rank_count, uint64_t incarnation,
                        std::vector<std::string> vocabulary)
     : settings_(std::move(settings)),
@@ -238,4 +238,4 @@ void Membership::FitContextToCaches() {
   if (prepared == rank_count()) settings_.set_max_model_len(max_model_len_);
 }
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

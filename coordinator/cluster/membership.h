@@ -11,22 +11,23 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
-#include "checkpoint/model_description.h"
 #include "conclave/control/control.pb.h"
 #include "coordinator/cluster/group.h"
+#include "frontend/api/cluster.h"
+#include "model/model_description.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 
 // The error for a worker that lost its rank, which tells it to join anew.
 absl::Status LostRank(uint64_t epoch, std::string_view how);
 
 // Rank r is seat r % size of group r / size. Groups reconcile after every change but an
 // interruption, whose usual cause is a death that is about to be noticed.
-class Membership {
+class Membership final : public frontend::Ranks {
  public:
   // `rank_count` is a multiple of the settings' expert_parallel_size. `vocabulary` is for the
   // welcome.
-  Membership(const ModelDescription& model, control::EngineSettings settings,
+  Membership(const model::ModelDescription& model, control::EngineSettings settings,
              control::Deadlines deadlines, int rank_count, uint64_t incarnation,
              std::vector<std::string> vocabulary = {});
   Membership(const Membership&) = delete;
@@ -60,9 +61,9 @@ class Membership {
   // Lets the cluster start with the ranks that it has, even if no group is complete.
   void StopWaitingForAbsentRanks();
 
-  int rank_count() const { return static_cast<int>(groups_.size()) * group_size(); }
+  int rank_count() const override { return static_cast<int>(groups_.size()) * group_size(); }
   int group_count() const { return static_cast<int>(groups_.size()); }
-  int GroupIndex(int rank) const { return rank / group_size(); }
+  int GroupIndex(int rank) const override { return rank / group_size(); }
   const Group& group(int index) const { return groups_[index]; }
   const Group& GroupOf(int rank) const { return groups_[GroupIndex(rank)]; }
   const Group::Seat& seat(int rank) const { return GroupOf(rank).seat(SeatIndex(rank)); }
@@ -74,24 +75,23 @@ class Membership {
   bool has_vacancy() const;
   // Whether some rank takes requests.
   bool serving() const;
-  // Whether the rank is a member of a group that is ready.
-  bool CanRun(int rank) const;
-  // Whether, besides, neither it nor that group is draining.
-  bool TakesRequests(int rank) const {
+  bool IsMember(int rank) const override { return seat(rank).member; }
+  bool CanRun(int rank) const override;
+  bool TakesRequests(int rank) const override {
     return CanRun(rank) && !seat(rank).draining && !GroupOf(rank).draining();
   }
   // Once started: the setting, or else what the model and the smallest cache allow. It is settled
   // when every rank has been prepared. Until then a latecomer may lower it.
-  int max_model_len() const { return max_model_len_; }
+  int max_model_len() const override { return max_model_len_; }
   int max_num_seqs() const { return settings_.max_num_seqs(); }
-  // The rank must be prepared.
-  int64_t cache_tokens(int rank) const { return seat(rank).prepared->kv_cache_tokens(); }
-  int max_sequences(int rank) const { return seat(rank).prepared->max_sequences(); }
+  int64_t cache_tokens(int rank) const override { return seat(rank).prepared->kv_cache_tokens(); }
+  int max_sequences(int rank) const override { return seat(rank).prepared->max_sequences(); }
+  int max_step_tokens(int rank) const override { return GroupOf(rank).max_step_tokens(); }
   // Such as "rank 2 (host a, pid 7)".
   std::string Name(int rank) const;
 
   // The rank must be held.
-  void Send(int rank, control::CoordinatorMessage message) const;
+  void Send(int rank, control::CoordinatorMessage message) const override;
   v1::Cluster Describe() const;
 
  private:
@@ -115,4 +115,4 @@ class Membership {
   bool started_ = false;
 };
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

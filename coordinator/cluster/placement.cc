@@ -5,12 +5,12 @@
 #include <utility>
 #include <vector>
 
-namespace conclave {
+namespace conclave::coordinator {
 
-LayerPlacements PlaceExpertsEvenly(const ModelDescription& model, int group_size) {
+LayerPlacements PlaceExpertsEvenly(const model::ModelDescription& model, int group_size) {
   LayerPlacements layers;
   int next_for_extra = 0;  // the ranks take turns at the experts that do not divide evenly
-  for (const LayerSpec& spec : model.layers) {
+  for (const model::LayerSpec& spec : model.layers) {
     control::Epoch::LayerPlacement& layer = *layers.Add();
     const int experts = spec.moe() != nullptr ? spec.moe()->experts : 0;
     const int extras = experts % group_size;
@@ -63,4 +63,4 @@ void ReturnAdopted(int rank, const LayerPlacements& home, LayerPlacements& curre
   }
 }
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

@@ -2,16 +2,16 @@
 
 #include <span>
 
-#include "checkpoint/model_description.h"
 #include "conclave/control/control.pb.h"
+#include "model/model_description.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 
 using LayerPlacements = google::protobuf::RepeatedPtrField<control::Epoch::LayerPlacement>;
 
 // Gives each rank a run of neighbouring experts in every layer, since those are neighbours on disk.
 // Shares differ by at most one expert, both within a layer and over the whole model.
-LayerPlacements PlaceExpertsEvenly(const ModelDescription& model, int group_size);
+LayerPlacements PlaceExpertsEvenly(const model::ModelDescription& model, int group_size);
 
 // Places every expert on one of `members`, which are ranks of `home` in ascending order, moving as
 // few as it can. An expert is at home if that is among them, else stays where it is in `current`,
@@ -23,4 +23,4 @@ LayerPlacements PlaceOnMembers(const LayerPlacements& home, const LayerPlacement
 // Returns to their homes the experts that `rank` has adopted.
 void ReturnAdopted(int rank, const LayerPlacements& home, LayerPlacements& current);
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
-namespace conclave {
+namespace conclave::coordinator {
 namespace {
 
 bool Accuses(const Volunteer& accuser, const Volunteer& accused) {
@@ -65,4 +65,4 @@ std::vector<int> ChooseInterim(std::vector<Volunteer> volunteers, const std::vec
   return will_do ? both : chosen;
 }
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-namespace conclave {
+namespace conclave::coordinator {
 
 // A worker that holds its own weights.
 struct Volunteer {
@@ -24,4 +24,4 @@ std::vector<int> ChooseMembers(const std::vector<Volunteer>& volunteers, int gro
 std::vector<int> ChooseInterim(std::vector<Volunteer> volunteers, const std::vector<int>& chosen,
                                int group_size);
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

@@ -5,14 +5,14 @@
 #include <set>
 #include <utility>
 
+#include "base/unicode.h"
 #include "grammar/schema/refusal.h"
-#include "grammar/xgrammar_hooks.h"
-#include "text/unicode.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
-using Edge = Automaton::Edge;
+using Transition = Automaton::Edge;
 using State = Automaton::State;
 
 constexpr size_t kMaxStates = 20'000;
@@ -22,16 +22,17 @@ constexpr int kMaxMergingRounds = 48;
 
 int Follow(const Automaton& automaton, int state, char32_t character) {
   if (state == kNowhere) return kNowhere;
-  const std::vector<Edge>& edges = automaton.states[state].edges;
-  const auto edge = std::ranges::lower_bound(edges, character, {}, &Edge::last);
+  const std::vector<Transition>& edges = automaton.states[state].edges;
+  const auto edge = std::ranges::lower_bound(edges, character, {}, &Transition::last);
   return edge != edges.end() && edge->first <= character ? edge->target : kNowhere;
 }
 
 int StartOf(const Automaton& automaton) { return automaton.empty() ? kNowhere : 0; }
 
-std::vector<Edge> Renamed(const std::vector<Edge>& edges, const std::vector<int>& names) {
-  std::vector<Edge> renamed;
-  for (const Edge& edge : edges) {
+std::vector<Transition> Renamed(const std::vector<Transition>& edges,
+                                const std::vector<int>& names) {
+  std::vector<Transition> renamed;
+  for (const Transition& edge : edges) {
     const int target = names[edge.target];
     if (target == kNowhere) continue;
     if (!renamed.empty() && renamed.back().target == target &&
@@ -59,7 +60,8 @@ Automaton WithoutDeadEnds(const Automaton& automaton) {
   std::vector<std::vector<int>> sources(automaton.states.size());
   std::vector<int> pending;
   for (int index = 0; index < std::ssize(sources); ++index) {
-    for (const Edge& edge : automaton.states[index].edges) sources[edge.target].push_back(index);
+    for (const Transition& edge : automaton.states[index].edges)
+      sources[edge.target].push_back(index);
     if (automaton.states[index].accepts) pending.push_back(index);
   }
   std::vector<int> names(sources.size(), kNowhere);
@@ -121,7 +123,7 @@ Automaton Product(const Automaton& first, const Automaton& second, bool wanted) 
     const State right = key[1] == kNowhere ? State() : second.states[key[1]];
     std::set<char32_t> cuts;
     for (const State* each : {&left, &right}) {
-      for (const Edge& edge : each->edges) cuts.insert({edge.first, edge.last + 1});
+      for (const Transition& edge : each->edges) cuts.insert({edge.first, edge.last + 1});
     }
     State state{left.accepts && right.accepts == wanted};
     for (auto cut = cuts.begin(); cut != cuts.end(); ++cut) {
@@ -242,11 +244,11 @@ std::optional<Automaton> WithLength(const Automaton& texts, int64_t min, int64_t
     State state{texts.states[key[0]].accepts && length >= min};
     if (length == max) return state;
     const int longer = length + (max < kUnbounded || length < min ? 1 : 0);
-    for (const Edge& edge : texts.states[key[0]].edges) {
+    for (const Transition& edge : texts.states[key[0]].edges) {
       state.edges.push_back({edge.first, edge.last, target({edge.target, longer})});
     }
     return state;
   });
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -11,7 +11,7 @@
 #include <string_view>
 #include <vector>
 
-namespace conclave {
+namespace conclave::grammar {
 
 inline constexpr char32_t kLastCharacter = 0x10FFFF;
 // A length or count at which there is no limit.
@@ -66,4 +66,4 @@ Automaton Without(const Automaton& texts, const Automaton& removed);
 std::optional<Automaton> WithLength(const Automaton& texts, int64_t min, int64_t max,
                                     size_t max_states);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

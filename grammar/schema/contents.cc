@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 using GoalInPart = std::function<Goal(const OrderedJson& part)>;
@@ -152,4 +152,4 @@ Goal GoalOfItem(const Shape& array, size_t index) {
   return WithDemandsOn(index, array.items, Gather(array, in_part));
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -8,7 +8,7 @@
 
 #include "grammar/schema/shape.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 // The names in `required`. Draft 3's flag of that name lists none.
 std::vector<std::string> RequiredBy(const OrderedJson& schema);
@@ -35,4 +35,4 @@ size_t CountDistinctItems(const Shape& array);
 bool TakesOtherItems(const Shape& array);
 Goal GoalOfItem(const Shape& array, size_t index);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

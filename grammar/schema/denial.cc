@@ -6,7 +6,7 @@
 #include "grammar/schema/contents.h"
 #include "grammar/schema/solver.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 // Collects the ways in which the values of one shape can break a schema. It is safe to miss one.
 // Often the shape breaks the schema as it is, as with the members of a tagged union. That way is
@@ -216,4 +216,4 @@ Shapes SchemaSolver::RuleOutDenied(Shape shape) {
   return shapes;
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

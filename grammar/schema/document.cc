@@ -8,7 +8,7 @@
 #include "grammar/schema/patterns.h"
 #include "grammar/schema/refusal.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 constexpr std::string_view kAnnotations[] = {"title",    "description", "default",
@@ -187,4 +187,4 @@ const Automaton* SchemaDocument::OfFormat(const std::string& format) {
   return texts ? &*texts : nullptr;
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

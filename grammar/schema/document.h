@@ -14,7 +14,7 @@
 #include "base/json.h"
 #include "grammar/schema/automaton.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 // These give null, or nothing to iterate over, if the keyword is absent or null. They refuse a
 // value of the wrong type.
@@ -67,4 +67,4 @@ class SchemaDocument {
   std::map<std::string, std::optional<Automaton>> formats_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -6,12 +6,12 @@
 #include <set>
 #include <utility>
 
-#include "grammar/late_checks.h"
 #include "grammar/schema/contents.h"
+#include "grammar/schema/late_checks.h"
 #include "grammar/schema/numerals.h"
 #include "grammar/schema/refusal.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 // Each subset of these needs a rule.
@@ -315,4 +315,4 @@ Symbol JsonRules::InAnyOrder(const std::vector<Symbol>& items, const Shape& size
   return rests[0];
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

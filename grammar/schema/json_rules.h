@@ -10,7 +10,7 @@
 #include "grammar/schema/solver.h"
 #include "grammar/schema/text_rules.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 // How a list of members or items is written, after whatever opens it.
 struct ListSyntax {
@@ -83,4 +83,4 @@ class JsonRules {
   std::vector<std::pair<Shape, Symbol>> numbers_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::grammar

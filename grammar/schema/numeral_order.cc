@@ -9,7 +9,7 @@
 
 #include "grammar/schema/refusal.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 // No numeral is as large as the first, or between 0 and the second.
@@ -96,4 +96,4 @@ Automaton DecimalsOn(Side side, Bound bound) {
   return NumeralsFrom(side, edge);
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -4,7 +4,7 @@
 #include "grammar/schema/automaton.h"
 #include "grammar/schema/shape.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 // Which way the allowed numbers lie from a bound, as a sign.
 using Side = int;
@@ -20,4 +20,4 @@ Automaton IntegersOn(Side side, Bound bound);
 // The numerals keep to the bound when they are read as doubles, too. An exponent is not heeded.
 Automaton DecimalsOn(Side side, Bound bound);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -10,7 +10,7 @@
 #include "grammar/schema/patterns.h"
 #include "grammar/schema/refusal.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 constexpr int kDecimals = 6;
@@ -145,4 +145,4 @@ std::vector<Automaton> NumeralsOf(const Shape& number, bool strict) {
   return all;
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -6,7 +6,7 @@
 #include "grammar/schema/automaton.h"
 #include "grammar/schema/shape.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 // Each numeral of each automaton fits the shape, which must not list its values. Counting digits
 // multiplies the states, so under a large divisor an integer may have any number of them.
@@ -15,4 +15,4 @@ namespace conclave {
 // `multipleOf` is refused.
 std::vector<Automaton> NumeralsOf(const Shape& number, bool strict);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -12,7 +12,7 @@
 #include "text/parsers/lookahead.h"
 #include "text/parsers/tool_set.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 constexpr const char* kTool = "tool";
@@ -21,28 +21,28 @@ constexpr long double kLargestBesideStrings = 999'999'999'999'999'999;
 
 // What TaggedValue may read as a value of a type, or a little more.
 struct Reading {
-  ValueTypes types;
+  text::ValueTypes types;
   JsonType type;
   std::string_view pattern;
 };
 constexpr Reading kReadings[] = {
-    {value_type::kObject, JsonType::kObject, R"(\{[^]*\})"},
-    {value_type::kArray, JsonType::kArray, R"(\[[^]*\])"},
-    {value_type::kInteger, JsonType::kNumber, R"(-?(0|[1-9]\d*))"},
-    {value_type::kFraction, JsonType::kNumber, R"(-?\d+(\.\d+|(\.\d+)?[eE][+-]?\d+))"},
-    {value_type::kBoolean, JsonType::kBoolean, "[Tt]rue|[Ff]alse"},
-    {value_type::kNull, JsonType::kNull, "null|None"}};
+    {text::value_type::kObject, JsonType::kObject, R"(\{[^]*\})"},
+    {text::value_type::kArray, JsonType::kArray, R"(\[[^]*\])"},
+    {text::value_type::kInteger, JsonType::kNumber, R"(-?(0|[1-9]\d*))"},
+    {text::value_type::kFraction, JsonType::kNumber, R"(-?\d+(\.\d+|(\.\d+)?[eE][+-]?\d+))"},
+    {text::value_type::kBoolean, JsonType::kBoolean, "[Tt]rue|[Ff]alse"},
+    {text::value_type::kNull, JsonType::kNull, "null|None"}};
 
 // Whether any value that is read in this way fits the shape.
 bool Covers(Shape shape, const Reading& reading) {
   shape.named = shape.hinted = false;
-  if (reading.types == value_type::kInteger && shape.whole == true) shape.whole.reset();
+  if (reading.types == text::value_type::kInteger && shape.whole == true) shape.whole.reset();
   return shape == Shape::Of(reading.type);
 }
 
 // The strings that would be read as something else, which might not fit.
-Automaton MisreadStrings(ValueTypes types, const Shapes& shapes) {
-  const bool expects_string = (types & value_type::kString) != 0;
+Automaton MisreadStrings(text::ValueTypes types, const Shapes& shapes) {
+  const bool expects_string = (types & text::value_type::kString) != 0;
   std::string others = expects_string ? "[]" : R"(["'][^]*)";
   for (const Reading& reading : kReadings) {
     const auto covers = [&](const Shape& shape) { return Covers(shape, reading); };
@@ -50,15 +50,15 @@ Automaton MisreadStrings(ValueTypes types, const Shapes& shapes) {
       others.append("|").append(reading.pattern);
     }
   }
-  const bool is_trimmed = (types & value_type::kString) == value_type::kWord;
+  const bool is_trimmed = (types & text::value_type::kString) == text::value_type::kWord;
   return TextsMatching(fmt::format("^{0}*({1}){0}*${2}", R"([ \t\r\n])", others,
                                    is_trimmed ? R"(|^[ \t\r\n]|[ \t\r\n]$)" : ""));
 }
 
 // Narrows a shape that is not a string's to what would not be read as a string.
-bool NarrowToReadable(Shape& shape, ValueTypes types) {
-  if ((types & value_type::kString) == 0) return true;
-  if (shape.type == JsonType::kNumber && (types & value_type::kFraction) == 0) {
+bool NarrowToReadable(Shape& shape, text::ValueTypes types) {
+  if ((types & text::value_type::kString) == 0) return true;
+  if (shape.type == JsonType::kNumber && (types & text::value_type::kFraction) == 0) {
     if (shape.whole == false) return false;
     shape.whole = true;
   }
@@ -74,7 +74,7 @@ bool NarrowToReadable(Shape& shape, ValueTypes types) {
 
 class ParameterWriter {
  public:
-  ParameterWriter(const ToolSet& tools, const ParameterSyntax& syntax, JsonRules& json)
+  ParameterWriter(const text::ToolSet& tools, const text::ParameterSyntax& syntax, JsonRules& json)
       : tools_(tools),
         syntax_(syntax),
         json_(json),
@@ -83,7 +83,8 @@ class ParameterWriter {
 
   Symbol Named(const std::string& name, const Goal& value) {
     const char stops[] = {syntax_.key_end.front(), '\n', '\0'};
-    if (name.size() > Lookahead::kMaxWordBytes || name.find_first_of(stops) != std::string::npos) {
+    if (name.size() > text::Lookahead::kMaxWordBytes ||
+        name.find_first_of(stops) != std::string::npos) {
       RefuseSchema("`properties` has the name \"{}\", which this model's calls cannot hold",
                    Printable(name, 60));
     }
@@ -106,7 +107,8 @@ class ParameterWriter {
   static constexpr size_t kMaxNameStates = 10'000;
 
   // `name` includes the first `taken` bytes of the marker that ends it.
-  Symbol Parameter(const Symbol& name, const Goal& value, ValueTypes types, size_t taken = 0) {
+  Symbol Parameter(const Symbol& name, const Goal& value, text::ValueTypes types,
+                   size_t taken = 0) {
     // DSML says of each value whether it is a string.
     const bool is_marked = !syntax_.json_key_end.empty();
     const Symbol before_string = Marker(syntax_.key_end.substr(taken));
@@ -150,8 +152,8 @@ class ParameterWriter {
     return json_.rules().Add(std::move(texts));
   }
 
-  const ToolSet& tools_;
-  const ParameterSyntax& syntax_;
+  const text::ToolSet& tools_;
+  const text::ParameterSyntax& syntax_;
   JsonRules& json_;
   const std::string line_end_;
   const std::string value_end_;
@@ -159,8 +161,9 @@ class ParameterWriter {
 
 }  // namespace
 
-Symbol ParameterRules(const OrderedJson& schema, const ParameterSyntax& syntax, JsonRules& json) {
-  const auto tools = ToolSet::Create({{kTool, schema.is_object() ? schema.dump() : "{}"}});
+Symbol ParameterRules(const OrderedJson& schema, const text::ParameterSyntax& syntax,
+                      JsonRules& json) {
+  const auto tools = text::ToolSet::Create({{kTool, schema.is_object() ? schema.dump() : "{}"}});
   if (!tools.ok()) RefuseSchema("{}", Message(tools.status()));
   ParameterWriter writer(**tools, syntax, json);
   const ObjectSyntax object = {{.separator = Literal(""), .end = Literal("")},
@@ -177,4 +180,4 @@ Symbol ParameterRules(const OrderedJson& schema, const ParameterSyntax& syntax, 
   return json.rules().Add(std::move(alternatives));
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -9,11 +9,11 @@
 #include <utility>
 
 #include "base/printable.h"
+#include "base/unicode.h"
 #include "grammar/schema/refusal.h"
-#include "grammar/xgrammar_hooks.h"
-#include "text/unicode.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 using Kind = PatternNode::Kind;
@@ -247,4 +247,4 @@ void RefusePattern(std::string_view pattern, std::string_view reason) {
                reason);
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

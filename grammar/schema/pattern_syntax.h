@@ -7,7 +7,7 @@
 
 #include "grammar/schema/automaton.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 struct PatternNode {
   enum class Kind : uint8_t {
@@ -35,4 +35,4 @@ PatternNode ParsePattern(std::string_view pattern);
 
 [[noreturn]] void RefusePattern(std::string_view pattern, std::string_view reason);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -11,9 +11,9 @@
 #include <fmt/format.h>
 
 #include "grammar/schema/pattern_syntax.h"
-#include "grammar/xgrammar_hooks.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 using Kind = PatternNode::Kind;
@@ -256,4 +256,4 @@ std::optional<Automaton> TextsOfFormat(std::string_view format) {
   return TextsMatching("^(" + *pattern + ")$");
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

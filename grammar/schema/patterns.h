@@ -6,7 +6,7 @@
 
 #include "grammar/schema/automaton.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 // The pattern may match anywhere in a text, unless it has anchors.
 Automaton TextsMatching(std::string_view pattern);
@@ -14,4 +14,4 @@ Automaton TextsMatching(std::string_view pattern);
 // Nothing for a format that is not known, which JSON Schema makes an annotation.
 std::optional<Automaton> TextsOfFormat(std::string_view format);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -6,7 +6,7 @@
 
 #include <fmt/format.h>
 
-namespace conclave {
+namespace conclave::grammar {
 
 // The message is for the client, and names the keyword at fault.
 template <typename... Args>
@@ -14,4 +14,4 @@ template <typename... Args>
   throw std::invalid_argument(fmt::format(format, std::forward<Args>(args)...));
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -5,9 +5,9 @@
 #include <utility>
 
 #include "grammar/schema/refusal.h"
-#include "grammar/xgrammar_hooks.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 constexpr size_t kMaxRules = 100'000;
@@ -97,7 +97,7 @@ void Rules::Expect(const Symbol& rule, Sequence following) {
 
 void Rules::ExpectAfterCounted(const Symbol& rule, Sequence following) {
   Expect(rule, std::move(following));
-  // cmake/XGrammar.cmake makes XGrammar look for this name.
+  // cmake/xgrammar.patch makes XGrammar look for this name.
   rules_[rule.rule].name = fmt::format("conclave_counted{}", rule.rule);
 }
 
@@ -149,4 +149,4 @@ std::string Rules::Ebnf(const Symbol& root) {
   return ebnf;
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -10,7 +10,7 @@
 
 #include "grammar/schema/automaton.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 struct Symbol {
   static constexpr int kNoRule = -1;
@@ -39,7 +39,7 @@ class Rules {
   Symbol Add(Alternatives alternatives);
   Symbol Repeat(const Symbol& rule, int64_t min, int64_t max);
 
-  // `check` is from grammar/late_checks.h.
+  // `check` is from grammar/schema/late_checks.h.
   Symbol Checked(const Symbol& value, std::string_view check);
   // Tells XGrammar what must follow a rule, which lets it judge more tokens ahead of time.
   void Expect(const Symbol& rule, Sequence following);
@@ -66,4 +66,4 @@ class Rules {
   std::map<Alternatives, Symbol> known_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::grammar

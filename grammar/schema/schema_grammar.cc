@@ -8,7 +8,7 @@
 #include "grammar/schema/parameter_rules.h"
 #include "grammar/schema/refusal.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 constexpr std::string_view kNothingFits =
@@ -66,4 +66,4 @@ std::string CallsGrammar(const std::vector<CallSchema>& calls, const ValueStyle&
   return rules.Ebnf(rules.Add(std::move(alternatives)));
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

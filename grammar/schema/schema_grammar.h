@@ -7,14 +7,16 @@
 
 #include "base/json.h"
 
-namespace conclave {
-
+namespace conclave::text {
 struct ParameterSyntax;
+}  // namespace conclave::text
+
+namespace conclave::grammar {
 
 struct ValueStyle {
   int max_spaces = 1;  // in a row, between two tokens of JSON
   // If there is one, the value is an object whose members stand between these tags.
-  const ParameterSyntax* parameters = nullptr;
+  const text::ParameterSyntax* parameters = nullptr;
 };
 
 // A call, from its tool's name to the end of its arguments.
@@ -33,4 +35,4 @@ std::string SchemaGrammar(const OrderedJson& schema, const ValueStyle& style);
 // For any one of the calls. They share rules, so each tool adds little to the time to compile.
 std::string CallsGrammar(const std::vector<CallSchema>& calls, const ValueStyle& style);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

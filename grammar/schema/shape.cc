@@ -6,10 +6,10 @@
 #include <utility>
 
 #include "base/printable.h"
+#include "base/unicode.h"
 #include "grammar/schema/refusal.h"
-#include "text/unicode.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 using Values = std::vector<const OrderedJson*>;
@@ -214,4 +214,4 @@ std::vector<Values> ListsOfValues(const OrderedJson& schema, JsonType type) {
   return lists;
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

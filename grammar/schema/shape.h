@@ -11,7 +11,7 @@
 
 #include "grammar/schema/document.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 enum class JsonType : uint8_t { kObject, kArray, kString, kNumber, kBoolean, kNull };
 
@@ -106,4 +106,4 @@ bool AllowsType(const OrderedJson& schema, JsonType type);
 std::vector<std::vector<const OrderedJson*>> ListsOfValues(const OrderedJson& schema,
                                                            JsonType type);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -10,9 +10,9 @@
 
 #include "grammar/schema/contents.h"
 #include "grammar/schema/refusal.h"
-#include "grammar/xgrammar_hooks.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 constexpr int kMaxSteps = 1'000'000;
@@ -299,4 +299,4 @@ bool SchemaSolver::LacksARequiredMember(const Shape& shape) {
   });
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

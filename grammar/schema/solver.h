@@ -6,7 +6,7 @@
 
 #include "grammar/schema/shape.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 // Any value of any of the shapes meets the goal.
 struct Solution {
@@ -57,4 +57,4 @@ class SchemaSolver {
   int steps_ = 0;
 };
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -6,11 +6,11 @@
 #include <set>
 #include <utility>
 
-#include "grammar/late_checks.h"
+#include "base/unicode.h"
+#include "grammar/schema/late_checks.h"
 #include "grammar/schema/refusal.h"
-#include "text/unicode.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 // How many characters at the end of a long string have a rule each. Few tokens are longer.
@@ -330,4 +330,4 @@ Symbol TextRules::CountedCharacter(const Characters& characters) {
   return rule;
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

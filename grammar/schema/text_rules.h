@@ -13,7 +13,7 @@
 
 #include "grammar/schema/rules.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 struct TextSet {
   Automaton texts = AnyText();
@@ -76,4 +76,4 @@ class TextRules {
   std::map<Characters, Symbol> counted_characters_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::grammar

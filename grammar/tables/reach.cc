@@ -9,9 +9,9 @@
 #include <absl/container/flat_hash_map.h>
 #include <absl/container/flat_hash_set.h>
 
-#include "grammar/xgrammar_hooks.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 using Edge = StateGraph::Edge;
@@ -229,4 +229,4 @@ void Reach::Walk(int32_t tree_node, int node, SortedTokens& sorted) {
   }
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -10,7 +10,7 @@
 #include "grammar/tables/state_graph.h"
 #include "grammar/tables/token_tree.h"
 
-namespace conclave {
+namespace conclave::grammar {
 
 // What is known of the text after a rule.
 struct Sequel {
@@ -52,4 +52,4 @@ class Reach {
   std::unique_ptr<Automaton> automaton_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::grammar

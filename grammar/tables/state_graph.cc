@@ -8,9 +8,9 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "grammar/xgrammar_hooks.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 using Edge = StateGraph::Edge;
@@ -123,4 +123,4 @@ Renaming MergeEndings(const StateGraph& rule, int start) {
   return Numbered(leaders);
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

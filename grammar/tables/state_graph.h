@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-namespace conclave {
+namespace conclave::grammar {
 
 struct StateGraph {
   struct Edge {
@@ -40,4 +40,4 @@ Renaming MergeBeginnings(const StateGraph& rule, int start);
 // Makes (b|c)a of ba|ca.
 Renaming MergeEndings(const StateGraph& rule, int start);
 
-}  // namespace conclave
+}  // namespace conclave::grammar

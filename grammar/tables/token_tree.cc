@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <deque>
 
-namespace conclave {
+namespace conclave::grammar {
 
 TokenTree::TokenTree(const std::vector<std::pair<int32_t, std::string>>& sorted) : bytes(1) {
   // The tokens below a node that has yet to be made.
@@ -30,4 +30,4 @@ TokenTree::TokenTree(const std::vector<std::pair<int32_t, std::string>>& sorted)
   }
 }
 
-}  // namespace conclave
+}  // namespace conclave::grammar

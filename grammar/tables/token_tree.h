@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-namespace conclave {
+namespace conclave::grammar {
 
 // A vocabulary by its tokens' beginnings. Tokens are known by their places in the sorted list.
 struct TokenTree {
@@ -24,4 +24,4 @@ struct TokenTree {
   std::vector<uint8_t> bytes;  // what leads to each
 };
 
-}  // namespace conclave
+}  // namespace conclave::grammar

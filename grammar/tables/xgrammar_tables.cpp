@@ -1,7 +1,7 @@
 // Carries XGrammar's automata to the other files of this folder, and their results back. The suffix
 // keeps scripts/lint from reading the library.
 
-#include "grammar/xgrammar_prelude.h"
+#include "grammar/xgrammar/xgrammar_prelude.h"
 
 #include <compiled_grammar_impl.h>
 #include <grammar_functor.h>
@@ -19,8 +19,8 @@
 namespace xgrammar {
 namespace {
 
-using conclave::Sequel;
-using conclave::StateGraph;
+using conclave::grammar::Sequel;
+using conclave::grammar::StateGraph;
 using Kind = StateGraph::Edge::Kind;
 using Expression = Grammar::Impl::GrammarExpr;
 using ExpressionType = Grammar::Impl::GrammarExprType;
@@ -181,8 +181,8 @@ std::vector<int> ReadingStates(const CompactFSMWithStartEnd& rule) {
 
 FSMWithStartEnd MergedInOnePass(const FSMWithStartEnd& rule) {
   FSMWithStartEnd merged = rule;
-  for (const auto merge : {conclave::MergeBeginnings, conclave::MergeEndings}) {
-    const conclave::Renaming renaming = merge(ForMerging(merged), merged.GetStart());
+  for (const auto merge : {conclave::grammar::MergeBeginnings, conclave::grammar::MergeEndings}) {
+    const conclave::grammar::Renaming renaming = merge(ForMerging(merged), merged.GetStart());
     merged = merged.RebuildWithMapping(renaming.names, renaming.count);
   }
   return merged;
@@ -194,7 +194,7 @@ void Rehearse(const Grammar& grammar) {
 
 std::optional<CompiledGrammar> CompileWithin(size_t max_bytes, const Grammar& source,
                                              const TokenizerInfo& tokens,
-                                             const conclave::TokenTree& tree) {
+                                             const conclave::grammar::TokenTree& tree) {
   const auto compiled = std::make_shared<CompiledGrammar::Impl>();
   const Grammar& grammar = compiled->grammar = GrammarOptimizer::Apply(source);
   // Both ways of sorting tokens assume that nothing follows the root, so this makes a new one.
@@ -208,12 +208,12 @@ std::optional<CompiledGrammar> CompileWithin(size_t max_bytes, const Grammar& so
   compiled->tokenizer_info = tokens;
 
   WholeGraph whole(grammar);
-  conclave::SortedTokens sorted;
+  conclave::grammar::SortedTokens sorted;
   size_t bytes = 0;
   for (int32_t rule = 0; rule < grammar->NumRules(); ++rule) {
     const std::vector<int> states = ReadingStates(grammar->per_rule_fsms[rule]->GetFsm());
     if (states.empty()) continue;
-    conclave::Reach reach(whole.graph(), tree, whole.SetSequelOf(rule));
+    conclave::grammar::Reach reach(whole.graph(), tree, whole.SetSequelOf(rule));
     for (const int state : states) {
       reach.Sort(state, sorted);
       AdaptiveTokenMask mask(tokens.GetVocabSize(), tokens.GetSortedDecodedVocab(), sorted.allowed,

@@ -11,7 +11,7 @@
 #include "base/status.h"
 #include "kernels/cpu/operations.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace cpu {
 namespace {
 
@@ -86,4 +86,4 @@ std::unique_ptr<Device> MakeCpuDevice(int threads, Activations activations) {
   return std::make_unique<cpu::CpuDevice>(threads, activations);
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -5,7 +5,7 @@
 
 #include "kernels/device.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 enum class Activations : uint8_t {
   kExact,
@@ -17,4 +17,4 @@ enum class Activations : uint8_t {
 // the best instruction set that the processor has. Its memory is host memory.
 std::unique_ptr<Device> MakeCpuDevice(int threads, Activations activations = Activations::kExact);
 
-}  // namespace conclave
+}  // namespace conclave::kernels

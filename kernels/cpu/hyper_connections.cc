@@ -14,7 +14,7 @@
 #include "kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace conclave::cpu::HWY_NAMESPACE {
+namespace conclave::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
 float Dot(const float* a, const float* b, int count) {
@@ -65,11 +65,11 @@ void MixStreams(const float* in, const float* returns, Rows streams) {
 }
 
 }  // namespace
-}  // namespace conclave::cpu::HWY_NAMESPACE
+}  // namespace conclave::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace conclave::cpu {
+namespace conclave::kernels::cpu {
 namespace {
 
 HWY_EXPORT(Dot);
@@ -124,5 +124,5 @@ void CpuDevice::WriteStreams(Rows in, Rows returns, Rows streams) {
   });
 }
 
-}  // namespace conclave::cpu
+}  // namespace conclave::kernels::cpu
 #endif

@@ -5,7 +5,7 @@
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/operands.h"
 
-namespace conclave::cpu {
+namespace conclave::kernels::cpu {
 
 // A row of a step that belongs to a sequence.
 struct LiveRow {
@@ -29,4 +29,4 @@ inline void ForEachLiveRow(ThreadPool& pool, SequenceBatch batch, int64_t cost_o
       [&](int sequence, int index) { body(RowOf(batch.sequences[sequence], index)); });
 }
 
-}  // namespace conclave::cpu
+}  // namespace conclave::kernels::cpu

@@ -13,7 +13,7 @@
 #include "kernels/device.h"
 #include "kernels/latent_operations.h"
 
-namespace conclave::cpu {
+namespace conclave::kernels::cpu {
 
 class CpuDevice final : public Device, public LatentOperations {
  public:
@@ -106,4 +106,4 @@ inline void ZeroPadding(SequenceBatch batch, Rows rows) {
   std::fill(rows.row(live), rows.row(rows.count), 0.0F);
 }
 
-}  // namespace conclave::cpu
+}  // namespace conclave::kernels::cpu

@@ -8,7 +8,7 @@
 #include "kernels/cpu/scratch.h"
 #include "kernels/router_row.h"
 
-namespace conclave::cpu {
+namespace conclave::kernels::cpu {
 namespace {
 
 // Keeps in `best` the indices of the greatest merits that it is offered, best first. Among equals
@@ -111,4 +111,4 @@ void CpuDevice::GroupByExpert(const int32_t* experts, int rows, int per_row, Exp
   }
 }
 
-}  // namespace conclave::cpu
+}  // namespace conclave::kernels::cpu

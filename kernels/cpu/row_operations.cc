@@ -12,7 +12,7 @@
 #include "kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace conclave::cpu::HWY_NAMESPACE {
+namespace conclave::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
 Vector NormScale(const float* in, int width, Norm norm) {
@@ -84,11 +84,11 @@ void CombineRow(Rows outputs, std::span<const int32_t> slots, const float* weigh
 }
 
 }  // namespace
-}  // namespace conclave::cpu::HWY_NAMESPACE
+}  // namespace conclave::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace conclave::cpu {
+namespace conclave::kernels::cpu {
 
 HWY_EXPORT(Normalize);
 HWY_EXPORT(AddNormalized);
@@ -188,5 +188,5 @@ void CpuDevice::CombineExperts(Rows outputs, const int32_t* slots, Routing routi
   });
 }
 
-}  // namespace conclave::cpu
+}  // namespace conclave::kernels::cpu
 #endif

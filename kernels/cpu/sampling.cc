@@ -17,7 +17,7 @@
 #include "kernels/cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
-namespace conclave::cpu::HWY_NAMESPACE {
+namespace conclave::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
 using Values = std::span<const float>;
@@ -245,11 +245,11 @@ void ScoreRow(Values logits, int32_t token, std::span<TokenScore> out) {
 }
 
 }  // namespace
-}  // namespace conclave::cpu::HWY_NAMESPACE
+}  // namespace conclave::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
-namespace conclave::cpu {
+namespace conclave::kernels::cpu {
 
 HWY_EXPORT(SampleRow);
 HWY_EXPORT(ScoreRow);
@@ -270,5 +270,5 @@ void CpuDevice::Score(Rows logits, const int32_t* tokens, int top, TokenScore* o
   });
 }
 
-}  // namespace conclave::cpu
+}  // namespace conclave::kernels::cpu
 #endif

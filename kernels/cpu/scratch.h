@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-namespace conclave::cpu {
+namespace conclave::kernels::cpu {
 
 // No vector is longer than a cache line.
 inline constexpr int kLineFloats = 16;
@@ -26,4 +26,4 @@ inline float* AlignedRoom(std::vector<float>& storage, size_t count) {
       std::align(sizeof(float) * kLineFloats, sizeof(float) * count, start, bytes));
 }
 
-}  // namespace conclave::cpu
+}  // namespace conclave::kernels::cpu

@@ -5,7 +5,7 @@
 
 #include <hwy/cache_control.h>
 
-namespace conclave::cpu {
+namespace conclave::kernels::cpu {
 namespace {
 
 // A few microseconds of work: less is not worth handing to another core.
@@ -135,4 +135,4 @@ bool ThreadPool::AwaitTasks(uint64_t& seen) {
   return !stopping_;
 }
 
-}  // namespace conclave::cpu
+}  // namespace conclave::kernels::cpu

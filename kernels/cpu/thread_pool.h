@@ -12,7 +12,7 @@
 
 #include "base/arithmetic.h"
 
-namespace conclave::cpu {
+namespace conclave::kernels::cpu {
 
 // Runs tasks on the caller and on helper threads, which spin briefly between calls and then sleep.
 // A call waits only for tasks that have begun, never for a helper to turn up, so having more
@@ -73,4 +73,4 @@ class ThreadPool {
   std::vector<std::thread> helpers_;
 };
 
-}  // namespace conclave::cpu
+}  // namespace conclave::kernels::cpu

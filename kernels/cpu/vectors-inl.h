@@ -22,7 +22,7 @@
 #define CONCLAVE_UNROLL _Pragma("GCC unroll 16")
 
 HWY_BEFORE_NAMESPACE();
-namespace conclave::cpu::HWY_NAMESPACE {
+namespace conclave::kernels::cpu::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
@@ -86,7 +86,7 @@ HWY_INLINE Vector ExpOfNonPositive(Vector x) {
                         hn::IfThenZeroElse(hn::Lt(x, cutoff), x));
 }
 
-}  // namespace conclave::cpu::HWY_NAMESPACE
+}  // namespace conclave::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #endif

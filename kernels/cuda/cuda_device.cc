@@ -6,21 +6,21 @@
 #include <string>
 
 #include "base/status.h"
-#include "kernels/cuda/allocator.h"
-#include "kernels/cuda/attention.h"
-#include "kernels/cuda/code_layout.h"
-#include "kernels/cuda/experts.h"
-#include "kernels/cuda/latent_gpu.h"
-#include "kernels/cuda/library_multiplies.h"
-#include "kernels/cuda/multiply.h"
-#include "kernels/cuda/progress_mark.h"
-#include "kernels/cuda/rowwise.h"
-#include "kernels/cuda/sampling.h"
-#include "kernels/cuda/stream.h"
-#include "kernels/cuda/transfers.h"
-#include "kernels/cuda/weight_layout.h"
+#include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/latent/latent_gpu.h"
+#include "kernels/cuda/libraries/library_multiplies.h"
+#include "kernels/cuda/multiply/code_layout.h"
+#include "kernels/cuda/multiply/multiply.h"
+#include "kernels/cuda/multiply/weight_layout.h"
+#include "kernels/cuda/rows/experts.h"
+#include "kernels/cuda/rows/rowwise.h"
+#include "kernels/cuda/runtime/allocator.h"
+#include "kernels/cuda/runtime/progress_mark.h"
+#include "kernels/cuda/runtime/stream.h"
+#include "kernels/cuda/runtime/transfers.h"
+#include "kernels/cuda/sampling/sampling.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace cuda {
 namespace {
 
@@ -305,4 +305,4 @@ absl::StatusOr<std::unique_ptr<CudaDevice>> MakeCudaDevice(const CudaOptions& op
   return gpu;
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -9,22 +9,14 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
+#include "kernels/cuda/runtime/cuda_graph.h"
 #include "kernels/device.h"
 #include "kernels/device_watch.h"
-#include "kernels/self_check.h"
+#include "kernels/self_check/self_check.h"
 
 struct CUstream_st;
 
-namespace conclave {
-
-// Queued work that can be queued again at the cost of one launch for each of its legs. It must not
-// outlive its device.
-class CudaGraph {
- public:
-  virtual ~CudaGraph() = default;
-  // A failure shows in the next Synchronize.
-  virtual void Replay() = 0;
-};
+namespace conclave::kernels {
 
 // Every multiply rounds its activations to bfloat16, or to FP8 where AdmitFloat8Library allows
 // it, and accumulates in float32. No operation allocates, waits for the device or reads device
@@ -86,4 +78,4 @@ absl::StatusOr<int> CountCudaDevices();
 // It must be used on the thread that made it.
 absl::StatusOr<std::unique_ptr<CudaDevice>> MakeCudaDevice(const CudaOptions& options);
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -7,7 +7,7 @@
 #include "base/status.h"
 #include "kernels/cuda/cuda_device.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 // As CUDA numbers its releases. A driver runs every toolkit of its own major release.
@@ -59,4 +59,4 @@ absl::StatusOr<int> CountCudaDevices() {
   return Unavailable("CUDA cannot start: {}; {}", cudaGetErrorString(error), RemedyFor(error));
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -3,7 +3,7 @@
 #include "base/status.h"
 #include "kernels/cuda/cuda_device.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 absl::StatusOr<int> CountCudaDevices() {
   return Unavailable(
@@ -15,4 +15,4 @@ absl::StatusOr<std::unique_ptr<CudaDevice>> MakeCudaDevice(const CudaOptions& /*
   return CountCudaDevices().status();
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -4,11 +4,11 @@
 #include <utility>
 
 #include "base/arithmetic.h"
-#include "base/grouped_row.h"
+#include "base/cache_rows.h"
 #include "base/status.h"
 #include "kernels/self_check/probe.h"
 
-namespace conclave::self_check {
+namespace conclave::kernels::self_check {
 namespace {
 
 // A device may round the softmax's weights to bfloat16, each by up to 2^-8. The values are at most
@@ -104,4 +104,4 @@ void AddAttentionCases(AttentionGeometry geometry, Encoding cache, std::vector<C
   }
 }
 
-}  // namespace conclave::self_check
+}  // namespace conclave::kernels::self_check

@@ -3,10 +3,10 @@
 
 #include "base/status.h"
 #include "kernels/cpu/cpu_device.h"
-#include "kernels/self_check.h"
 #include "kernels/self_check/probe.h"
+#include "kernels/self_check/self_check.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace self_check {
 namespace {
 
@@ -80,4 +80,4 @@ absl::Status CompareFloat8WithCpu(Device& device, MultiplyKind kind) {
   return self_check::RunCases(self_check::BlockFloat8Cases(kind), device, "");
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -7,24 +7,24 @@
 #include "kernels/hyper_connection_row.h"
 #include "kernels/self_check/probe.h"
 
-namespace conclave::self_check {
+namespace conclave::kernels::self_check {
 namespace {
 
 // For what rounds only to float32, and for what rounds to 16 bits as well.
-constexpr float kTolerance = 0x1p-12F;
+constexpr float kLatentTolerance = 0x1p-12F;
 constexpr float kNarrowTolerance = 0x1p-6F;
 // Nearly equal values may become neighbouring FP8 codes, which are up to an eighth apart.
 constexpr float kCodeTolerance = 0.15F;
 
 constexpr int kPageRows = 5;
 
-struct Step {
+struct LatentStep {
   const char* kernel;
   int first_position;
   int rows;
 };
 // The decoded row sees more than one of CUDA's splits.
-constexpr Step kSteps[] = {{"decode", 299, 1}, {"prefill", 0, 65}};
+constexpr LatentStep kLatentSteps[] = {{"decode", 299, 1}, {"prefill", 0, 65}};
 
 SequenceBatch OneSequence(Probe& probe, int first_position, int rows) {
   return {probe.Upload<SequenceRows>({{0, rows, first_position, 0}}), 1};
@@ -65,7 +65,7 @@ void RunTailRotation(Probe& probe, const LatentGeometry& geometry) {
 }
 
 // Each row's visible entries, from the second on if there is no room for all.
-std::vector<int32_t> Selections(Step step, int ratio, int per_row) {
+std::vector<int32_t> Selections(LatentStep step, int ratio, int per_row) {
   std::vector<int32_t> selected;
   for (int end = step.first_position + 1; end <= step.first_position + step.rows; ++end) {
     const int first = end / ratio > per_row ? 1 : 0;
@@ -76,7 +76,8 @@ std::vector<int32_t> Selections(Step step, int ratio, int per_row) {
   return selected;
 }
 
-void RunAttention(Probe& probe, const LatentGeometry& geometry, LatentRowFormat format, Step step) {
+void RunAttention(Probe& probe, const LatentGeometry& geometry, LatentRowFormat format,
+                  LatentStep step) {
   // Further heads would only repeat the work of CUDA's first two tiles.
   const int heads = std::min(geometry.heads, step.rows == 1 ? 40 : 3);
   const int length = step.first_position + step.rows;
@@ -192,9 +193,9 @@ void AddLatentCases(const LatentGeometry& geometry, Encoding cache, std::vector<
   const LatentRowFormat format{cache, geometry.width, geometry.rotary_size};
   const std::string rows = fmt::format("{} rows of {}", EncodingName(cache), geometry.width);
   cases.push_back({"CopyRuns", 0, RunCopyRuns});
-  cases.push_back({fmt::format("NormAndRotateTail (heads of size {})", geometry.width), kTolerance,
-                   [=](Probe& probe) { RunTailRotation(probe, geometry); }});
-  for (const Step step : kSteps) {
+  cases.push_back({fmt::format("NormAndRotateTail (heads of size {})", geometry.width),
+                   kLatentTolerance, [=](Probe& probe) { RunTailRotation(probe, geometry); }});
+  for (const LatentStep step : kLatentSteps) {
     cases.push_back({fmt::format("StoreLatents and AttendToLatents ({}, {})", rows, step.kernel),
                      kNarrowTolerance,
                      [=](Probe& probe) { RunAttention(probe, geometry, format, step); }});
@@ -213,9 +214,9 @@ void AddLatentCases(const LatentGeometry& geometry, Encoding cache, std::vector<
 
 void AddStreamCases(int streams, std::vector<Case>& cases) {
   cases.push_back(
-      {"ReadStreams", kTolerance, [=](Probe& probe) { RunReadStreams(probe, streams); }});
+      {"ReadStreams", kLatentTolerance, [=](Probe& probe) { RunReadStreams(probe, streams); }});
   cases.push_back(
-      {"WriteStreams", kTolerance, [=](Probe& probe) { RunWriteStreams(probe, streams); }});
+      {"WriteStreams", kLatentTolerance, [=](Probe& probe) { RunWriteStreams(probe, streams); }});
 }
 
-}  // namespace conclave::self_check
+}  // namespace conclave::kernels::self_check

@@ -3,11 +3,11 @@
 #include "base/status.h"
 #include "kernels/self_check/probe.h"
 
-namespace conclave::self_check {
+namespace conclave::kernels::self_check {
 namespace {
 
 // The activations are exact in bfloat16, so only the order and rounding of the sums differ.
-constexpr float kTolerance = 0x1p-8F;
+constexpr float kMultiplyTolerance = 0x1p-8F;
 // A GPU also rounds each quantized weight to bfloat16.
 constexpr float kQuantizedTolerance = 0x1p-6F;
 
@@ -189,7 +189,7 @@ void AddMultiplyCases(Encoding encoding, std::vector<Case>& cases) {
   const auto add = [&](const char* operation, Size size, auto run, auto... options) {
     cases.push_back({fmt::format("{} ({} weights, {} rows, {})", operation, EncodingName(encoding),
                                  size.rows, size.kernel),
-                     IsQuantized(encoding) ? kQuantizedTolerance : kTolerance,
+                     IsQuantized(encoding) ? kQuantizedTolerance : kMultiplyTolerance,
                      [=](Probe& probe) { run(probe, encoding, size, options...); }});
   };
   cases.push_back({fmt::format("Embed ({} weights)", EncodingName(encoding)), 0,
@@ -206,4 +206,4 @@ void AddMultiplyCases(Encoding encoding, std::vector<Case>& cases) {
   }
 }
 
-}  // namespace conclave::self_check
+}  // namespace conclave::kernels::self_check

@@ -2,7 +2,7 @@
 
 #include "kernels/self_check/random_matrix.h"
 
-namespace conclave::self_check {
+namespace conclave::kernels::self_check {
 
 std::vector<float> Probe::CoarseValues(size_t count) {
   std::vector<float> values(count);
@@ -61,4 +61,4 @@ void Probe::Observe(const TokenScore* scores, size_t count) {
   }
 }
 
-}  // namespace conclave::self_check
+}  // namespace conclave::kernels::self_check

@@ -9,9 +9,9 @@
 
 #include "kernels/device.h"
 #include "kernels/latent_operations.h"
-#include "kernels/self_check.h"
+#include "kernels/self_check/self_check.h"
 
-namespace conclave::self_check {
+namespace conclave::kernels::self_check {
 
 // One run of a case on one device. Every probe draws the same random inputs. After a failure it
 // does nothing, so a case need not look for one.
@@ -85,4 +85,4 @@ void AddStreamCases(int streams, std::vector<Case>& cases);
 // Those that are the same for every model.
 void AddRowCases(std::vector<Case>& cases);
 
-}  // namespace conclave::self_check
+}  // namespace conclave::kernels::self_check

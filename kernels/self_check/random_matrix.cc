@@ -8,7 +8,7 @@
 
 #include "base/narrow_float.h"
 
-namespace conclave::self_check {
+namespace conclave::kernels::self_check {
 namespace {
 
 using Random = std::minstd_rand;
@@ -93,4 +93,4 @@ HostMatrix RandomHostMatrix(const MatrixFormat& format, uint32_t seed) {
   return matrix;
 }
 
-}  // namespace conclave::self_check
+}  // namespace conclave::kernels::self_check

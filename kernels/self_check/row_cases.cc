@@ -2,11 +2,11 @@
 
 #include "kernels/self_check/probe.h"
 
-namespace conclave::self_check {
+namespace conclave::kernels::self_check {
 namespace {
 
 // These operations round only to float32.
-constexpr float kTolerance = 0x1p-12F;
+constexpr float kRowTolerance = 0x1p-12F;
 
 // Each is more than one warp's share, and no multiple of a warp.
 constexpr int kRows = 3;
@@ -113,13 +113,13 @@ void RunScore(Probe& probe) {
 
 void AddRowCases(std::vector<Case>& cases) {
   cases.insert(cases.end(), {{"GatherRows", 0, RunGatherRows},
-                             {"RmsNorm", kTolerance, RunNorm<&Device::RmsNorm>},
-                             {"AddRmsNorm", kTolerance, RunNorm<&Device::AddRmsNorm>},
-                             {"Route", kTolerance, RunRoute},
+                             {"RmsNorm", kRowTolerance, RunNorm<&Device::RmsNorm>},
+                             {"AddRmsNorm", kRowTolerance, RunNorm<&Device::AddRmsNorm>},
+                             {"Route", kRowTolerance, RunRoute},
                              {"GroupByExpert", 0, RunGroupByExpert},
-                             {"CombineExperts", kTolerance, RunCombineExperts},
+                             {"CombineExperts", kRowTolerance, RunCombineExperts},
                              {"Sample", 0, RunSample},
-                             {"Score", kTolerance, RunScore}});
+                             {"Score", kRowTolerance, RunScore}});
 }
 
-}  // namespace conclave::self_check
+}  // namespace conclave::kernels::self_check

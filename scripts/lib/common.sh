@@ -82,7 +82,8 @@ configure() {
     fresh=true
     changes=(--fresh -G Ninja -DCONCLAVE_TESTS=OFF)
   fi
-  for setting in CMAKE_BUILD_TYPE=Release "CONCLAVE_WERROR=$(warnings_are_errors)" "$@"; do
+  for setting in CMAKE_BUILD_TYPE=Release "CONCLAVE_WERROR=$(warnings_are_errors)" \
+    ${CONCLAVE_CUDA_ARCHITECTURES:+"CONCLAVE_CUDA_ARCHITECTURES=$CONCLAVE_CUDA_ARCHITECTURES"} "$@"; do
     if $fresh || [[ $(cmake_cache_value "${setting%%=*}") != "${setting#*=}" ]]; then
       changes+=("-D$setting")
     fi

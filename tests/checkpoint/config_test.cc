@@ -12,7 +12,7 @@
 #include "tests/checkpoint/draft_checkpoint.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 absl::StatusOr<std::unique_ptr<Checkpoint>> OpenWith(std::string_view settings) {
@@ -187,4 +187,4 @@ TEST(EndTokensTest, RefusesABrokenFile) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::checkpoint

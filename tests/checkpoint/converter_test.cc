@@ -9,11 +9,11 @@
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
-#include "checkpoint/ledger.h"
+#include "checkpoint/manifest/ledger.h"
 #include "tests/checkpoint/integer_layouts.h"
 #include "tests/decoded_matrix.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 // Both ends are included.
@@ -81,7 +81,7 @@ RC_GTEST_PROP(ConverterTest, KeepsEveryValueAndReadsOnlyOneExpert, ()) {
     for (int column = 0; column < slice.columns; ++column) {
       expected[column] = module.grids[slice.expert].Value(slice.first_row() + row, column);
     }
-    RC_ASSERT(reference::DecodeRow(*matrix, row) == expected);
+    RC_ASSERT(kernels::reference::DecodeRow(*matrix, row) == expected);
   }
 
   uint64_t share = 0;
@@ -112,10 +112,11 @@ RC_GTEST_PROP(ConverterTest, DamageIsRefusedOrGivesAWellFormedMatrix, ()) {
       continue;
     }
     for (int row = 0; row < module.slice.rows; ++row) {
-      for (const float value : reference::DecodeRow(*matrix, row)) RC_ASSERT(!std::isnan(value));
+      for (const float value : kernels::reference::DecodeRow(*matrix, row))
+        RC_ASSERT(!std::isnan(value));
     }
   }
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::checkpoint

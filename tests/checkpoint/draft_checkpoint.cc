@@ -8,7 +8,7 @@
 
 #include "base/json.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 std::string Transposed(const DraftTensor& matrix) {
@@ -152,4 +152,4 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> DraftCheckpoint::WriteAndOpen() cons
   return Open();
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -13,7 +13,7 @@
 #include "checkpoint/checkpoint.h"
 #include "tests/temporary_folder.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 struct DraftTensor {
   std::string type;
@@ -67,4 +67,4 @@ inline std::string_view BytesOf(const HostMatrix& matrix) {
 // "model.layers.1.mlp.experts.4.up_proj.weight"
 std::string ExpertTensorName(int layer, int expert, std::string_view projection);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -12,7 +12,7 @@
 #include "tests/checkpoint/draft_checkpoint.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
@@ -121,7 +121,7 @@ TEST(WeightFilesTest, TheIndexChoosesBetweenTwoCopiesOfATensor) {
   const auto checkpoint = draft.Open();
   ASSERT_TRUE(IsOk(checkpoint));
   HostMatrix head;
-  ASSERT_TRUE(IsOk((*checkpoint)->ReadMatrix({Role::kHead}, head)));
+  ASSERT_TRUE(IsOk((*checkpoint)->ReadMatrix({model::Role::kHead}, head)));
   EXPECT_EQ(BytesOf(head), live.bytes);
 }
 
@@ -202,7 +202,7 @@ TEST(TensorStoreTest, HoldsMoreShardsThanTheProcessHasDescriptors) {
   const auto checkpoint = draft.Open();
   absl::Status status = checkpoint.status();
   for (int read = 0; read < 50 && status.ok(); ++read) {
-    status = (*checkpoint)->ReadVector({Role::kFinalNorm}).status();
+    status = (*checkpoint)->ReadVector({model::Role::kFinalNorm}).status();
   }
   setrlimit(RLIMIT_NOFILE, &usual);
   EXPECT_TRUE(IsOk(status));
@@ -213,8 +213,8 @@ TEST(TensorStoreTest, NoticesAFileThatChangedAfterOpening) {
   const auto checkpoint = draft.WriteAndOpen();
   ASSERT_TRUE(IsOk(checkpoint));
   fs::resize_file(draft.folder.path() / "model.safetensors", 100);
-  EXPECT_TRUE(FailsWith((*checkpoint)->ReadVector({Role::kFinalNorm}), "has changed"));
+  EXPECT_TRUE(FailsWith((*checkpoint)->ReadVector({model::Role::kFinalNorm}), "has changed"));
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::checkpoint

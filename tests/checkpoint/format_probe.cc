@@ -9,16 +9,16 @@
 #include <vector>
 
 #include "base/status.h"
-#include "checkpoint/label_check.h"
-#include "checkpoint/ledger.h"
+#include "checkpoint/labels/label_check.h"
+#include "checkpoint/manifest/ledger.h"
 #include "tests/decoded_matrix.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 void Print(const HostMatrix& matrix) {
   for (int row = 0; row < matrix.format.rows; ++row) {
-    const std::vector<float> values = reference::DecodeRow(matrix, row);
+    const std::vector<float> values = kernels::reference::DecodeRow(matrix, row);
     std::fwrite(values.data(), sizeof(float), values.size(), stdout);
   }
 }
@@ -31,7 +31,7 @@ absl::Status Run(const std::string& folder, Slice slice) {
   const Module module = ledger.FindFusedModule("m", "");
   for (slice.expert = 0; slice.expert < std::max(slice.experts, 1); ++slice.expert) {
     for (slice.section = 0; slice.section < slice.sections; ++slice.section) {
-      ledger.Add({Role::kGate, slice.expert, slice.section}, module, slice);
+      ledger.Add({model::Role::kGate, slice.expert, slice.section}, module, slice);
     }
   }
   const Manifest manifest = std::move(ledger).Close("probed");
@@ -46,14 +46,14 @@ absl::Status Run(const std::string& folder, Slice slice) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::checkpoint
 
 int main(int argc, char** argv) {
   CONCLAVE_CHECK(argc == 6);
-  const absl::Status status = conclave::Run(argv[1], {.rows = std::stoi(argv[2]),
-                                                      .columns = std::stoi(argv[3]),
-                                                      .experts = std::stoi(argv[4]),
-                                                      .sections = std::stoi(argv[5])});
+  const absl::Status status = conclave::checkpoint::Run(argv[1], {.rows = std::stoi(argv[2]),
+                                                                  .columns = std::stoi(argv[3]),
+                                                                  .experts = std::stoi(argv[4]),
+                                                                  .sections = std::stoi(argv[5])});
   if (!status.ok()) std::fprintf(stderr, "%s\n", status.ToString().c_str());
   return status.ok() ? 0 : 1;
 }

@@ -7,7 +7,7 @@
 #include "base/arithmetic.h"
 #include "base/narrow_float.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 // A tensor whose `bits`-wide field i, counted from the low end of element (row, column), is
@@ -171,4 +171,4 @@ const IntegerLayout& FindLayout(std::string_view name) {
   return *std::ranges::find(kLayouts, name, &IntegerLayout::name);
 }
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -9,7 +9,7 @@
 
 #include "tests/checkpoint/draft_checkpoint.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 
 struct IntegerLayout;
 
@@ -45,4 +45,4 @@ struct IntegerLayout {
 std::span<const IntegerLayout> IntegerLayouts();
 const IntegerLayout& FindLayout(std::string_view name);
 
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -12,7 +12,7 @@
 #include "tests/checkpoint/draft_checkpoint.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 enum class Layout : uint8_t { kOneByOne, kFused, kTransposed };
@@ -38,8 +38,9 @@ TEST_P(ExpertLayoutTest, ReadsEachExpertsBytesAndNoOthers) {
   uint64_t wanted_bytes = 0;
   for (int number = 0; number < DraftCheckpoint::kLayers * DraftCheckpoint::kExperts; ++number) {
     const auto [layer, expert] = std::div(number, DraftCheckpoint::kExperts);
-    for (const auto& [role, name] : {std::pair(Role::kGate, "gate"), std::pair(Role::kUp, "up"),
-                                     std::pair(Role::kDown, "down")}) {
+    for (const auto& [role, name] :
+         {std::pair(model::Role::kGate, "gate"), std::pair(model::Role::kUp, "up"),
+          std::pair(model::Role::kDown, "down")}) {
       const DraftTensor& expected = original.at(ExpertTensorName(layer, expert, name));
       ASSERT_TRUE(IsOk(checkpoint.ReadMatrix({role, layer, expert}, matrix)));
       EXPECT_EQ(BytesOf(matrix), expected.bytes);
@@ -69,7 +70,7 @@ TEST(ManifestTest, WidensVectorsOfEachType) {
        {std::pair("BF16", "\xC0\x3F\x00\xC0"s), std::pair("F16", "\x00\x3E\x00\xC0"s),
         std::pair("F32", "\x00\x00\xC0\x3F\x00\x00\x00\xC0"s)}) {
     draft.tensors["model.norm.weight"] = {type, {2}, bytes};
-    EXPECT_EQ(draft.WriteAndOpen().value()->ReadVector({Role::kFinalNorm}).value(),
+    EXPECT_EQ(draft.WriteAndOpen().value()->ReadVector({model::Role::kFinalNorm}).value(),
               (std::vector{1.5F, -2.0F}));
   }
 }
@@ -209,4 +210,4 @@ TEST(FingerprintTest, FollowsTheModelAndNotItsFiles) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -11,17 +11,17 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/digest.h"
 #include "base/json.h"
 #include "base/status.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/digest.h"
-#include "checkpoint/hub.h"
+#include "checkpoint/hub/hub.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
-Json DescribeLayer(const ModelDescription& model, const LayerSpec& layer) {
-  const AttentionSpec& attention = layer.attention;
+Json DescribeLayer(const model::ModelDescription& model, const model::LayerSpec& layer) {
+  const model::AttentionSpec& attention = layer.attention;
   Json described = {{"heads", attention.heads},
                     {"kv_heads", attention.kv_heads},
                     {"head_size", attention.head_size},
@@ -29,7 +29,7 @@ Json DescribeLayer(const ModelDescription& model, const LayerSpec& layer) {
                     {"window", attention.window},
                     {"inverse_frequencies", model.ropes[attention.rope].inverse_frequencies},
                     {"rope_scale", model.ropes[attention.rope].scale}};
-  if (const MoeSpec* moe = layer.moe()) {
+  if (const model::MoeSpec* moe = layer.moe()) {
     described["experts_per_token"] = moe->experts_per_token;
     described["renormalizes"] = moe->routing.renormalizes;
     described["routed_scale"] = moe->routing.scale;
@@ -40,49 +40,51 @@ Json DescribeLayer(const ModelDescription& model, const LayerSpec& layer) {
 
 struct LayerPart {
   std::string_view name;
-  Role role;
+  model::Role role;
   bool is_present = true;
 };
 
-std::vector<LayerPart> PartsBesideTheMlp(const LayerSpec& layer) {
-  const AttentionSpec& attention = layer.attention;
-  return {
-      {"attention_norm", Role::kAttentionNorm},
-      {"q", Role::kQuery},
-      {"k", Role::kKey},
-      {"v", Role::kValue},
-      {"o", Role::kOutput},
-      {"q_bias", Role::kQueryBias, attention.has_biases},
-      {"k_bias", Role::kKeyBias, attention.has_biases},
-      {"v_bias", Role::kValueBias, attention.has_biases},
-      {"o_bias", Role::kOutputBias, attention.has_output_bias},
-      {"q_norm", Role::kQueryNorm, attention.normalizes_heads},
-      {"k_norm", Role::kKeyNorm, attention.normalizes_heads},
-      {"attention_output_norm", Role::kAttentionOutputNorm, attention.normalizes_output},
-      {"mlp_norm", Role::kMlpNorm},
-      {"mlp_output_norm", Role::kMlpOutputNorm, layer.normalizes_mlp_output()},
-      {"router", Role::kRouter, layer.moe() != nullptr},
-      {"router_bias", Role::kRouterBias, layer.moe() != nullptr && layer.moe()->has_router_bias}};
+std::vector<LayerPart> PartsBesideTheMlp(const model::LayerSpec& layer) {
+  const model::AttentionSpec& attention = layer.attention;
+  return {{"attention_norm", model::Role::kAttentionNorm},
+          {"q", model::Role::kQuery},
+          {"k", model::Role::kKey},
+          {"v", model::Role::kValue},
+          {"o", model::Role::kOutput},
+          {"q_bias", model::Role::kQueryBias, attention.has_biases},
+          {"k_bias", model::Role::kKeyBias, attention.has_biases},
+          {"v_bias", model::Role::kValueBias, attention.has_biases},
+          {"o_bias", model::Role::kOutputBias, attention.has_output_bias},
+          {"q_norm", model::Role::kQueryNorm, attention.normalizes_heads},
+          {"k_norm", model::Role::kKeyNorm, attention.normalizes_heads},
+          {"attention_output_norm", model::Role::kAttentionOutputNorm, attention.normalizes_output},
+          {"mlp_norm", model::Role::kMlpNorm},
+          {"mlp_output_norm", model::Role::kMlpOutputNorm, layer.normalizes_mlp_output()},
+          {"router", model::Role::kRouter, layer.moe() != nullptr},
+          {"router_bias", model::Role::kRouterBias,
+           layer.moe() != nullptr && layer.moe()->has_router_bias}};
 }
 
 // Every weight that the description calls for, under a name such as "1.up.4".
-std::vector<std::pair<std::string, WeightId>> Weights(const Checkpoint& checkpoint) {
-  std::vector<std::pair<std::string, WeightId>> weights = {{"embedding", {Role::kEmbedding}},
-                                                           {"final_norm", {Role::kFinalNorm}}};
-  if (!checkpoint.ties_head()) weights.push_back({"head", {Role::kHead}});
-  for (int layer = 0; const LayerSpec& spec : checkpoint.model().layers) {
-    const auto add = [&](std::string_view name, Role role, int expert = WeightId::kNone) {
-      const std::string suffix = expert == WeightId::kNone ? "" : fmt::format(".{}", expert);
+std::vector<std::pair<std::string, model::WeightId>> Weights(const Checkpoint& checkpoint) {
+  std::vector<std::pair<std::string, model::WeightId>> weights = {
+      {"embedding", {model::Role::kEmbedding}}, {"final_norm", {model::Role::kFinalNorm}}};
+  if (!checkpoint.ties_head()) weights.push_back({"head", {model::Role::kHead}});
+  for (int layer = 0; const model::LayerSpec& spec : checkpoint.model().layers) {
+    const auto add = [&](std::string_view name, model::Role role,
+                         int expert = model::WeightId::kNone) {
+      const std::string suffix = expert == model::WeightId::kNone ? "" : fmt::format(".{}", expert);
       weights.push_back({fmt::format("{}.{}{}", layer, name, suffix), {role, layer, expert}});
     };
     for (const LayerPart& part : PartsBesideTheMlp(spec)) {
       if (part.is_present) add(part.name, part.role);
     }
     const int experts = spec.moe() != nullptr ? spec.moe()->experts : 0;
-    for (int expert = spec.dense_width() > 0 ? WeightId::kNone : 0; expert < experts; ++expert) {
-      add("gate", Role::kGate, expert);
-      add("up", Role::kUp, expert);
-      add("down", Role::kDown, expert);
+    for (int expert = spec.dense_width() > 0 ? model::WeightId::kNone : 0; expert < experts;
+         ++expert) {
+      add("gate", model::Role::kGate, expert);
+      add("up", model::Role::kUp, expert);
+      add("down", model::Role::kDown, expert);
     }
     ++layer;
   }
@@ -91,7 +93,7 @@ std::vector<std::pair<std::string, WeightId>> Weights(const Checkpoint& checkpoi
 
 absl::StatusOr<Json> Describe(const std::string& folder, bool reads_weights) {
   ASSIGN_OR_RETURN(const auto checkpoint, Checkpoint::Open(folder));
-  const ModelDescription& model = checkpoint->model();
+  const model::ModelDescription& model = checkpoint->model();
   Json described = {{"family", model.family},
                     {"max_positions", model.max_positions},
                     {"norm_epsilon", model.norm_epsilon},
@@ -103,7 +105,7 @@ absl::StatusOr<Json> Describe(const std::string& folder, bool reads_weights) {
                     {"warnings", checkpoint->warnings()},
                     {"notices", checkpoint->notices()},
                     {"fingerprint", checkpoint->fingerprint()}};
-  for (const LayerSpec& layer : model.layers) {
+  for (const model::LayerSpec& layer : model.layers) {
     described["layers"].push_back(DescribeLayer(model, layer));
   }
   if (!reads_weights) return described;
@@ -141,10 +143,10 @@ absl::StatusOr<Json> Run(const std::vector<std::string>& arguments) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::checkpoint
 
 int main(int argc, char** argv) {
-  const auto result = conclave::Run({argv + 1, argv + argc});
+  const auto result = conclave::checkpoint::Run({argv + 1, argv + argc});
   if (!result.ok()) {
     fmt::print(stderr, "{}\n", conclave::Message(result.status()));
     return 1;

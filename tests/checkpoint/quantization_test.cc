@@ -12,13 +12,13 @@
 #include "tests/checkpoint/integer_layouts.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 constexpr uint64_t kHidden = 128;
 constexpr uint64_t kWidth = 64;
 const std::string kModule = "model.layers.1.mlp.experts.2.up_proj";
-constexpr WeightId kWeight = {Role::kUp, 1, 2};
+constexpr model::WeightId kWeight = {model::Role::kUp, 1, 2};
 
 class QuantizationTest : public testing::Test {
  protected:
@@ -265,4 +265,4 @@ TEST_F(QuantizationTest, SaysToMergeAnAdapter) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::checkpoint

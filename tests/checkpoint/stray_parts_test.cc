@@ -11,12 +11,12 @@
 #include "tests/checkpoint/draft_checkpoint.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kIndex = "model.safetensors.index.json";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
 
 std::string UsualFingerprint() { return DraftCheckpoint().WriteAndOpen().value()->fingerprint(); }
 
@@ -40,7 +40,7 @@ TEST(TwoModelsTest, RefusesASingleFileBesideAllShards) {
   draft.Write();
   draft.Write(3);
   EXPECT_TRUE(FailsWith(draft.Open(), "both model.safetensors and model.safetensors.index.json"));
-  fs::remove(draft.folder.path() / kIndex);
+  fs::remove(draft.folder.path() / kIndexFile);
   EXPECT_TRUE(FailsWith(draft.Open(), "both model.safetensors and model-00001-of-00003"));
 }
 
@@ -57,7 +57,7 @@ TEST(TwoModelsTest, TheConfigMayNameTheWeights) {
   for (const int named_shards : {1, 3}) {
     DraftCheckpoint draft;
     draft.Configure(fmt::format(R"({{"transformers_weights": "{}"}})",
-                                named_shards == 1 ? "model.safetensors" : kIndex));
+                                named_shards == 1 ? "model.safetensors" : kIndexFile));
     draft.Write(named_shards);
     Retrain(draft, "lm_head.weight");
     draft.Write(4 - named_shards);
@@ -83,7 +83,7 @@ TEST(TwoModelsTest, AnIndexMayListTheSingleFile) {
   for (const auto& [name, tensor] : draft.tensors) {
     if (!head.contains(name)) index += fmt::format(R"(, "{}": "model.safetensors")", name);
   }
-  draft.folder.Write(kIndex, index + "}}");
+  draft.folder.Write(kIndexFile, index + "}}");
   ExpectWarning(draft.Open(), "lm_head.weight in model.safetensors is a second copy");
 }
 
@@ -92,7 +92,7 @@ TEST(TwoModelsTest, OnlyAnIndexChoosesBetweenSetsOfShards) {
   draft.Write(2);
   draft.Write(3);
   ExpectWarning(draft.Open(), "model-00001-of-00002.safetensors is not used");
-  fs::remove(draft.folder.path() / kIndex);
+  fs::remove(draft.folder.path() / kIndexFile);
   EXPECT_TRUE(FailsWith(draft.Open(), "both model-00001-of-00002.safetensors and model-00001-of"));
 }
 
@@ -226,7 +226,7 @@ TEST(MlxTest, ReadsStacksOfFloatsAndNamesItsQuantization) {
   ASSERT_TRUE(IsOk(checkpoint));
   EXPECT_EQ((*checkpoint)->fingerprint(), UsualFingerprint());
   HostMatrix matrix;
-  ASSERT_TRUE(IsOk((*checkpoint)->ReadMatrix({Role::kUp, 1, 3}, matrix)));
+  ASSERT_TRUE(IsOk((*checkpoint)->ReadMatrix({model::Role::kUp, 1, 3}, matrix)));
   EXPECT_EQ(BytesOf(matrix), original.at(ExpertTensorName(1, 3, "up")).bytes);
 
   draft.tensors["model.layers.0.mlp.switch_mlp.up_proj.weight"] = {
@@ -332,10 +332,10 @@ TEST(ExpertSamplesTest, ShowAChangeThatKeptTheFilesSizeAndDate) {
   draft.Write();
   fs::last_write_time(file, date);
   HostMatrix matrix;
-  EXPECT_TRUE(IsOk(checkpoint->ReadMatrix({Role::kDown, 1, 1}, matrix)));
-  EXPECT_TRUE(FailsWith(checkpoint->ReadMatrix({Role::kDown, 1, 2}, matrix),
+  EXPECT_TRUE(IsOk(checkpoint->ReadMatrix({model::Role::kDown, 1, 1}, matrix)));
+  EXPECT_TRUE(FailsWith(checkpoint->ReadMatrix({model::Role::kDown, 1, 2}, matrix),
                         "experts.2.down_proj has changed"));
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::checkpoint

@@ -24,17 +24,19 @@ using Answers = std::vector<std::vector<int32_t>>;
 constexpr int kRequests = 6;
 constexpr int kTokens = 120;
 
-ServedModel OpenWithDummyWeights(DraftCheckpoint& files) {
+frontend::ServedModel OpenWithDummyWeights(checkpoint::DraftCheckpoint& files) {
   files.Configure(R"({"max_position_embeddings": 512})");
   files.Write();
   files.folder.Write("tokenizer.json", R"({"decoder": {"type": "ByteLevel"},
       "model": {"type": "BPE", "vocab": {"a": 0, "b": 1}, "merges": []}})");
-  return ServedModel::Open(files.folder.path(), {.dummy_weights = true}).value();
+  return frontend::ServedModel::Open(files.folder.path(), {.dummy_weights = true}).value();
 }
 
-CoordinatorOptions OptionsFor(const DraftCheckpoint& files, const ServedModel& model, int ranks) {
-  CoordinatorOptions options{
-      .model_names = {"tiny"}, .rank_count = ranks, .recovery_timeout = std::chrono::seconds(60)};
+coordinator::CoordinatorOptions OptionsFor(const checkpoint::DraftCheckpoint& files,
+                                           const frontend::ServedModel& model, int ranks) {
+  coordinator::CoordinatorOptions options{
+      .front_end = {.model_names = {"tiny"}, .recovery_timeout = std::chrono::seconds(60)},
+      .rank_count = ranks};
   options.deadlines.set_heartbeat_timeout_ms(5000);
   options.deadlines.set_stall_timeout_ms(60'000);
   options.deadlines.set_drain_timeout_ms(60'000);
@@ -70,7 +72,7 @@ class Cluster {
  public:
   explicit Cluster(int ranks) : options_(OptionsFor(files_, model_, ranks)) {
     std::signal(SIGPIPE, SIG_IGN);
-    loop_.Every(kTickPeriod, [this] { core_.keeper().Tick(); });
+    loop_.Every(coordinator::kTickPeriod, [this] { core_.keeper().Tick(); });
     coordinator_ = std::jthread([this] { loop_.Run(); });
     for (int rank = 0; rank < ranks; ++rank) AddWorker();
     AwaitEveryRank();
@@ -84,14 +86,15 @@ class Cluster {
 
   void AddWorker() {
     Member& member = members_.emplace_back();
-    WorkerOptions options{.advertise_address = "127.0.0.1", .local = {.threads = 2}};
-    options.dial = [this, &member](const std::string&, const ControlCredentials&, Inbox& inbox) {
+    worker::WorkerOptions options{.advertise_address = "127.0.0.1", .local = {.threads = 2}};
+    options.dial = [this, &member](const std::string&, const ControlCredentials&,
+                                   worker::Inbox& inbox) {
       auto link = std::make_shared<MemoryLink>(core_.keeper(), inbox);
-      std::unique_ptr<CoordinatorLink> end = link->WorkersEnd(loop_);
+      std::unique_ptr<worker::CoordinatorLink> end = link->WorkersEnd(loop_);
       loop_.Post([&member, link] { member.link = link; });
       return end;
     };
-    options.make_communicator = [this](const CommunicatorOptions& wanted) {
+    options.make_communicator = [this](const worker::CommunicatorOptions& wanted) {
       return network_.MakeCommunicator(wanted);
     };
     member.worker.emplace(std::move(options), member.vitals);
@@ -100,8 +103,8 @@ class Cluster {
 
   void AwaitEveryRank() {
     const auto ready = [](const v1::Rank& rank) { return rank.state() == "ready"; };
-    while (
-        !std::ranges::all_of(OnLoop([this] { return core_.DescribeCluster(); }).ranks(), ready)) {
+    while (!std::ranges::all_of(
+        OnLoop([this] { return core_.front_end().DescribeCluster(); }).ranks(), ready)) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
     }
   }
@@ -122,8 +125,9 @@ class Cluster {
     };
     OnLoop([&] {
       for (int index = 0; index < kRequests; ++index) {
-        core_.Generate(kFirstClient, {SampledRequest(index)}, std::bind_front(on_reply, index),
-                       /*on_accepted=*/nullptr);
+        core_.front_end().Generate(frontend::kFirstClient, {SampledRequest(index)},
+                                   std::bind_front(on_reply, index),
+                                   /*on_accepted=*/nullptr);
       }
     });
     for (std::promise<void>& end : ends) end.get_future().wait();
@@ -137,13 +141,13 @@ class Cluster {
   void Drain(int worker) { members_[worker].worker->Drain(); }
 
   uint64_t epoch() {
-    return OnLoop([this] { return core_.DescribeCluster().epoch(); });
+    return OnLoop([this] { return core_.front_end().DescribeCluster().epoch(); });
   }
 
  private:
   struct Member {
-    Vitals vitals;
-    std::optional<Worker> worker;
+    worker::Vitals vitals;
+    std::optional<worker::Worker> worker;
     std::shared_ptr<MemoryLink> link;  // belongs to the event loop
     std::jthread thread;
   };
@@ -156,11 +160,11 @@ class Cluster {
     return result.get();
   }
 
-  DraftCheckpoint files_;
-  const ServedModel model_ = OpenWithDummyWeights(files_);
-  const CoordinatorOptions options_;
-  EventLoop loop_;
-  Core core_{options_, model_, loop_};
+  checkpoint::DraftCheckpoint files_;
+  const frontend::ServedModel model_ = OpenWithDummyWeights(files_);
+  const coordinator::CoordinatorOptions options_;
+  net::EventLoop loop_;
+  coordinator::Core core_{options_, model_, loop_};
   MemoryNetwork network_;
   std::deque<Member> members_;
   std::jthread coordinator_;

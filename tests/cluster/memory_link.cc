@@ -7,9 +7,10 @@
 namespace conclave {
 namespace {
 
-class PostingEnd final : public CoordinatorLink {
+class PostingEnd final : public worker::CoordinatorLink {
  public:
-  PostingEnd(std::shared_ptr<MemoryLink> link, EventLoop& loop, std::future<absl::StatusCode> end)
+  PostingEnd(std::shared_ptr<MemoryLink> link, net::EventLoop& loop,
+             std::future<absl::StatusCode> end)
       : link_(std::move(link)), loop_(loop), end_(std::move(end)) {}
 
   void Send(control::WorkerMessage message) override {
@@ -29,13 +30,13 @@ class PostingEnd final : public CoordinatorLink {
 
  private:
   const std::shared_ptr<MemoryLink> link_;
-  EventLoop& loop_;
+  net::EventLoop& loop_;
   std::future<absl::StatusCode> end_;
 };
 
 }  // namespace
 
-std::unique_ptr<CoordinatorLink> MemoryLink::WorkersEnd(EventLoop& loop) {
+std::unique_ptr<worker::CoordinatorLink> MemoryLink::WorkersEnd(net::EventLoop& loop) {
   return std::make_unique<PostingEnd>(shared_from_this(), loop, end_.get_future());
 }
 

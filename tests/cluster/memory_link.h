@@ -6,18 +6,20 @@
 #include <optional>
 
 #include "coordinator/cluster/keeper.h"
-#include "coordinator/event_loop.h"
-#include "worker/coordinator_link.h"
+#include "net/event_loop.h"
+#include "worker/link/coordinator_link.h"
 
 namespace conclave {
 
 // The coordinator's end, which is used on the event loop only.
-class MemoryLink final : public WorkerLink, public std::enable_shared_from_this<MemoryLink> {
+class MemoryLink final : public coordinator::WorkerLink,
+                         public std::enable_shared_from_this<MemoryLink> {
  public:
-  MemoryLink(ClusterKeeper& keeper, Inbox& inbox) : keeper_(keeper), inbox_(inbox) {}
+  MemoryLink(coordinator::ClusterKeeper& keeper, worker::Inbox& inbox)
+      : keeper_(keeper), inbox_(inbox) {}
 
   // The worker's end. Call it once, from any thread.
-  std::unique_ptr<CoordinatorLink> WorkersEnd(EventLoop& loop);
+  std::unique_ptr<worker::CoordinatorLink> WorkersEnd(net::EventLoop& loop);
 
   void Send(control::CoordinatorMessage message) override;
   void Close(const absl::Status& reason) override;
@@ -26,8 +28,8 @@ class MemoryLink final : public WorkerLink, public std::enable_shared_from_this<
   void Break();
 
  private:
-  ClusterKeeper& keeper_;
-  Inbox& inbox_;  // may be gone once `closed_` is set
+  coordinator::ClusterKeeper& keeper_;
+  worker::Inbox& inbox_;  // may be gone once `closed_` is set
   std::optional<int> rank_;
   bool closed_ = false;
   std::promise<absl::StatusCode> end_;

@@ -36,9 +36,9 @@ namespace {
 
 bool HasNews(const Mailbox::Sender& sender) { return sender.gone || !sender.messages.empty(); }
 
-class MemoryCommunicator final : public Communicator {
+class MemoryCommunicator final : public worker::Communicator {
  public:
-  MemoryCommunicator(MemoryNetwork& network, std::string name, CommunicatorOptions options)
+  MemoryCommunicator(MemoryNetwork& network, std::string name, worker::CommunicatorOptions options)
       : network_(network),
         name_(std::move(name)),
         options_(std::move(options)),
@@ -67,10 +67,11 @@ class MemoryCommunicator final : public Communicator {
     return !std::exchange(own_->woken, false);
   }
 
-  absl::StatusOr<std::span<const StepHeader>> ExchangeHeaders(const StepHeader& own) override {
+  absl::StatusOr<std::span<const worker::StepHeader>> ExchangeHeaders(
+      const worker::StepHeader& own) override {
     headers_[rank()] = own;
-    std::vector<Transfer> transfers;
-    for (StepHeader& theirs : headers_) {
+    std::vector<worker::Transfer> transfers;
+    for (worker::StepHeader& theirs : headers_) {
       transfers.push_back(
           {std::as_bytes(std::span(&own, 1)), std::as_writable_bytes(std::span(&theirs, 1))});
     }
@@ -79,7 +80,7 @@ class MemoryCommunicator final : public Communicator {
     return headers_;
   }
 
-  absl::Status BeginAllToAll(std::span<const Transfer> transfers) override {
+  absl::Status BeginAllToAll(std::span<const worker::Transfer> transfers) override {
     transfers_.assign(transfers.begin(), transfers.end());
     transfers_[rank()] = {};
     for (int peer = 0; peer < size(); ++peer) {
@@ -122,16 +123,17 @@ class MemoryCommunicator final : public Communicator {
 
   MemoryNetwork& network_;
   const std::string name_;
-  const CommunicatorOptions options_;
+  const worker::CommunicatorOptions options_;
   const std::shared_ptr<Mailbox> own_;
   std::vector<std::shared_ptr<Mailbox>> peers_;
-  std::vector<StepHeader> headers_;
-  std::vector<Transfer> transfers_;
+  std::vector<worker::StepHeader> headers_;
+  std::vector<worker::Transfer> transfers_;
 };
 
 }  // namespace
 
-std::unique_ptr<Communicator> MemoryNetwork::MakeCommunicator(const CommunicatorOptions& options) {
+std::unique_ptr<worker::Communicator> MemoryNetwork::MakeCommunicator(
+    const worker::CommunicatorOptions& options) {
   std::string name;
   {
     const std::lock_guard lock(mutex_);

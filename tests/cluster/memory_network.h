@@ -15,7 +15,8 @@ struct Mailbox;
 // Thread-safe. It must outlive its communicators, whose waits have no deadline.
 class MemoryNetwork {
  public:
-  std::unique_ptr<Communicator> MakeCommunicator(const CommunicatorOptions& options);
+  std::unique_ptr<worker::Communicator> MakeCommunicator(
+      const worker::CommunicatorOptions& options);
   std::shared_ptr<Mailbox> Find(const std::string& name);
 
  private:

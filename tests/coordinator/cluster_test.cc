@@ -3,7 +3,7 @@
 #include "tests/coordinator/fake_cluster.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 namespace {
 
 int Spread(const std::vector<int>& shares) {
@@ -141,4 +141,4 @@ TEST(MembershipTest, TheSmallestCacheLimitsTheContextAndBindsReplacements) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::coordinator

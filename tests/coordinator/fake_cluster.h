@@ -8,14 +8,14 @@
 
 #include "coordinator/cluster/membership.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 
 // A layer with no experts is dense.
-inline ModelDescription ModelWithExperts(const std::vector<int>& experts_by_layer) {
-  ModelDescription model{.max_positions = 1000};
+inline model::ModelDescription ModelWithExperts(const std::vector<int>& experts_by_layer) {
+  model::ModelDescription model{.max_positions = 1000};
   for (const int experts : experts_by_layer) {
-    LayerSpec& layer = model.layers.emplace_back();
-    if (experts > 0) layer.mlp = MoeSpec{.experts = experts};
+    model::LayerSpec& layer = model.layers.emplace_back();
+    if (experts > 0) layer.mlp = model::MoeSpec{.experts = experts};
   }
   return model;
 }
@@ -150,4 +150,4 @@ class FakeCluster {
   int spare_ranks_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::coordinator

@@ -5,7 +5,7 @@
 #include "tests/coordinator/fake_cluster.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 namespace {
 
 // Each as 100 times its layer, plus its number.
@@ -179,4 +179,4 @@ TEST(StartTest, LatecomersMayLowerTheContextAndReplacementsMayNot) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::coordinator

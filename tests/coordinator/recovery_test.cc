@@ -9,7 +9,7 @@
 #include "tests/coordinator/fake_cluster.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 namespace {
 
 // Checks one layer's move from `before` to `after`, for a group that has been as small as `fewest`.
@@ -215,4 +215,4 @@ TEST(RecoveryTest, AGroupIsStuckOnlyWhileNoGpuOfItAdvances) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::coordinator

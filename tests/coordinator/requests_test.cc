@@ -1,11 +1,11 @@
 #include <string>
 
-#include "coordinator/requests/request_table.h"
-#include "tests/coordinator/byte_tokenizer.h"
+#include "frontend/requests/request_table.h"
 #include "tests/coordinator/fake_cluster.h"
+#include "tests/frontend/byte_tokenizer.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 namespace {
 
 using std::chrono::seconds;
@@ -13,12 +13,13 @@ using std::chrono::seconds;
 constexpr int kPromptLength = 2;
 constexpr std::string_view kEnoughToClear = "abcdefgh";
 
-std::unique_ptr<Generation> MakeGeneration(std::vector<std::string> stop_strings = {},
-                                           int min_tokens = 0) {
-  Choice request{.prompt = {'Q', ':'}, .stops = {.stop_strings = std::move(stop_strings)}};
+std::unique_ptr<frontend::Generation> MakeGeneration(std::vector<std::string> stop_strings = {},
+                                                     int min_tokens = 0) {
+  frontend::Choice request{.prompt = {'Q', ':'},
+                           .stops = {.stop_strings = std::move(stop_strings)}};
   request.decoding.set_min_tokens(min_tokens);
   request.decoding.set_prompt_logprobs(0);
-  return std::make_unique<Generation>(std::move(request), Bytes());
+  return std::make_unique<frontend::Generation>(std::move(request), frontend::Bytes());
 }
 
 // A step that adds `text` to an output of `generated` tokens.
@@ -26,7 +27,7 @@ control::Progress Step(int generated, std::string_view text,
                        v1::FinishReason finish_reason = v1::FINISH_REASON_UNSPECIFIED) {
   control::Progress progress;
   progress.set_position(kPromptLength + generated);
-  const std::vector<int32_t> tokens = Bytes().Encode(text, false).value();
+  const std::vector<int32_t> tokens = frontend::Bytes().Encode(text, false).value();
   for (const int32_t token : tokens) {
     progress.add_tokens(token);
     progress.add_logprobs()->mutable_actual()->set_token_id(token);
@@ -36,7 +37,7 @@ control::Progress Step(int generated, std::string_view text,
   return progress;
 }
 
-v1::GenerateReply Reply(Generation& generation, const control::Progress& progress) {
+v1::GenerateReply Reply(frontend::Generation& generation, const control::Progress& progress) {
   return generation.Advance(progress).value().value();
 }
 
@@ -58,7 +59,7 @@ TEST(GenerationTest, AStopStringWithinMinTokensIsOrdinaryText) {
 }
 
 TEST(GenerationTest, HeldBackTextSurvivesANewAttemptAndIsFlushedAtTheEnd) {
-  const std::unique_ptr<Generation> generation = MakeGeneration({"<end>"});
+  const std::unique_ptr<frontend::Generation> generation = MakeGeneration({"<end>"});
   EXPECT_EQ(Reply(*generation, Step(0, "a\xE6\xAD")).text(), "a");
   generation->BeginAttempt({});
   EXPECT_EQ(Reply(*generation, Step(3, "\xAA<e")).text(), "歪");
@@ -66,7 +67,7 @@ TEST(GenerationTest, HeldBackTextSurvivesANewAttemptAndIsFlushedAtTheEnd) {
 }
 
 TEST(GenerationTest, ThePromptIsScoredOnceHoweverManyAttemptsItTakes) {
-  const std::unique_ptr<Generation> generation = MakeGeneration();
+  const std::unique_ptr<frontend::Generation> generation = MakeGeneration();
   control::Progress prefill = Step(0, "");
   prefill.add_prompt_logprobs();
   for (int attempt = 0; attempt < 2; ++attempt) {
@@ -83,13 +84,14 @@ struct Scene {
 
   Scene(int rank_count, int group_size, int spare_ranks = 0)
       : cluster(rank_count, group_size, spare_ranks),
-        table(cluster.membership, metrics, Router(rank_count, {}), {.patience = kPatience}) {
+        table(cluster.membership, metrics, frontend::Router(rank_count, {}),
+              {.patience = kPatience}) {
     cluster.Start();
   }
 
   // The first goes to rank 0.
-  RequestId Open(std::vector<std::string> stop_strings = {}) {
-    const RequestId id = table.Open(
+  frontend::RequestId Open(std::vector<std::string> stop_strings = {}) {
+    const frontend::RequestId id = table.Open(
         "", {.call = ++calls},
         [this](const absl::StatusOr<v1::GenerateReply>& reply) {
           status = reply.status();
@@ -124,9 +126,9 @@ struct Scene {
   control::AttemptId submitted(int rank) const { return cluster.last(rank).submit().id(); }
 
   FakeCluster cluster;
-  RequestMetrics metrics{"model", {}};
-  RequestTable table;
-  Clock::time_point now;
+  frontend::RequestMetrics metrics{"model", {}};
+  frontend::RequestTable table;
+  frontend::Clock::time_point now;
   uint64_t calls = 0;
   std::string text;
   absl::Status status;
@@ -176,7 +178,7 @@ TEST(RequestTableTest, ASurvivorsRequestLeavesItsCacheOnlyIfTheRecoveryIsSlow) {
   Scene scene(4, 2, /*spare_ranks=*/1);
   scene.Open();
   scene.Lose(1);
-  scene.Wait(kLongestStay - seconds(1));
+  scene.Wait(frontend::kLongestStay - seconds(1));
   EXPECT_TRUE(scene.cluster.last(0).has_epoch());
   scene.Wait(seconds(1));
   EXPECT_TRUE(scene.cluster.last(0).has_abort());
@@ -225,7 +227,7 @@ TEST(RequestTableTest, OutagesAddUpUntilARequestAdvances) {
 TEST(RequestTableTest, ARequestThatComesDuringAnOutageWaitsForItsEnd) {
   Scene scene(1, 1);
   scene.Lose(0);
-  const RequestId id = scene.Open();
+  const frontend::RequestId id = scene.Open();
   EXPECT_EQ(scene.table.unassigned_count(), 1);
   scene.Replace(0);
   EXPECT_EQ(scene.submitted(0).request(), id);
@@ -237,7 +239,7 @@ TEST(RequestTableTest, OfTheRequestsUnderWhichRanksKeepDyingOnlyOneIsGivenUp) {
   for (const int ranks : {1, 3}) {
     Scene scene(ranks, ranks);
     scene.Open();
-    const RequestId bystander = scene.Open();
+    const frontend::RequestId bystander = scene.Open();
     for (int death = 1; death <= 3; ++death) {
       EXPECT_TRUE(IsOk(scene.status));
       scene.Lose(ranks - 1);
@@ -287,7 +289,7 @@ TEST(RequestTableTest, ARequestThatAdvancesBetweenTheDeathsOfItsRanksIsNeverGive
 TEST(RequestTableTest, AStopStringOrACancellationAbortsTheRankAndSilencesItsLateReports) {
   for (const bool cancel : {false, true}) {
     Scene scene(1, 1);
-    const RequestId id = scene.Open({"."});
+    const frontend::RequestId id = scene.Open({"."});
     const control::AttemptId attempt = scene.submitted(0);
     scene.Report(attempt, Step(0, "a"));
     cancel ? scene.table.Cancel(id) : scene.Report(attempt, Step(1, "."));
@@ -306,4 +308,4 @@ TEST(RequestTableTest, AGapInTheTokensFailsTheRequest) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::coordinator

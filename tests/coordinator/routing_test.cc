@@ -8,12 +8,12 @@
 #include <set>
 #include <vector>
 
-#include "coordinator/requests/request_table.h"
-#include "tests/coordinator/byte_tokenizer.h"
+#include "frontend/requests/request_table.h"
 #include "tests/coordinator/fake_cluster.h"
+#include "tests/frontend/byte_tokenizer.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::coordinator {
 namespace {
 
 constexpr int kStep = 512;
@@ -34,7 +34,7 @@ class World {
   World(int ranks, int group_size, int cache_tokens = 1 << 20)
       : cluster(ranks, group_size),
         table(cluster.membership, metrics_,
-              Router(ranks, {.block_tokens = 16, .calls_displace = true}),
+              frontend::Router(ranks, {.block_tokens = 16, .calls_displace = true}),
               {.patience = std::chrono::seconds(10)}),
         cache_tokens_(cache_tokens),
         attempts_(ranks) {
@@ -42,8 +42,8 @@ class World {
     cluster.Start();
   }
 
-  RequestId Send(const Ask& ask) {
-    const RequestId id = asks_.size() + 1;
+  frontend::RequestId Send(const Ask& ask) {
+    const frontend::RequestId id = asks_.size() + 1;
     asks_[id] = ask;
     table.Open("", {.call = ask.call > 0 ? ask.call : 1000 + id},
                [this, id](const absl::StatusOr<v1::GenerateReply>& reply) {
@@ -97,7 +97,7 @@ class World {
   }
   void Tick() { table.Reassign({}, ""); }
 
-  int RankOf(RequestId id) {
+  int RankOf(frontend::RequestId id) {
     Deliver();
     const auto found =
         std::ranges::find_if(attempts_, [&](auto& some) { return some.contains(id); });
@@ -111,13 +111,13 @@ class World {
   }
 
  private:
-  RequestMetrics metrics_{"model", {}};
+  frontend::RequestMetrics metrics_{"model", {}};
 
  public:
   FakeCluster cluster;
-  RequestTable table;
-  std::map<RequestId, int> tokens;
-  std::set<RequestId> failed;
+  frontend::RequestTable table;
+  std::map<frontend::RequestId, int> tokens;
+  std::set<frontend::RequestId> failed;
   int victim = 0;
   int deaths = 0;
   int submits = 0;
@@ -129,12 +129,13 @@ class World {
     int end = 0;
     int computed = 0;
   };
-  using Attempts = std::map<RequestId, Attempt>;
+  using Attempts = std::map<frontend::RequestId, Attempt>;
 
-  static std::unique_ptr<Generation> MakeGeneration(std::vector<int32_t> prompt, int output) {
-    Choice choice{.prompt = std::move(prompt)};
+  static std::unique_ptr<frontend::Generation> MakeGeneration(std::vector<int32_t> prompt,
+                                                              int output) {
+    frontend::Choice choice{.prompt = std::move(prompt)};
     choice.decoding.set_max_tokens(output);
-    return std::make_unique<Generation>(std::move(choice), Bytes());
+    return std::make_unique<frontend::Generation>(std::move(choice), frontend::Bytes());
   }
 
   void Deliver() {
@@ -196,7 +197,7 @@ class World {
   }
 
   int cache_tokens_;
-  std::map<RequestId, Ask> asks_;
+  std::map<frontend::RequestId, Ask> asks_;
   std::vector<Attempts> attempts_;
 };
 
@@ -206,9 +207,9 @@ class RouterTest : public testing::Test {
   int Assign(int32_t first, int length = 320, std::string_view scope = "") {
     std::vector<int32_t> tokens(length);
     std::iota(tokens.begin(), tokens.end(), first);
-    const Router::Job job{
+    const frontend::Router::Job job{
         .id = ++last_id_, .cache_scope = scope, .tokens = tokens, .output_left = 500};
-    const Router::Candidate ranks[] = {{0, 1280, 8, kStep}, {1, 1280, 8, kStep}};
+    const frontend::Router::Candidate ranks[] = {{0, 1280, 8, kStep}, {1, 1280, 8, kStep}};
     const int rank = router_.Assign(job, ranks);
     router_.OnProgress(job.id, length, length + 1);
     return rank;
@@ -218,11 +219,11 @@ class RouterTest : public testing::Test {
     router_.Finish(last_id_);
     return rank;
   }
-  Router& router() { return router_; }
+  frontend::Router& router() { return router_; }
 
  private:
-  Router router_{2, {.block_tokens = 16}};
-  RequestId last_id_ = 0;
+  frontend::Router router_{2, {.block_tokens = 16}};
+  frontend::RequestId last_id_ = 0;
 };
 
 TEST_F(RouterTest, UnrelatedRequestsGoToTheLeastLoadedRankOrElseTakeTurns) {
@@ -269,7 +270,7 @@ TEST(RoutingTest, APrefixDrawsRequestsOnlyToARankThatHasRoom) {
 
 TEST(RoutingTest, ARequestAvoidsTheMostTokensAndNotTheMostRequests) {
   World world(2, 1);
-  const RequestId long_one = world.Send({.prompt = 20000});
+  const frontend::RequestId long_one = world.Send({.prompt = 20000});
   world.Step();
   for (int sent = 0; sent < kSlots; ++sent) EXPECT_EQ(world.RankOf(world.Send({})), 1);
   EXPECT_EQ(world.RankOf(long_one), 0);
@@ -306,13 +307,13 @@ TEST(RoutingTest, WhatWaitsMovesToARankThatHasRoomOnlyBecauseItHoldsThePrefix) {
 
 TEST(RoutingTest, WhatWaitsMovesAsSoonAsAnotherRankFinishes) {
   World world(2, 1);
-  std::vector<RequestId> on_second;
+  std::vector<frontend::RequestId> on_second;
   for (int sent = 0; sent < 4 * kSlots; ++sent) {
-    const RequestId id = world.Send({});
+    const frontend::RequestId id = world.Send({});
     if (world.RankOf(id) == 1) on_second.push_back(id);
   }
   world.Step();
-  for (const RequestId id : on_second) world.table.Cancel(id);
+  for (const frontend::RequestId id : on_second) world.table.Cancel(id);
   world.Step();
   EXPECT_EQ(world.Counts(), (std::vector{kSlots, kSlots}));
 }
@@ -366,7 +367,7 @@ TEST(RoutingTest, NoRequestGoesToACacheThatCouldNotHoldItAlone) {
 
 TEST(BlameTest, APromptThatAdvancesOutlivesAnyNumberOfDeaths) {
   World world(2, 2);
-  const RequestId id = world.Send({.prompt = 100 * kStep, .output = 1});
+  const frontend::RequestId id = world.Send({.prompt = 100 * kStep, .output = 1});
   const auto kill_after = [&](int steps, bool own) {
     world.Step(steps);
     world.Kill(own ? world.RankOf(id) : 1 - world.RankOf(id));
@@ -392,7 +393,7 @@ TEST(BlameTest, ACulpritThatHadToWaitIsFoundAllTheSame) {
     World world(2, 2);
     world.victim = victim;
     for (int sent = 0; sent < 2 * kSlots; ++sent) world.Send({.output = 20 + 30 * sent});
-    const RequestId culprit = world.Send({.poison = 0});
+    const frontend::RequestId culprit = world.Send({.poison = 0});
     world.Step(400);
     EXPECT_EQ(world.failed, std::set{culprit});
     EXPECT_LE(world.deaths, 7);
@@ -424,7 +425,8 @@ TEST(BlameTest, OneCulpritAmongManyIsFoundInLogarithmicallyFewDeaths) {
                     .poison = id == culprit ? std::optional(poison) : std::nullopt});
       }
       world.Step(300);
-      EXPECT_EQ(world.failed, std::set<RequestId>{static_cast<RequestId>(culprit)});
+      EXPECT_EQ(world.failed,
+                std::set<frontend::RequestId>{static_cast<frontend::RequestId>(culprit)});
       EXPECT_LE(world.deaths, 4 + std::bit_width(static_cast<unsigned>(kRequests)));
       EXPECT_EQ(std::ranges::count(world.tokens, 60, [](auto entry) { return entry.second; }),
                 kRequests - 1);
@@ -434,7 +436,7 @@ TEST(BlameTest, OneCulpritAmongManyIsFoundInLogarithmicallyFewDeaths) {
 
 TEST(BlameTest, NewRequestsDoNotHideTheCulprit) {
   World world(4, 4);
-  const RequestId culprit = world.Send({.poison = 0});
+  const frontend::RequestId culprit = world.Send({.poison = 0});
   for (int step = 0; step < 12; ++step) {
     world.Send({.output = 10});
     world.Send({.output = 10});
@@ -447,4 +449,4 @@ TEST(BlameTest, NewRequestsDoNotHideTheCulprit) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::coordinator

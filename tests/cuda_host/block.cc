@@ -18,7 +18,7 @@ constinit thread_local dim3 blockDim, gridDim;
 extern "C" int __asan_option_detect_stack_use_after_return;
 // NOLINTEND(readability-identifier-naming)
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 using boost::context::detail::make_fcontext;
@@ -155,4 +155,4 @@ void StartCopy(void* shared, const uint4& data) { Block::Current().StartCopy(sha
 void CommitCopies() { Block::Current().CommitCopies(); }
 void WaitForCopies(int pending_groups) { Block::Current().WaitForCopies(pending_groups); }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -18,7 +18,7 @@
 
 #include "tests/cuda_host/execution.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 // The limits of sm_80.
 inline constexpr size_t kMaxThreadsPerBlock = 1024;
@@ -128,4 +128,4 @@ class Block {
   *static_cast<Context*>(resumer.data) = resumer.fctx;
 }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

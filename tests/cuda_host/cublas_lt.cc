@@ -15,7 +15,7 @@
 #include "tests/cuda_host/stream.h"
 #include "tests/cuda_host/violation.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 struct Layout {
@@ -374,4 +374,4 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -1,13 +1,13 @@
-// The stand-in for kernels/cuda/cutlass_multiply.cu.
+// The stand-in for kernels/cuda/libraries/cutlass_multiply.cu.
 
-#include "kernels/cuda/cutlass_multiply.h"
+#include "kernels/cuda/libraries/cutlass_multiply.h"
 
 #include "tests/cuda_host/devices.h"
 #include "tests/cuda_host/memory.h"
 #include "tests/cuda_host/products.h"
 #include "tests/cuda_host/stream.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 // The tensor memory accelerator moves these, and needs 16 bytes of alignment.
@@ -60,10 +60,11 @@ void Solve(const cuda::Float8Problems& problems, int index, Fault fault) {
 }
 
 }  // namespace
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host
 
-const char* conclave::cuda::MultiplyWithCutlass(cudaStream_t stream, int multiprocessors,
-                                                Scratch workspace, const Float8Problems& problems) {
+const char* conclave::kernels::cuda::MultiplyWithCutlass(cudaStream_t stream, int multiprocessors,
+                                                         Scratch workspace,
+                                                         const Float8Problems& problems) {
   using namespace cuda_host;  // NOLINT(google-build-using-namespace)
   if (!IsHopper()) Violation("CUTLASS's multiply is compiled only for sm_90a");
   if (problems.count < 1) Violation("a grouped multiply has at least one problem");

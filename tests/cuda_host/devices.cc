@@ -8,7 +8,7 @@
 #include "tests/cuda_host/block.h"
 #include "tests/cuda_host/violation.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 thread_local int current_device = 0;
@@ -121,4 +121,4 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int dev
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

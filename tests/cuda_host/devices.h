@@ -5,7 +5,7 @@
 
 #include <cstddef>
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 int CurrentDevice();
 size_t DeviceMemoryBytes();
@@ -14,4 +14,4 @@ bool IsHopper();
 // Keeps `error` for cudaGetLastError, and returns it.
 cudaError_t Fail(cudaError_t error);
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

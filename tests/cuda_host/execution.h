@@ -8,14 +8,14 @@
 #include <functional>
 #include <source_location>
 
-#include "kernels/cuda/launch_shape.h"
+#include "kernels/cuda/runtime/launch_shape.h"
 
 // NOLINTBEGIN(readability-identifier-naming): CUDA's names.
 [[gnu::tls_model("initial-exec")]] extern constinit thread_local uint3 threadIdx, blockIdx;
 [[gnu::tls_model("initial-exec")]] extern constinit thread_local dim3 blockDim, gridDim;
 // NOLINTEND(readability-identifier-naming)
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr uint32_t kAllLanes = 0xffffffff;
@@ -37,7 +37,7 @@ enum class Shuffle { kIndex, kUp, kDown, kXor };
 uint64_t ShuffleBits(Shuffle kind, uint32_t mask, uint64_t bits, int operand, int width, Site site);
 uint32_t Ballot(uint32_t mask, bool predicate, Site site);
 
-// The instructions of kernels/cuda/ptx.h.
+// The instructions of kernels/cuda/runtime/ptx.h.
 enum class MmaInput { kBfloat16, kFloat16 };
 void Mma(MmaInput input, float* accumulator, const uint32_t* a, const uint32_t* b, Site site);
 void LoadMatrices(bool transposed, uint32_t* out, const void* shared_row, Site site);
@@ -48,4 +48,4 @@ void WaitForCopies(int pending_groups);
 // Fails unless `address` is in global memory: the device's, or pinned.
 void CheckGlobal(const void* address);
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -14,7 +14,7 @@
 #include "tests/cuda_host/stream.h"
 #include "tests/cuda_host/violation.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 size_t Volume(dim3 size) { return size_t{size.x} * size.y * size.z; }
@@ -89,4 +89,4 @@ void CheckGlobal(const void* address) {
   }
 }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <csignal>
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 std::atomic<bool> card_hangs = false;
@@ -34,4 +34,4 @@ void HangForEver() {
   while (true) pause();
 }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

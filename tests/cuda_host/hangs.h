@@ -4,10 +4,10 @@
 //   SIGRTMIN  so does the driver: a call that queues work or asks after it never returns
 #pragma once
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 void StopIfCardHangs();
 void StopIfDriverHangs();
 [[noreturn]] void HangForEver();
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

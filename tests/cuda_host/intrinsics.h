@@ -19,16 +19,17 @@
 // On the host this would silently be a thread's own variable. Use SharedMemory().
 #undef __shared__
 
-inline constexpr int warpSize = conclave::cuda_host::kWarpSize;
+inline constexpr int warpSize = conclave::kernels::cuda_host::kWarpSize;
 
-#define CONCLAVE_CALLER conclave::cuda_host::Site site = conclave::cuda_host::Site::current()
+#define CONCLAVE_CALLER \
+  conclave::kernels::cuda_host::Site site = conclave::kernels::cuda_host::Site::current()
 
-inline void __syncthreads(CONCLAVE_CALLER) { conclave::cuda_host::SynchronizeBlock(site); }
-inline void __syncwarp(unsigned mask = conclave::cuda_host::kAllLanes, CONCLAVE_CALLER) {
-  conclave::cuda_host::SynchronizeWarp(mask, site);
+inline void __syncthreads(CONCLAVE_CALLER) { conclave::kernels::cuda_host::SynchronizeBlock(site); }
+inline void __syncwarp(unsigned mask = conclave::kernels::cuda_host::kAllLanes, CONCLAVE_CALLER) {
+  conclave::kernels::cuda_host::SynchronizeWarp(mask, site);
 }
 inline unsigned __ballot_sync(unsigned mask, int predicate, CONCLAVE_CALLER) {
-  return conclave::cuda_host::Ballot(mask, predicate != 0, site);
+  return conclave::kernels::cuda_host::Ballot(mask, predicate != 0, site);
 }
 inline int __any_sync(unsigned mask, int predicate, CONCLAVE_CALLER) {
   return __ballot_sync(mask, predicate, site) != 0;
@@ -37,15 +38,16 @@ inline int __all_sync(unsigned mask, int predicate, CONCLAVE_CALLER) {
   return __ballot_sync(mask, !predicate, site) == 0;
 }
 
-#define CONCLAVE_SHUFFLE(name, kind)                                                          \
-  template <typename T>                                                                       \
-  T name(unsigned mask, T value, int operand, int width = warpSize, CONCLAVE_CALLER) {        \
-    static_assert(sizeof(T) <= sizeof(uint64_t));                                             \
-    uint64_t bits = 0;                                                                        \
-    std::memcpy(&bits, &value, sizeof(T));                                                    \
-    bits = ShuffleBits(conclave::cuda_host::Shuffle::kind, mask, bits, operand, width, site); \
-    std::memcpy(static_cast<void*>(&value), &bits, sizeof(T));                                \
-    return value;                                                                             \
+#define CONCLAVE_SHUFFLE(name, kind)                                                            \
+  template <typename T>                                                                         \
+  T name(unsigned mask, T value, int operand, int width = warpSize, CONCLAVE_CALLER) {          \
+    static_assert(sizeof(T) <= sizeof(uint64_t));                                               \
+    uint64_t bits = 0;                                                                          \
+    std::memcpy(&bits, &value, sizeof(T));                                                      \
+    bits = ShuffleBits(conclave::kernels::cuda_host::Shuffle::kind, mask, bits, operand, width, \
+                       site);                                                                   \
+    std::memcpy(static_cast<void*>(&value), &bits, sizeof(T));                                  \
+    return value;                                                                               \
   }
 CONCLAVE_SHUFFLE(__shfl_sync, kIndex)
 CONCLAVE_SHUFFLE(__shfl_up_sync, kUp)
@@ -82,7 +84,7 @@ T atomicCAS(T* address, std::type_identity_t<T> expected, std::type_identity_t<T
 
 template <typename T>
 T __ldg(const T* address) {
-  conclave::cuda_host::CheckGlobal(address);
+  conclave::kernels::cuda_host::CheckGlobal(address);
   return *address;
 }
 template <typename T>

@@ -16,7 +16,7 @@
 #include "tests/cuda_host/devices.h"
 #include "tests/cuda_host/violation.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 constexpr size_t kArenaBytes = size_t{16} << 30;
@@ -194,4 +194,4 @@ void CheckAllocated(std::string_view what, const void* address, size_t bytes) {
 DeviceAccess::DeviceAccess() { memory.gate.Enter(); }
 DeviceAccess::~DeviceAccess() { memory.gate.Leave(); }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <string_view>
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 // Repeated, this is a NaN in every float format and -1 in every signed integer.
 inline constexpr int kPoisonByte = 0xff;
@@ -36,4 +36,4 @@ class DeviceAccess {
 // Address space whose pages cost nothing until they are touched.
 std::byte* Reserve(size_t bytes, int protection);
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -9,7 +9,7 @@
 #include "tests/cuda_host/stream.h"
 #include "tests/cuda_host/violation.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 cudaError_t AllocateFor(std::string_view call, MemoryKind kind, void** address, size_t bytes) {
@@ -157,4 +157,4 @@ cudaError_t cudaMemset(void* address, int value, size_t bytes) {
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -23,7 +23,7 @@
 #include "tests/cuda_host/stream.h"
 #include "tests/cuda_host/violation.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 constexpr std::string_view kIdPrefix = "conclave-nccl-";
@@ -337,4 +337,4 @@ ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer,
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

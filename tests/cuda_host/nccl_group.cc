@@ -5,7 +5,7 @@
 
 #include "tests/cuda_host/violation.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 // Lists one direction's transfers with a peer. The peer's list for the other must be the same.
@@ -92,4 +92,4 @@ void RunGroup(Mesh& mesh, const std::vector<Transfer>& transfers, bool captured)
   }
 }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

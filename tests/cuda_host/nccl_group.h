@@ -7,7 +7,7 @@
 
 #include "tests/cuda_host/nccl_mesh.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 // One ncclSend or ncclRecv.
 struct Transfer {
@@ -24,4 +24,4 @@ struct Transfer {
 // That is stricter than NCCL, which lets two ranks divide the same transfers into different groups.
 void RunGroup(Mesh& mesh, const std::vector<Transfer>& transfers, bool captured);
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

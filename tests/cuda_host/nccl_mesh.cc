@@ -10,7 +10,7 @@
 
 #include "tests/cuda_host/violation.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 // How soon a wait notices Abort.
@@ -153,4 +153,4 @@ std::optional<Mesh::Messages> Mesh::Swap(const Messages& messages) {
   return std::nullopt;
 }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 class Mesh {
  public:
@@ -42,4 +42,4 @@ class Mesh {
   std::atomic<bool> aborted_ = false;
 };
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

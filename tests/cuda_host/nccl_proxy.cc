@@ -8,7 +8,7 @@
 
 #include "tests/cuda_host/violation.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 constexpr char kQuestion = '?';
@@ -57,4 +57,4 @@ void Proxy::Serve() {
   }
 }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

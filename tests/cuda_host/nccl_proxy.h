@@ -10,7 +10,7 @@
 
 #include "tests/cuda_host/nccl_mesh.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 class Proxy {
  public:
@@ -32,4 +32,4 @@ class Proxy {
   std::thread thread_;
 };
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -8,7 +8,7 @@
 
 #include "tests/cuda_host/violation.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 inline constexpr size_t kScaleBlock = 128;
 
@@ -63,4 +63,4 @@ inline float Dot(const float* a, const float* b, size_t count) {
   return total;
 }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

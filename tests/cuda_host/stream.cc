@@ -13,7 +13,7 @@
 #include "tests/cuda_host/violation.h"
 #include "tests/cuda_host/work_queue.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -44,24 +44,24 @@ struct Mark {
 };
 
 }  // namespace
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host
 
 // NOLINTBEGIN(readability-identifier-naming): the types behind the runtime's handles.
 struct CUstream_st {
-  int device = conclave::cuda_host::CurrentDevice();
-  std::shared_ptr<conclave::cuda_host::WorkQueue> queue =
-      std::make_shared<conclave::cuda_host::WorkQueue>();
-  std::shared_ptr<conclave::cuda_host::Capture> capture;
+  int device = conclave::kernels::cuda_host::CurrentDevice();
+  std::shared_ptr<conclave::kernels::cuda_host::WorkQueue> queue =
+      std::make_shared<conclave::kernels::cuda_host::WorkQueue>();
+  std::shared_ptr<conclave::kernels::cuda_host::Capture> capture;
   bool awaiting_nccl = false;
 };
 struct CUevent_st {
   bool timed;
-  conclave::cuda_host::Mark mark;
-  std::shared_ptr<conclave::cuda_host::Capture> capture;
-  std::shared_ptr<conclave::cuda_host::Clock::time_point> time;
+  conclave::kernels::cuda_host::Mark mark;
+  std::shared_ptr<conclave::kernels::cuda_host::Capture> capture;
+  std::shared_ptr<conclave::kernels::cuda_host::Clock::time_point> time;
 };
 struct CUgraph_st {
-  std::shared_ptr<const std::vector<conclave::cuda_host::Work>> work;
+  std::shared_ptr<const std::vector<conclave::kernels::cuda_host::Work>> work;
   std::vector<std::shared_ptr<void>> tokens;
 };
 struct CUgraphExec_st : CUgraph_st {
@@ -70,7 +70,7 @@ struct CUgraphExec_st : CUgraph_st {
 };
 // NOLINTEND(readability-identifier-naming)
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 // Never destroyed, because streams may outlive main. The mutex also guards the streams' fields, and
@@ -334,4 +334,4 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
 }  // extern "C"
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -10,7 +10,7 @@
 #include <memory>
 #include <string_view>
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 // May block, and must bear running many times, as part of a graph.
 using Work = std::function<void()>;
@@ -30,4 +30,4 @@ void SetAwaitingNccl(cudaStream_t stream, bool awaiting);
 // Fails if a capture is under way that forbids this thread to allocate or wait.
 void CheckNoCapture(std::string_view call);
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

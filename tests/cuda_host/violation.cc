@@ -5,7 +5,7 @@
 
 #include <sanitizer/common_interface_defs.h>
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 void ReportViolation(const std::string& message) {
   fmt::print(stderr, "CUDA rule broken: {}\n", message);
@@ -25,4 +25,4 @@ uint64_t Setting(const char* name, uint64_t fallback) {
   return value;
 }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

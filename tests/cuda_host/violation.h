@@ -6,7 +6,7 @@
 
 #include <fmt/core.h>
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 [[noreturn]] void ReportViolation(const std::string& message);
 
@@ -20,4 +20,4 @@ template <typename... Args>
 // The number in the environment variable `name`, or `fallback` if it is not set.
 uint64_t Setting(const char* name, uint64_t fallback);
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

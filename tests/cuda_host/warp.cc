@@ -9,7 +9,7 @@
 #include "tests/cuda_host/block.h"
 #include "tests/cuda_host/violation.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 using Lanes = std::span<void* const>;
@@ -185,4 +185,4 @@ void LoadMatrices(bool transposed, uint32_t* out, const void* shared_row, Site s
   block.JoinCollective(transposed ? ComputeLoad<true> : ComputeLoad<false>, &operands, site);
 }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -4,7 +4,7 @@
 #include "tests/cuda_host/memory.h"
 #include "tests/cuda_host/violation.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 WorkQueue::WorkQueue() : thread_([this] { Serve(); }) {}
 
@@ -81,4 +81,4 @@ void WorkQueue::RunReleased(std::unique_lock<std::mutex>& lock) {
   }
 }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -9,7 +9,7 @@
 
 #include "tests/cuda_host/stream.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 // Runs a stream's work in order on one thread. A position is a count of pieces of work from the
 // start. Thread-safe.
@@ -50,4 +50,4 @@ class WorkQueue {
   std::thread thread_;
 };
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

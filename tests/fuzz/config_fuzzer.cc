@@ -10,21 +10,21 @@ namespace conclave {
 namespace {
 
 void Fuzz(std::string_view input) {
-  static const std::unique_ptr<DraftCheckpoint> draft = [] {
-    auto written = std::make_unique<DraftCheckpoint>();
+  static const std::unique_ptr<checkpoint::DraftCheckpoint> draft = [] {
+    auto written = std::make_unique<checkpoint::DraftCheckpoint>();
     written->Write();
     return written;
   }();
   draft->folder.Write("config.json", input);
   draft->folder.Write("generation_config.json", input);
-  const absl::StatusOr<std::unique_ptr<Checkpoint>> opened = draft->Open();
+  const absl::StatusOr<std::unique_ptr<checkpoint::Checkpoint>> opened = draft->Open();
   if (!Accepted(opened.status())) return;
 
-  const ModelDescription& model = (*opened)->model();
-  for (const LayerSpec& layer : model.layers) {
-    const AttentionSpec& attention = layer.attention;
+  const model::ModelDescription& model = (*opened)->model();
+  for (const model::LayerSpec& layer : model.layers) {
+    const model::AttentionSpec& attention = layer.attention;
     CONCLAVE_CHECK(attention.heads % attention.kv_heads == 0);
-    const RopeSpec& rope = model.ropes.at(attention.rope);
+    const model::RopeSpec& rope = model.ropes.at(attention.rope);
     CONCLAVE_CHECK(2 * std::ssize(rope.inverse_frequencies) <= attention.head_size);
     CONCLAVE_CHECK(layer.moe() == nullptr ||
                    layer.moe()->experts_per_token <= layer.moe()->experts);

@@ -1,6 +1,6 @@
 // The input is a model.safetensors.index.json.
 
-#include "checkpoint/weight_files.h"
+#include "checkpoint/files/weight_files.h"
 #include "tests/fuzz/fuzz_target.h"
 #include "tests/temporary_folder.h"
 
@@ -10,7 +10,8 @@ namespace {
 void Fuzz(std::string_view input) {
   static const TemporaryFolder folder;
   const std::string index = folder.Write("model.safetensors.index.json", input).filename();
-  const absl::StatusOr<WeightFiles> files = ChooseWeightFiles({index}, folder.path());
+  const absl::StatusOr<checkpoint::WeightFiles> files =
+      checkpoint::ChooseWeightFiles({index}, folder.path());
   if (!Accepted(files.status())) return;
   for (const std::string& name : files->names) {
     // As the system would see it, up to the first NUL.

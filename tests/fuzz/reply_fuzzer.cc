@@ -9,14 +9,15 @@ namespace conclave {
 namespace {
 
 void Fuzz(std::string_view input) {
-  const std::string text = ToValidUtf8(input);
+  const std::string text = text::ToValidUtf8(input);
   input_was_accepted = false;
-  for (const SampleReply& sample : kSampleReplies) {
-    const OutputParser::Options options = {
-        .start = ReplyStart::kUndecided, .dialect = sample.dialect, .tools = SampleTools()};
-    const Reading whole = ReadChunks(options, {text});
-    CONCLAVE_CHECK(ReadChunks(options, Bytes(text)) == whole);
-    CONCLAVE_CHECK(OnlyBrokenCallsAreOpen(whole));
+  for (const text::SampleReply& sample : text::kSampleReplies) {
+    const text::OutputParser::Options options = {.start = text::ReplyStart::kUndecided,
+                                                 .dialect = sample.dialect,
+                                                 .tools = text::SampleTools()};
+    const text::Reading whole = text::ReadChunks(options, {text});
+    CONCLAVE_CHECK(text::ReadChunks(options, text::Bytes(text)) == whole);
+    CONCLAVE_CHECK(text::OnlyBrokenCallsAreOpen(whole));
     input_was_accepted |= !whole.output.calls.empty() && !whole.broken;
   }
 }

@@ -6,7 +6,7 @@
 #include <charconv>
 #include <string>
 
-#include "checkpoint/safetensors.h"
+#include "checkpoint/files/safetensors.h"
 #include "tests/fuzz/fuzz_target.h"
 #include "tests/temporary_folder.h"
 
@@ -17,11 +17,11 @@ void Read(std::string_view contents, uint64_t file_bytes) {
   static const TemporaryFolder folder;
   const std::filesystem::path path = folder.Write("model.safetensors", contents);
   std::filesystem::resize_file(path, file_bytes);
-  const OpenFile file = OpenFile::Open(path, O_RDONLY).value();
-  const absl::StatusOr<TensorsByName> tensors = ReadSafetensorsHeader(file);
+  const checkpoint::OpenFile file = checkpoint::OpenFile::Open(path, O_RDONLY).value();
+  const absl::StatusOr<checkpoint::TensorsByName> tensors = checkpoint::ReadSafetensorsHeader(file);
   if (!Accepted(tensors.status())) return;
 
-  const uint64_t data_offset = FindSafetensorsData(file).value();
+  const uint64_t data_offset = checkpoint::FindSafetensorsData(file).value();
   uint64_t covered = data_offset;
   for (const auto& [name, tensor] : *tensors) {
     CONCLAVE_CHECK(tensor.offset >= data_offset && tensor.offset <= file_bytes);

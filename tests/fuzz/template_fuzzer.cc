@@ -2,14 +2,14 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/unicode.h"
 #include "tests/fuzz/fuzz_target.h"
-#include "text/chat_template.h"
-#include "text/unicode.h"
+#include "text/chat/chat_template.h"
 
 namespace conclave {
 namespace {
 
-constexpr TemplateLimits kLimits = {.steps = 20'000, .bytes = 1 << 20};
+constexpr text::TemplateLimits kLimits = {.steps = 20'000, .bytes = 1 << 20};
 constexpr std::string_view kVariables = R"({
     "messages": [
         {"role": "system", "content": " Be brief. "},
@@ -21,7 +21,7 @@ constexpr std::string_view kVariables = R"({
 
 void Fuzz(std::string_view input) {
   static const OrderedJson variables = ParseOrderedJson(kVariables).value();
-  const auto compiled = ChatTemplate::Compile(std::string(input), kLimits);
+  const auto compiled = text::ChatTemplate::Compile(std::string(input), kLimits);
   if (!Accepted(compiled.status())) return;
   const absl::StatusOr<std::string> prompt = (*compiled)->Render(variables);
   if (!Accepted(prompt.status())) return;

@@ -9,10 +9,10 @@ namespace {
 
 void Fuzz(std::string_view input) {
   static const TemporaryFolder folder;
-  const auto loaded = Tokenizer::Load(folder.Write("tokenizer.json", input));
+  const auto loaded = text::Tokenizer::Load(folder.Write("tokenizer.json", input));
   if (!Accepted(loaded.status())) return;
 
-  const Tokenizer& tokenizer = **loaded;
+  const text::Tokenizer& tokenizer = **loaded;
   constexpr std::string_view kText = " ab  aab<s>Ba, 1234\r\n\té e\u0301 你好 </s> ";
   for (const std::string_view text : {kText, input.substr(0, 256), std::string_view()}) {
     const auto tokens = tokenizer.Encode(text, /*add_special_tokens=*/true);

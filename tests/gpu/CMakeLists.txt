@@ -8,13 +8,13 @@ target_link_libraries(conclave_emulated PRIVATE conclave_cli conclave_worker con
 
 # The same with a fault, which parity must notice: merging loses every split after the second. A long
 # test builds it.
-set(finish kernels/cuda/attention_finish.h)
+set(finish kernels/cuda/attention/attention_finish.h)
 file(READ ${PROJECT_SOURCE_DIR}/${finish} source)
 string(REPLACE "if (first + index < plan.splits)" "if (first + index < std::min(plan.splits, 2))"
   source "${source}")
 file(CONFIGURE OUTPUT planted/${finish} CONTENT "${source}" @ONLY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${finish})
-set(attention ${PROJECT_SOURCE_DIR}/kernels/cuda/attention.cu)
+set(attention ${PROJECT_SOURCE_DIR}/kernels/cuda/attention/attention.cu)
 add_executable(conclave_losing_splits EXCLUDE_FROM_ALL ${attention})
 set_source_files_properties(${attention} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS
   "-O1;-iquote${CMAKE_CURRENT_BINARY_DIR}/planted;-include;${PROJECT_SOURCE_DIR}/tests/cuda_host/intrinsics.h")

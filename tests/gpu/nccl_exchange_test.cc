@@ -7,11 +7,11 @@
 #include <latch>
 #include <random>
 
+#include "kernels/arena.h"
 #include "tests/worker/loopback_group.h"
 #include "worker/exchange/nccl_environment.h"
-#include "worker/model/arena.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 constexpr int kRanks = 3;
@@ -30,7 +30,8 @@ struct Tokens {
     for (int row = 0; row < count + padding; ++row) {
       for (int column = 0; column < kWidth; ++column) values.push_back(random() % 200);
       for (int choice = 0; choice < kPerRow; ++choice) {
-        experts.push_back(row < count ? static_cast<int32_t>(random() % kExperts) : kElsewhere);
+        experts.push_back(row < count ? static_cast<int32_t>(random() % kExperts)
+                                      : kernels::kElsewhere);
         weights.push_back(1 + random() % 4);
       }
     }
@@ -56,18 +57,19 @@ class Rank {
  public:
   Rank(Communicator& communicator, const NcclExchangeOptions& options,
        std::chrono::milliseconds timeout)
-      : device_(MakeCudaDevice({.ordinal = communicator.rank()}).value()),
-        memory_(*device_, Device::Usage::kGrowing) {
+      : device_(kernels::MakeCudaDevice({.ordinal = communicator.rank()}).value()),
+        memory_(*device_, kernels::Device::Usage::kGrowing) {
     const ExchangeSetup setup{
         communicator, TwoLayers(), {kRanks, kMaxRows, kPerRow, kWidth}, timeout};
     exchange = MakeNcclExchange(setup, options, *device_).value();
   }
 
   // Records layers of one row that chooses no expert, so that they do nothing but exchange.
-  absl::StatusOr<std::unique_ptr<CudaGraph>> RecordLayers(
+  absl::StatusOr<std::unique_ptr<kernels::CudaGraph>> RecordLayers(
       int count, const std::function<void()>& before_each = [] {}) {
-    const Rows row{Put(std::vector<float>(kWidth)), 1, kWidth};
-    const int32_t* nowhere = Put(std::vector<int32_t>(size_t{kRanks} * kPerRow, kElsewhere));
+    const kernels::Rows row{Put(std::vector<float>(kWidth)), 1, kWidth};
+    const int32_t* nowhere =
+        Put(std::vector<int32_t>(size_t{kRanks} * kPerRow, kernels::kElsewhere));
     const float* weights = Put(std::vector<float>(kPerRow));
     return device_->Capture([&]() -> absl::Status {
       for (int layer = 0; layer < count; ++layer) {
@@ -84,7 +86,7 @@ class Rank {
   absl::StatusOr<std::vector<float>> RunLayer(
       int layer, const Tokens& tokens, const std::function<void()>& during_dispatch = [] {}) {
     const int count = static_cast<int>(tokens.values.size() / kWidth);
-    Routing routing{Put(tokens.experts), Put(tokens.weights), kPerRow};
+    kernels::Routing routing{Put(tokens.experts), Put(tokens.weights), kPerRow};
     RETURN_IF_ERROR(exchange->BeginDispatch(
         layer, {{Put(tokens.values), count, kWidth}, routing.experts, kPerRow, routing.weights}));
     during_dispatch();
@@ -94,7 +96,7 @@ class Rank {
     ASSIGN_OR_RETURN(const ExpertOutputs returned, exchange->FinishCombine());
 
     if (returned.weights != nullptr) routing.weights = returned.weights;
-    const Rows sums{Put(std::vector<float>(tokens.values.size())), count, kWidth};
+    const kernels::Rows sums{Put(std::vector<float>(tokens.values.size())), count, kWidth};
     device_->CombineExperts(returned.rows, returned.slots, routing, 1, sums);
     return Get(sums.data, tokens.values.size());
   }
@@ -137,10 +139,10 @@ class Rank {
     ASSIGN_OR_RETURN(const std::vector<int32_t> experts, Get(arrived.experts, count * kPerRow));
     ASSIGN_OR_RETURN(const std::vector<float> values,
                      Get<float>(arrived.rows.data, count * kWidth));
-    std::vector<int32_t> slots(experts.size(), kElsewhere);
+    std::vector<int32_t> slots(experts.size(), kernels::kElsewhere);
     std::vector<float> outputs;
     for (size_t index = 0; index < experts.size(); ++index) {
-      if (experts[index] == kElsewhere) continue;
+      if (experts[index] == kernels::kElsewhere) continue;
       slots[index] = static_cast<int32_t>(outputs.size() / kWidth);
       for (const float value : std::span(values).subspan(index / kPerRow * kWidth, kWidth)) {
         outputs.push_back(value * static_cast<float>(experts[index] + 1));
@@ -150,8 +152,8 @@ class Rank {
                          Put(slots)};
   }
 
-  std::unique_ptr<CudaDevice> device_;
-  Arena memory_;
+  std::unique_ptr<kernels::CudaDevice> device_;
+  kernels::Arena memory_;
   std::vector<std::vector<std::byte>> downloads_;
 
  public:
@@ -242,7 +244,7 @@ void ExpectLayerToFail(Rank& rank, std::string_view words) {
 }
 
 void ExpectReplayToBeCancelled(Rank& rank, int layers) {
-  const std::unique_ptr<CudaGraph> graph = rank.RecordLayers(layers).value();
+  const std::unique_ptr<kernels::CudaGraph> graph = rank.RecordLayers(layers).value();
   const std::jthread coordinator = EndEpochSoon(rank);
   graph->Replay();
   rank.Synchronize().IgnoreError();
@@ -306,7 +308,7 @@ TEST_F(NcclExchangeTest, AReplayInSeveralLegsRunsEveryLayer) {
     const std::span<const StepHeader> headers = own.ExchangeHeaders({.token_count = 1}).value();
     rank.exchange->BeginStep(headers);
     const auto [count, add_one] = rank.MakeCounter();
-    const std::unique_ptr<CudaGraph> graph = rank.RecordLayers(150, add_one).value();
+    const std::unique_ptr<kernels::CudaGraph> graph = rank.RecordLayers(150, add_one).value();
     graph->Replay();
     graph->Replay();
     EXPECT_EQ(count(), 300);
@@ -316,7 +318,7 @@ TEST_F(NcclExchangeTest, AReplayInSeveralLegsRunsEveryLayer) {
 TEST_F(NcclExchangeTest, AnEpochThatEndsDuringACaptureLetsItFinishAndKeepsItFromRunning) {
   WhileAPeerHangs(kNoDeadline, [](Rank& rank) {
     const auto end_epoch = [&] { rank.exchange->Cancel(); };
-    const std::unique_ptr<CudaGraph> graph = rank.RecordLayers(3, end_epoch).value();
+    const std::unique_ptr<kernels::CudaGraph> graph = rank.RecordLayers(3, end_epoch).value();
     graph->Replay();
     EXPECT_TRUE(FailsWith(rank.Synchronize(), "the epoch ended"));
     EXPECT_TRUE(FailsWith(rank.RecordLayers(1), "the epoch ended"));
@@ -324,4 +326,4 @@ TEST_F(NcclExchangeTest, AnEpochThatEndsDuringACaptureLetsItFinishAndKeepsItFrom
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

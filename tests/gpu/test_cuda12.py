@@ -48,12 +48,13 @@ def toolkit(emulated, build_folder):
 @pytest.fixture(scope="module")
 def program(toolkit):
     variables = {"CUDAToolkit_ROOT": str(toolkit), "CONCLAVE_BUILD": str(BUILD)}
+    variables["CONCLAVE_CUDA_ARCHITECTURES"] = "all"
     subprocess.run([ROOT / "scripts/build"], env=os.environ | variables, check=True)
     return BUILD / "conclave"
 
 
 def test_it_compiles_every_kernel_with_no_header_of_another_toolkit(program, toolkit):
-    kernels = {source.name for source in (ROOT / "kernels/cuda").glob("*.cu")}
+    kernels = {source.name for source in (ROOT / "kernels/cuda").rglob("*.cu")}
     assert {built.stem for built in (BUILD / "kernels/cuda").glob("*.cu.o")} == kernels
     headers = subprocess.check_output(["ninja", "-C", BUILD, "-t", "deps"], text=True).split()
     runtimes = {

@@ -14,7 +14,7 @@
 #include "base/status.h"
 #include "grammar/constraint.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 constexpr const char* kSubcommand = "do-as-told";
@@ -79,12 +79,12 @@ TEST_F(ChildLauncherTest, ALauncherServesManyAndIsReplacedWhenItDies) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::grammar
 
 int main(int argc, char** argv) {
-  conclave::ConvertConstraintsIfAsked(argc, argv);
-  if (argc == 2 && std::string_view(argv[1]) == conclave::kSubcommand) {
-    conclave::ChildLauncher::Serve(conclave::DoAsTold);
+  conclave::grammar::ConvertConstraintsIfAsked(argc, argv);
+  if (argc == 2 && std::string_view(argv[1]) == conclave::grammar::kSubcommand) {
+    conclave::grammar::ChildLauncher::Serve(conclave::grammar::DoAsTold);
   }
   testing::InitGoogleTest(&argc, argv);
   return RUN_ALL_TESTS();

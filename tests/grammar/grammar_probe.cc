@@ -11,14 +11,14 @@
 
 #include "base/json.h"
 #include "base/status.h"
+#include "base/unicode.h"
 #include "conclave/v1/inference.pb.h"
 #include "grammar/constraint.h"
 #include "grammar/cursor.h"
 #include "text/parsers/forced_call.h"
 #include "text/parsers/output_parser.h"
-#include "text/unicode.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 // Each byte is the token of its own value, and longer tokens follow the end token.
@@ -107,10 +107,10 @@ bool Allows(const CompiledGrammar& grammar, const std::string& text) {
 }
 
 // The arguments of the one call that the text must be.
-absl::StatusOr<std::string> ReadCall(const OutputParser::Options& parsing,
+absl::StatusOr<std::string> ReadCall(const text::OutputParser::Options& parsing,
                                      const std::string& text) {
-  OutputParser parser(parsing);
-  ParsedOutput output;
+  text::OutputParser parser(parsing);
+  text::ParsedOutput output;
   parser.Push(text, output);
   parser.Finish(output);
   if (output.calls.size() != 1 || !output.content.empty() || parser.has_broken_call()) {
@@ -123,12 +123,13 @@ absl::StatusOr<std::string> ReadCall(const OutputParser::Options& parsing,
 absl::StatusOr<Json> Answer(const Json& request) {
   v1::Constraint constraint;
   constraint.set_json_schema(request["schema"].get<std::string>());
-  OutputParser::Options parsing{.follows_grammar = true};
+  text::OutputParser::Options parsing{.follows_grammar = true};
   if (request.contains("dialect")) {
     parsing.dialect = request["dialect"];
-    ASSIGN_OR_RETURN(parsing.tools, ToolSet::Create({{"f", request["schema"], request["strict"]}}));
+    ASSIGN_OR_RETURN(parsing.tools,
+                     text::ToolSet::Create({{"f", request["schema"], request["strict"]}}));
     ASSIGN_OR_RETURN(*constraint.mutable_structural_tag(),
-                     ForcedCallTag(*parsing.tools, {parsing.dialect, "f"}));
+                     text::ForcedCallTag(*parsing.tools, {parsing.dialect, "f"}));
   }
   const absl::StatusOr<std::string> source = GrammarSource(constraint);
   if (!source.ok()) return Json{{"refusal", Message(source.status())}};
@@ -151,13 +152,13 @@ absl::StatusOr<Json> Answer(const Json& request) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::grammar
 
 int main(int argc, char** argv) {
-  conclave::ConvertConstraintsIfAsked(argc, argv);
+  conclave::grammar::ConvertConstraintsIfAsked(argc, argv);
   using conclave::Json;
   for (std::string line; std::getline(std::cin, line);) {
-    const absl::StatusOr<Json> answer = conclave::Answer(Json::parse(line));
+    const absl::StatusOr<Json> answer = conclave::grammar::Answer(Json::parse(line));
     const Json reply = answer.ok() ? *answer : Json{{"error", conclave::Message(answer.status())}};
     std::cout << reply.dump(-1, ' ', false, Json::error_handler_t::replace) << std::endl;
   }

@@ -14,13 +14,13 @@
 #include "grammar/recent_values.h"
 #include "grammar/structural_tags.h"
 #include "grammar/work_limit.h"
-#include "grammar/xgrammar_hooks.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 #include "tests/status_expectations.h"
 #include "text/parsers/forced_call.h"
 #include "worker/guidance/grammar_service.h"
 #include "worker/scheduler/scheduler.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
 using std::chrono::seconds;
@@ -201,7 +201,7 @@ TEST(ConstraintTest, AConstantThatTwoMembersOfAOneOfAllowIsLeftOut) {
 }
 
 TEST(ConstraintTest, LeavesRoomForReasoningOnlyIfAsked) {
-  const Surroundings reasoning{ReasoningTag(ReplyStart::kUndecided, std::nullopt)};
+  const Surroundings reasoning{text::ReasoningTag(text::ReplyStart::kUndecided, std::nullopt)};
   EXPECT_TRUE(Matches(Regex("ab"), "<think>so <b></think>\n\nab", reasoning));
   EXPECT_TRUE(Matches(Regex("ab"), "ab", reasoning));
   EXPECT_FALSE(Matches(Regex("ab"), "<think>ab", reasoning));
@@ -373,7 +373,8 @@ class GuidedSchedulerTest : public testing::Test {
   // What each draw of the next step allows.
   std::string Plan() {
     std::string all;
-    for (const SamplingRow& row : scheduler_.Plan().sampling) all += Allowed(row.allowed) + ";";
+    for (const kernels::SamplingRow& row : scheduler_.Plan().sampling)
+      all += Allowed(row.allowed) + ";";
     return all;
   }
 
@@ -387,9 +388,10 @@ class GuidedSchedulerTest : public testing::Test {
 
   std::counting_semaphore<> woken_{0};
   const std::function<void()> wake_ = [this] { woken_.release(); };
-  GrammarService service_{Vocabulary(), wake_};
-  Scheduler scheduler_{CacheManager({.block_tokens = 2, .pools = {{.pages = 32}}}, true),
-                       {.max_sequences = 4, .max_step_tokens = 16}};
+  worker::GrammarService service_{Vocabulary(), wake_};
+  worker::Scheduler scheduler_{
+      worker::CacheManager({.block_tokens = 2, .pools = {{.pages = 32}}}, true),
+      {.max_sequences = 4, .max_step_tokens = 16}};
 };
 
 TEST_F(GuidedSchedulerTest, AResumedOutputGoesOnAndMovesOnlyAtACommit) {
@@ -406,14 +408,14 @@ TEST_F(GuidedSchedulerTest, AResumedOutputGoesOnAndMovesOnlyAtACommit) {
 }
 
 TEST_F(GuidedSchedulerTest, OthersRunWhileAGuideIsBusy) {
-  MaskQueues queues;
+  worker::MaskQueues queues;
   const control::Submit submit = Request(1, "ab");
-  const auto guide = std::make_shared<Guide>(submit, queues, wake_);
+  const auto guide = std::make_shared<worker::Guide>(submit, queues, wake_);
   scheduler_.Add(submit, guide);
   scheduler_.Add(Request(2, ""));
   EXPECT_EQ(Plan(), "no mask;");
   scheduler_.Abort(Request(2, "").id());
-  guide->Start(SharedGrammar{Compiled(Regex("ab"))});
+  guide->Start(worker::SharedGrammar{Compiled(Regex("ab"))});
   EXPECT_EQ(AwaitPlan(), "a;");
 
   Blockade blockade(queues.ordinary);
@@ -429,13 +431,13 @@ TEST_F(GuidedSchedulerTest, OthersRunWhileAGuideIsBusy) {
 }
 
 TEST_F(GuidedSchedulerTest, OnlyCostlyMasksWaitForCostlyMasks) {
-  MaskQueues queues;
+  worker::MaskQueues queues;
   Blockade blockade(queues.costly);
   for (const char* regex : {"c", "d"}) {
     const control::Submit submit = Request(*regex, regex);
-    const auto guide = std::make_shared<Guide>(submit, queues, wake_);
+    const auto guide = std::make_shared<worker::Guide>(submit, queues, wake_);
     scheduler_.Add(submit, guide);
-    const SharedGrammar grammar{Compiled(Regex(regex))};
+    const worker::SharedGrammar grammar{Compiled(Regex(regex))};
     *grammar.is_costly = *regex == 'c';
     guide->Start(grammar);
   }
@@ -460,4 +462,4 @@ TEST_F(GuidedSchedulerTest, ADeadEndIsTheClientsErrorAndFreesTheCache) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::grammar

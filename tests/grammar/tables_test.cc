@@ -15,13 +15,13 @@
 #include "grammar/constraint.h"
 #include "grammar/cursor.h"
 #include "grammar/tables/token_tree.h"
-#include "grammar/xgrammar_hooks.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 
-namespace conclave {
+namespace conclave::grammar {
 namespace {
 
-constexpr int32_t kEnd = 0;
-const OutputRules kRules{.end_tokens = {kEnd}, .stop_tokens = {kEnd}};
+constexpr int32_t kEndToken = 0;
+const OutputRules kRules{.end_tokens = {kEndToken}, .stop_tokens = {kEndToken}};
 // Ends a rule so that XGrammar's parser makes the tables.
 const std::string kOrABudget = " | short\nshort[max_chars=1] ::= [x]+";
 
@@ -36,7 +36,7 @@ std::vector<std::string> Texts(const std::vector<std::string>& letters, int long
 }
 
 // Bytes are the tokens of their values. The others cross the ends of rules in every way.
-std::vector<std::string> Vocabulary() {
+std::vector<std::string> TableVocabulary() {
   std::vector<std::string> tokens(256);
   for (int byte = 1; byte < 256; ++byte) tokens[byte] = {static_cast<char>(byte)};
   const std::vector<std::string> more =
@@ -76,7 +76,7 @@ class TablesTest : public testing::Test {
     GrammarCursor reference_cursor(reference, kRules);
     std::vector<int32_t> last;
     std::string text;
-    for (int count = 0; count < 120 && last != std::vector{kEnd}; ++count) {
+    for (int count = 0; count < 120 && last != std::vector{kEndToken}; ++count) {
       const absl::Status status = reference_cursor.Advance(last, {});
       ASSERT_EQ(our_cursor.Advance(last, {}), status) << text;
       if (!status.ok()) return;
@@ -112,7 +112,7 @@ class TablesTest : public testing::Test {
     return group + std::vector{")", ")", ")?", ")*", ")+", "){1,2}"}[random_() % 6];
   }
 
-  const std::vector<std::string> vocabulary_ = Vocabulary();
+  const std::vector<std::string> vocabulary_ = TableVocabulary();
   const GrammarCompiler compiler_{vocabulary_};
   const xgrammar::TokenizerInfo tokens_{vocabulary_, xgrammar::VocabType::RAW, std::nullopt,
                                         std::vector<int32_t>()};
@@ -221,4 +221,4 @@ TEST_F(TablesTest, CompilingStopsAtItsLimitOnMemory) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::grammar

@@ -4,9 +4,9 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
-#include "base/grouped_row.h"
+#include "base/cache_rows.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 void Append(const std::vector<float>& from, int first, int count, ptrdiff_t width,
@@ -115,4 +115,4 @@ void Attender::Attend(Step step, int padding, std::vector<std::vector<float>>& o
       << "the padding's output is not zero";
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

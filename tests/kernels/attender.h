@@ -7,7 +7,7 @@
 
 #include "tests/kernels/device_fixture.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 struct Layer {
   int heads;
@@ -77,4 +77,4 @@ class Attender {
   int pages_each_ = 0;
 };
 
-}  // namespace conclave
+}  // namespace conclave::kernels

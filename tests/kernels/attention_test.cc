@@ -5,10 +5,10 @@
 #include "tests/kernels/attender.h"
 #include "tests/kernels/device_fixture.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
-testing::Message Describe(const Layer& layer) {
+testing::Message DescribeLayer(const Layer& layer) {
   return testing::Message() << layer.heads << " heads over " << layer.kv_heads << " of size "
                             << layer.head_size << ", window " << layer.window << ", "
                             << EncodingName(layer.encoding);
@@ -66,7 +66,7 @@ void ExpectReferenceOutput(const Device& device, const Layer& layer, Sequence se
 void ExpectOneRightAnswer(DeviceTest& test, const Layer& layer, const std::vector<int>& lengths,
                           int last_rows, std::vector<Schedule> schedules) {
   Attender attender(test, layer);
-  SCOPED_TRACE(Describe(attender.layer()));
+  SCOPED_TRACE(DescribeLayer(attender.layer()));
   std::vector<Sequence> sequences;
   for (const int length : lengths) sequences.push_back(attender.RandomSequence(length));
   const auto at_once = attender.Run(sequences, {.last_rows = last_rows});
@@ -109,7 +109,7 @@ TEST_P(DeviceTest, AttentionMatchesTheReferenceWhateverTheChunksPagesAndPadding)
 TEST_P(DeviceTest, DecodeAgreesWithPrefillWhateverTheBatchOrThreads) {
   for (const Layer& layer : kOddLayers) {
     Attender attender(*this, layer);
-    SCOPED_TRACE(Describe(attender.layer()));
+    SCOPED_TRACE(DescribeLayer(attender.layer()));
     // The last rows straddle position 256, where every device starts a new span of keys.
     constexpr int kLastRows = 6;
     const std::vector sequences{attender.RandomSequence(21), attender.RandomSequence(259)};
@@ -232,4 +232,4 @@ TEST_P(DeviceTest, NanReachesOnlyTheRowsThatSeeIt) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -2,7 +2,7 @@
 
 #include <hwy/targets.h>
 
-namespace conclave {
+namespace conclave::kernels {
 
 std::vector<DeviceFactory> CpuDevices(Activations activations) {
   std::vector<DeviceFactory> factories;
@@ -17,4 +17,4 @@ std::vector<DeviceFactory> CpuDevices(Activations activations) {
 
 std::vector<DeviceFactory> DevicesUnderTest() { return CpuDevices(Activations::kExact); }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -5,9 +5,9 @@
 #include "kernels/cpu/cpu_device.h"
 #include "tests/kernels/device_fixture.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 // One for each instruction set that is both compiled and supported.
 std::vector<DeviceFactory> CpuDevices(Activations activations);
 
-}  // namespace conclave
+}  // namespace conclave::kernels

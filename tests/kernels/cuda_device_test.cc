@@ -7,11 +7,11 @@
 #include <map>
 #include <numeric>
 
-#include "kernels/cuda/exchange_check.h"
-#include "kernels/self_check.h"
+#include "kernels/cuda/exchange/exchange_check.h"
+#include "kernels/self_check/self_check.h"
 #include "tests/kernels/device_fixture.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 constexpr size_t kMiB = 1 << 20;
@@ -257,4 +257,4 @@ TEST_P(CudaDeviceTest, NothingRunsOnAnUploadThatTheWatchdogCutShort) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -1,7 +1,7 @@
 #include "kernels/cuda/cuda_device.h"
 #include "tests/kernels/device_fixture.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 std::vector<DeviceFactory> DevicesUnderTest() {
   std::vector<DeviceFactory> factories;
@@ -16,4 +16,4 @@ std::vector<DeviceFactory> DevicesUnderTest() {
   return factories;
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

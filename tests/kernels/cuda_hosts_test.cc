@@ -5,11 +5,11 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "kernels/cuda/cublas.h"
 #include "kernels/cuda/cuda_device.h"
-#include "kernels/cuda/cutlass_multiply.h"
-#include "kernels/cuda/float8_experts.h"
-#include "kernels/self_check.h"
+#include "kernels/cuda/libraries/cublas.h"
+#include "kernels/cuda/libraries/cutlass_multiply.h"
+#include "kernels/cuda/libraries/float8_experts.h"
+#include "kernels/self_check/self_check.h"
 #include "tests/cuda_host/products.h"
 #include "tests/kernels/device_fixture.h"
 
@@ -72,7 +72,7 @@ void* __wrap_dlsym(void* library, const char* name) {
 
 }  // extern "C"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 class CudaHostsTest : public DeviceTest {
@@ -283,4 +283,4 @@ TEST_P(HopperHostsTest, ExpertsGoInSlicesThatCutThroughThem) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -4,11 +4,11 @@
 #include <numeric>
 
 #include "kernels/cuda/cuda_device.h"
-#include "kernels/cuda/latent_kernels.h"
+#include "kernels/cuda/latent/latent_kernels.h"
 #include "kernels/hyper_connection_row.h"
 #include "tests/kernels/latent_fixture.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 constexpr LatentRowFormat kFormat{Encoding::kBfloat16, 8};
@@ -173,4 +173,4 @@ TEST_P(CudaLatentTest, AReplayFollowsThePositionsOnTheDevice) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -1,12 +1,12 @@
 // What only the CUDA device does: refuse some caches, and make do with a fixed scratch.
-#include "kernels/cuda/attention.h"
+#include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/cuda_device.h"
-#include "kernels/cuda/sampling.h"
+#include "kernels/cuda/sampling/sampling.h"
 #include "tests/kernels/attender.h"
 #include "tests/kernels/device_fixture.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 cudaStream_t StreamOf(Device& device) { return static_cast<CudaDevice&>(device).stream(); }
@@ -78,4 +78,4 @@ TEST_P(DeviceTest, SamplingDoesNotDependOnTheScratch) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

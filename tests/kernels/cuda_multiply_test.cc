@@ -8,19 +8,19 @@
 #include "kernels/cuda/cuda_device.h"
 #include "tests/kernels/device_fixture.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 // The largest relative error of rounding to the 8 bits of bfloat16.
 constexpr double kBfloat16Rounding = 0x1p-8;
 
-struct Shape {
+struct CudaShape {
   int rows;
   int outputs;
   int inputs;
 };
 
-testing::Message Describe(Shape shape) {
+testing::Message DescribeShape(CudaShape shape) {
   return testing::Message() << shape.rows << " rows, " << shape.inputs << " to " << shape.outputs;
 }
 
@@ -65,7 +65,7 @@ class CudaMultiplyTest : public DeviceTest {
     return values;
   }
 
-  HostMatrix IntegerMatrix(Shape shape) {
+  HostMatrix IntegerMatrix(CudaShape shape) {
     return reference::Encode({Encoding::kBfloat16, shape.outputs, shape.inputs},
                              SmallIntegers(shape.outputs * shape.inputs));
   }
@@ -80,8 +80,8 @@ INSTANTIATE_TEST_SUITE_P(, CudaKernelsTest, testing::Values(DevicesUnderTest().f
                          testing::PrintToStringParamName());
 
 TEST_P(CudaMultiplyTest, DiffersFromTheCpuOnlyByRoundingTheActivations) {
-  for (const Shape shape : {Shape{3, 35, 1001}, {21, 33, 520}, {67, 132, 251}}) {
-    SCOPED_TRACE(Describe(shape));
+  for (const CudaShape shape : {CudaShape{3, 35, 1001}, {21, 33, 520}, {67, 132, 251}}) {
+    SCOPED_TRACE(DescribeShape(shape));
     const MatrixFormat format{Encoding::kBfloat16, shape.outputs, shape.inputs};
     const std::vector<float> weights = RandomFloats(shape.outputs * shape.inputs);
     const std::vector<float> in = RandomFloats(shape.rows * shape.inputs);
@@ -100,8 +100,9 @@ TEST_P(CudaMultiplyTest, DiffersFromTheCpuOnlyByRoundingTheActivations) {
 }
 
 TEST_P(CudaMultiplyTest, EqualsTheCpuOnIntegersAtRealHiddenSizes) {
-  for (const Shape shape : {Shape{1, 128, 2048}, {9, 24, 7168}, {17, 8, 7168}, {66, 20, 2048}}) {
-    SCOPED_TRACE(Describe(shape));
+  for (const CudaShape shape :
+       {CudaShape{1, 128, 2048}, {9, 24, 7168}, {17, 8, 7168}, {66, 20, 2048}}) {
+    SCOPED_TRACE(DescribeShape(shape));
     const HostMatrix weight = IntegerMatrix(shape);
     const std::vector<float> in = SmallIntegers(shape.rows * shape.inputs);
     EXPECT_TRUE(HasSameBits(Project(weight, in), ProjectOnCpu(weight, in)));
@@ -186,7 +187,7 @@ TEST_P(CudaMultiplyTest, ManyProjectionsKeepTheirBiasesScalesAndAccumulation) {
 }
 
 TEST_P(CudaKernelsTest, EveryKernelGivesTheSameBits) {
-  constexpr Shape kShape{70, 35, 520};
+  constexpr CudaShape kShape{70, 35, 520};
   const std::vector<float> values = RandomFloats(kShape.rows * kShape.inputs, 0.1F);
   const Rows in = UploadRows(values, kShape.inputs);
   std::vector<float> shifted_values(1);
@@ -201,7 +202,7 @@ TEST_P(CudaKernelsTest, EveryKernelGivesTheSameBits) {
         Pack(RandomMatrix(kWeightEncodings[index], kShape.outputs, kShape.inputs)),
         Pack(RandomMatrix(up, kShape.outputs, kShape.inputs)),
         index % 2 == 0 ? Activation::kSilu : Activation::kGeluTanh};
-    SCOPED_TRACE(conclave::Describe(weight.gate.format));
+    SCOPED_TRACE(Describe(weight.gate.format));
     const auto dense = [&](Rows rows, int batch) {
       const Rows out = AllocateRows(kShape.rows, kShape.outputs);
       for (int row = 0; row < kShape.rows; row += batch) {
@@ -316,7 +317,7 @@ TEST_P(CudaFloat8Test, DenseLayersRoundAllButTheirLastRowsToFloat8) {
                                {1 << 20, 1 << 20},
                                {kBlock, 2 * kBlock, ScaleType::kFloat8}}) {
     const HostMatrix weight = BlockMatrix(group);
-    SCOPED_TRACE(conclave::Describe(weight.format));
+    SCOPED_TRACE(Describe(weight.format));
     const Activations in = RandomActivations(kRows);
     const std::vector<float> out = Project(weight, in.given);
     for (const int row : {0, 1, 42, 79}) {
@@ -418,7 +419,7 @@ TEST_P(CudaFloat8Test, OtherFormatsStayWithTheOwnKernels) {
        {Grouping{1, kBlock}, {kBlock, 64}, {kBlock, kBlock, ScaleType::kFloat32, false, true}}) {
     const HostMatrix weight = BlockMatrix(group);
     EXPECT_TRUE(HasSameBits(RowOf(Project(weight, in), 0, kOutputs), first_row(weight)))
-        << conclave::Describe(weight.format);
+        << Describe(weight.format);
   }
 
   const HostMatrix odd = BlockMatrix({1, kBlock});
@@ -429,4 +430,4 @@ TEST_P(CudaFloat8Test, OtherFormatsStayWithTheOwnKernels) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -6,7 +6,7 @@
 
 #include "kernels/self_check/random_matrix.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 constexpr size_t kMarginBytes = 256;
@@ -107,4 +107,4 @@ testing::AssertionResult HasSameBits(std::span<const float> found,
   return testing::AssertionSuccess();
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -18,7 +18,7 @@
 #include "tests/kernels/reference.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 inline constexpr std::array kEncodings{Encoding::kFloat32, Encoding::kBfloat16, Encoding::kFloat16};
 inline constexpr std::array kWeightEncodings{
@@ -128,4 +128,4 @@ testing::AssertionResult IsNear(std::span<const float> found,
                                 const std::vector<reference::Expected>& expected);
 testing::AssertionResult HasSameBits(std::span<const float> found, std::span<const float> expected);
 
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -6,7 +6,7 @@
 #include "tests/kernels/latent_fixture.h"
 #include "tests/kernels/latent_reference.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 using enum Encoding;
@@ -282,4 +282,4 @@ TEST_P(LatentTest, Float8AttentionHoldsAt32000Tokens) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -5,7 +5,7 @@
 #include "tests/kernels/latent_fixture.h"
 #include "tests/kernels/latent_reference.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 using enum Encoding;
@@ -200,4 +200,4 @@ TEST_P(LatentTest, SelectEntriesGivesDistinctVisibleRowsForBrokenMerits) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 INSTANTIATE_TEST_SUITE_P(, LatentTest, testing::ValuesIn(DevicesUnderTest()),
@@ -115,4 +115,4 @@ Tables<> Stepper::Read(LatentCache cache) {
   return rows;
 }
 
-}  // namespace conclave
+}  // namespace conclave::kernels

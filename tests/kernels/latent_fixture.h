@@ -8,7 +8,7 @@
 #include "tests/kernels/attender.h"
 #include "tests/kernels/device_fixture.h"
 
-namespace conclave {
+namespace conclave::kernels {
 
 class LatentTest : public DeviceTest {
  public:
@@ -112,4 +112,4 @@ class Stepper {
   std::vector<Step> steps_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::kernels

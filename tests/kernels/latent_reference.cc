@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-namespace conclave::reference {
+namespace conclave::kernels::reference {
 namespace {
 
 constexpr double kLargestCode = 448;
@@ -239,4 +239,4 @@ std::vector<Expected> WriteStreams(Floats in, Floats returns, Floats streams) {
   return out;
 }
 
-}  // namespace conclave::reference
+}  // namespace conclave::kernels::reference

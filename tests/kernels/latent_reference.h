@@ -7,7 +7,7 @@
 #include "kernels/latent_operations.h"
 #include "tests/kernels/reference.h"
 
-namespace conclave::reference {
+namespace conclave::kernels::reference {
 
 // Any number of rows, as a cache gives them back.
 std::vector<float> RoundLatents(LatentRowFormat format, Floats rows);
@@ -30,4 +30,4 @@ struct StreamReading {
 StreamReading ReadStreams(Floats streams, const HyperConnection& connection);
 std::vector<Expected> WriteStreams(Floats in, Floats returns, Floats streams);
 
-}  // namespace conclave::reference
+}  // namespace conclave::kernels::reference

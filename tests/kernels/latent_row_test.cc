@@ -7,7 +7,7 @@
 #include "tests/kernels/latent_fixture.h"
 #include "tests/kernels/latent_reference.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 using reference::Expected;
@@ -235,4 +235,4 @@ TEST_P(LatentTest, RouteTakesItsExpertsFromATable) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

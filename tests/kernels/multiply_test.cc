@@ -4,7 +4,7 @@
 
 #include "tests/kernels/device_fixture.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 using reference::Expected;
@@ -270,4 +270,4 @@ TEST_P(DeviceTest, GroupedProjectionsEqualEachExpertOnEachRowAlone) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

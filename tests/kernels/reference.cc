@@ -9,7 +9,7 @@
 #include "base/narrow_float.h"
 #include "kernels/sampling_noise.h"
 
-namespace conclave::reference {
+namespace conclave::kernels::reference {
 namespace {
 
 uint16_t Narrow(Encoding encoding, float value) {
@@ -254,4 +254,4 @@ int32_t Draw(std::span<const double> distribution, const SamplingRow& row) {
   return static_cast<int32_t>(std::ranges::max_element(scores) - scores.begin());
 }
 
-}  // namespace conclave::reference
+}  // namespace conclave::kernels::reference

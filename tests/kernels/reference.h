@@ -10,7 +10,7 @@
 #include "kernels/operands.h"
 #include "tests/decoded_matrix.h"
 
-namespace conclave::reference {
+namespace conclave::kernels::reference {
 
 // The largest relative error of one float32 rounding.
 inline constexpr double kRounding = 0x1p-24;
@@ -65,4 +65,4 @@ std::vector<double> SamplingDistribution(Floats logits, const SamplingRow& row);
 // The token that the shared noise picks from a distribution.
 int32_t Draw(std::span<const double> distribution, const SamplingRow& row);
 
-}  // namespace conclave::reference
+}  // namespace conclave::kernels::reference

@@ -4,7 +4,7 @@
 
 #include "tests/kernels/cpu_devices.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 constexpr int kBlock = 32;
@@ -168,4 +168,4 @@ TEST_P(RoundedTest, ExpertsOfAnyMixEqualEachRowAlone) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

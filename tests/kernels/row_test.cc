@@ -6,7 +6,7 @@
 #include "tests/kernels/device_fixture.h"
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 using reference::Expected;
@@ -319,4 +319,4 @@ TEST_P(DeviceTest, CombineExpertsLeavesOutWhatIsElsewhere) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -4,7 +4,7 @@
 #include "kernels/sampling_noise.h"
 #include "tests/kernels/device_fixture.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 // Gives every row the same logits and settings, and each its own position.
@@ -246,4 +246,4 @@ TEST_P(DeviceTest, ScoreMatchesTheReference) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

@@ -1,10 +1,10 @@
-#include "kernels/self_check.h"
+#include "kernels/self_check/self_check.h"
 
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/latent_operations.h"
 #include "tests/kernels/device_fixture.h"
 
-namespace conclave {
+namespace conclave::kernels {
 namespace {
 
 // The CPU, except that one call of one operation damages what it wrote.
@@ -228,4 +228,4 @@ TEST(SelfCheck, PassesOnTheDevicesOwnErrors) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::kernels

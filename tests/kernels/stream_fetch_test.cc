@@ -1,10 +1,10 @@
-#include "kernels/cpu/stream_fetch.h"
+#include "kernels/cpu/multiply/stream_fetch.h"
 
 #include <map>
 
 #include <gtest/gtest.h>
 
-namespace conclave::cpu {
+namespace conclave::kernels::cpu {
 namespace {
 
 // A line that was left out would change no result, and only slow decoding down.
@@ -24,4 +24,4 @@ TEST(FetchOrder, FetchesEachLineOnceAndNeverLate) {
 }
 
 }  // namespace
-}  // namespace conclave::cpu
+}  // namespace conclave::kernels::cpu

@@ -5,7 +5,7 @@
 
 #include <gtest/gtest.h>
 
-namespace conclave::cpu {
+namespace conclave::kernels::cpu {
 namespace {
 
 constexpr int64_t kCostly = 1 << 20;
@@ -61,4 +61,4 @@ TEST(ThreadPool, NumbersTheTasksWithinEachJob) {
 }
 
 }  // namespace
-}  // namespace conclave::cpu
+}  // namespace conclave::kernels::cpu

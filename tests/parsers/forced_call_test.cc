@@ -15,7 +15,7 @@
 #include "grammar/cursor.h"
 #include "tests/parsers/sample_replies.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 // Each byte is the token of its own value. Whole markers follow, so that chance can close a string.
@@ -33,25 +33,25 @@ const std::vector<std::string>& Vocabulary() {
   return vocabulary;
 }
 
-CompiledGrammar Compile(const absl::StatusOr<std::string>& tag) {
+grammar::CompiledGrammar Compile(const absl::StatusOr<std::string>& tag) {
   v1::Constraint constraint;
   constraint.set_structural_tag(tag.value());
-  const std::string source = GrammarSource(constraint).value();
-  return GrammarCompiler(Vocabulary()).Compile(source, nullptr).value();
+  const std::string source = grammar::GrammarSource(constraint).value();
+  return grammar::GrammarCompiler(Vocabulary()).Compile(source, nullptr).value();
 }
 
-CompiledGrammar Compile(const ToolSet& tools, const ForcedCall& call) {
+grammar::CompiledGrammar Compile(const ToolSet& tools, const ForcedCall& call) {
   return Compile(ForcedCallTag(tools, call));
 }
 
-const OutputRules kRules = {.end_tokens = {kEnd}, .stop_tokens = {kEnd}};
+const grammar::OutputRules kRules = {.end_tokens = {kEnd}, .stop_tokens = {kEnd}};
 
-bool Permits(const GrammarCursor& cursor, int32_t token) {
+bool Permits(const grammar::GrammarCursor& cursor, int32_t token) {
   return (cursor.mask(0)[token / 32] >> token % 32 & 1) != 0;
 }
 
-bool Allows(const CompiledGrammar& grammar, std::string_view text) {
-  GrammarCursor cursor(grammar, kRules);
+bool Allows(const grammar::CompiledGrammar& grammar, std::string_view text) {
+  grammar::GrammarCursor cursor(grammar, kRules);
   std::vector<int32_t> tokens;
   for (const unsigned char byte : text) tokens.push_back(byte);
   return cursor.Advance(tokens, {}).ok() && Permits(cursor, kEnd);
@@ -59,8 +59,8 @@ bool Allows(const CompiledGrammar& grammar, std::string_view text) {
 
 // Any allowed token may come. Those past the bytes are likelier, and bytes outside ASCII come only
 // when nothing else can, since a tokenizer would mend the ill-formed ones.
-std::string RandomOutput(const CompiledGrammar& grammar, std::mt19937& random) {
-  GrammarCursor cursor(grammar, kRules);
+std::string RandomOutput(const grammar::CompiledGrammar& grammar, std::mt19937& random) {
+  grammar::GrammarCursor cursor(grammar, kRules);
   std::string text;
   std::vector<int32_t> last;
   while (true) {
@@ -98,7 +98,7 @@ bool FitsSchema(const CallPiece& call) {
 
 TEST(ForcedCallTest, AllowsWhatTheTemplatesWriteAndNoProse) {
   for (const auto& [dialect, calls] : kSampleReplies) {
-    const CompiledGrammar required =
+    const grammar::CompiledGrammar required =
         Compile(*SampleTools(), {.dialect = dialect, .start = ReplyStart::kUndecided});
     EXPECT_TRUE(Allows(required, calls)) << calls;
     EXPECT_TRUE(Allows(required, "\n<think>\nHm.\n</think>" + calls)) << calls;
@@ -116,7 +116,7 @@ TEST(ForcedCallTest, EveryAllowedOutputIsReadAsCallsThatFitTheSchema) {
     for (ForcedCall demand : demands) {
       demand.dialect = sample.dialect;
       if (!demand.name.empty()) demand.start = ReplyStart::kUndecided;
-      const CompiledGrammar grammar = Compile(*SampleTools(), demand);
+      const grammar::CompiledGrammar grammar = Compile(*SampleTools(), demand);
       for (int attempt = 0; attempt < 12; ++attempt) {
         const std::string text = RandomOutput(grammar, random);
         const Reading reading =
@@ -135,7 +135,7 @@ TEST(ForcedCallTest, EveryAllowedOutputIsReadAsCallsThatFitTheSchema) {
 TEST(ForcedCallTest, OpenReasoningLeadsOnlyToTheForcedCall) {
   for (const auto& [dialect, calls] : kSampleReplies) {
     const bool is_dsml = dialect >= CallDialect::kDeepSeekV32;
-    const CompiledGrammar grammar =
+    const grammar::CompiledGrammar grammar =
         Compile(*SampleTools(), {.dialect = dialect, .start = ReplyStart::kReasoning});
     EXPECT_TRUE(Allows(grammar, "Hm, <é>.\n</think>" + calls)) << calls;
     EXPECT_EQ(Allows(grammar, "Hm." + calls), is_dsml) << calls;
@@ -152,7 +152,7 @@ TEST(ForcedCallTest, AStringKeepsToItsPatternAndLength) {
       "u": {"type": "string", "pattern": "^b"}}})"}});
   std::mt19937 random(1);
   for (const CallDialect dialect : {CallDialect::kQwen3Coder, CallDialect::kGlm47}) {
-    const CompiledGrammar grammar = Compile(*tools, {.dialect = dialect, .name = "f"});
+    const grammar::CompiledGrammar grammar = Compile(*tools, {.dialect = dialect, .name = "f"});
     size_t longest = 0;
     for (int attempt = 0; attempt < 20; ++attempt) {
       const std::string text = RandomOutput(grammar, random);
@@ -174,7 +174,7 @@ TEST(ForcedCallTest, ContentsThatAreNotDescribedMayBeAnything) {
       *ToolSet::Create({{"f", R"({"properties": {"a": {"type": "array", "maxItems": 9},
                                 "o": {"type": ["object", "null"]}}})"},
                         {"g", "{}"}});
-  const CompiledGrammar grammar = Compile(*tools, {});
+  const grammar::CompiledGrammar grammar = Compile(*tools, {});
   const auto allows = [&](const std::string& name, const std::string& arguments) {
     return Allows(grammar, "<tool_call>\n{\"name\": \"" + name + "\", \"arguments\": " + arguments +
                                "}\n</tool_call>");
@@ -184,7 +184,7 @@ TEST(ForcedCallTest, ContentsThatAreNotDescribedMayBeAnything) {
   EXPECT_FALSE(allows("g", "[1]"));
 }
 
-std::string Replaced(std::string text, std::string_view old, std::string_view replacement) {
+std::string WithReplacement(std::string text, std::string_view old, std::string_view replacement) {
   return text.replace(text.find(old), old.size(), replacement);
 }
 
@@ -197,13 +197,14 @@ std::shared_ptr<const ToolSet> SampleToolsWithStrict(size_t index) {
 TEST(StrictCallsTest, TextIsFreeAndOnlyAStrictToolIsHeldToItsSchema) {
   for (const auto& [dialect, calls] : kSampleReplies) {
     SCOPED_TRACE(calls);
-    const std::string too_long = Replaced(calls, "12", "31");
-    const CompiledGrammar grammar = Compile(StrictCallsTag(*SampleToolsWithStrict(0), {dialect}));
+    const std::string too_long = WithReplacement(calls, "12", "31");
+    const grammar::CompiledGrammar grammar =
+        Compile(StrictCallsTag(*SampleToolsWithStrict(0), {dialect}));
     for (const std::string& text : {std::string(), std::string("a < b"), "So:" + calls + "Done."}) {
       EXPECT_TRUE(Allows(grammar, text)) << text;
     }
     EXPECT_FALSE(Allows(grammar, too_long));
-    EXPECT_FALSE(Allows(grammar, Replaced(calls, "book", "cook")));
+    EXPECT_FALSE(Allows(grammar, WithReplacement(calls, "book", "cook")));
     EXPECT_TRUE(Allows(Compile(StrictCallsTag(*SampleToolsWithStrict(1), {dialect})), too_long));
     EXPECT_FALSE(Allows(
         Compile(StrictCallsTag(*SampleToolsWithStrict(0), {.dialect = dialect, .parallel = false})),
@@ -214,10 +215,10 @@ TEST(StrictCallsTest, TextIsFreeAndOnlyAStrictToolIsHeldToItsSchema) {
 TEST(StrictCallsTest, NoCallThatTheParserReadsEscapesTheSchema) {
   const auto tools = SampleToolsWithStrict(0);
   for (const auto& [dialect, calls] : kSampleReplies) {
-    const std::string wrong = Replaced(calls, "12", "31");
+    const std::string wrong = WithReplacement(calls, "12", "31");
     const std::string bare = wrong.substr(wrong.find('>') + 1);
     for (const ReplyStart start : {ReplyStart::kUndecided, ReplyStart::kReasoning}) {
-      const CompiledGrammar grammar =
+      const grammar::CompiledGrammar grammar =
           Compile(StrictCallsTag(*tools, {.dialect = dialect, .start = start}));
       EXPECT_TRUE(Allows(grammar, "<think>Hm.</think>So." + calls)) << calls;
       for (const std::string opening : {"", "<think>", "<think></think>", " <think>a</think>b"}) {
@@ -232,7 +233,8 @@ TEST(StrictCallsTest, NoCallThatTheParserReadsEscapesTheSchema) {
 
 TEST(ForcedCallTest, RepeatedItemsFailACallOfAToolThatIsNotStrict) {
   ToolSchema tool{"f", R"({"properties": {"a": {"type": "array", "uniqueItems": true}}})"};
-  const CompiledGrammar grammar = Compile(**ToolSet::Create({tool}), {CallDialect::kGlm47});
+  const grammar::CompiledGrammar grammar =
+      Compile(**ToolSet::Create({tool}), {CallDialect::kGlm47});
   const auto allows = [&](const std::string& items) {
     return Allows(grammar, "<tool_call>f<arg_key>a</arg_key><arg_value>" + items +
                                "</arg_value></tool_call>");
@@ -243,7 +245,7 @@ TEST(ForcedCallTest, RepeatedItemsFailACallOfAToolThatIsNotStrict) {
   tool.strict = true;
   v1::Constraint constraint;
   constraint.set_structural_tag(*ForcedCallTag(**ToolSet::Create({tool}), {}));
-  EXPECT_NE(Message(GrammarSource(constraint).status()).find(R"(of "f": `uniqueItems`)"),
+  EXPECT_NE(Message(grammar::GrammarSource(constraint).status()).find(R"(of "f": `uniqueItems`)"),
             std::string::npos);
 }
 
@@ -257,4 +259,4 @@ TEST(ForcedCallTest, RefusesWhatCannotBeCalled) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::text

@@ -4,7 +4,7 @@
 
 #include <gtest/gtest.h>
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 // The JSON, and after a bar the text that was not taken, if the value was not complete.
@@ -51,4 +51,4 @@ TEST(JsonStreamTest, StopsAtWhatIsMalformed) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::text

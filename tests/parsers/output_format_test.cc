@@ -10,7 +10,7 @@
 #include "tests/text/listed_tokens.h"
 #include "text/detokenizer.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 constexpr std::string_view kQwen3Markup = "<think></think><tool_call></tool_call>";
@@ -70,4 +70,4 @@ TEST(OutputFormatTest, MarkersSurviveTheSkippingOfSpecialTokens) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::text

@@ -8,13 +8,13 @@
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
+#include "base/unicode.h"
 #include "tests/parsers/sample_replies.h"
 #include "text/parsers/call_syntax.h"
 #include "text/parsers/call_writer.h"
 #include "text/parsers/lookahead.h"
-#include "text/unicode.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 using enum CallDialect;
@@ -392,4 +392,4 @@ RC_GTEST_PROP(OutputParserTest, AnySplitGivesTheSameValidCalls, ()) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::text

@@ -11,7 +11,7 @@
 #include "base/json_scan.h"
 #include "text/parsers/output_parser.h"
 
-namespace conclave {
+namespace conclave::text {
 
 inline std::shared_ptr<const ToolSet> SampleTools() {
   static const auto tools = *ToolSet::Create({{"book", R"({
@@ -130,4 +130,4 @@ inline std::vector<std::string_view> Bytes(std::string_view text) {
   return bytes;
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -6,7 +6,7 @@
 
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 ValueTypes TypesOfP(const std::string& schema) {
@@ -60,4 +60,4 @@ TEST(ToolSetTest, ANameThatIsNotListedHasTheTypesOfAdditionalProperties) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::text

@@ -1,4 +1,4 @@
-#include "text/chat_template.h"
+#include "text/chat/chat_template.h"
 
 #include <string>
 #include <thread>
@@ -9,7 +9,7 @@
 
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 // Small, so that reaching them is quick.
@@ -122,4 +122,4 @@ TEST(ChatTemplateTest, ThreadsShareATemplateButNotABudget) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::text

@@ -10,7 +10,7 @@
 #include "tests/text/listed_tokens.h"
 #include "text/stop_filter.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 using Pieces = std::vector<std::string>;
@@ -102,4 +102,4 @@ RC_GTEST_PROP(DetokenizerTest, AnyStreamGivesTheWholeTextResult, (bool include, 
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::text

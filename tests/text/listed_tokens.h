@@ -6,7 +6,7 @@
 
 #include "text/tokenizer.h"
 
-namespace conclave {
+namespace conclave::text {
 
 // The special tokens come first.
 class ListedTokens final : public Tokenizer {
@@ -31,4 +31,4 @@ class ListedTokens final : public Tokenizer {
   int special_count_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::text

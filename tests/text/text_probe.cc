@@ -8,14 +8,14 @@
 #include <nlohmann/json.hpp>
 
 #include "base/status.h"
-#include "text/built_in_chat.h"
-#include "text/chat_template.h"
+#include "text/chat/built_in_chat.h"
+#include "text/chat/chat_template.h"
 #include "text/detokenizer.h"
 #include "text/parsers/output_parser.h"
 #include "text/tokenizer.h"
 #include "text/tokenizer_settings.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 // Reads a reply as a server would that knows only the model's template, or its folder.
@@ -84,12 +84,12 @@ class Probe {
 };
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::text
 
 int main() {
   using conclave::OrderedJson;
   std::ios::sync_with_stdio(false);
-  conclave::Probe probe;
+  conclave::text::Probe probe;
   for (std::string line; std::getline(std::cin, line);) {
     const auto answer = probe.Answer(*conclave::ParseOrderedJson(line));
     const OrderedJson reply = answer.ok()

@@ -10,7 +10,7 @@
 #include "tests/temporary_folder.h"
 #include "text/tokenizer_settings.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 using Ids = std::vector<int32_t>;
@@ -168,4 +168,4 @@ TEST(TokenizerSettingsTest, NamesABrokenFile) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::text

@@ -4,7 +4,7 @@ conclave_test(worker
           health_test.cc load_progress_test.cc
           matrix_cuts_test.cc memory_test.cc scheduler_test.cc speculation_test.cc
           step_graphs_test.cc stepping_test.cc
-  LIBRARIES conclave_worker ${GLOO_LIBRARY} spdlog::spdlog)
+  LIBRARIES conclave_worker conclave_cuda ${GLOO_LIBRARY} spdlog::spdlog)
 
 add_executable(draft_probe draft_probe.cc)
-target_link_libraries(draft_probe PRIVATE conclave_worker)
+target_link_libraries(draft_probe PRIVATE conclave_worker conclave_cuda)

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-namespace conclave {
+namespace conclave::worker {
 
 // False under a sanitizer, whose allocator cannot be wrapped.
 bool CountsAllocations();
@@ -11,4 +11,4 @@ bool CountsAllocations();
 // The calling thread's so far. A test may set it back, to leave some out.
 int64_t& AllocationCount();
 
-}  // namespace conclave
+}  // namespace conclave::worker

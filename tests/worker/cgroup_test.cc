@@ -1,13 +1,13 @@
 // The layouts are those of cgroups(7) and proc_pid_mountinfo(5).
 
-#include "worker/cgroup.h"
+#include "worker/host/cgroup.h"
 
 #include <absl/strings/str_replace.h>
 #include <gtest/gtest.h>
 
 #include "tests/temporary_folder.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // In `mounts`, @ stands for the folder that holds `files`.
@@ -70,4 +70,4 @@ TEST(Cgroup, AGroupOutsideTheMountHasNoKnownLimit) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

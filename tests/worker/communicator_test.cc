@@ -12,9 +12,9 @@
 #include <gloo/transport/tcp/device.h>
 
 #include "tests/worker/loopback_group.h"
-#include "worker/inbox.h"
+#include "worker/link/inbox.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 using std::chrono::milliseconds;
@@ -308,4 +308,4 @@ TEST(InboxTest, AMessageThatCameBeforeTheCommunicatorStillWakesOrCancelsIt) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -14,7 +14,7 @@
 #include "worker/engine.h"
 #include "worker/speculation/drafter.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 constexpr int kTopTokens = 5;
@@ -29,7 +29,7 @@ struct Observations {
 
 // Has the first pass score each token of the prompt, from the row two before it.
 void ScorePrompt(const control::Submit& submit, StepPlan& pass) {
-  const SequenceRows& rows = pass.sequences.front();
+  const kernels::SequenceRows& rows = pass.sequences.front();
   pass.prompt.top = 0;
   for (int row = 0; row < rows.row_count; ++row) {
     if (rows.first_position + row + 2 >= submit.prompt_length()) break;
@@ -40,7 +40,7 @@ void ScorePrompt(const control::Submit& submit, StepPlan& pass) {
 
 void RecordDraft(const StepPlan& pass, const StepResult& result, Observations& seen) {
   std::vector<std::string> top;
-  for (const TokenScore& score : std::span(result.sampled_scores).subspan(1)) {
+  for (const kernels::TokenScore& score : std::span(result.sampled_scores).subspan(1)) {
     top.push_back(fmt::format("[{}, {}]", score.token, score.logprob));
   }
   seen.drafts.push_back(
@@ -60,7 +60,7 @@ absl::Status Step(Engine& engine, const StepPlan& plan, const control::Submit& s
     if (pass.pass == Pass::kFirstDraft) ScorePrompt(submit, pass);
     RETURN_IF_ERROR(engine.RunPass(pass, {&header, 1}, *exchange, graphs, result));
     int position = pass.sequences.front().first_position + 2;
-    for (const TokenScore& score : result.prompt_scores) {
+    for (const kernels::TokenScore& score : result.prompt_scores) {
       seen.prompt.push_back(fmt::format("[{}, {}]", position++, score.logprob));
     }
     if (!pass.sampling.empty()) RecordDraft(pass, result, seen);
@@ -101,18 +101,18 @@ absl::Status Serve(Engine& engine, control::Submit submit, const std::string& pr
 
 absl::StatusOr<std::unique_ptr<Engine>> Load(const std::string& folder, int depth, int step_tokens,
                                              StepWatch& watch) {
-  ASSIGN_OR_RETURN(std::unique_ptr<Checkpoint> checkpoint,
-                   Checkpoint::Open(folder, {.prediction_block = true}));
+  ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::Checkpoint> checkpoint,
+                   checkpoint::Checkpoint::Open(folder, {.prediction_block = true}));
   if (!checkpoint->model().has_prediction_block()) return NotFound("there is no block");
   Placement placement;
-  for (const LayerSpec& layer : checkpoint->model().layers) {
+  for (const model::LayerSpec& layer : checkpoint->model().layers) {
     placement.emplace_back(layer.moe() != nullptr ? layer.moe()->experts : 0);
   }
   control::EngineSettings settings;
   settings.set_checkpoint_fingerprint(checkpoint->fingerprint());
   settings.set_cache_type("float32");
   settings.set_block_size(
-      std::max(kPageTokenMultiple, LargestCompressionRatio(checkpoint->model())));
+      std::max(kernels::kPageTokenMultiple, LargestCompressionRatio(checkpoint->model())));
   settings.set_kv_cache_tokens(4096);
   settings.set_max_num_seqs(8);
   settings.set_max_num_batched_tokens(step_tokens);
@@ -147,10 +147,10 @@ absl::Status Run(const std::vector<std::string>& arguments) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker
 
 int main(int argc, char** argv) {
-  const absl::Status status = conclave::Run({argv + 1, argv + argc});
+  const absl::Status status = conclave::worker::Run({argv + 1, argv + argc});
   if (!status.ok()) fmt::print(stderr, "{}\n", conclave::Message(status));
   return status.ok() ? 0 : 1;
 }

@@ -6,7 +6,7 @@
 #include "tests/worker/loopback_group.h"
 #include "worker/exchange/expert_exchange.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 constexpr int kWidth = 5;
@@ -15,8 +15,8 @@ constexpr int kPerRow = 3;
 constexpr int kPickedExperts = 7;
 
 // One rank's input to a layer.
-struct Tokens {
-  Tokens(int count, std::minstd_rand& random) : values(static_cast<size_t>(count) * kWidth) {
+struct RoutedTokens {
+  RoutedTokens(int count, std::minstd_rand& random) : values(static_cast<size_t>(count) * kWidth) {
     for (float& value : values) value = static_cast<float>(random() % 1000);
     std::vector<int32_t> choices(kPickedExperts);
     std::iota(choices.begin(), choices.end(), 0);
@@ -47,9 +47,9 @@ std::vector<float> Compute(const RoutedRows& routed, int assignment) {
 // The outputs are stored backwards, so that a slot is never simply its assignment.
 struct Computed {
   explicit Computed(const RoutedRows& routed)
-      : slots(static_cast<size_t>(routed.rows.count) * kPerRow, kElsewhere) {
+      : slots(static_cast<size_t>(routed.rows.count) * kPerRow, kernels::kElsewhere) {
     for (int assignment = static_cast<int>(slots.size()) - 1; assignment >= 0; --assignment) {
-      if (routed.experts[assignment] == kElsewhere) continue;
+      if (routed.experts[assignment] == kernels::kElsewhere) continue;
       slots[assignment] = static_cast<int32_t>(values.size() / kWidth);
       std::ranges::copy(Compute(routed, assignment), std::back_inserter(values));
     }
@@ -67,14 +67,14 @@ struct Computed {
 void ExpectOnlyRowsFor(int rank, const std::vector<int32_t>& owners, const RoutedRows& arrived) {
   for (int row = 0; row < arrived.rows.count; ++row) {
     const std::span experts(arrived.experts + static_cast<ptrdiff_t>(row) * kPerRow, kPerRow);
-    EXPECT_LT(std::ranges::count(experts, kElsewhere), kPerRow);
+    EXPECT_LT(std::ranges::count(experts, kernels::kElsewhere), kPerRow);
     for (const int32_t expert : experts)
-      EXPECT_TRUE(expert == kElsewhere || owners[expert] == rank);
+      EXPECT_TRUE(expert == kernels::kElsewhere || owners[expert] == rank);
   }
 }
 
 void RunLayer(ExpertExchange& exchange, int rank, const Placement& placement, int layer,
-              Tokens tokens) {
+              RoutedTokens tokens) {
   const RoutedRows own = tokens.Routed();
   ASSERT_TRUE(IsOk(exchange.BeginDispatch(layer, own)));
   const absl::StatusOr<RoutedRows> arrived = exchange.FinishDispatch();
@@ -106,7 +106,7 @@ TEST(HostExchangeTest, ReturnsWhatADirectComputationGives) {
       const int count = idle ? 0 : 1 + static_cast<int>(random() % (step < 32 ? 2 : 40));
       exchange->BeginStep(own.ExchangeHeaders({.token_count = count}).value());
       for (int layer = 0; layer < std::ssize(placement); ++layer) {
-        RunLayer(*exchange, own.rank(), placement, layer, Tokens(count, random));
+        RunLayer(*exchange, own.rank(), placement, layer, RoutedTokens(count, random));
       }
     }
   });
@@ -121,7 +121,7 @@ TEST(HostExchangeTest, RowsTravelWhileTheirSenderComputes) {
   group.OnEveryRank([&](Communicator& own) {
     const auto exchange = MakeHostExchange(own, {{0, 1, 0, 1, 0, 1, 0, 1}});
     std::minstd_rand random(1 + own.rank());
-    Tokens tokens(20, random);
+    RoutedTokens tokens(20, random);
     exchange->BeginStep(own.ExchangeHeaders({.token_count = 20}).value());
     if (own.rank() == 1) begun.wait();
     EXPECT_TRUE(IsOk(exchange->BeginDispatch(0, tokens.Routed())));
@@ -137,4 +137,4 @@ TEST(HostExchangeTest, RowsTravelWhileTheirSenderComputes) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

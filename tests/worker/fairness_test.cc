@@ -11,7 +11,7 @@
 
 #include "worker/scheduler/scheduler.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 using Flags = control::Scheduling;
@@ -52,7 +52,7 @@ Flags WithPolicy(Flags::Policy policy) {
   return flags;
 }
 
-class Rank {
+class ScheduledRank {
  public:
   struct Record {
     int sent = 0;
@@ -63,7 +63,7 @@ class Rank {
     int preemptions = 0;
   };
 
-  explicit Rank(const Limits& limits = {})
+  explicit ScheduledRank(const Limits& limits = {})
       : scheduler(CacheManager(LayoutFor(limits), /*prefix_caching=*/true),
                   {.max_sequences = limits.slots,
                    .max_step_tokens = kStep,
@@ -128,7 +128,7 @@ class Rank {
 
 TEST(FairnessTest, AShortPromptPassesLongOnesThatRunOrQueue) {
   for (const int slots : {2, 8}) {
-    Rank rank({.slots = slots});
+    ScheduledRank rank({.slots = slots});
     for (int length = 6000; length > 1000; length /= 2) {
       for (int copy = 0; copy < 4; ++copy) rank.Send({.prompt = length});
       rank.Run(2);
@@ -139,14 +139,14 @@ TEST(FairnessTest, AShortPromptPassesLongOnesThatRunOrQueue) {
 }
 
 TEST(FairnessTest, EveryChoiceOfAShortCallPassesALongPrompt) {
-  Rank rank;
+  ScheduledRank rank;
   rank.Send({.prompt = 9000});
   rank.Run();
   EXPECT_EQ(rank.FirstToken(rank.Send({.prompt = 20, .output = 50, .choices = 4}) + 3), 1);
 }
 
 TEST(FairnessTest, ALongPromptKeepsAQuarterOfEachStepUnderAFloodOfShortOnes) {
-  Rank rank;
+  ScheduledRank rank;
   const int long_one = rank.Send({.prompt = 40 * kStep / 4});
   for (int step = 0; step < 40; ++step) {
     for (int count = 0; count < 4; ++count) rank.Send({.prompt = 50});
@@ -156,7 +156,7 @@ TEST(FairnessTest, ALongPromptKeepsAQuarterOfEachStepUnderAFloodOfShortOnes) {
 }
 
 TEST(FairnessTest, TheLastSlotGoesToTheOldestAndTheShortestInTurn) {
-  Rank rank({.slots = 1});
+  ScheduledRank rank({.slots = 1});
   const int first = rank.Send({.prompt = 100});
   for (const int prompt : {100, 100, 10, 10}) rank.Send({.prompt = prompt});
   rank.Run(5);
@@ -166,7 +166,7 @@ TEST(FairnessTest, TheLastSlotGoesToTheOldestAndTheShortestInTurn) {
 }
 
 TEST(FairnessTest, ACachedPrefixMakesAPromptShort) {
-  Rank rank;
+  ScheduledRank rank;
   rank.FirstToken(rank.Send({.prompt = 8000, .shared = 8000}));
   rank.Send({.prompt = 4000});
   rank.Run();
@@ -174,7 +174,7 @@ TEST(FairnessTest, ACachedPrefixMakesAPromptShort) {
 }
 
 TEST(FairnessTest, PromptsThatComeTogetherComputeTheirCommonPrefixOnce) {
-  Rank rank;
+  ScheduledRank rank;
   const int longest = rank.Send({.prompt = 9000, .shared = 2000});
   for (int copy = 0; copy < 3; ++copy) rank.Send({.prompt = 2020, .shared = 2000});
   EXPECT_LE(rank.FirstToken(longest + 3), 2000 / kStep + 3);
@@ -184,7 +184,7 @@ TEST(FairnessTest, PromptsThatComeTogetherComputeTheirCommonPrefixOnce) {
 
 // The second prompt computes the prefix again, and leaves the snapshot that the others start from.
 TEST(FairnessTest, WithFixedStateACommonPrefixIsComputedTwice) {
-  Rank rank({.slots = 32, .compresses = true});
+  ScheduledRank rank({.slots = 32, .compresses = true});
   for (int copy = 0; copy < 20; ++copy) rank.Send({.prompt = 3100, .shared = 3008});
   while (rank.Run() > 0) {
   }
@@ -193,7 +193,7 @@ TEST(FairnessTest, WithFixedStateACommonPrefixIsComputedTwice) {
 
 TEST(FairnessTest, PromptsThatShareAStepPreemptNobodyForFixedState) {
   for (const int slots : {2, 3, 4}) {
-    Rank rank({.slots = slots, .compresses = true});
+    ScheduledRank rank({.slots = slots, .compresses = true});
     std::mt19937 random(1);
     for (int call = 0; call < 300; ++call) {
       rank.Send({.prompt = 20 + static_cast<int>(random() % 1000)});
@@ -201,13 +201,14 @@ TEST(FairnessTest, PromptsThatShareAStepPreemptNobodyForFixedState) {
     }
     while (rank.Run() > 0) {
     }
-    EXPECT_EQ(std::ranges::count(rank.records, 0, &Rank::Record::finished), 0);
-    EXPECT_EQ(std::ranges::count(rank.records, 0, &Rank::Record::preemptions), 300) << slots;
+    EXPECT_EQ(std::ranges::count(rank.records, 0, &ScheduledRank::Record::finished), 0);
+    EXPECT_EQ(std::ranges::count(rank.records, 0, &ScheduledRank::Record::preemptions), 300)
+        << slots;
   }
 }
 
 TEST(FairnessTest, ASequenceIsAnnouncedWhenItEntersTheSteps) {
-  Rank rank;
+  ScheduledRank rank;
   const auto announce = [&] {
     rank.scheduler.Plan();
     std::vector<uint64_t> requests;
@@ -228,7 +229,7 @@ TEST(FairnessTest, ASequenceIsAnnouncedWhenItEntersTheSteps) {
 }
 
 TEST(FairnessTest, TheReportedRoomDoesNotDependOnWhoWaits) {
-  Rank rank({.slots = 1});
+  ScheduledRank rank({.slots = 1});
   const auto room = [&] {
     rank.scheduler.Plan();
     rank.scheduler.Commit({.sampled_tokens = {1}});
@@ -243,7 +244,7 @@ TEST(FairnessTest, TheReportedRoomDoesNotDependOnWhoWaits) {
 TEST(FairnessTest, ACallThatFillsTheSlotsTheCacheOrTheStepGivesWayToAnother) {
   for (const Limits& limits :
        {Limits{}, Limits{.slots = 64, .cache_tokens = 512}, Limits{.slots = kStep}}) {
-    Rank rank(limits);
+    ScheduledRank rank(limits);
     rank.Send({.output = 400, .choices = 500});
     rank.Run(40);
     const int chat = rank.Send({.prompt = 60, .output = 20});
@@ -255,7 +256,7 @@ TEST(FairnessTest, ACallThatFillsTheSlotsTheCacheOrTheStepGivesWayToAnother) {
 
 TEST(FairnessTest, ChatAfterChatIsAnsweredWhileACallKeepsTheCacheFull) {
   for (const int prompt : {100, 300}) {
-    Rank rank({.slots = 64, .cache_tokens = 4096});
+    ScheduledRank rank({.slots = 64, .cache_tokens = 4096});
     rank.Send({.prompt = prompt, .output = 200, .choices = 2000});
     rank.Run(100);
     int longest = 0;
@@ -268,7 +269,7 @@ TEST(FairnessTest, ChatAfterChatIsAnsweredWhileACallKeepsTheCacheFull) {
 }
 
 TEST(FairnessTest, TwoCallsShareTheSlotsEvenlyAndThenStopPreempting) {
-  Rank rank;
+  ScheduledRank rank;
   rank.Send({.output = 30, .choices = 200});
   rank.Run(5);
   const int second = rank.Send({.prompt = 30, .output = 20, .choices = 100});
@@ -284,14 +285,14 @@ TEST(FairnessTest, TwoCallsShareTheSlotsEvenlyAndThenStopPreempting) {
 }
 
 TEST(FairnessTest, ACallOfManyShortPromptsTakesTurnsWithALongerOne) {
-  Rank rank({.slots = 64});
+  ScheduledRank rank({.slots = 64});
   rank.Send({.prompt = 16, .choices = 2000});
   rank.Run(10);
   EXPECT_LE(rank.FirstToken(rank.Send({.prompt = 900})), 11);
 }
 
 TEST(FairnessTest, APromptThatWaitsForRoomBlocksNoSmallerOneAndIsNotStarvedByThem) {
-  Rank rank({.slots = 64, .cache_tokens = 2000});
+  ScheduledRank rank({.slots = 64, .cache_tokens = 2000});
   const int elder = rank.Send({.prompt = 900, .output = 100});
   rank.FirstToken(elder);
   const int large = rank.Send({.prompt = 1500});
@@ -313,7 +314,7 @@ TEST(FairnessTest, APromptThatWaitsForRoomBlocksNoSmallerOneAndIsNotStarvedByThe
 }
 
 TEST(FairnessTest, AShortPromptBorrowsTheRoomThatALongOneNeedsOnlyLater) {
-  Rank rank({.cache_tokens = 4000});
+  ScheduledRank rank({.cache_tokens = 4000});
   const int long_one = rank.Send({.prompt = 3990});
   rank.Run();
   EXPECT_EQ(rank.FirstToken(rank.Send({.prompt = 40, .output = 1000})), 1);
@@ -324,7 +325,7 @@ TEST(FairnessTest, AShortPromptBorrowsTheRoomThatALongOneNeedsOnlyLater) {
 TEST(FairnessTest, UnderAFullCacheTheFairPolicyComputesAboutAsMuchAsOldestFirst) {
   std::map<Flags::Policy, std::pair<int64_t, int>> rows_and_steps;
   for (const Flags::Policy policy : {Flags::POLICY_FAIR, Flags::POLICY_FCFS}) {
-    Rank rank({.slots = 64, .cache_tokens = 12000, .flags = WithPolicy(policy)});
+    ScheduledRank rank({.slots = 64, .cache_tokens = 12000, .flags = WithPolicy(policy)});
     std::mt19937 random(1);
     for (int call = 0; call < 300; ++call) {
       rank.Send({.prompt = 20 + static_cast<int>(random() % (call % 5 == 0 ? 3000 : 400)),
@@ -342,14 +343,14 @@ TEST(FairnessTest, UnderAFullCacheTheFairPolicyComputesAboutAsMuchAsOldestFirst)
 }
 
 TEST(PolicyTest, OldestFirstLetsNobodyPass) {
-  Rank rank({.flags = WithPolicy(Flags::POLICY_FCFS)});
+  ScheduledRank rank({.flags = WithPolicy(Flags::POLICY_FCFS)});
   rank.Send({.prompt = 10 * kStep});
   EXPECT_EQ(rank.FirstToken(rank.Send({})), 11);
 }
 
 TEST(PolicyTest, PriorityOrdersTheQueueButPreemptsOnlyUnderItsOwnPolicy) {
   for (const Flags::Policy policy : {Flags::POLICY_FAIR, Flags::POLICY_PRIORITY}) {
-    Rank rank({.slots = 1, .flags = WithPolicy(policy)});
+    ScheduledRank rank({.slots = 1, .flags = WithPolicy(policy)});
     const int running = rank.Send({.output = 10});
     rank.Run();
     const int plain = rank.Send({});
@@ -364,7 +365,7 @@ TEST(PolicyTest, PriorityOrdersTheQueueButPreemptsOnlyUnderItsOwnPolicy) {
 TEST(PolicyTest, TheThresholdCapsAPromptsRowsUnlessItIsAlone) {
   Flags flags = WithPolicy(Flags::POLICY_FCFS);
   flags.set_long_prefill_token_threshold(50);
-  Rank rank({.flags = flags});
+  ScheduledRank rank({.flags = flags});
   const int long_one = rank.Send({.prompt = 2000});
   EXPECT_EQ(rank.Run(), kStep);
   EXPECT_EQ(rank.FirstToken(rank.Send({})), 1);
@@ -375,7 +376,7 @@ TEST(PolicyTest, TheLimitsOnPartialPrefillsHoldBackOnlyWhatTheyName) {
   for (const bool only_long : {false, true}) {
     Flags flags;
     only_long ? flags.set_max_long_partial_prefills(1) : flags.set_max_num_partial_prefills(1);
-    Rank rank({.flags = flags});
+    ScheduledRank rank({.flags = flags});
     rank.Send({.prompt = 9000});
     const int second_long = rank.Send({.prompt = 2000});
     const int medium = rank.Send({.prompt = 300});
@@ -392,10 +393,10 @@ TEST(PrefillPaceTest, PrefillLengthensAStepByNoMoreThanTheBudgetWhileAPeerDecode
   constexpr double kDecode = 0.03;
   constexpr double kBudget = 0.5;
   for (const bool peer_decodes : {false, true}) {
-    Rank rank;
+    ScheduledRank rank;
     PrefillPace pace{std::chrono::duration<double>(kBudget)};
     const int long_one = rank.Send({.prompt = 20000});
-    const Rank::Record& record = rank.records[long_one];
+    const ScheduledRank::Record& record = rank.records[long_one];
     double longest = 0;
     while (record.finished == 0) {
       const int position = record.computed;
@@ -415,11 +416,11 @@ TEST(PrefillPaceTest, PrefillLengthensAStepByNoMoreThanTheBudgetWhileAPeerDecode
 }
 
 TEST(PrefillPaceTest, PrefillAdvancesHoweverSlowItIs) {
-  Rank rank;
+  ScheduledRank rank;
   rank.scheduler.LimitPrefill(0);
   rank.Send({.prompt = 1000});
   EXPECT_EQ(rank.Run(), StepDivider::kLeastPrefillRows);
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

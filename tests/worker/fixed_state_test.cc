@@ -9,7 +9,7 @@
 
 #include "worker/cache/cache_manager.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 constexpr int kBlock = 16;
@@ -30,9 +30,9 @@ std::vector<int32_t> Text(int length, int32_t first = 0) {
   return tokens;
 }
 
-class Rank {
+class StatefulRank {
  public:
-  explicit Rank(const CacheLayout& layout) : layout_(layout), cache_(layout, true) {
+  explicit StatefulRank(const CacheLayout& layout) : layout_(layout), cache_(layout, true) {
     for (const PoolLayout& pool : layout.pools) {
       cells_.emplace_back(pool.pages * layout.PageTokens(pool));
     }
@@ -96,7 +96,7 @@ class Rank {
 };
 
 TEST(FixedStateTest, ALongStepGetsPagesOnlyForWhatWillBeRead) {
-  Rank rank(CompressedLayout(2048, 1, 2048));
+  StatefulRank rank(CompressedLayout(2048, 1, 2048));
   CacheLease lease = rank.Start(Text(1023));
   rank.Step(Text(1023), lease);
   std::vector<int> first_tokens;
@@ -107,7 +107,7 @@ TEST(FixedStateTest, ALongStepGetsPagesOnlyForWhatWillBeRead) {
 }
 
 TEST(FixedStateTest, HitsAtTheLastBoundaryAndWherePromptsPart) {
-  Rank rank(CompressedLayout(2048, 4, 128));
+  StatefulRank rank(CompressedLayout(2048, 4, 128));
   const auto after_common_start = [](int32_t first) {
     std::vector<int32_t> prompt = Text(96, first);
     std::iota(prompt.begin(), prompt.begin() + 40, 0);
@@ -120,7 +120,7 @@ TEST(FixedStateTest, HitsAtTheLastBoundaryAndWherePromptsPart) {
 }
 
 TEST(FixedStateTest, SnapshotsAreEvicted) {
-  Rank rank(CompressedLayout(4096, 1, 64));
+  StatefulRank rank(CompressedLayout(4096, 1, 64));
   for (int32_t first = 0; first < 30; ++first) EXPECT_EQ(rank.Prefill(Text(50, first)), 0);
   EXPECT_EQ(rank.Prefill(Text(50, 29)), 48);
   EXPECT_EQ(rank.Prefill(Text(50, 0)), 0);
@@ -132,7 +132,7 @@ TEST(FixedStateTest, SurvivesRejectedDraftsAndAbandonedSteps) {
   constexpr int kStepTokens = 70;
   std::mt19937 random(5);
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
-  Rank rank(CompressedLayout(512, 1, kStepTokens));
+  StatefulRank rank(CompressedLayout(512, 1, kStepTokens));
   int hits = 0;
   for (int request = 0; request < 300 && !HasFailure(); ++request) {
     std::vector<int32_t> tokens = Text(1 + below(150));
@@ -156,4 +156,4 @@ TEST(FixedStateTest, SurvivesRejectedDraftsAndAbandonedSteps) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -5,7 +5,7 @@
 #include "worker/health/peer_probe.h"
 #include "worker/health/pulse.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 using std::chrono::seconds;
@@ -42,13 +42,13 @@ TEST(StallDetectorTest, AStuckGpuIsFoundSoonThoughItsThreadSpinsButNotAtStartUp)
 }
 
 TEST(DeviceWatchTest, AWaitIsStuckOnlyWhileTheCardPassesNoMark) {
-  using Activity = DeviceWatch::Activity;
-  DeviceWatch watch;
+  using Activity = kernels::DeviceWatch::Activity;
+  kernels::DeviceWatch watch;
   uint32_t mark = 0;
   watch.Attach(&mark);
   EXPECT_EQ(watch.Look(), Activity::kIdle);
   {
-    const DeviceWatch::Call wait(watch);
+    const kernels::DeviceWatch::Call wait(watch);
     EXPECT_EQ(watch.Look(), Activity::kStuck);
     ++mark;
     EXPECT_EQ(watch.Look(), Activity::kAdvancing);
@@ -93,4 +93,4 @@ TEST_F(PeerProbeTest, ADeadPeerGetsTheSamePatienceAndIsForgottenOnRequest) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -1,4 +1,4 @@
-#include "worker/model/load_progress.h"
+#include "worker/weights/load_progress.h"
 
 #include <sstream>
 
@@ -6,7 +6,7 @@
 #include <spdlog/sinks/ostream_sink.h>
 #include <spdlog/spdlog.h>
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // What is logged of 8 GiB that are loaded in equal parts, each in `seconds`.
@@ -38,4 +38,4 @@ TEST(LoadProgressTest, GivesBytesShareAndRateNowAndThen) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -12,7 +12,7 @@
 #include "tests/status_expectations.h"
 #include "worker/exchange/communicator.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 class LoopbackGroup {
  public:
@@ -43,4 +43,4 @@ class LoopbackGroup {
   std::vector<std::string> rendezvous_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -4,10 +4,10 @@
 #include "tests/checkpoint/draft_checkpoint.h"
 #include "tests/status_expectations.h"
 #include "worker/cache/cache_budget.h"
-#include "worker/memory_plan.h"
-#include "worker/model/expert_shard.h"
+#include "worker/memory/memory_plan.h"
+#include "worker/weights/expert_shard.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 struct CacheRequest {
@@ -62,9 +62,10 @@ TEST(CacheBudgetTest, PageTablesGrowWithTheCacheUpToTheLongestSequence) {
 
 TEST(MemoryPlannerTest, BoundsTheShareOfUnequalExperts) {
   constexpr uint64_t kMatrixBytes = uint64_t{12} * 7 * 2;
-  DraftCheckpoint draft;
-  draft.tensors[ExpertTensorName(1, 4, "up")] = RandomTensor("wide", {7, 12}, "F32");
-  const std::unique_ptr<Checkpoint> checkpoint = draft.WriteAndOpen().value();
+  checkpoint::DraftCheckpoint draft;
+  draft.tensors[checkpoint::ExpertTensorName(1, 4, "up")] =
+      checkpoint::RandomTensor("wide", {7, 12}, "F32");
+  const std::unique_ptr<checkpoint::Checkpoint> checkpoint = draft.WriteAndOpen().value();
   const MemoryPlanner planner(*checkpoint);
   // The fullest rank has so many of the ten experts, the larger one among them.
   for (const auto& [ranks, experts] : {std::pair(1, 10), {2, 5}, {3, 4}, {4, 3}, {7, 2}, {16, 1}}) {
@@ -99,8 +100,8 @@ class ExpertShardTest : public testing::TestWithParam<bool> {
   uint64_t BytesToHold(const Placement& placement) {
     const uint64_t before = checkpoint_->bytes_read();
     EXPECT_TRUE(IsOk(shard_->Hold(placement, 1, [] { return false; })));
-    for (int layer = 0; layer < DraftCheckpoint::kLayers; ++layer) {
-      for (int expert = 0; expert < DraftCheckpoint::kExperts; ++expert) {
+    for (int layer = 0; layer < checkpoint::DraftCheckpoint::kLayers; ++layer) {
+      for (int expert = 0; expert < checkpoint::DraftCheckpoint::kExperts; ++expert) {
         EXPECT_EQ(shard_->tables(layer).w2[expert].data != nullptr, placement[layer][expert] == 1);
       }
     }
@@ -108,9 +109,9 @@ class ExpertShardTest : public testing::TestWithParam<bool> {
   }
 
  private:
-  DraftCheckpoint draft_{kHidden, kWidth};
-  std::unique_ptr<Device> device_ = MakeCpuDevice(1);
-  std::unique_ptr<Checkpoint> checkpoint_;
+  checkpoint::DraftCheckpoint draft_{kHidden, kWidth};
+  std::unique_ptr<kernels::Device> device_ = kernels::MakeCpuDevice(1);
+  std::unique_ptr<checkpoint::Checkpoint> checkpoint_;
   std::optional<ExpertShard> shard_;
 };
 
@@ -162,4 +163,4 @@ TEST_P(ExpertShardTest, KeepsWhatAnInterruptedLoadHadRead) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

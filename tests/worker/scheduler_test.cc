@@ -12,10 +12,10 @@
 
 #include <gtest/gtest.h>
 
+#include "worker/plan/verifier.h"
 #include "worker/speculation/drafter.h"
-#include "worker/speculation/verifier.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 constexpr int kVocabulary = 50;
@@ -113,7 +113,7 @@ class PagedRunner {
   void RunLayers(const StepPlan& plan) {
     if (plan.pass == Pass::kModel) page_tables_ = plan.page_tables;
     std::vector<uint64_t> states;
-    for (const SequenceRows& rows : plan.sequences) {
+    for (const kernels::SequenceRows& rows : plan.sequences) {
       const auto cell = [&](int pool, int position) -> uint64_t& {
         const int page = page_tables_[pool].at(rows.table_offset + position / block_tokens());
         return pages_[pool].at(page)[position % block_tokens()];
@@ -131,7 +131,7 @@ class PagedRunner {
   StepResult RunHead(const StepPlan& plan) const {
     StepResult result;
     for (size_t index = 0; index < plan.sampled.rows.size(); ++index) {
-      const SamplingRow& draw = plan.sampling[index];
+      const kernels::SamplingRow& draw = plan.sampling[index];
       result.sampled_tokens.push_back(
           Draw(states_.at(plan.sampled.rows[index]), draw.seed + draw.position));
     }
@@ -143,10 +143,10 @@ class PagedRunner {
  private:
   int block_tokens() const { return layout_.block_tokens; }
 
-  static std::vector<TokenScore> ScoreRows(const std::vector<uint64_t>& states,
-                                           const LogitRows& rows,
-                                           const std::vector<int32_t>& tokens) {
-    std::vector<TokenScore> scores;
+  static std::vector<kernels::TokenScore> ScoreRows(const std::vector<uint64_t>& states,
+                                                    const LogitRows& rows,
+                                                    const std::vector<int32_t>& tokens) {
+    std::vector<kernels::TokenScore> scores;
     for (size_t index = 0; index < tokens.size(); ++index) {
       const float score = Score(states.at(rows.rows[index]), tokens[index]);
       scores.insert(scores.end(), 1 + rows.top, {.token = tokens[index], .logprob = score});
@@ -448,4 +448,4 @@ TEST(CacheManagerTest, EvictsTheEndOfTheLeastRecentlyUsedPrefixFirst) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

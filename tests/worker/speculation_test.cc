@@ -12,7 +12,7 @@
 #include "worker/speculation/drafter.h"
 #include "worker/speculation/ngram.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 using Tokens = std::vector<int32_t>;
@@ -80,10 +80,10 @@ TEST(SequenceTest, AssumedTokensAreDrawnAfterAsRealOnesAre) {
   decoding.set_frequency_penalty(0.1F);
   (*decoding.mutable_logit_bias())[5] = 0.3F;
   const auto draw = [](const Sequence& sequence, std::span<const int32_t> assumed) {
-    std::vector<LogitEdit> edits;
+    std::vector<kernels::LogitEdit> edits;
     const int position = sequence.NextDraw(assumed, edits).position;
     std::vector<std::tuple<int32_t, float, float>> sorted(edits.size());
-    std::ranges::transform(edits, sorted.begin(), [](const LogitEdit& edit) {
+    std::ranges::transform(edits, sorted.begin(), [](const kernels::LogitEdit& edit) {
       return std::tuple(edit.token, edit.repetition, edit.offset);
     });
     std::ranges::sort(sorted);
@@ -134,10 +134,10 @@ TEST(VerifierTest, TheLengthHidesNoEarlierStopAndNoLaterOneHidesIt) {
 }
 
 TEST(VerifierTest, AFailedDrawAfterADraftWaitsForItsOwnStep) {
-  const control::Progress progress = Verify(9, {1, 2}, {1, 2, kNoToken});
+  const control::Progress progress = Verify(9, {1, 2}, {1, 2, kernels::kNoToken});
   EXPECT_EQ(TokensOf(progress), Tokens({1, 2}));
   EXPECT_EQ(progress.error(), "");
-  EXPECT_NE(Verify(9, {1, 2}, {kNoToken, 2, 3}).error(), "");
+  EXPECT_NE(Verify(9, {1, 2}, {kernels::kNoToken, 2, 3}).error(), "");
 }
 
 TEST(VerifierTest, AFullCacheCostsTheDraftsAndNotTheSequence) {
@@ -147,4 +147,4 @@ TEST(VerifierTest, AFullCacheCostsTheDraftsAndNotTheSequence) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -1,19 +1,21 @@
-#include "worker/model/step_graphs.h"
+#include "worker/runner/step_graphs.h"
 
 #include <array>
 #include <string>
 
 #include "tests/status_expectations.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // Writes a letter for each step that reaches the device: e if run eagerly, r if replayed.
 class RecordingBackend final : public Backend {
  public:
-  Device& device() override { FailCheck("unused", __FILE__, __LINE__); }
+  kernels::Device& device() override { FailCheck("unused", __FILE__, __LINE__); }
   const Traits& traits() const override { return traits_; }
-  absl::Status Verify(const Checkpoint& /*checkpoint*/, Encoding /*cache*/) override { return {}; }
+  absl::Status Verify(const checkpoint::Checkpoint& /*checkpoint*/, Encoding /*cache*/) override {
+    return {};
+  }
   absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeExchange(
       const ExchangeSetup& /*setup*/) override {
     return Unimplemented("unused");
@@ -93,4 +95,4 @@ TEST_F(StepGraphsTest, AnExchangeThatWaitsForTheDeviceIsNeverRecorded) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -10,9 +10,9 @@
 #include "tests/worker/allocation_counter.h"
 #include "tests/worker/loopback_group.h"
 #include "worker/group_member.h"
-#include "worker/outbox.h"
+#include "worker/link/outbox.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 constexpr const char* kSharedExperts = R"({"architectures": ["Glm4MoeForCausalLM"],
@@ -146,9 +146,11 @@ class GpuLikeBackend final : public Backend {
     traits_.max_recorded_rows = kind == Kind::kGpu ? 16 : 0;
   }
 
-  Device& device() override { return cpu_->device(); }
+  kernels::Device& device() override { return cpu_->device(); }
   const Traits& traits() const override { return traits_; }
-  absl::Status Verify(const Checkpoint& /*checkpoint*/, Encoding /*cache*/) override { return {}; }
+  absl::Status Verify(const checkpoint::Checkpoint& /*checkpoint*/, Encoding /*cache*/) override {
+    return {};
+  }
   absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeExchange(
       const ExchangeSetup& /*setup*/) override {
     return std::make_unique<ScriptedExchange>(script_);
@@ -173,7 +175,8 @@ class Rank {
   Rank(Kind kind, const char* config, int cache_tokens) : kind_(kind) {
     files_.Configure(config);
     files_.Write();
-    std::unique_ptr<Checkpoint> checkpoint = Checkpoint::OpenDummy(files_.folder.path()).value();
+    std::unique_ptr<checkpoint::Checkpoint> checkpoint =
+        checkpoint::Checkpoint::OpenDummy(files_.folder.path()).value();
     control::EngineSettings settings;
     settings.set_checkpoint_fingerprint(checkpoint->fingerprint());
     settings.set_cache_type("float32");
@@ -196,9 +199,9 @@ class Rank {
     control::Epoch epoch;
     epoch.set_group_size(gloo == nullptr && kind_ == Kind::kCpu ? 1 : 2);
     epoch.set_group_rank(gloo == nullptr ? 0 : gloo->rank());
-    for (int layer = 0; layer < DraftCheckpoint::kLayers; ++layer) {
+    for (int layer = 0; layer < checkpoint::DraftCheckpoint::kLayers; ++layer) {
       auto& owners = *epoch.add_layers()->mutable_owners();
-      for (int expert = 0; expert < DraftCheckpoint::kExperts; ++expert) {
+      for (int expert = 0; expert < checkpoint::DraftCheckpoint::kExperts; ++expert) {
         owners.Add(gloo == nullptr ? 0 : expert % 2);
       }
     }
@@ -249,7 +252,7 @@ class Rank {
 
  private:
   const Kind kind_;
-  DraftCheckpoint files_;
+  checkpoint::DraftCheckpoint files_;
   StepWatch watch_;
   Inbox inbox_;
   Outbox outbox_;
@@ -437,4 +440,4 @@ TEST_P(AllocationTest, SteadyStepsOfAGroupAllocateNothingOutsideGloo) {
 }
 
 }  // namespace
-}  // namespace conclave
+}  // namespace conclave::worker

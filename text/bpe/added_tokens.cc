@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "base/status.h"
+#include "base/unicode.h"
 #include "text/bpe/pattern.h"
-#include "text/unicode.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
 // Whether a word character lies just before `start` or at `end`.
@@ -116,4 +116,4 @@ absl::Status AddedTokenFinder::Split(Piece piece, std::vector<int32_t>& ids,
   return taken < text.size() ? take_text(piece.Narrowed(text.substr(taken))) : absl::OkStatus();
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -16,7 +16,7 @@
 #include "text/bpe/piece.h"
 #include "text/bpe/vocabulary.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 // A token that is cut out of the text whole, before words are formed.
 struct AddedToken {
@@ -68,4 +68,4 @@ class AddedTokenFinder {
   absl::flat_hash_map<uint32_t, AddedToken> token_by_node_;
 };
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -3,9 +3,9 @@
 #include <array>
 #include <cstdint>
 
-#include "text/unicode.h"
+#include "base/unicode.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
 // Visible Latin-1 characters stand for themselves. The other bytes are numbered from U+0100.
@@ -47,4 +47,4 @@ std::optional<std::string> ReadSpeltBytes(std::string_view spelling) {
   return bytes;
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

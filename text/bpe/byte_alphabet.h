@@ -5,10 +5,10 @@
 #include <string>
 #include <string_view>
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 std::string SpellBytes(std::string_view bytes);
 // Nothing if a character is outside the alphabet.
 std::optional<std::string> ReadSpeltBytes(std::string_view spelling);
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

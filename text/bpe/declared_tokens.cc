@@ -13,7 +13,7 @@
 #include "base/status.h"
 #include "text/bpe/special_tokens.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
 using Effect = TokenDeclaration::Effect;
@@ -111,4 +111,4 @@ absl::StatusOr<DeclaredTokens> ReadDeclaredTokens(const std::filesystem::path& f
   return declared;
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

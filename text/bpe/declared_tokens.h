@@ -10,7 +10,7 @@
 
 #include "text/bpe/added_tokens.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 struct DeclaredTokens {
   // These come after tokenizer.json's, in the order that gives new tokens their ids.
@@ -22,4 +22,4 @@ struct DeclaredTokens {
 // Reads tokenizer_config.json, special_tokens_map.json and added_tokens.json. Any may be absent.
 absl::StatusOr<DeclaredTokens> ReadDeclaredTokens(const std::filesystem::path& folder);
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -10,10 +10,10 @@
 #include "text/bpe/pattern.h"
 #include "text/bpe/pre_tokenizer.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
-using Stage = Decoder::Stage;
+using DecoderStage = Decoder::Stage;
 
 std::string DecodeByteLevel(std::string_view spelling, bool /*opens_text*/) {
   return ReadSpeltBytes(spelling).value_or(std::string(spelling));
@@ -33,7 +33,7 @@ std::string JoinWithSpace(std::string_view spelling, bool opens_text) {
   return (opens_text ? "" : " ") + std::string(spelling);
 }
 
-absl::StatusOr<Stage> ReadMetaspace(const Setting& setting) {
+absl::StatusOr<DecoderStage> ReadMetaspaceDecoder(const Setting& setting) {
   ASSIGN_OR_RETURN(const Metaspace metaspace, Metaspace::Read(setting));
   ASSIGN_OR_RETURN(const Pattern mark, Pattern::Literal(metaspace.replacement));
   const bool prepended = metaspace.prepend != Metaspace::Prepend::kNever;
@@ -42,13 +42,13 @@ absl::StatusOr<Stage> ReadMetaspace(const Setting& setting) {
   };
 }
 
-absl::StatusOr<Stage> ReadReplace(const Setting& setting) {
+absl::StatusOr<DecoderStage> ReadReplace(const Setting& setting) {
   ASSIGN_OR_RETURN(const Normalizer::Stage replace, Normalizer::ReadReplace(setting));
   return [replace](std::string_view spelling, bool /*opens_text*/) { return replace(spelling); };
 }
 
 // Once the tokens are fused, this strips the whole text rather than each of them.
-absl::StatusOr<Stage> ReadStrip(const Setting& setting, bool fused) {
+absl::StatusOr<DecoderStage> ReadStrip(const Setting& setting, bool fused) {
   ASSIGN_OR_RETURN(const std::string content, setting["content"].String());
   ASSIGN_OR_RETURN(const int32_t start, setting["start"].Integer());
   ASSIGN_OR_RETURN(const int32_t stop, setting["stop"].Integer());
@@ -61,10 +61,11 @@ absl::StatusOr<Stage> ReadStrip(const Setting& setting, bool fused) {
 }
 
 // `fused` is whether an earlier stage joined all the tokens.
-absl::StatusOr<Stage> ReadStage(const Setting& setting, const std::string& type, bool fused) {
+absl::StatusOr<DecoderStage> ReadDecoderStage(const Setting& setting, const std::string& type,
+                                              bool fused) {
   if (type == "ByteFallback") return DecodeByteFallback;
   if (type == "ByteLevel") return DecodeByteLevel;
-  if (type == "Metaspace") return ReadMetaspace(setting);
+  if (type == "Metaspace") return ReadMetaspaceDecoder(setting);
   if (type == "Replace") return ReadReplace(setting);
   if (type == "Strip") return ReadStrip(setting, fused);
   return setting["type"].Unsupported();
@@ -84,7 +85,7 @@ absl::StatusOr<Decoder> Decoder::Read(const Setting& setting) {
       if (!joined_by.empty() && !(fused && type == "Strip")) {
         return WithContext(stage["type"].Unsupported(), "after " + joined_by);
       }
-      ASSIGN_OR_RETURN(decoder.stages_.emplace_back(), ReadStage(stage, type, fused));
+      ASSIGN_OR_RETURN(decoder.stages_.emplace_back(), ReadDecoderStage(stage, type, fused));
     }
     if (type == "ByteFallback" || type == "ByteLevel" || type == "Fuse") joined_by = type;
   }
@@ -93,7 +94,7 @@ absl::StatusOr<Decoder> Decoder::Read(const Setting& setting) {
 
 absl::StatusOr<std::string> Decoder::Decode(std::string_view spelling, bool opens_text) const {
   std::string bytes(spelling);
-  for (const Stage& stage : stages_) {
+  for (const DecoderStage& stage : stages_) {
     if (spelling.empty()) break;
     ASSIGN_OR_RETURN(bytes, stage(bytes, opens_text));
     RETURN_IF_ERROR(CheckGrowth(spelling.size(), bytes.size()));
@@ -101,4 +102,4 @@ absl::StatusOr<std::string> Decoder::Decode(std::string_view spelling, bool open
   return bytes;
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -9,7 +9,7 @@
 
 #include "text/bpe/tokenizer_file.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 // Turns one token's spelling into bytes. Streaming needs each token to stand alone, so a decoder
 // that rewrites text across tokens is refused.
@@ -25,4 +25,4 @@ class Decoder {
   std::vector<Stage> stages_;
 };
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

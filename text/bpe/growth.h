@@ -4,7 +4,7 @@
 
 #include "base/status.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 // Stages that each multiply a text would let a small file exhaust the memory. The most that a real
 // tokenizer does is NFKD's 11 times, doubled by spelling the bytes.
@@ -15,4 +15,4 @@ inline absl::Status CheckGrowth(size_t original_bytes, size_t bytes) {
   return InvalidArgument("the tokenizer makes a text more than {} times as long", kMaxFactor);
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -6,9 +6,9 @@
 
 #include "base/printable.h"
 #include "base/status.h"
-#include "text/unicode.h"
+#include "base/unicode.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
 constexpr int32_t kNone = -1;
@@ -166,4 +166,4 @@ void Model::MergeSymbols(Workspace& workspace) const {
   }
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -13,7 +13,7 @@
 #include "text/bpe/tokenizer_file.h"
 #include "text/bpe/vocabulary.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 // Turns a word into tokens by merging its characters, best-ranked pair first.
 class Model {
@@ -65,4 +65,4 @@ class Model {
   bool ignore_merges_ = false;
 };
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -1,15 +1,15 @@
 #include "text/bpe/normalizer.h"
 
 #include "base/status.h"
+#include "base/unicode.h"
 #include "text/bpe/byte_alphabet.h"
 #include "text/bpe/growth.h"
 #include "text/bpe/pattern.h"
-#include "text/unicode.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
-using Stage = Normalizer::Stage;
+using NormalizerStage = Normalizer::Stage;
 
 std::string Lowercase(std::string_view text) {
   std::string lower;
@@ -17,12 +17,12 @@ std::string Lowercase(std::string_view text) {
   return lower;
 }
 
-absl::StatusOr<Stage> ReadPrepend(const Setting& setting) {
+absl::StatusOr<NormalizerStage> ReadPrepend(const Setting& setting) {
   ASSIGN_OR_RETURN(const std::string prefix, setting["prepend"].String());
   return [prefix](std::string_view text) { return text.empty() ? "" : prefix + std::string(text); };
 }
 
-absl::StatusOr<Stage> ReadStrip(const Setting& setting) {
+absl::StatusOr<NormalizerStage> ReadStrip(const Setting& setting) {
   ASSIGN_OR_RETURN(const bool left, setting["strip_left"].Flag(true));
   ASSIGN_OR_RETURN(const bool right, setting["strip_right"].Flag(true));
   return [left, right](std::string_view text) {
@@ -32,7 +32,7 @@ absl::StatusOr<Stage> ReadStrip(const Setting& setting) {
   };
 }
 
-absl::StatusOr<Stage> ReadStage(const Setting& setting) {
+absl::StatusOr<NormalizerStage> ReadNormalizerStage(const Setting& setting) {
   ASSIGN_OR_RETURN(const std::string type, setting["type"].String());
   if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
     const NormalForm form{.composed = type.ends_with('C'), .compatible = type[2] == 'K'};
@@ -48,7 +48,7 @@ absl::StatusOr<Stage> ReadStage(const Setting& setting) {
 
 }  // namespace
 
-absl::StatusOr<Stage> Normalizer::ReadReplace(const Setting& setting) {
+absl::StatusOr<NormalizerStage> Normalizer::ReadReplace(const Setting& setting) {
   ASSIGN_OR_RETURN(const Pattern pattern, Pattern::Read(setting["pattern"]));
   ASSIGN_OR_RETURN(const std::string content, setting["content"].String());
   return [pattern, content](std::string_view text) { return pattern.Replace(text, content); };
@@ -58,18 +58,18 @@ absl::StatusOr<Normalizer> Normalizer::Read(const Setting& setting) {
   ASSIGN_OR_RETURN(const std::vector<Setting> stages, setting.Stages("normalizers"));
   Normalizer normalizer;
   for (const Setting& stage : stages) {
-    ASSIGN_OR_RETURN(normalizer.stages_.emplace_back(), ReadStage(stage));
+    ASSIGN_OR_RETURN(normalizer.stages_.emplace_back(), ReadNormalizerStage(stage));
   }
   return normalizer;
 }
 
 absl::StatusOr<std::string> Normalizer::Normalize(std::string_view text) const {
   std::string normal(text);
-  for (const Stage& stage : stages_) {
+  for (const NormalizerStage& stage : stages_) {
     ASSIGN_OR_RETURN(normal, stage(normal));
     RETURN_IF_ERROR(CheckGrowth(text.size(), normal.size()));
   }
   return normal;
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

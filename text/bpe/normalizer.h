@@ -9,7 +9,7 @@
 
 #include "text/bpe/tokenizer_file.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 // Rewrites text before it is split into words.
 class Normalizer {
@@ -26,4 +26,4 @@ class Normalizer {
   std::vector<Stage> stages_;
 };
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

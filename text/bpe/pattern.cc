@@ -9,11 +9,11 @@
 
 #include "base/printable.h"
 #include "base/status.h"
+#include "base/unicode.h"
 #include "text/bpe/growth.h"
 #include "text/bpe/regex_dialect.h"
-#include "text/unicode.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
 template <auto kFree>
@@ -139,4 +139,4 @@ absl::StatusOr<std::string> Pattern::Replace(std::string_view text,
   return replaced;
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -12,7 +12,7 @@
 
 struct pcre2_real_code_8;
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 // What `tokenizers` splits or replaces by: a literal string or a regular expression. Immutable.
 class Pattern {
@@ -39,4 +39,4 @@ class Pattern {
   Code code_;
 };
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -6,7 +6,7 @@
 #include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 // A stretch of UTF-8 text on its way to becoming words. Pieces flow through the stages one at a
 // time, so a long text is never held as a list of words.
@@ -23,4 +23,4 @@ struct Piece {
 // The piece's text is valid only during the call.
 using PieceSink = absl::FunctionRef<absl::Status(Piece)>;
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -4,7 +4,7 @@
 
 #include "base/status.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
 absl::Status AppendSpecialToken(const Setting& item, const Setting& definitions,
@@ -51,4 +51,4 @@ absl::StatusOr<PostProcessor> PostProcessor::Read(const Setting& setting) {
   return whole;
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

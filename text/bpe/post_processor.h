@@ -7,7 +7,7 @@
 
 #include "text/bpe/tokenizer_file.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 // For a single text, all that a post-processor does is to put tokens around it.
 struct PostProcessor {
@@ -17,4 +17,4 @@ struct PostProcessor {
   std::vector<int32_t> after;
 };
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

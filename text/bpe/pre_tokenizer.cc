@@ -6,7 +6,7 @@
 #include "text/bpe/byte_alphabet.h"
 #include "text/bpe/pattern.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
 using Stage = PreTokenizer::Stage;
@@ -167,4 +167,4 @@ absl::Status PreTokenizer::Run(size_t stage, Piece piece, PieceSink take_word) c
   return stages_[stage](piece, [&](Piece part) { return Run(stage + 1, part, take_word); });
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

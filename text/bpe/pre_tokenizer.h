@@ -9,7 +9,7 @@
 #include "text/bpe/piece.h"
 #include "text/bpe/tokenizer_file.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 // SentencePiece's way with spaces. The pre-tokenizer and the decoder share these settings.
 struct Metaspace {
@@ -37,4 +37,4 @@ class PreTokenizer {
   std::vector<Stage> stages_;
 };
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -5,9 +5,9 @@
 
 #include "base/printable.h"
 #include "base/status.h"
-#include "text/unicode.h"
+#include "base/unicode.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
 constexpr int kMaxClassDepth = 16;
@@ -181,4 +181,4 @@ absl::StatusOr<std::string> TranslateToPcre2(std::string_view expression,
   return Translator(expression, is_script).Translate();
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -11,10 +11,10 @@
 
 #include "base/printable.h"
 #include "base/status.h"
+#include "base/unicode.h"
 #include "text/bpe/byte_alphabet.h"
-#include "text/unicode.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
 constexpr const char* kSpaceMark = "▁";
@@ -88,4 +88,4 @@ absl::Status ProveRoundTrip(const Normalizer& normalizer, const PreTokenizer& pr
   return absl::OkStatus();
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -7,7 +7,7 @@
 #include "base/json_scan.h"
 #include "base/status.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
 using Effect = TokenDeclaration::Effect;
@@ -125,4 +125,4 @@ std::vector<TokenDeclaration> SpecialTokens::InOrder() const {
   return tokens;
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

@@ -14,7 +14,7 @@
 #include "text/bpe/added_tokens.h"
 #include "text/bpe/tokenizer_file.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 class SpecialTokens {
  public:
@@ -45,4 +45,4 @@ class SpecialTokens {
   bool has_list_ = false;
 };
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

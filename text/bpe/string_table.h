@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 // Many short strings in one allocation, under 4 GiB in all.
 class StringTable {
@@ -27,4 +27,4 @@ class StringTable {
   std::vector<uint32_t> offsets_ = {0};
 };
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

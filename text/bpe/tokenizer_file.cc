@@ -12,7 +12,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 namespace {
 
 bool IsTokenId(const Json& value) {
@@ -175,4 +175,4 @@ absl::StatusOr<TokenizerFile> ReadTokenizerFile(const std::filesystem::path& pat
   return file;
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

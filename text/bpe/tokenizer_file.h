@@ -14,7 +14,7 @@
 #include "base/json.h"
 #include "text/bpe/string_table.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 // Tables are indexed by id, so a stray large id must not size them.
 inline constexpr int32_t kMaxTokenId = 1 << 22;
@@ -65,4 +65,4 @@ struct TokenizerFile {
 
 absl::StatusOr<TokenizerFile> ReadTokenizerFile(const std::filesystem::path& path);
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

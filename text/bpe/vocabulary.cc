@@ -4,7 +4,7 @@
 #include <functional>
 #include <utility>
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 Vocabulary::Vocabulary(StringTable spellings, std::vector<int32_t> ids)
     : spellings_(std::move(spellings)),
@@ -34,4 +34,4 @@ std::string_view Vocabulary::Spelling(int32_t id) const {
   return spellings_[entry_by_id_[id]];
 }
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

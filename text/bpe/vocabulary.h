@@ -8,7 +8,7 @@
 
 #include "text/bpe/string_table.h"
 
-namespace conclave::bpe {
+namespace conclave::text::bpe {
 
 // Spellings by id, and ids by spelling.
 class Vocabulary {
@@ -38,4 +38,4 @@ class Vocabulary {
   std::vector<int32_t> slots_ = {kNoEntry};
 };
 
-}  // namespace conclave::bpe
+}  // namespace conclave::text::bpe

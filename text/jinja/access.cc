@@ -2,14 +2,14 @@
 
 #include <algorithm>
 
+#include "base/unicode.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/error.h"
 #include "text/jinja/loop.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/strings.h"
-#include "text/unicode.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 const Value* FindMember(const Value& object, const Value& key) {
@@ -135,4 +135,4 @@ Items Pairs(const Value& dict) {
   return pairs;
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

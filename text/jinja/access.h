@@ -5,7 +5,7 @@
 
 #include "text/jinja/value.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 // `object.name` prefers a method to an entry, and `object[key]` an entry to a method. What is not
 // there is undefined, but looking inside the undefined is an error.
@@ -20,4 +20,4 @@ Value Iterate(const Value& iterable);
 // A dict's (key, value) tuples.
 Items Pairs(const Value& dict);
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -4,7 +4,7 @@
 
 #include "text/jinja/error.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 void Arguments::BindInto(std::span<const Parameter> parameters, std::span<Value> values) const {
   if (positional.size() > parameters.size()) {
@@ -41,4 +41,4 @@ Arguments Arguments::Skip(size_t count) const {
   return {{positional.begin() + static_cast<ptrdiff_t>(count), positional.end()}, named};
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -9,7 +9,7 @@
 
 #include "text/jinja/value.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 struct Parameter {
   Parameter(const char* required) : name(required) {}
@@ -41,4 +41,4 @@ struct Arguments {
   std::vector<std::pair<std::string_view, Value>> named;
 };
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -5,7 +5,7 @@
 #include "base/step_allowance.h"
 #include "text/jinja/error.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 thread_local Budget* current_budget = nullptr;
@@ -64,4 +64,4 @@ void StringBuilder::Repeat(std::string_view text, int64_t count) {
   for (; count > 0 && !text.empty(); --count) *this << text;
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

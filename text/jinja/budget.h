@@ -8,7 +8,7 @@
 
 #include "base/memory_budget.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 // While one lives, its thread's work is charged to it. It is found through the thread, not passed
 // down, so that values charge for themselves and no filter can forget to. It must outlive the
@@ -64,4 +64,4 @@ class StringBuilder {
   Reservation reservation_;
 };
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -7,7 +7,7 @@
 #include "text/jinja/arguments.h"
 #include "text/jinja/value.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 // `subject` is what a filter or test is applied to, or a method is called on.
 using Builtin = Value (*)(const Value& subject, const Arguments& arguments);
@@ -40,4 +40,4 @@ Value WithoutArguments(const Value& subject, const Arguments& arguments) {
   return kFunction(subject);
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -7,7 +7,7 @@
 
 #include <fmt/core.h>
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 struct Error {
   std::string message;
@@ -35,4 +35,4 @@ class Nesting {
   int& depth_;
 };
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

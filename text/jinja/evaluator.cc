@@ -2,7 +2,7 @@
 
 #include "text/jinja/access.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 constexpr int kMaxRuntimeDepth = 1000;
@@ -138,4 +138,4 @@ void Assign(const Expression& target, const Value& value, Scope& scope) {
   }
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

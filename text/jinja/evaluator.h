@@ -4,7 +4,7 @@
 #include "text/jinja/scope.h"
 #include "text/jinja/syntax.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 // Counts a step, and a level of the stack that expressions, statements and macro calls share.
 Nesting Descend();
@@ -12,4 +12,4 @@ Nesting Descend();
 Value Evaluate(const Expression& expression, const Scope& scope);
 void Assign(const Expression& target, const Value& value, Scope& scope);
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 using Kind = Token::Kind;
@@ -273,4 +273,4 @@ Expression ExpressionParser::Test(Expression subject) {
   return test;
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -8,7 +8,7 @@
 #include "text/jinja/syntax.h"
 #include "text/jinja/token_stream.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 // Recursive descent, with Jinja's precedence. The rules are listed from the loosest binding.
 class ExpressionParser {
@@ -56,4 +56,4 @@ class ExpressionParser {
   int depth_ = 0;
 };
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -10,7 +10,7 @@
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 // Several filters are the string method of the same name, applied to the subject's text.
@@ -181,4 +181,4 @@ Builtin FindFilter(std::string_view name) {
   return filter != nullptr ? filter : FindSequenceFilter(name);
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -5,16 +5,14 @@
 #include <cmath>
 #include <optional>
 
+#include "base/unicode.h"
 #include "text/jinja/access.h"
 #include "text/jinja/error.h"
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
-#include "text/unicode.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
-
-constexpr size_t kAbsent = std::string_view::npos;
 
 bool Consume(std::string_view& text, char symbol) {
   if (!text.starts_with(symbol)) return false;
@@ -133,4 +131,4 @@ std::string FormatWithBraces(std::string_view format, const Arguments& arguments
   return out.Finish();
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -2,14 +2,14 @@
 #include <array>
 #include <ctime>
 
+#include "base/unicode.h"
 #include "text/jinja/access.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/error.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
-#include "text/unicode.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 // The limit of Jinja's sandbox.
@@ -80,4 +80,4 @@ Value FindGlobal(const Value& name) {
   return Value::Undefined(name);
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -3,24 +3,23 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/unicode.h"
 #include "text/jinja/error.h"
 #include "text/jinja/strings.h"
-#include "text/unicode.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 using enum Token::Kind;
 
-constexpr size_t kAbsent = std::string_view::npos;
 // Names are compared at every look-up, and a comparison counts as one step.
 constexpr size_t kMaxNameBytes = 256;
 
-bool IsDigit(char32_t character) { return character >= '0' && character <= '9'; }
+bool IsAsciiDigit(char32_t character) { return character >= '0' && character <= '9'; }
 
 bool IsNamePart(char32_t character) {
   const char32_t lower = character | 0x20;
-  return (lower >= 'a' && lower <= 'z') || character == '_' || IsDigit(character) ||
+  return (lower >= 'a' && lower <= 'z') || character == '_' || IsAsciiDigit(character) ||
          (character >= 0x80 && !IsSpace(character));
 }
 
@@ -146,7 +145,7 @@ class Lexer {
 
   void ReadToken() {
     if (rest_[0] == '"' || rest_[0] == '\'') return ReadString();
-    if (IsDigit(rest_[0])) return ReadNumber();
+    if (IsAsciiDigit(rest_[0])) return ReadNumber();
     if (const std::string_view name = TakeWhile(IsNamePart); !name.empty()) {
       if (name.size() > kMaxNameBytes) Fail("a name is longer than {} bytes", kMaxNameBytes);
       return Emit(kName, name);
@@ -160,17 +159,17 @@ class Lexer {
   void ReadNumber() {
     const auto continues = [&](std::string_view prefix) {
       return rest_.starts_with(prefix) && rest_.size() > prefix.size() &&
-             IsDigit(rest_[prefix.size()]);
+             IsAsciiDigit(rest_[prefix.size()]);
     };
     // In `list.0.1` both numbers are indices.
     const bool is_index = rest_.data()[-1] == '.';
-    std::string number(TakeWhile(IsDigit));
+    std::string number(TakeWhile(IsAsciiDigit));
     for (bool more = true; more;) {
       more = false;
       for (const std::string_view link : {"_", ".", "e", "e-", "e+", "E", "E-", "E+"}) {
         if (is_index || !continues(link)) continue;
         Take(link.size());
-        number.append(link == "_" ? "" : link).append(TakeWhile(IsDigit));
+        number.append(link == "_" ? "" : link).append(TakeWhile(IsAsciiDigit));
         more = true;
       }
     }
@@ -232,4 +231,4 @@ std::vector<Token> Tokenize(std::string_view source) {
   return Lexer(unified).Run();
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 struct Token {
   enum class Kind : uint8_t {
@@ -26,4 +26,4 @@ struct Token {
 // is UTF-8. The last token is kEnd.
 std::vector<Token> Tokenize(std::string_view source);
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

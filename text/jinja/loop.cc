@@ -3,7 +3,7 @@
 #include "text/jinja/arguments.h"
 #include "text/jinja/error.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 Loop::Loop(Value list, Condition condition)
     : list_(std::move(list)), condition_(std::move(condition)), filters_(condition_ != nullptr) {}
@@ -56,4 +56,4 @@ Value Loop::Attribute(const Value& name) {
   });
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

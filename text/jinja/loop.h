@@ -6,7 +6,7 @@
 
 #include "text/jinja/value.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 // The progress of a for loop, which its body sees as `loop`.
 class Loop {
@@ -41,4 +41,4 @@ class Loop {
   size_t position_ = 0;  // counts from 1
 };
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -3,18 +3,16 @@
 
 #include <algorithm>
 
+#include "base/unicode.h"
 #include "text/jinja/access.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/error.h"
 #include "text/jinja/formatting.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/strings.h"
-#include "text/unicode.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
-
-constexpr size_t kAbsent = std::string_view::npos;
 
 template <Sides kSides>
 Value StripMethod(const Value& text, const Arguments& arguments) {
@@ -106,7 +104,7 @@ Value ReplaceMethod(const Value& text, const Arguments& arguments) {
   return Replace(text.string(), old.string(), replacement.string(), limit.clamped_integer());
 }
 
-Value Join(const Value& separator, const Arguments& arguments) {
+Value JoinMethod(const Value& separator, const Arguments& arguments) {
   const Value parts = Iterate(arguments.Bind({"iterable"})[0]);
   StringBuilder joined;
   std::string_view between;
@@ -116,7 +114,7 @@ Value Join(const Value& separator, const Arguments& arguments) {
   return joined.Finish();
 }
 
-Value Format(const Value& format, const Arguments& arguments) {
+Value FormatMethod(const Value& format, const Arguments& arguments) {
   return FormatWithBraces(format.string(), arguments);
 }
 
@@ -127,7 +125,7 @@ Value CapitalizeMethod(const Value& text) {
   return Capitalize(text.string(), [](char32_t) { return false; });
 }
 
-Value Title(const Value& text) {
+Value TitleMethod(const Value& text) {
   return Capitalize(text.string(), [](char32_t character) { return !IsCased(character); });
 }
 
@@ -157,7 +155,7 @@ constexpr NamedBuiltin kStringMethods[] = {
     {"count", CountText},
     {"endswith", HasAffixMethod<Sides::kEnd>},
     {"find", FindText<Sides::kStart, false>},
-    {"format", Format},
+    {"format", FormatMethod},
     {"index", FindText<Sides::kStart, true>},
     {"isalnum", WithoutArguments<ConsistsOf<IsAlphanumeric>>},
     {"isalpha", WithoutArguments<ConsistsOf<IsLetter>>},
@@ -165,7 +163,7 @@ constexpr NamedBuiltin kStringMethods[] = {
     {"islower", WithoutArguments<HasCase<Lower, Upper>>},
     {"isspace", WithoutArguments<ConsistsOf<IsSpace>>},
     {"isupper", WithoutArguments<HasCase<Upper, Lower>>},
-    {"join", Join},
+    {"join", JoinMethod},
     {"lower", WithoutArguments<LowerMethod>},
     {"lstrip", StripMethod<Sides::kStart>},
     {"partition", Partition<Sides::kStart>},
@@ -181,7 +179,7 @@ constexpr NamedBuiltin kStringMethods[] = {
     {"splitlines", SplitLinesMethod},
     {"startswith", HasAffixMethod<Sides::kStart>},
     {"strip", StripMethod<Sides::kBoth>},
-    {"title", WithoutArguments<Title>},
+    {"title", WithoutArguments<TitleMethod>},
     {"upper", WithoutArguments<UpperMethod>},
 };
 
@@ -233,4 +231,4 @@ Builtin FindMethod(Type type, std::string_view name) {
   return type == Type::kList || type == Type::kTuple ? FindIn(kListMethods, name) : nullptr;
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

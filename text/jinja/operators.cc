@@ -9,7 +9,7 @@
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 bool BothIntegral(const Value& left, const Value& right) {
@@ -210,4 +210,4 @@ void SetEntry(Entries& entries, const Value& key, Value value) {
   }
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -3,7 +3,7 @@
 
 #include "text/jinja/value.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 using BinaryOperator = Value (*)(const Value& left, const Value& right);
 
@@ -30,4 +30,4 @@ Relation FindRelation(std::string_view symbol);
 const Value* FindEntry(const Entries& entries, const Value& key);
 void SetEntry(Entries& entries, const Value& key, Value value);
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

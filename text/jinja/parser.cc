@@ -6,7 +6,7 @@
 #include "text/jinja/expression_parser.h"
 #include "text/jinja/token_stream.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 constexpr int kMaxBlockDepth = 100;
@@ -148,4 +148,4 @@ class Parser {
 
 Block Parse(std::string_view source) { return Parser(source).ParseTemplate(); }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -4,9 +4,9 @@
 
 #include "text/jinja/syntax.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 // `source` is UTF-8. Throws an Error that has its line.
 Block Parse(std::string_view source);
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/unicode.h"
 #include "text/jinja/error.h"
 #include "text/jinja/operators.h"
-#include "text/unicode.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 // fmt chooses the same shortest digits as Python, and the same point to switch to an exponent.
@@ -200,4 +200,4 @@ std::string ToJson(const Value& value, const JsonStyle& style) {
   return json.Finish();
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -6,7 +6,7 @@
 
 #include "text/jinja/value.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 // str(value). The undefined is empty.
 void Print(const Value& value, StringBuilder& out);
@@ -26,4 +26,4 @@ struct JsonStyle {
 
 std::string ToJson(const Value& value, const JsonStyle& style);
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -5,7 +5,7 @@
 #include "text/jinja/loop.h"
 #include "text/jinja/printing.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 enum class Flow : uint8_t { kNext, kBreak, kContinue };
@@ -142,4 +142,4 @@ std::string Render(const Block& program, const Value& variables) {
   return out.Finish();
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -7,7 +7,7 @@
 
 #include "text/jinja/value.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 // The variables of the template, a macro call, a captured block or one turn of a loop.
 class Scope : public std::enable_shared_from_this<Scope> {
@@ -49,4 +49,4 @@ class Scope : public std::enable_shared_from_this<Scope> {
   std::vector<std::pair<std::string_view, Value>> variables_;
 };
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -8,7 +8,7 @@
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 // A filter's `attribute` argument: an index, a path such as "function.name", or none for the item.
@@ -196,7 +196,7 @@ Value ReverseFilter(const Value& iterable) {
                      iterable.is(Type::kGenerator) ? Type::kList : Type::kGenerator);
 }
 
-constexpr NamedBuiltin kFilters[] = {
+constexpr NamedBuiltin kSequenceFilters[] = {
     {"count", WithoutArguments<Length>},
     {"dictsort", DictSort},
     {"first", WithoutArguments<First>},
@@ -220,6 +220,6 @@ constexpr NamedBuiltin kFilters[] = {
 
 }  // namespace
 
-Builtin FindSequenceFilter(std::string_view name) { return FindIn(kFilters, name); }
+Builtin FindSequenceFilter(std::string_view name) { return FindIn(kSequenceFilters, name); }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

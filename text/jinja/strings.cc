@@ -5,14 +5,12 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/unicode.h"
 #include "text/jinja/error.h"
 #include "text/jinja/printing.h"
-#include "text/unicode.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
-
-constexpr size_t kAbsent = std::string_view::npos;
 
 bool IsLineBreak(char32_t character) {
   return std::u32string_view(U"\n\v\f\r\x1C\x1D\x1E\x85\u2028\u2029").find(character) != kAbsent;
@@ -184,4 +182,4 @@ Value EscapeHtml(const Value& value) {
   return Value::Markup(std::move(text));
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

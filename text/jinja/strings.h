@@ -7,7 +7,9 @@
 
 #include "text/jinja/value.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
+
+inline constexpr size_t kAbsent = std::string_view::npos;
 
 // str.isspace, which also counts the ASCII separators.
 bool IsSpace(char32_t character);
@@ -39,4 +41,4 @@ std::string Capitalize(std::string_view text, bool (*ends_word)(char32_t));
 // Gives markup. What is markup already is unchanged.
 Value EscapeHtml(const Value& value);
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -10,7 +10,7 @@
 #include "text/jinja/operators.h"
 #include "text/jinja/value.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 // Each form says what its operands are. Names are string values, so that using one allocates
 // nothing.
@@ -112,4 +112,4 @@ struct Statement {
   int line = 0;
 };
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

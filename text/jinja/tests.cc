@@ -3,7 +3,7 @@
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 using enum Type;
@@ -75,4 +75,4 @@ constexpr NamedBuiltin kTests[] = {
 
 Builtin FindTest(std::string_view name) { return FindIn(kTests, name); }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -8,7 +8,7 @@
 #include "text/jinja/error.h"
 #include "text/jinja/lexer.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 // The parsers' place in the tokens. A "word" is a keyword or a symbol.
 class TokenStream {
@@ -61,4 +61,4 @@ class TokenStream {
   size_t position_ = 0;
 };
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -6,7 +6,7 @@
 #include "text/jinja/error.h"
 #include "text/jinja/operators.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 namespace {
 
 // Roughly what the allocator and the reference count add to each object.
@@ -160,4 +160,4 @@ void Value::Reject(std::string_view expected) const {
   Fail("expected {}, found {}", expected, type_name());
 }
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

@@ -13,7 +13,7 @@
 
 #include "text/jinja/budget.h"
 
-namespace conclave::jinja {
+namespace conclave::text::jinja {
 
 class Value;
 class Loop;
@@ -112,4 +112,4 @@ class Value {
   std::variant<std::shared_ptr<void>, Integer, double> data_;
 };
 
-}  // namespace conclave::jinja
+}  // namespace conclave::text::jinja

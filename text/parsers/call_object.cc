@@ -6,7 +6,7 @@
 
 #include "base/json.h"
 
-namespace conclave {
+namespace conclave::text {
 
 std::optional<WholeCall> ReadCallObject(std::string_view json) {
   OrderedJson call = ParseOrderedJson(json).value_or(OrderedJson());
@@ -34,4 +34,4 @@ bool HasStrayArgument(std::string_view json, const ToolSet& tools, std::string_v
   });
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

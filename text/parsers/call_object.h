@@ -7,7 +7,7 @@
 
 #include "text/parsers/tool_set.h"
 
-namespace conclave {
+namespace conclave::text {
 
 struct WholeCall {
   std::string name;
@@ -21,4 +21,4 @@ std::optional<WholeCall> ReadCallObject(std::string_view json);
 // Whether a call's object has one of the tool's parameters beside its arguments.
 bool HasStrayArgument(std::string_view json, const ToolSet& tools, std::string_view tool);
 
-}  // namespace conclave
+}  // namespace conclave::text

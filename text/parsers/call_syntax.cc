@@ -1,6 +1,6 @@
 #include "text/parsers/call_syntax.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 constexpr CallSyntax kHermes = {.block_begin = "<tool_call>\n",
@@ -77,4 +77,4 @@ constexpr CallSyntax kSyntaxes[] = {
 
 const CallSyntax& SyntaxOf(CallDialect dialect) { return kSyntaxes[static_cast<size_t>(dialect)]; }
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -6,7 +6,7 @@
 
 #include "text/parsers/output_format.h"
 
-namespace conclave {
+namespace conclave::text {
 
 // A parameter is: key_begin KEY key_end VALUE value_end.
 struct ParameterSyntax {
@@ -45,4 +45,4 @@ const CallSyntax& SyntaxOf(CallDialect dialect);
 // These end a tool's name in one dialect or another.
 inline constexpr std::string_view kNameStops = "<>\"\\`\n\r\t";
 
-}  // namespace conclave
+}  // namespace conclave::text

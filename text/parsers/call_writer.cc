@@ -8,7 +8,7 @@
 #include "base/json.h"
 #include "text/parsers/call_syntax.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 void WriteParameters(const CallSyntax& syntax, const std::string& arguments, std::string& out) {
@@ -57,4 +57,4 @@ std::string DescribeTools(CallDialect dialect, std::span<const std::string> tool
       fmt::join(tools, "\n"), WriteCalls(dialect, {&example, 1}));
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

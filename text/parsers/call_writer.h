@@ -7,7 +7,7 @@
 #include "text/parsers/call_object.h"
 #include "text/parsers/output_format.h"
 
-namespace conclave {
+namespace conclave::text {
 
 // As a model of that dialect writes them, so OutputParser reads them back. Where the dialect has
 // tagged parameters, arguments that are no JSON object become one parameter named "arguments".
@@ -16,4 +16,4 @@ std::string WriteCalls(CallDialect dialect, std::span<const WholeCall> calls);
 // A paragraph for the system message, with each tool's JSON and the way to call one.
 std::string DescribeTools(CallDialect dialect, std::span<const std::string> tools);
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -12,7 +12,7 @@
 #include "text/parsers/call_syntax.h"
 #include "text/parsers/lookahead.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 // No template writes more in a row, and a model that is allowed more can go on for ever.
@@ -168,4 +168,4 @@ std::string ReasoningTag(ReplyStart start, std::optional<CallDialect> dialect) {
   return Dump(start == ReplyStart::kUndecided ? Optional(std::move(format)) : std::move(format));
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -10,7 +10,7 @@
 #include "text/parsers/output_format.h"
 #include "text/parsers/tool_set.h"
 
-namespace conclave {
+namespace conclave::text {
 
 struct ForcedCall {
   CallDialect dialect = CallDialect::kHermes;
@@ -33,4 +33,4 @@ absl::StatusOr<std::string> StrictCallsTag(const ToolSet& tools, const ForcedCal
 // calls are read, give their dialect.
 std::string ReasoningTag(ReplyStart start, std::optional<CallDialect> dialect);
 
-}  // namespace conclave
+}  // namespace conclave::text

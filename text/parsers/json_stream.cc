@@ -9,7 +9,7 @@
 #include "base/json_scan.h"
 #include "text/parsers/lookahead.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 // Leaves room for the request that sends the arguments back.
@@ -192,4 +192,4 @@ std::string& JsonStream::StringEnd(std::string& json) {
   return end;
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-namespace conclave {
+namespace conclave::text {
 
 // Appends `text` as the inside of a JSON string.
 void AppendJsonEscaped(std::string_view text, std::string& json);
@@ -61,4 +61,4 @@ class JsonStream {
   bool in_key_ = false;
 };
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -1,6 +1,6 @@
 #include "text/parsers/lookahead.h"
 
-namespace conclave {
+namespace conclave::text {
 
 std::string_view TrimSpaces(std::string_view text) {
   const size_t first = text.find_first_not_of(kSpaces);
@@ -53,4 +53,4 @@ Lookahead Lookahead::ThenIfAny(std::string_view marker) const {
   return marker.empty() ? Refused() : Then(marker);
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

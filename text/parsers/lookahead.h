@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace conclave {
+namespace conclave::text {
 
 inline constexpr std::string_view kSpaces = " \t\r\n";
 
@@ -48,4 +48,4 @@ class Lookahead {
   Verdict verdict_ = Verdict::kYes;
 };
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -9,7 +9,7 @@
 #include "text/parsers/call_syntax.h"
 #include "text/parsers/lookahead.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 struct Parser {
@@ -133,4 +133,4 @@ ReplyStart FindReplyStart(const OutputFormat& format, std::string_view prompt,
                                                                : ReplyStart::kUndecided;
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

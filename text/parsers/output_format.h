@@ -10,7 +10,7 @@
 
 #include "text/tokenizer.h"
 
-namespace conclave {
+namespace conclave::text {
 
 inline constexpr std::string_view kReasoningBegin = "<think>";
 inline constexpr std::string_view kReasoningEnd = "</think>";
@@ -60,4 +60,4 @@ enum class ReplyStart : uint8_t {
 ReplyStart FindReplyStart(const OutputFormat& format, std::string_view prompt,
                           std::string_view continued = {});
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -10,7 +10,7 @@
 #include "text/parsers/lookahead.h"
 #include "text/parsers/tagged_arguments.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 // Reasoning or content, less the white space that only sets it apart from a marker.
@@ -357,4 +357,4 @@ bool OutputParser::has_broken_call() const { return reader_->has_broken_call(); 
 
 bool OutputParser::in_reasoning() const { return reader_->in_reasoning(); }
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -9,7 +9,7 @@
 #include "text/parsers/output_format.h"
 #include "text/parsers/tool_set.h"
 
-namespace conclave {
+namespace conclave::text {
 
 struct CallPiece {
   int index = 0;     // counts the reply's calls
@@ -71,4 +71,4 @@ class OutputParser {
   std::unique_ptr<Reader> reader_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -5,7 +5,7 @@
 
 #include "text/parsers/json_stream.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 std::string_view WithoutPadding(std::string_view text, std::string_view padding) {
@@ -135,4 +135,4 @@ Lookahead TaggedArguments::MatchCallEndInFull(const Lookahead& at) const {
       .Or(at.ThenIfAny(syntax_.block_end));
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -11,7 +11,7 @@
 #include "text/parsers/tagged_value.h"
 #include "text/parsers/tool_set.h"
 
-namespace conclave {
+namespace conclave::text {
 
 class TaggedArguments {
  public:
@@ -56,4 +56,4 @@ class TaggedArguments {
   bool complete_ = false;
 };
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -6,7 +6,7 @@
 #include "text/parsers/json_stream.h"
 #include "text/parsers/lookahead.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 // Where a string is allowed, text this long is not taken for a number or a literal.
@@ -72,4 +72,4 @@ void TaggedValue::End(std::string& json) {
   json += '"';
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -6,7 +6,7 @@
 
 #include "text/parsers/tool_set.h"
 
-namespace conclave {
+namespace conclave::text {
 
 // A string streams. Any other value is held until its end, so that it can still become a string,
 // with all of its text, if it turns out to be malformed.
@@ -27,4 +27,4 @@ class TaggedValue {
   std::string held_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::text

@@ -12,7 +12,7 @@
 #include "text/parsers/call_syntax.h"
 #include "text/parsers/lookahead.h"
 
-namespace conclave {
+namespace conclave::text {
 namespace {
 
 using value_type::kAny;
@@ -193,4 +193,4 @@ ValueTypes ToolSet::TypesOfOthers(std::string_view tool) const {
   return found == types_of_others_.end() ? kAny : found->second;
 }
 
-}  // namespace conclave
+}  // namespace conclave::text

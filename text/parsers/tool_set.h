@@ -11,7 +11,7 @@
 
 #include <absl/status/statusor.h>
 
-namespace conclave {
+namespace conclave::text {
 
 struct ToolSchema {
   std::string name;
@@ -65,4 +65,4 @@ class ToolSet {
   ByName<ValueTypes> types_of_others_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::text

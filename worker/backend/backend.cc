@@ -5,11 +5,11 @@
 #include "worker/backend/nvidia_driver.h"
 #include "worker/exchange/nccl_environment.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 absl::StatusOr<std::string> ResolveDevice(const std::string& requested) {
   if (requested == "cpu") return requested;
-  const absl::Status obstacle = CountCudaDevices().status();
+  const absl::Status obstacle = kernels::CountCudaDevices().status();
   if (obstacle.ok()) return "cuda";
   const std::optional<std::string> absence = WhyNoGpu();
   if (requested == "cuda") {
@@ -23,7 +23,8 @@ absl::StatusOr<std::string> ResolveDevice(const std::string& requested) {
 }
 
 void PrepareForCuda(const LocalRank& local) {
-  PrepareNcclEnvironment(/*shares_card=*/local.count > CountCudaDevices().value_or(local.count));
+  PrepareNcclEnvironment(/*shares_card=*/local.count >
+                         kernels::CountCudaDevices().value_or(local.count));
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -15,7 +15,7 @@
 #include "worker/backend/memory_rules.h"
 #include "worker/exchange/expert_exchange.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 class Backend {
  public:
@@ -31,11 +31,12 @@ class Backend {
 
   virtual ~Backend() = default;
 
-  virtual Device& device() = 0;
+  virtual kernels::Device& device() = 0;
   virtual const Traits& traits() const = 0;
 
   // Checks that the device computes this model correctly, before any weight is read.
-  virtual absl::Status Verify(const Checkpoint& checkpoint, Encoding cache_encoding) = 0;
+  virtual absl::Status Verify(const checkpoint::Checkpoint& checkpoint,
+                              Encoding cache_encoding) = 0;
 
   // For a group of several ranks.
   virtual absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeExchange(
@@ -68,8 +69,8 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const LocalRank& local,
 // outlive the back end.
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const LocalRank& local,
                                                          const control::EngineSettings& settings,
-                                                         DeviceWatch& watch);
+                                                         kernels::DeviceWatch& watch);
 // Changes the environment, so call it before starting threads.
 void PrepareForCuda(const LocalRank& local);
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -3,26 +3,27 @@
 #include "base/status.h"
 #include "kernels/cpu/cpu_device.h"
 #include "worker/backend/backend.h"
-#include "worker/host.h"
+#include "worker/host/host.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
-constexpr int kSpareRows = 16;
+constexpr int kCpuSpareRows = 16;
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const LocalRank& local, Activations activations)
-      : device_(MakeCpuDevice(
+  CpuBackend(const LocalRank& local, kernels::Activations activations)
+      : device_(kernels::MakeCpuDevice(
             local.threads > 0 ? local.threads : std::max(1, HostCores() / local.count),
             activations)),
-        traits_{.memory = CpuMemoryRules(local.count), .spare_rows = kSpareRows} {}
+        traits_{.memory = CpuMemoryRules(local.count), .spare_rows = kCpuSpareRows} {}
 
-  Device& device() override { return *device_; }
+  kernels::Device& device() override { return *device_; }
   const Traits& traits() const override { return traits_; }
 
   // The CPU is what the other devices are compared with.
-  absl::Status Verify(const Checkpoint& /*checkpoint*/, Encoding /*cache_encoding*/) override {
+  absl::Status Verify(const checkpoint::Checkpoint& /*checkpoint*/,
+                      Encoding /*cache_encoding*/) override {
     return absl::OkStatus();
   }
 
@@ -37,7 +38,7 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  const std::unique_ptr<Device> device_;
+  const std::unique_ptr<kernels::Device> device_;
   const Traits traits_;
 };
 
@@ -45,8 +46,9 @@ class CpuBackend final : public Backend {
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const LocalRank& local,
                                                         const control::EngineSettings& settings) {
-  return std::make_unique<CpuBackend>(
-      local, settings.round_activations() ? Activations::kRounded : Activations::kExact);
+  return std::make_unique<CpuBackend>(local, settings.round_activations()
+                                                 ? kernels::Activations::kRounded
+                                                 : kernels::Activations::kExact);
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -8,25 +8,25 @@
 #include "base/status.h"
 #include "kernels/block_float8.h"
 #include "kernels/cuda/cuda_device.h"
-#include "kernels/cuda/exchange_check.h"
-#include "kernels/self_check.h"
+#include "kernels/cuda/exchange/exchange_check.h"
+#include "kernels/self_check/self_check.h"
 #include "worker/backend/backend.h"
 #include "worker/exchange/nccl_exchange.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // Beyond this a step's kernels run long enough to hide their launches.
 constexpr int kMaxGraphRows = 256;
-constexpr int kSpareRows = 96;
+constexpr int kGpuSpareRows = 96;
 
-LatentGeometry LatentGeometryOf(const AttentionSpec& spec) {
-  LatentGeometry geometry{.heads = spec.heads,
-                          .width = spec.head_size,
-                          .rotary_size = spec.latent->rotary_size,
-                          .value_width = spec.head_size - spec.latent->rotary_size,
-                          .window = spec.window};
-  if (const CompressionSpec* compression = spec.compression()) {
+kernels::LatentGeometry LatentGeometryOf(const model::AttentionSpec& spec) {
+  kernels::LatentGeometry geometry{.heads = spec.heads,
+                                   .width = spec.head_size,
+                                   .rotary_size = spec.latent->rotary_size,
+                                   .value_width = spec.head_size - spec.latent->rotary_size,
+                                   .window = spec.window};
+  if (const model::CompressionSpec* compression = spec.compression()) {
     geometry.value_width = spec.head_size;
     geometry.has_sinks = true;
     geometry.ratio = compression->ratio;
@@ -38,12 +38,13 @@ LatentGeometry LatentGeometryOf(const AttentionSpec& spec) {
   return geometry;
 }
 
-SelfCheckShapes ShapesOf(const Checkpoint& checkpoint, Encoding cache_encoding) {
-  SelfCheckShapes shapes{.weight_encodings = checkpoint.matrix_encodings(),
-                         .cache_encoding = cache_encoding,
-                         .streams = checkpoint.model().streams.count};
-  for (const LayerSpec& layer : checkpoint.model().layers) {
-    const AttentionSpec& spec = layer.attention;
+kernels::SelfCheckShapes ShapesOf(const checkpoint::Checkpoint& checkpoint,
+                                  Encoding cache_encoding) {
+  kernels::SelfCheckShapes shapes{.weight_encodings = checkpoint.matrix_encodings(),
+                                  .cache_encoding = cache_encoding,
+                                  .streams = checkpoint.model().streams.count};
+  for (const model::LayerSpec& layer : checkpoint.model().layers) {
+    const model::AttentionSpec& spec = layer.attention;
     if (spec.latent) {
       shapes.latent_attention.push_back(LatentGeometryOf(spec));
     } else {
@@ -53,18 +54,18 @@ SelfCheckShapes ShapesOf(const Checkpoint& checkpoint, Encoding cache_encoding) 
   return shapes;
 }
 
-bool HasBlockFloat8Experts(const Checkpoint& checkpoint) {
-  const std::vector<LayerSpec>& layers = checkpoint.model().layers;
+bool HasBlockFloat8Experts(const checkpoint::Checkpoint& checkpoint) {
+  const std::vector<model::LayerSpec>& layers = checkpoint.model().layers;
   for (int layer = 0; layer < std::ssize(layers); ++layer) {
     if (layers[layer].moe() == nullptr) continue;
-    if (IsBlockFloat8(checkpoint.Format({Role::kUp, layer, 0}))) return true;
+    if (kernels::IsBlockFloat8(checkpoint.Format({model::Role::kUp, layer, 0}))) return true;
   }
   return false;
 }
 
-absl::StatusOr<MemoryRules> RulesOf(const CudaDevice& device, int ranks_on_card,
+absl::StatusOr<MemoryRules> RulesOf(const kernels::CudaDevice& device, int ranks_on_card,
                                     const control::EngineSettings& settings) {
-  ASSIGN_OR_RETURN(const CudaDevice::Memory memory, device.memory());
+  ASSIGN_OR_RETURN(const kernels::CudaDevice::Memory memory, device.memory());
   ASSIGN_OR_RETURN(MemoryRules rules, GpuMemoryRules(memory.total_bytes / ranks_on_card, settings));
   if (rules.budget_bytes > memory.free_bytes) {
     return ResourceExhausted(
@@ -79,27 +80,27 @@ absl::StatusOr<MemoryRules> RulesOf(const CudaDevice& device, int ranks_on_card,
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(std::unique_ptr<CudaDevice> device, MemoryRules memory,
+  CudaBackend(std::unique_ptr<kernels::CudaDevice> device, MemoryRules memory,
               const control::EngineSettings& settings)
       : device_(std::move(device)),
         traits_{.memory = std::move(memory),
                 .max_recorded_rows = settings.enforce_eager() ? 0 : kMaxGraphRows,
-                .spare_rows = kSpareRows,
+                .spare_rows = kGpuSpareRows,
                 .asynchronous = true},
         exchange_options_(NcclOptionsOf(settings)),
         exchanges_(settings.expert_parallel_size() > 1) {}
 
-  Device& device() override { return *device_; }
+  kernels::Device& device() override { return *device_; }
   const Traits& traits() const override { return traits_; }
 
-  absl::Status Verify(const Checkpoint& checkpoint, Encoding cache_encoding) override {
-    const SelfCheckShapes shapes = ShapesOf(checkpoint, cache_encoding);
-    RETURN_IF_ERROR(CompareWithCpu(*device_, shapes));
+  absl::Status Verify(const checkpoint::Checkpoint& checkpoint, Encoding cache_encoding) override {
+    const kernels::SelfCheckShapes shapes = ShapesOf(checkpoint, cache_encoding);
+    RETURN_IF_ERROR(kernels::CompareWithCpu(*device_, shapes));
     if (std::ranges::count(shapes.weight_encodings, Encoding::kFloat8) > 0) {
-      Admit(MultiplyKind::kDense);
+      Admit(kernels::MultiplyKind::kDense);
     }
-    if (HasBlockFloat8Experts(checkpoint)) Admit(MultiplyKind::kGrouped);
-    return exchanges_ ? cuda::CheckExchangeKernels(*device_) : absl::OkStatus();
+    if (HasBlockFloat8Experts(checkpoint)) Admit(kernels::MultiplyKind::kGrouped);
+    return exchanges_ ? kernels::cuda::CheckExchangeKernels(*device_) : absl::OkStatus();
   }
 
   absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeExchange(
@@ -116,17 +117,17 @@ class CudaBackend final : public Backend {
 
   absl::StatusOr<std::function<void()>> Record(
       const std::function<absl::Status()>& queue_work) override {
-    ASSIGN_OR_RETURN(const std::shared_ptr<CudaGraph> graph, device_->Capture(queue_work));
+    ASSIGN_OR_RETURN(const std::shared_ptr<kernels::CudaGraph> graph, device_->Capture(queue_work));
     return [graph] { graph->Replay(); };
   }
 
  private:
-  void Admit(MultiplyKind kind) {
+  void Admit(kernels::MultiplyKind kind) {
     const absl::Status status = device_->AdmitFloat8Library(kind);
     if (!status.ok()) spdlog::warn("{}", Message(status));
   }
 
-  const std::unique_ptr<CudaDevice> device_;
+  const std::unique_ptr<kernels::CudaDevice> device_;
   const Traits traits_;
   const NcclExchangeOptions exchange_options_;
   const bool exchanges_;
@@ -136,16 +137,16 @@ class CudaBackend final : public Backend {
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const LocalRank& local,
                                                          const control::EngineSettings& settings,
-                                                         DeviceWatch& watch) {
-  ASSIGN_OR_RETURN(const int cards, CountCudaDevices());
+                                                         kernels::DeviceWatch& watch) {
+  ASSIGN_OR_RETURN(const int cards, kernels::CountCudaDevices());
   const int ordinal = local.index % cards;
   const int ranks_on_card = DivideRoundingUp(local.count - ordinal, cards);
   ASSIGN_OR_RETURN(
-      std::unique_ptr<CudaDevice> device,
-      MakeCudaDevice(
+      std::unique_ptr<kernels::CudaDevice> device,
+      kernels::MakeCudaDevice(
           {.ordinal = ordinal, .deterministic = settings.deterministic(), .watch = &watch}));
   ASSIGN_OR_RETURN(MemoryRules memory, RulesOf(*device, ranks_on_card, settings));
   return std::make_unique<CudaBackend>(std::move(device), std::move(memory), settings);
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

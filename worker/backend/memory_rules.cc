@@ -5,9 +5,9 @@
 #include "base/encoding.h"
 #include "base/status.h"
 #include "worker/exchange/nccl_buffers.h"
-#include "worker/host.h"
+#include "worker/host/host.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // For what is allocated out of sight: the context, scratch and the graphs.
@@ -48,9 +48,9 @@ absl::StatusOr<MemoryRules> GpuMemoryRules(uint64_t card_bytes,
   const auto step_tokens = [](int group_size) { return std::clamp(32768 / group_size, 256, 4096); };
   return MemoryRules{.budget_bytes = budget,
                      .card_bytes = card_bytes,
-                     .largest_group = cuda::kMaxGroupSize,
+                     .largest_group = kernels::cuda::kMaxGroupSize,
                      .default_step_tokens = step_tokens,
                      .exchange_bytes = exchange_bytes};
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -11,7 +11,7 @@
 #include "conclave/control/control.pb.h"
 #include "worker/exchange/expert_exchange.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 struct MemoryRules {
   // For the weights, the activations and the cache together.
@@ -35,4 +35,4 @@ MemoryRules CpuMemoryRules(int ranks_on_machine);
 absl::StatusOr<MemoryRules> GpuMemoryRules(uint64_t card_bytes,
                                            const control::EngineSettings& settings);
 
-}  // namespace conclave
+}  // namespace conclave::worker

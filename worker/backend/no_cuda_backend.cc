@@ -3,12 +3,12 @@
 #include "kernels/cuda/cuda_device.h"
 #include "worker/backend/backend.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(
     const LocalRank& /*local*/, const control::EngineSettings& /*settings*/,
-    DeviceWatch& /*watch*/) {
-  return CountCudaDevices().status();
+    kernels::DeviceWatch& /*watch*/) {
+  return kernels::CountCudaDevices().status();
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // Results of cuInit.
@@ -62,4 +62,4 @@ std::optional<std::string> WhyNoGpu() {
   return std::nullopt;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

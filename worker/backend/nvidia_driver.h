@@ -5,10 +5,10 @@
 #include <optional>
 #include <string>
 
-namespace conclave {
+namespace conclave::worker {
 
 // Why there is none: no driver, no card, or all hidden on purpose. Empty if there is one, whether
 // or not it can be used.
 std::optional<std::string> WhyNoGpu();
 
-}  // namespace conclave
+}  // namespace conclave::worker

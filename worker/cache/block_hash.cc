@@ -6,7 +6,7 @@
 
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 BlockHash HashScope(std::string_view scope) {
   BlockHash hash;
@@ -24,4 +24,4 @@ BlockHash HashBlock(const BlockHash& previous, std::span<const int32_t> tokens) 
   return hash;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -5,7 +5,7 @@
 #include <span>
 #include <string_view>
 
-namespace conclave {
+namespace conclave::worker {
 
 // Stands for all of a sequence's tokens up to the end of a block. It is a SHA-256, because a client
 // who could make two prefixes collide would be served another client's context.
@@ -15,4 +15,4 @@ using BlockHash = std::array<uint8_t, 32>;
 BlockHash HashScope(std::string_view scope);
 BlockHash HashBlock(const BlockHash& previous, std::span<const int32_t> tokens);
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -6,7 +6,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 int64_t ContextLimit(const control::EngineSettings& settings, int model_max_positions) {
   return settings.max_model_len() > 0 ? settings.max_model_len() : model_max_positions;
@@ -54,4 +54,4 @@ absl::StatusOr<int64_t> ChooseCacheTokens(const control::EngineSettings& setting
   return tokens;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -7,7 +7,7 @@
 
 #include "conclave/control/control.pb.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 struct RankMemory {
   uint64_t share_bytes = 0;   // what this rank may use in all
@@ -28,4 +28,4 @@ int64_t ContextLimit(const control::EngineSettings& settings, int model_max_posi
 absl::StatusOr<int64_t> ChooseCacheTokens(const control::EngineSettings& settings,
                                           int model_max_positions, const RankMemory& memory);
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -3,10 +3,10 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
-#include "base/grouped_row.h"
+#include "base/cache_rows.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // A token's compressor state is many times the size of what remains of it, so its pages are small.
@@ -43,7 +43,7 @@ void AddStore(StoreLayout store, size_t row_bytes, const PoolLayout& retention,
   layout.stores.push_back(store);
 }
 
-void AddCompressor(int layer, const CompressorStores& stores, const CompressionSpec& spec,
+void AddCompressor(int layer, const CompressorStores& stores, const model::CompressionSpec& spec,
                    LatentRowFormat entry, CacheLayout& layout) {
   AddStore({layer, stores.entries, entry, spec.ratio}, entry.bytes(), {}, layout);
   const LatentRowFormat state = {Encoding::kFloat32, entry.width * spec.runs_per_entry()};
@@ -55,7 +55,7 @@ void AddCompressor(int layer, const CompressorStores& stores, const CompressionS
   }
 }
 
-void AddLayer(int layer, const AttentionSpec& spec, CacheLayout& layout) {
+void AddLayer(int layer, const model::AttentionSpec& spec, CacheLayout& layout) {
   const PoolLayout retention = {.window = spec.window};
   if (!spec.latent) {
     return AddStore({layer}, GroupedRowBytes(layout.encoding, spec.kv_heads, spec.head_size),
@@ -63,10 +63,10 @@ void AddLayer(int layer, const AttentionSpec& spec, CacheLayout& layout) {
   }
   const LatentRowFormat row = {layout.encoding, spec.head_size, spec.latent->rotary_size};
   AddStore({layer, Store::kRecent, row}, row.bytes(), retention, layout);
-  const CompressionSpec* compression = spec.compression();
+  const model::CompressionSpec* compression = spec.compression();
   if (compression == nullptr || compression->ratio == 0) return;
   AddCompressor(layer, kEntryStores, *compression, row, layout);
-  if (const IndexerSpec& indexer = compression->indexer; indexer.heads > 0) {
+  if (const model::IndexerSpec& indexer = compression->indexer; indexer.heads > 0) {
     // These keys only rank the entries, so their rotary channels need not stay wide.
     AddCompressor(layer, kIndexStores, *compression, {layout.encoding, indexer.head_size}, layout);
   }
@@ -117,17 +117,17 @@ void CacheLayout::Resize(int64_t tokens, int max_sequences, int max_step_tokens)
   }
 }
 
-int LargestCompressionRatio(const ModelDescription& model) {
+int LargestCompressionRatio(const model::ModelDescription& model) {
   int largest = 1;
-  for (const LayerSpec& layer : model.layers) {
-    if (const CompressionSpec* spec = layer.attention.compression()) {
+  for (const model::LayerSpec& layer : model.layers) {
+    if (const model::CompressionSpec* spec = layer.attention.compression()) {
       largest = std::max(largest, spec->ratio);
     }
   }
   return largest;
 }
 
-CacheLayout LayOutCache(const ModelDescription& model, Encoding encoding, int block_tokens) {
+CacheLayout LayOutCache(const model::ModelDescription& model, Encoding encoding, int block_tokens) {
   CONCLAVE_CHECK(block_tokens % LargestCompressionRatio(model) == 0);
   CacheLayout layout{.encoding = encoding,
                      .block_tokens = block_tokens,
@@ -138,4 +138,4 @@ CacheLayout LayOutCache(const ModelDescription& model, Encoding encoding, int bl
   return layout;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

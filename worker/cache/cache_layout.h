@@ -5,11 +5,11 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/cache_rows.h"
 #include "base/encoding.h"
-#include "base/latent_row.h"
-#include "checkpoint/model_description.h"
+#include "model/model_description.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // How far a commit may fall short of what was reserved: by the drafts that were rejected, and by
 // the room for the next ones.
@@ -88,9 +88,9 @@ struct CacheLayout {
 };
 
 // A block must hold whole entries, so its size is a multiple of this.
-int LargestCompressionRatio(const ModelDescription& model);
+int LargestCompressionRatio(const model::ModelDescription& model);
 
 // The pools have no pages yet.
-CacheLayout LayOutCache(const ModelDescription& model, Encoding encoding, int block_tokens);
+CacheLayout LayOutCache(const model::ModelDescription& model, Encoding encoding, int block_tokens);
 
-}  // namespace conclave
+}  // namespace conclave::worker

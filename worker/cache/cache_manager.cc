@@ -7,7 +7,7 @@
 #include "base/arithmetic.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 namespace {
 
@@ -229,4 +229,4 @@ void CacheManager::Publish(int pool_index, int before, const CacheLease& lease) 
   }
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -10,7 +10,7 @@
 #include "worker/cache/cache_layout.h"
 #include "worker/cache/page_pool.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // One sequence's hold on the cache. Only CacheManager changes what follows the first two fields.
 struct CacheLease {
@@ -101,4 +101,4 @@ class CacheManager {
   std::vector<int> full_pools_;  // those that keep everything
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -7,7 +7,7 @@
 
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 PagePool::PagePool(int capacity)
     : capacity_(capacity), buckets_(std::bit_ceil<size_t>(capacity), kNoPage) {
@@ -83,4 +83,4 @@ void PagePool::LeaveEvictionOrder(int32_t page) {
   (state.newer == kNoPage ? newest_ : pages_[state.newer].older) = state.older;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

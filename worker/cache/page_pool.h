@@ -7,7 +7,7 @@
 
 #include "worker/cache/block_hash.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 inline constexpr int32_t kNoPage = -1;
 
@@ -59,4 +59,4 @@ class PagePool {
   std::vector<int32_t> buckets_;  // the first published page of each; a power of two of them
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

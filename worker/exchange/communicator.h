@@ -12,7 +12,7 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
-namespace conclave {
+namespace conclave::worker {
 
 // What each rank tells the others at the start of a step.
 struct StepHeader {
@@ -80,4 +80,4 @@ std::unique_ptr<Communicator> MakeSoloCommunicator();
 absl::StatusOr<std::unique_ptr<Communicator>> MakeGlooCommunicator(
     const CommunicatorOptions& options);
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -14,11 +14,11 @@
 #include "worker/exchange/communicator.h"
 #include "worker/exchange/placement.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // Input rows with their choices of experts: [rows.count, per_row], some of which may be kElsewhere.
 struct RoutedRows {
-  Rows rows;
+  kernels::Rows rows;
   const int32_t* experts = nullptr;
   int per_row = 0;
   const float* weights = nullptr;  // of the choices; only an exchange that sums outputs reads them
@@ -27,7 +27,7 @@ struct RoutedRows {
 
 // The output of assignment a is row slots[a], unless that is kElsewhere.
 struct ExpertOutputs {
-  Rows rows;
+  kernels::Rows rows;
   const int32_t* slots = nullptr;
   // If not null, these take the place of the routing's weights, which have been applied already.
   float* weights = nullptr;
@@ -95,4 +95,4 @@ std::unique_ptr<ExpertExchange> MakeLocalExchange();
 // depend on the placement. `communicator` must outlive the exchange.
 std::unique_ptr<ExpertExchange> MakeHostExchange(Communicator& communicator, Placement placement);
 
-}  // namespace conclave
+}  // namespace conclave::worker

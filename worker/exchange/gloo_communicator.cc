@@ -20,7 +20,7 @@
 #include "base/status.h"
 #include "worker/exchange/communicator.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 using Buffer = gloo::transport::UnboundBuffer;
@@ -265,4 +265,4 @@ absl::StatusOr<std::unique_ptr<Communicator>> MakeGlooCommunicator(
   }
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

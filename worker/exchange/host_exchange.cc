@@ -16,13 +16,13 @@
 #include "base/status.h"
 #include "worker/exchange/expert_exchange.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // It never shrinks, and the system commits only what is written. So it is asked for the most that a
 // step of this size may need, whatever the routing, and steady steps allocate nothing.
 template <typename Value>
-class Buffer {
+class GrowingBuffer {
  public:
   // Earlier contents may be lost.
   std::span<Value> Room(size_t count) {
@@ -76,7 +76,7 @@ class HostExchange final : public ExpertExchange {
       total += count;
       most += limit;
     }
-    const Rows rows{rows_.Room(most * width()).data(), static_cast<int>(total), width()};
+    const kernels::Rows rows{rows_.Room(most * width()).data(), static_cast<int>(total), width()};
     const std::span<int32_t> experts =
         experts_.Room(most * own_.per_row).first(total * own_.per_row);
     int next = 0;
@@ -87,7 +87,8 @@ class HostExchange final : public ExpertExchange {
         std::memcpy(rows.row(next), record + own_.per_row, width() * sizeof(float));
       }
     }
-    if (!std::ranges::all_of(experts, [&](int32_t id) { return id == kElsewhere || Holds(id); })) {
+    if (!std::ranges::all_of(experts,
+                             [&](int32_t id) { return id == kernels::kElsewhere || Holds(id); })) {
       return Internal("a peer sent rows for an expert that layer {} does not have here", layer_);
     }
     return RoutedRows{rows, experts.data(), own_.per_row};
@@ -100,14 +101,14 @@ class HostExchange final : public ExpertExchange {
       Peer& peer = peers_[rank];
       const std::span<const int32_t> peer_slots(slots, AssignmentsIn(peer.row_count));
       slots += peer_slots.size();
-      const size_t count = peer_slots.size() - std::ranges::count(peer_slots, kElsewhere);
+      const size_t count = peer_slots.size() - std::ranges::count(peer_slots, kernels::kElsewhere);
       const std::span<float> returning = ReturnsFrom(peer);
       const size_t most = AssignmentsIn(static_cast<int>(headers_[rank].token_count));
       const std::span<float> outputs =
           rank == self() ? returning : peer.outputs.Room(most * width()).first(count * width());
       float* next = outputs.data();
       for (const int32_t slot : peer_slots) {
-        if (slot != kElsewhere) next = std::copy_n(computed.rows.row(slot), width(), next);
+        if (slot != kernels::kElsewhere) next = std::copy_n(computed.rows.row(slot), width(), next);
       }
       transfers_[rank] = {std::as_bytes(outputs), std::as_writable_bytes(returning)};
     }
@@ -116,16 +117,17 @@ class HostExchange final : public ExpertExchange {
 
   absl::StatusOr<ExpertOutputs> FinishCombine() override {
     RETURN_IF_ERROR(communicator_.FinishAllToAll());
-    const Rows rows{returned_.data(), static_cast<int>(AssignmentsIn(own_.rows.count)), width()};
+    const kernels::Rows rows{returned_.data(), static_cast<int>(AssignmentsIn(own_.rows.count)),
+                             width()};
     return ExpertOutputs{rows, returned_slots_.data()};
   }
 
  private:
   // Dispatch messages are 32-bit words, which hold experts and the bits of floats alike.
   struct Peer {
-    Buffer<int32_t> outgoing;
-    Buffer<int32_t> incoming;
-    Buffer<float> outputs;
+    GrowingBuffer<int32_t> outgoing;
+    GrowingBuffer<int32_t> incoming;
+    GrowingBuffer<float> outputs;
     int row_count = 0;     // that it sent in this layer
     int return_count = 0;  // of this rank's assignments that it computes
     int first_return = 0;  // the row of `returned_` where their outputs go
@@ -161,7 +163,7 @@ class HostExchange final : public ExpertExchange {
       for (int choice = 0; choice < own_.per_row; ++choice) {
         const int32_t expert = own_.experts[AssignmentsIn(row) + choice];
         const bool there = placement_[layer_][expert] == rank;
-        record[choice] = there ? expert : kElsewhere;
+        record[choice] = there ? expert : kernels::kElsewhere;
         needed |= there;
       }
       if (!needed) continue;
@@ -199,10 +201,10 @@ class HostExchange final : public ExpertExchange {
   int layer_ = 0;
   RoutedRows own_;
 
-  Buffer<float> rows_;
-  Buffer<int32_t> experts_;
-  Buffer<float> returned_;
-  Buffer<int32_t> returned_slots_;
+  GrowingBuffer<float> rows_;
+  GrowingBuffer<int32_t> experts_;
+  GrowingBuffer<float> returned_;
+  GrowingBuffer<int32_t> returned_slots_;
 };
 
 }  // namespace
@@ -211,4 +213,4 @@ std::unique_ptr<ExpertExchange> MakeHostExchange(Communicator& communicator, Pla
   return std::make_unique<HostExchange>(communicator, std::move(placement));
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

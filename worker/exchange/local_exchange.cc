@@ -1,6 +1,6 @@
 #include "worker/exchange/expert_exchange.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 class LocalExchange final : public ExpertExchange {
@@ -29,4 +29,4 @@ class LocalExchange final : public ExpertExchange {
 
 std::unique_ptr<ExpertExchange> MakeLocalExchange() { return std::make_unique<LocalExchange>(); }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -6,7 +6,7 @@
 #include "conclave/control/control.pb.h"
 #include "worker/exchange/nccl_environment.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 NcclExchangeOptions NcclOptionsOf(const control::EngineSettings& settings) {
   return {.sums_outputs = !settings.deterministic(),
@@ -15,13 +15,14 @@ NcclExchangeOptions NcclOptionsOf(const control::EngineSettings& settings) {
 }
 
 absl::Status CheckNcclGroupSize(int group_size) {
-  if (group_size <= cuda::kMaxGroupSize) return absl::OkStatus();
+  if (group_size <= kernels::cuda::kMaxGroupSize) return absl::OkStatus();
   return InvalidArgument("a group of GPUs may have {} ranks; lower --expert-parallel-size",
-                         cuda::kMaxGroupSize);
+                         kernels::cuda::kMaxGroupSize);
 }
 
 absl::StatusOr<NcclBuffers> TakeNcclBuffers(const ExchangeLimits& limits,
-                                            const NcclExchangeOptions& options, Arena& memory) {
+                                            const NcclExchangeOptions& options,
+                                            kernels::Arena& memory) {
   const size_t ranks = limits.group_size;
   const size_t rows = limits.max_rows;
   const size_t assignments = rows * limits.per_row;
@@ -31,10 +32,11 @@ absl::StatusOr<NcclBuffers> TakeNcclBuffers(const ExchangeLimits& limits,
   const size_t returned = std::min<size_t>(
       returns, std::max(assignments * limits.width, 2 * options.max_padded_bytes / sizeof(float)));
 
-  NcclBuffers out{.message_stride = cuda::kMessageHeaderBytes +
-                                    rows * cuda::RecordBytes(limits.per_row, limits.width)};
-  ASSIGN_OR_RETURN(out.plan.places, memory.Take<cuda::DispatchCounts>(ranks * rows));
-  ASSIGN_OR_RETURN(out.plan.totals, memory.Take<cuda::DispatchCounts>(ranks));
+  NcclBuffers out{.message_stride =
+                      kernels::cuda::kMessageHeaderBytes +
+                      rows * kernels::cuda::RecordBytes(limits.per_row, limits.width)};
+  ASSIGN_OR_RETURN(out.plan.places, memory.Take<kernels::cuda::DispatchCounts>(ranks * rows));
+  ASSIGN_OR_RETURN(out.plan.totals, memory.Take<kernels::cuda::DispatchCounts>(ranks));
   ASSIGN_OR_RETURN(out.outgoing, memory.Take<std::byte>(ranks * out.message_stride));
   ASSIGN_OR_RETURN(out.incoming, memory.Take<std::byte>(ranks * out.message_stride));
   ASSIGN_OR_RETURN(out.arrivals.rows.data, memory.Take<float>(ranks * rows * limits.width));
@@ -49,9 +51,9 @@ absl::StatusOr<NcclBuffers> TakeNcclBuffers(const ExchangeLimits& limits,
 }
 
 uint64_t NcclExchangeBytes(const ExchangeLimits& limits, const NcclExchangeOptions& options) {
-  Arena counter = Arena::Counter();
+  kernels::Arena counter = kernels::Arena::Counter();
   CONCLAVE_CHECK(TakeNcclBuffers(limits, options, counter).ok());
   return counter.bytes();
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

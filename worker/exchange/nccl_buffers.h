@@ -8,15 +8,15 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
-#include "kernels/cuda/exchange_kernels.h"
+#include "kernels/arena.h"
+#include "kernels/cuda/exchange/exchange_kernels.h"
 #include "worker/exchange/expert_exchange.h"
-#include "worker/model/arena.h"
 
-namespace conclave {
-
-namespace control {
+namespace conclave::control {
 class EngineSettings;
-}
+}  // namespace conclave::control
+
+namespace conclave::worker {
 
 struct NcclExchangeOptions {
   // Whether a rank adds up its experts' outputs for a row before it returns them. That sends less,
@@ -35,10 +35,10 @@ absl::Status CheckNcclGroupSize(int group_size);
 
 struct NcclBuffers {
   size_t message_stride = 0;
-  cuda::DispatchPlan plan;
+  kernels::cuda::DispatchPlan plan;
   std::byte* outgoing = nullptr;
   std::byte* incoming = nullptr;
-  cuda::Arrivals arrivals;
+  kernels::cuda::Arrivals arrivals;
   float* returns = nullptr;   // on their way to other ranks
   float* returned = nullptr;  // for this rank's rows
   int32_t* returned_slots = nullptr;
@@ -46,9 +46,10 @@ struct NcclBuffers {
 };
 
 absl::StatusOr<NcclBuffers> TakeNcclBuffers(const ExchangeLimits& limits,
-                                            const NcclExchangeOptions& options, Arena& memory);
+                                            const NcclExchangeOptions& options,
+                                            kernels::Arena& memory);
 
 // How much that takes.
 uint64_t NcclExchangeBytes(const ExchangeLimits& limits, const NcclExchangeOptions& options);
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -8,9 +8,9 @@
 
 #include <spdlog/spdlog.h>
 
-#include "worker/host.h"
+#include "worker/host/host.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 constexpr const char* kInterfaceVariable = "NCCL_SOCKET_IFNAME";
@@ -62,4 +62,4 @@ void ChooseNcclInterface(const std::string& address) {
 
 std::string NcclHost() { return Variable("NCCL_HOSTID", HostName()); }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -3,7 +3,7 @@
 
 #include <string>
 
-namespace conclave {
+namespace conclave::worker {
 
 // It adds variables, so call it before starting threads. NCCL refuses two ranks on one card unless
 // they seem to be on different hosts, which `shares_card` arranges.
@@ -16,4 +16,4 @@ void ChooseNcclInterface(const std::string& address);
 // The name by which NCCL tells this machine from others.
 std::string NcclHost();
 
-}  // namespace conclave
+}  // namespace conclave::worker

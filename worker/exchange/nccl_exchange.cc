@@ -18,16 +18,16 @@
 #include <spdlog/spdlog.h>
 
 #include "base/status.h"
-#include "kernels/cuda/exchange_kernels.h"
-#include "kernels/cuda/nccl_group.h"
+#include "kernels/arena.h"
+#include "kernels/cuda/exchange/exchange_kernels.h"
+#include "kernels/cuda/exchange/nccl_group.h"
 #include "worker/exchange/side_stream.h"
-#include "worker/model/arena.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
-using cuda::DispatchCounts;
-using cuda::RankRanges;
+using kernels::cuda::DispatchCounts;
+using kernels::cuda::RankRanges;
 
 // NCCL posts each transfer over the network to a pool. An abort or a network error stops the thread
 // that empties it, and a post to a full pool then spins for ever, with the stream behind it. So no
@@ -53,11 +53,12 @@ RankRanges RangesOf(const std::vector<DispatchCounts>& counts, int32_t DispatchC
 
 class NcclExchange final : public ExpertExchange {
  public:
-  NcclExchange(const ExchangeSetup& setup, const NcclExchangeOptions& options, CudaDevice& device)
+  NcclExchange(const ExchangeSetup& setup, const NcclExchangeOptions& options,
+               kernels::CudaDevice& device)
       : setup_(setup),
         options_(options),
         device_(device),
-        memory_(device, Device::Usage::kGrowing),
+        memory_(device, kernels::Device::Usage::kGrowing),
         // NCCL's own thread adds to a graph that is being captured, so the capture must not end
         // before that wait does. With buffer registration off, it needs no peer.
         group_([this] { return device_.capturing() ? absl::OkStatus() : CheckEpoch(); }),
@@ -72,7 +73,7 @@ class NcclExchange final : public ExpertExchange {
     if (!group_.AwaitAborted(kAbortPatience)) {
       spdlog::warn("NCCL keeps the last epoch's buffers until a hung peer exits; going on");
     }
-    const DeviceWatch::Call call(device_.watch());
+    const kernels::DeviceWatch::Call call(device_.watch());
     dispatch_stream_.reset();
   }
 
@@ -95,18 +96,18 @@ class NcclExchange final : public ExpertExchange {
     // may only hand over an earlier interruption. A broken device fails later waits too, so its
     // error is not lost.
     for (int wait = 0; wait < 2; ++wait) {
-      const DeviceWatch::Call call(device_.watch());
+      const kernels::DeviceWatch::Call call(device_.watch());
       if (dispatch_stream_) dispatch_stream_->Join().IgnoreError();
       device_.Synchronize().IgnoreError();
     }
   }
 
   absl::Status Allocate() {
-    RETURN_IF_ERROR(cuda::LoadNccl());
+    RETURN_IF_ERROR(kernels::cuda::LoadNccl());
     if (setup_.communicator.rank() == 0) {
-      ASSIGN_OR_RETURN(id_, cuda::NewNcclId());
+      ASSIGN_OR_RETURN(id_, kernels::cuda::NewNcclId());
     }
-    const DeviceWatch::Call call(device_.watch());
+    const kernels::DeviceWatch::Call call(device_.watch());
     ASSIGN_OR_RETURN(dispatch_stream_, SideStream::Beside(device_.stream()));
     ASSIGN_OR_RETURN(buffers_, TakeNcclBuffers(setup_.limits, options_, memory_));
     for (const std::vector<int32_t>& owners : setup_.placement) {
@@ -119,8 +120,9 @@ class NcclExchange final : public ExpertExchange {
 
   absl::Status Connect(const std::string& leader_rendezvous) override {
     const ExchangeLimits& limits = setup_.limits;
-    Upload(device_, std::vector<float>(static_cast<size_t>(limits.max_rows) * limits.per_row, 1),
-           buffers_.ones);
+    kernels::Upload(device_,
+                    std::vector<float>(static_cast<size_t>(limits.max_rows) * limits.per_row, 1),
+                    buffers_.ones);
     // A card that has hung shows it here, where no peer can be the cause.
     RETURN_IF_ERROR(device_.Synchronize());
     RestartClock();
@@ -135,8 +137,8 @@ class NcclExchange final : public ExpertExchange {
     // NCCL connects two ranks when they first exchange, which must not be during a capture. This
     // also finds an unreachable peer before any request does.
     for (int rank = 0; rank < size(); ++rank) {
-      transfers_[rank] = {MessageIn(buffers_.outgoing, rank, cuda::kMessageHeaderBytes),
-                          MessageIn(buffers_.incoming, rank, cuda::kMessageHeaderBytes)};
+      transfers_[rank] = {MessageIn(buffers_.outgoing, rank, kernels::cuda::kMessageHeaderBytes),
+                          MessageIn(buffers_.incoming, rank, kernels::cuda::kMessageHeaderBytes)};
     }
     RETURN_IF_ERROR(group_.AllToAll(transfers_, device_.stream()));
     return device_.Synchronize();
@@ -148,7 +150,7 @@ class NcclExchange final : public ExpertExchange {
     RestartClock();
     const ExchangeLimits& limits = setup_.limits;
     const uint64_t most_rows = std::ranges::max(headers, {}, &StepHeader::token_count).token_count;
-    const uint64_t row_bytes = cuda::RecordBytes(limits.per_row, limits.width) +
+    const uint64_t row_bytes = kernels::cuda::RecordBytes(limits.per_row, limits.width) +
                                ReturnsPerRow(limits.per_row) * sizeof(float) * limits.width;
     exact_ = most_rows * row_bytes * (size() - 1) > options_.max_padded_bytes;
   }
@@ -156,7 +158,7 @@ class NcclExchange final : public ExpertExchange {
   bool waits_for_device() const override { return exact_; }
 
   absl::Status BeginDispatch(int layer, const RoutedRows& own) override {
-    const DeviceWatch::Call call(device_.watch());
+    const kernels::DeviceWatch::Call call(device_.watch());
     if (layers_begun_ > 0 && layers_begun_ % layers_in_leg_ == 0) device_.EndLeg();
     ++layers_begun_;
     own_ = own;
@@ -168,10 +170,10 @@ class NcclExchange final : public ExpertExchange {
                .group_size = size(),
                .sums_outputs = options_.sums_outputs,
                .message_stride = buffers_.message_stride,
-               .values_offset = cuda::ValuesOffset(own.per_row),
-               .record_bytes = cuda::RecordBytes(own.per_row, own.rows.width)};
-    cuda::PackDispatch(device_.stream(), layout_, own.rows, own.experts, own.weights, buffers_.plan,
-                       buffers_.outgoing);
+               .values_offset = kernels::cuda::ValuesOffset(own.per_row),
+               .record_bytes = kernels::cuda::RecordBytes(own.per_row, own.rows.width)};
+    kernels::cuda::PackDispatch(device_.stream(), layout_, own.rows, own.experts, own.weights,
+                                buffers_.plan, buffers_.outgoing);
     if (exact_) {
       RETURN_IF_ERROR(TradeCounts());
     } else {
@@ -180,7 +182,7 @@ class NcclExchange final : public ExpertExchange {
     const auto bytes = [&](const DispatchCounts& counts) {
       return counts.records == 0
                  ? 0
-                 : cuda::kMessageHeaderBytes + counts.records * layout_.record_bytes;
+                 : kernels::cuda::kMessageHeaderBytes + counts.records * layout_.record_bytes;
     };
     for (int rank = 0; rank < size(); ++rank) {
       transfers_[rank] = {MessageIn(buffers_.outgoing, rank, bytes(sent_[rank])),
@@ -191,13 +193,13 @@ class NcclExchange final : public ExpertExchange {
   }
 
   absl::StatusOr<RoutedRows> FinishDispatch() override {
-    const DeviceWatch::Call call(device_.watch());
+    const kernels::DeviceWatch::Call call(device_.watch());
     RETURN_IF_ERROR(dispatch_stream_->Join());
     const RankRanges records = RangesOf(received_, &DispatchCounts::records);
-    cuda::Arrivals& arrivals = buffers_.arrivals;
+    kernels::cuda::Arrivals& arrivals = buffers_.arrivals;
     arrivals.rows = {arrivals.rows.data, records.first[size()], layout_.width};
-    cuda::UnpackDispatch(device_.stream(), layout_, buffers_.incoming, records,
-                         RangesOf(received_, &DispatchCounts::returns), arrivals);
+    kernels::cuda::UnpackDispatch(device_.stream(), layout_, buffers_.incoming, records,
+                                  RangesOf(received_, &DispatchCounts::returns), arrivals);
     RoutedRows arrived{arrivals.rows, arrivals.experts, layout_.per_row, arrivals.weights};
     if (exact_) {
       arrived.absent_rows = -arrived.rows.count;
@@ -209,9 +211,9 @@ class NcclExchange final : public ExpertExchange {
   }
 
   absl::Status BeginCombine(const ExpertOutputs& computed) override {
-    const DeviceWatch::Call call(device_.watch());
-    cuda::PackReturns(device_.stream(), layout_, buffers_.arrivals, computed.rows, computed.slots,
-                      buffers_.returns);
+    const kernels::DeviceWatch::Call call(device_.watch());
+    kernels::cuda::PackReturns(device_.stream(), layout_, buffers_.arrivals, computed.rows,
+                               computed.slots, buffers_.returns);
     const RankRanges leaving = RangesOf(received_, &DispatchCounts::returns);
     const RankRanges arriving = RangesOf(sent_, &DispatchCounts::returns);
     for (int rank = 0; rank < size(); ++rank) {
@@ -222,10 +224,10 @@ class NcclExchange final : public ExpertExchange {
   }
 
   absl::StatusOr<ExpertOutputs> FinishCombine() override {
-    const DeviceWatch::Call call(device_.watch());
+    const kernels::DeviceWatch::Call call(device_.watch());
     const RankRanges returned = RangesOf(sent_, &DispatchCounts::returns);
-    cuda::LocateReturns(device_.stream(), layout_, own_.rows.count, own_.experts, buffers_.plan,
-                        returned, buffers_.returned_slots);
+    kernels::cuda::LocateReturns(device_.stream(), layout_, own_.rows.count, own_.experts,
+                                 buffers_.plan, returned, buffers_.returned_slots);
     return ExpertOutputs{.rows = {buffers_.returned, returned.first[size()], layout_.width},
                          .slots = buffers_.returned_slots,
                          .weights = options_.sums_outputs ? buffers_.ones : nullptr};
@@ -282,7 +284,7 @@ class NcclExchange final : public ExpertExchange {
   }
 
   absl::Status TradeCounts() {
-    Download(device_, buffers_.plan.totals, std::span(sent_));
+    kernels::Download(device_, buffers_.plan.totals, std::span(sent_));
     RETURN_IF_ERROR(device_.Synchronize());
     RETURN_IF_ERROR(TradeOnHost(sent_, received_));
     for (int rank = 0; rank < size(); ++rank) {
@@ -307,15 +309,15 @@ class NcclExchange final : public ExpertExchange {
 
   const ExchangeSetup setup_;
   const NcclExchangeOptions options_;
-  CudaDevice& device_;
-  Arena memory_;
+  kernels::CudaDevice& device_;
+  kernels::Arena memory_;
   NcclBuffers buffers_;
   std::vector<const int32_t*> owners_;
   std::optional<SideStream> dispatch_stream_;
   std::string id_;
   std::atomic<bool> cancelled_ = false;
   bool drained_ = false;
-  cuda::NcclGroup group_;
+  kernels::cuda::NcclGroup group_;
   int layers_in_leg_ = 1;
 
   std::span<const StepHeader> headers_;
@@ -324,11 +326,11 @@ class NcclExchange final : public ExpertExchange {
   int layers_begun_ = 0;
 
   RoutedRows own_;
-  cuda::ExchangeLayout layout_;
+  kernels::cuda::ExchangeLayout layout_;
   // The room in each dispatch message, by rank.
   std::vector<DispatchCounts> sent_;
   std::vector<DispatchCounts> received_;
-  std::vector<cuda::DeviceTransfer> transfers_;
+  std::vector<kernels::cuda::DeviceTransfer> transfers_;
   std::vector<Transfer> host_transfers_;
 };
 
@@ -336,11 +338,11 @@ class NcclExchange final : public ExpertExchange {
 
 absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeNcclExchange(const ExchangeSetup& setup,
                                                                  const NcclExchangeOptions& options,
-                                                                 CudaDevice& device) {
+                                                                 kernels::CudaDevice& device) {
   RETURN_IF_ERROR(CheckNcclGroupSize(setup.communicator.size()));
   auto exchange = std::make_unique<NcclExchange>(setup, options, device);
   RETURN_IF_ERROR(exchange->Allocate());
   return exchange;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

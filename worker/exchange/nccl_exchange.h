@@ -9,13 +9,13 @@
 #include "worker/exchange/expert_exchange.h"
 #include "worker/exchange/nccl_buffers.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // `device` must outlive the exchange, and the setup's communicator its last step. It guards the
 // device's waits for as long as it lives, and leaves the stream drained even if a peer has died or
 // hung. PrepareNcclEnvironment must have been called.
 absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeNcclExchange(const ExchangeSetup& setup,
                                                                  const NcclExchangeOptions& options,
-                                                                 CudaDevice& device);
+                                                                 kernels::CudaDevice& device);
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -2,7 +2,7 @@
 
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 absl::StatusOr<SideStream> SideStream::Beside(cudaStream_t main) {
   SideStream side(main);
@@ -10,17 +10,19 @@ absl::StatusOr<SideStream> SideStream::Beside(cudaStream_t main) {
   // The runtime clamps it to the highest that the card has.
   constexpr int kUrgent = -100;
   RETURN_IF_ERROR(
-      cuda::ToStatus(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, kUrgent),
-                     "cannot create a CUDA stream"));
+      kernels::cuda::ToStatus(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, kUrgent),
+                              "cannot create a CUDA stream"));
   side.side_.reset(stream);
-  ASSIGN_OR_RETURN(side.forked_, cuda::CreateEvent());
-  ASSIGN_OR_RETURN(side.joined_, cuda::CreateEvent());
+  ASSIGN_OR_RETURN(side.forked_, kernels::cuda::CreateEvent());
+  ASSIGN_OR_RETURN(side.joined_, kernels::cuda::CreateEvent());
   return side;
 }
 
 absl::Status SideStream::Order(cudaStream_t first, cudaStream_t second, cudaEvent_t event) {
-  RETURN_IF_ERROR(cuda::ToStatus(cudaEventRecord(event, first), "cannot record a CUDA event"));
-  return cuda::ToStatus(cudaStreamWaitEvent(second, event, 0), "cannot wait for a CUDA event");
+  RETURN_IF_ERROR(
+      kernels::cuda::ToStatus(cudaEventRecord(event, first), "cannot record a CUDA event"));
+  return kernels::cuda::ToStatus(cudaStreamWaitEvent(second, event, 0),
+                                 "cannot wait for a CUDA event");
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -6,9 +6,9 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
-#include "kernels/cuda/stream.h"
+#include "kernels/cuda/runtime/stream.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // Between Fork and Join it is part of any graph that the main stream is capturing. The host never
 // waits for it, but only for the main stream after a Join. Its kernels go first, so a multiply that
@@ -29,9 +29,9 @@ class SideStream {
   static absl::Status Order(cudaStream_t first, cudaStream_t second, cudaEvent_t event);
 
   cudaStream_t main_;
-  cuda::Owned<cudaStream_t, cudaStreamDestroy> side_;
-  cuda::Event forked_;
-  cuda::Event joined_;
+  kernels::cuda::Owned<cudaStream_t, cudaStreamDestroy> side_;
+  kernels::cuda::Event forked_;
+  kernels::cuda::Event joined_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

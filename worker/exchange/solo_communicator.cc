@@ -5,7 +5,7 @@
 #include "base/status.h"
 #include "worker/exchange/communicator.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 class SoloCommunicator final : public Communicator {
@@ -53,4 +53,4 @@ std::unique_ptr<Communicator> MakeSoloCommunicator() {
   return std::make_unique<SoloCommunicator>();
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -6,7 +6,7 @@
 
 #include "grammar/work_limit.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 constexpr size_t kCachedBytes = 512 << 20;
@@ -46,14 +46,14 @@ bool GrammarService::Compile(const std::string& source, const Waiters& waiters,
   const auto is_unwanted = [&] {
     return std::ranges::all_of(waiters, &std::weak_ptr<Guide>::expired);
   };
-  const GrammarCompiler& ready_compiler = compiler();
-  const std::chrono::nanoseconds start = ProcessorTimeOfThread();
+  const grammar::GrammarCompiler& ready_compiler = compiler();
+  const std::chrono::nanoseconds start = grammar::ProcessorTimeOfThread();
   const auto must_stop = [&] {
-    if (must_yield(ProcessorTimeOfThread() - start)) return true;
+    if (must_yield(grammar::ProcessorTimeOfThread() - start)) return true;
     const std::lock_guard lock(mutex_);
     return is_unwanted();
   };
-  const absl::StatusOr<CompiledGrammar> compiled =
+  const absl::StatusOr<grammar::CompiledGrammar> compiled =
       must_stop() ? absl::CancelledError() : ready_compiler.Compile(source, must_stop);
 
   std::unique_lock lock(mutex_);
@@ -74,9 +74,9 @@ bool GrammarService::Compile(const std::string& source, const Waiters& waiters,
   return true;
 }
 
-const GrammarCompiler& GrammarService::compiler() {
+const grammar::GrammarCompiler& GrammarService::compiler() {
   std::call_once(compiler_made_, [&] { compiler_.emplace(std::exchange(vocabulary_, {})); });
   return *compiler_;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -16,7 +16,7 @@
 #include "grammar/recent_values.h"
 #include "worker/guidance/guide.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // Requests for one grammar share a compile, which stops if all of them are dropped.
 class GrammarService {
@@ -35,15 +35,15 @@ class GrammarService {
   // `source` is a key of `compiling_`, and `waiters` its value. As a TieredQueue::Job.
   bool Compile(const std::string& source, const Waiters& waiters,
                const TieredQueue::MustYield& must_yield);
-  const GrammarCompiler& compiler();
+  const grammar::GrammarCompiler& compiler();
 
   std::vector<std::string> vocabulary_;  // until the compiler is made
   const std::function<void()> wake_;
   std::once_flag compiler_made_;
-  std::optional<GrammarCompiler> compiler_;
+  std::optional<grammar::GrammarCompiler> compiler_;
 
   std::mutex mutex_;  // guards the two below
-  RecentValues<absl::StatusOr<SharedGrammar>> compiled_;
+  grammar::RecentValues<absl::StatusOr<SharedGrammar>> compiled_;
   std::unordered_map<std::string, Waiters> compiling_;
 
   // These are last, so that their threads end first. A compile posts to the masks' queues.
@@ -51,4 +51,4 @@ class GrammarService {
   TieredQueue compile_queue_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -6,7 +6,7 @@
 #include "base/status.h"
 #include "grammar/work_limit.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // Long enough for a full batch of ordinary masks. A later one sits out a step instead.
@@ -14,7 +14,7 @@ constexpr std::chrono::milliseconds kPatience{5};
 // Processor time for one token. An ordinary grammar takes a hundredth of it.
 constexpr std::chrono::milliseconds kCostlyMask{10};
 
-OutputRules RulesOf(const control::Decoding& decoding) {
+grammar::OutputRules RulesOf(const control::Decoding& decoding) {
   const control::Grammar& grammar = decoding.grammar();
   return {.begins_after = {grammar.begins_after().begin(), grammar.begins_after().end()},
           .end_tokens = {grammar.end_tokens().begin(), grammar.end_tokens().end()},
@@ -60,10 +60,10 @@ void Guide::Post(TaskQueue& queue) {
 
 void Guide::Work(const TaskQueue& queue) {
   if (&queue == &queues_.ordinary && IsCostly()) return Post(queues_.costly);
-  const std::chrono::nanoseconds start = ProcessorTimeOfThread();
+  const std::chrono::nanoseconds start = grammar::ProcessorTimeOfThread();
   const absl::Status status = cursor_->Advance(tokens_, drafts_);
   const int64_t tokens = std::max<int64_t>(std::ssize(tokens_) + std::ssize(drafts_), 1);
-  was_costly_ = ProcessorTimeOfThread() - start > kCostlyMask * tokens;
+  was_costly_ = grammar::ProcessorTimeOfThread() - start > kCostlyMask * tokens;
   *grammar_is_costly_ = was_costly_;
   Finish(status);
 }
@@ -94,4 +94,4 @@ absl::Status Guide::status() const {
   return status_;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

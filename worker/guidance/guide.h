@@ -20,7 +20,7 @@
 #include "conclave/control/control.pb.h"
 #include "grammar/cursor.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // Masks that have proved costly are made apart, so that no ordinary one waits behind them.
 struct MaskQueues {
@@ -32,7 +32,7 @@ struct MaskQueues {
 };
 
 struct SharedGrammar {
-  CompiledGrammar compiled;
+  grammar::CompiledGrammar compiled;
   // Whether its latest mask was costly. By this, a call's other choices learn from the first.
   std::shared_ptr<std::atomic<bool>> is_costly = std::make_shared<std::atomic<bool>>(false);
 };
@@ -56,7 +56,7 @@ class Guide : public std::enable_shared_from_this<Guide> {
   // An error is final.
   absl::Status status() const;
   // Only while the guide is ready.
-  const GrammarCursor& cursor() const { return *cursor_; }
+  const grammar::GrammarCursor& cursor() const { return *cursor_; }
 
  private:
   void Queue();
@@ -65,12 +65,12 @@ class Guide : public std::enable_shared_from_this<Guide> {
   bool IsCostly() const { return was_costly_ || *grammar_is_costly_; }
   void Finish(const absl::Status& status);
 
-  const OutputRules rules_;
+  const grammar::OutputRules rules_;
   MaskQueues& queues_;
   const std::function<void()> wake_;
 
   // While the guide is busy, these belong to the thread that works for it.
-  std::optional<GrammarCursor> cursor_;
+  std::optional<grammar::GrammarCursor> cursor_;
   std::vector<int32_t> tokens_;
   std::vector<int32_t> drafts_;
   bool was_costly_ = false;
@@ -84,4 +84,4 @@ class Guide : public std::enable_shared_from_this<Guide> {
   absl::Status status_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

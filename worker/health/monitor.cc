@@ -9,7 +9,7 @@
 #include "base/arithmetic.h"
 #include "base/status.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 using std::chrono::milliseconds;
@@ -22,10 +22,10 @@ constexpr milliseconds kLongestStatisticsPeriod{250};
 // A wait for a peer must get to fail by its own deadline, and to clean up.
 constexpr std::chrono::seconds kGraceAfterExchangeTimeout{60};
 
-control::GpuActivity ToMessage(DeviceWatch::Activity activity) {
-  if (activity == DeviceWatch::Activity::kIdle) return control::GPU_ACTIVITY_IDLE;
-  return activity == DeviceWatch::Activity::kStuck ? control::GPU_ACTIVITY_STUCK
-                                                   : control::GPU_ACTIVITY_ADVANCING;
+control::GpuActivity ToMessage(kernels::DeviceWatch::Activity activity) {
+  if (activity == kernels::DeviceWatch::Activity::kIdle) return control::GPU_ACTIVITY_IDLE;
+  return activity == kernels::DeviceWatch::Activity::kStuck ? control::GPU_ACTIVITY_STUCK
+                                                            : control::GPU_ACTIVITY_ADVANCING;
 }
 
 }  // namespace
@@ -79,7 +79,7 @@ void Monitor::Run(const std::stop_token& stop) {
 }
 
 std::optional<std::string> Monitor::LookForStall() {
-  DeviceWatch& device = around_.watch.device;
+  kernels::DeviceWatch& device = around_.watch.device;
   gpu_ = ToMessage(device.Look());
   // Whether a GPU that waits for its peers should give up is for the coordinator to say.
   const bool stuck_by_itself = gpu_ == control::GPU_ACTIVITY_STUCK && !device.waits_for_peers();
@@ -110,4 +110,4 @@ std::chrono::nanoseconds Monitor::WatchedProcessorTime() const {
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

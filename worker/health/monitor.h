@@ -14,13 +14,13 @@
 #include <absl/status/statusor.h>
 
 #include "conclave/control/control.pb.h"
-#include "worker/coordinator_link.h"
 #include "worker/health/peer_probe.h"
 #include "worker/health/step_tally.h"
 #include "worker/health/vitals.h"
-#include "worker/inbox.h"
+#include "worker/link/coordinator_link.h"
+#include "worker/link/inbox.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // Sends heartbeats, probes the peers, and watches the thread that started it and its GPU. If either
 // stalls, the monitor tells the coordinator, calls `on_stall`, and falls silent.
@@ -62,4 +62,4 @@ class Monitor {
   std::jthread thread_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

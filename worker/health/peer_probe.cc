@@ -13,9 +13,9 @@
 
 #include "base/printable.h"
 #include "base/status.h"
-#include "worker/host.h"
+#include "worker/host/host.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
@@ -111,4 +111,4 @@ void PeerProbe::Answer() {
                 [](const Socket& caller) { return send(caller.get(), "", 1, MSG_NOSIGNAL) < 0; });
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -10,7 +10,7 @@
 
 #include <absl/status/statusor.h>
 
-namespace conclave {
+namespace conclave::worker {
 
 // Each worker keeps a TCP connection to each peer, which sends a byte on it at every beat. Nothing
 // blocks, and nothing that arrives is interpreted. Not thread-safe.
@@ -59,4 +59,4 @@ class PeerProbe {
   std::map<std::string, Peer> peers_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

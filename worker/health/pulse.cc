@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-namespace conclave {
+namespace conclave::worker {
 
 std::optional<std::string> StallDetector::Look(const Pulse& pulse,
                                                std::chrono::nanoseconds processor_time,
@@ -38,4 +38,4 @@ std::optional<std::string> StallDetector::Look(const Pulse& pulse,
   return std::nullopt;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

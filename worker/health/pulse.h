@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-namespace conclave {
+namespace conclave::worker {
 
 // What may be expected of the thread in what it is doing now.
 enum class Pace : uint8_t {
@@ -61,4 +61,4 @@ class StallDetector {
   std::chrono::milliseconds gpu_stuck_for_{};
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

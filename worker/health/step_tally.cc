@@ -2,7 +2,7 @@
 
 #include <utility>
 
-namespace conclave {
+namespace conclave::worker {
 
 StepTally::StepTally() {
   constexpr size_t kStepsBetweenHeartbeats = 4096;
@@ -53,4 +53,4 @@ control::StepStatistics StepTally::Take() {
   return statistics;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -11,7 +11,7 @@
 #include "kernels/device_watch.h"
 #include "worker/health/pulse.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // Thread-safe.
 class StepTally {
@@ -36,8 +36,8 @@ class StepTally {
 // All that the thread that steps tells the one that watches it.
 struct StepWatch {
   Pulse pulse;
-  DeviceWatch device;
+  kernels::DeviceWatch device;
   StepTally tally;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <cstdint>
 
-namespace conclave {
+namespace conclave::worker {
 
 struct Vitals {
   enum class Stage : uint8_t { kJoining, kLoading, kWaiting, kReady };
@@ -20,4 +20,4 @@ struct Vitals {
   std::atomic<int> silent_seconds = 0;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

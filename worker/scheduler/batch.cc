@@ -7,7 +7,7 @@
 
 #include "worker/guidance/guide.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 std::pair<uint64_t, uint64_t> KeyOf(const control::AttemptId& id) {
@@ -177,4 +177,4 @@ int Batch::PromisedBlocks(int growth) const {
   return blocks;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -15,7 +15,7 @@
 #include "worker/cache/cache_manager.h"
 #include "worker/scheduler/sequence.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // A sequence, with its standing on the rank.
 struct Entry : Sequence {
@@ -142,4 +142,4 @@ class Batch {
   mutable Extremes extremes_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // In large models a row's multiplies cost about as much as attending to this many positions. Where
@@ -46,4 +46,4 @@ int64_t PrefillPace::allowance() const {
   return static_cast<int64_t>(work_in_budget_);
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

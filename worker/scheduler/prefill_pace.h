@@ -8,7 +8,7 @@
 
 #include "worker/exchange/communicator.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 inline constexpr int64_t kUnlimitedWork = std::numeric_limits<int64_t>::max();
 
@@ -35,4 +35,4 @@ class PrefillPace {
   bool group_decodes_ = false;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

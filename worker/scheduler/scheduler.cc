@@ -7,40 +7,43 @@
 
 #include "base/status.h"
 #include "worker/guidance/guide.h"
-#include "worker/speculation/verifier.h"
+#include "worker/plan/verifier.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // The prompt tokens that these rows predict and that are still to be scored: [first, end).
-std::pair<int, int> ScoredPromptTokens(const Sequence& sequence, const SequenceRows& rows) {
+std::pair<int, int> ScoredPromptTokens(const Sequence& sequence,
+                                       const kernels::SequenceRows& rows) {
   return {sequence.next_scored,
           std::min(sequence.prompt_length(), rows.first_position + rows.row_count + 1)};
 }
 
-void CopyScore(const TokenScore& score, v1::Logprob& out) {
+void CopyScore(const kernels::TokenScore& score, v1::Logprob& out) {
   out.set_token_id(score.token);
   out.set_logprob(score.logprob);
   out.set_rank(score.rank);
 }
 
-void CopyScores(std::span<const TokenScore> scores, int top, v1::TokenLogprobs& out) {
+void CopyScores(std::span<const kernels::TokenScore> scores, int top, v1::TokenLogprobs& out) {
   CopyScore(scores.front(), *out.mutable_actual());
-  for (const TokenScore& score : scores.subspan(1, top)) CopyScore(score, *out.add_top());
+  for (const kernels::TokenScore& score : scores.subspan(1, top)) CopyScore(score, *out.add_top());
 }
 
-std::span<const TokenScore> ScoresOf(size_t row, const LogitRows& rows,
-                                     std::span<const TokenScore> scores) {
+std::span<const kernels::TokenScore> ScoresOf(size_t row, const LogitRows& rows,
+                                              std::span<const kernels::TokenScore> scores) {
   const size_t per_row = 1 + rows.top;
   return scores.subspan(row * per_row, per_row);
 }
 
 // Adds the sequence's page tables, and rows for it that follow the plan's tokens.
-SequenceRows AddRows(const Sequence& sequence, int first_position, int count, StepPlan& plan) {
-  const SequenceRows rows{.first_row = static_cast<int32_t>(plan.tokens.size()),
-                          .row_count = count,
-                          .first_position = first_position,
-                          .table_offset = static_cast<int32_t>(plan.page_tables.front().size())};
+kernels::SequenceRows AddRows(const Sequence& sequence, int first_position, int count,
+                              StepPlan& plan) {
+  const kernels::SequenceRows rows{
+      .first_row = static_cast<int32_t>(plan.tokens.size()),
+      .row_count = count,
+      .first_position = first_position,
+      .table_offset = static_cast<int32_t>(plan.page_tables.front().size())};
   plan.sequences.push_back(rows);
   for (size_t pool = 0; pool < plan.page_tables.size(); ++pool) {
     const std::vector<int32_t>& pages = sequence.cache.pages[pool];
@@ -135,7 +138,7 @@ const StepPlan* Scheduler::PlanAhead() {
   for (Sequence* sequence : planned_) {
     if (!cache_.Reserve(sequence->length() + 1, sequence->cache)) return nullptr;
     AddRows(*sequence, sequence->length(), 1, ahead_);
-    ahead_.tokens.push_back(kNoToken);
+    ahead_.tokens.push_back(kernels::kNoToken);
   }
   return &ahead_;
 }
@@ -143,7 +146,7 @@ const StepPlan* Scheduler::PlanAhead() {
 bool Scheduler::ResolveAhead(const StepResult& result) {
   for (size_t index = 0; index < planned_.size(); ++index) {
     const int32_t token = result.sampled_tokens[index];
-    if (token == kNoToken || planned_[index]->StopsAt(token)) return false;
+    if (token == kernels::kNoToken || planned_[index]->StopsAt(token)) return false;
     ahead_.tokens[index] = token;
   }
   return ahead_is_resolved_ = true;
@@ -163,7 +166,7 @@ void Scheduler::AdoptAhead() {
 void Scheduler::Schedule(Entry& entry) {
   const auto [known, drafted, may_draft] = entry.grant;
   const auto tokens = entry.tokens().subspan(entry.cache.computed, known);
-  const SequenceRows rows = AddRows(entry, entry.cache.computed, known + drafted, plan_);
+  const kernels::SequenceRows rows = AddRows(entry, entry.cache.computed, known + drafted, plan_);
   planned_.push_back(&entry);
   plan_.tokens.insert(plan_.tokens.end(), tokens.begin(), tokens.end());
   plan_.tokens.insert(plan_.tokens.end(), entry.drafts.begin(), entry.drafts.begin() + drafted);
@@ -171,7 +174,8 @@ void Scheduler::Schedule(Entry& entry) {
   PlanOutputs(entry, rows, may_draft);
 }
 
-void Scheduler::PlanOutputs(const Sequence& sequence, const SequenceRows& rows, bool may_draft) {
+void Scheduler::PlanOutputs(const Sequence& sequence, const kernels::SequenceRows& rows,
+                            bool may_draft) {
   const control::Decoding& decoding = sequence.decoding();
   const auto row_before = [&](int position) {
     return rows.first_row + position - 1 - rows.first_position;
@@ -222,7 +226,7 @@ void Scheduler::Commit(const StepResult& result, Drafts drafts) {
 
 bool Scheduler::CommitRows(size_t index, const StepResult& result, size_t& prompt_row) {
   Sequence& sequence = *planned_[index];
-  const SequenceRows& rows = plan_.sequences[index];
+  const kernels::SequenceRows& rows = plan_.sequences[index];
   control::Progress& progress = AddProgress(sequence);
   if (!std::exchange(sequence.started, true)) {
     progress.set_cached_tokens(rows.first_position);
@@ -236,9 +240,9 @@ bool Scheduler::CommitRows(size_t index, const StepResult& result, size_t& promp
   bool finite = true;
   for (const int end = ScoredPromptTokens(sequence, rows).second; sequence.next_scored < end;
        ++sequence.next_scored) {
-    const std::span<const TokenScore> scores =
+    const std::span<const kernels::TokenScore> scores =
         ScoresOf(prompt_row++, plan_.prompt, result.prompt_scores);
-    finite &= scores.front().token != kNoToken;
+    finite &= scores.front().token != kernels::kNoToken;
     CopyScores(scores, decoding.prompt_logprobs(), *progress.add_prompt_logprobs());
   }
   if (!finite || !CommitTokens(index, result, progress)) {
@@ -258,7 +262,7 @@ bool Scheduler::CommitTokens(size_t index, const StepResult& result, control::Pr
   const SequenceDraws& draws = plan_.draws[index];
   const std::span<const int32_t> tokens = VerifiedTokens(draws, plan_, result);
   if (tokens.empty()) return true;
-  if (tokens.front() == kNoToken) return false;
+  if (tokens.front() == kernels::kNoToken) return false;
 
   progress.set_drafted(draws.count - 1);
   progress.set_accepted(static_cast<int32_t>(tokens.size()) - 1);
@@ -316,4 +320,4 @@ control::StepReport& Scheduler::report() {
   return *report_;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

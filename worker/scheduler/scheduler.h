@@ -7,12 +7,12 @@
 
 #include "conclave/control/control.pb.h"
 #include "worker/cache/cache_manager.h"
-#include "worker/reused_message.h"
+#include "worker/link/reused_message.h"
+#include "worker/plan/step_plan.h"
 #include "worker/scheduler/batch.h"
 #include "worker/scheduler/step_divider.h"
-#include "worker/scheduler/step_plan.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // A sequence is owed the gap between its known and its computed tokens. StepDivider says how much
 // of that each gets in a step, and the scheduler turns those grants into a plan, and applies its
@@ -72,7 +72,7 @@ class Scheduler {
   void ExpectRunning();
   bool IsSteady() const;
   void AdoptAhead();
-  void PlanOutputs(const Sequence& sequence, const SequenceRows& rows, bool may_draft);
+  void PlanOutputs(const Sequence& sequence, const kernels::SequenceRows& rows, bool may_draft);
   void EndFailedGrammars();
 
   // Commits the plan's sequence `index`, and returns whether it has ended. `prompt_row` is its
@@ -96,4 +96,4 @@ class Scheduler {
   control::StepReport* report_ = nullptr;  // null until something happens
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

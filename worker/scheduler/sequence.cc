@@ -8,7 +8,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 control::Decoding Slimmed(control::Decoding decoding) {
@@ -72,15 +72,16 @@ bool Sequence::IsNotable(int32_t token) const {
   return std::ranges::binary_search(notable_, token, {}, &Notable::token);
 }
 
-SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed, std::vector<LogitEdit>& edits,
-                               const uint32_t* allowed) const {
+kernels::SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed,
+                                        std::vector<kernels::LogitEdit>& edits,
+                                        const uint32_t* allowed) const {
   const size_t first_edit = edits.size();
   const int position = length() + static_cast<int>(assumed.size());
   const bool may_stop = allowed != nullptr || position - prompt_length_ >= decoding_.min_tokens();
   const auto add_edit = [&](const Notable& notable) {
     const int32_t token = notable.token;
     const auto count = notable.generated_count + std::ranges::count(assumed, token);
-    LogitEdit edit{.token = token, .bias = notable.bias};
+    kernels::LogitEdit edit{.token = token, .bias = notable.bias};
     if (notable.seen != 0 || count > 0) edit.repetition = decoding_.repetition_penalty();
     if (count > 0) {
       edit.offset -=
@@ -133,4 +134,4 @@ void Sequence::Record(int32_t token) {
   ++place->generated_count;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -11,7 +11,7 @@
 #include "kernels/operands.h"
 #include "worker/cache/cache_manager.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 class Guide;
 
@@ -34,8 +34,9 @@ class Sequence {
 
   // How to draw the next token, had `assumed` been appended first. Appends its edits to `edits`.
   // `allowed` is the grammar's mask there, if it has one, which also sees to min_tokens.
-  SamplingRow NextDraw(std::span<const int32_t> assumed, std::vector<LogitEdit>& edits,
-                       const uint32_t* allowed = nullptr) const;
+  kernels::SamplingRow NextDraw(std::span<const int32_t> assumed,
+                                std::vector<kernels::LogitEdit>& edits,
+                                const uint32_t* allowed = nullptr) const;
   bool StopsAt(int32_t token) const;
   // Makes room for all the tokens that are to come.
   void ExpectOutput() { tokens_.reserve(max_length()); }
@@ -73,4 +74,4 @@ class Sequence {
   std::vector<Notable> notable_;  // sorted by token. Every waiting choice has one, so it is dense
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

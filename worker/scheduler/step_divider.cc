@@ -9,7 +9,7 @@
 #include "base/arithmetic.h"
 #include "worker/guidance/guide.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // Seniority gets one of so many parts of a step's prefill.
@@ -345,4 +345,4 @@ std::optional<std::vector<Entry*>> StepDivider::ClaimBySeniority(Entry& entry, B
   return victims;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

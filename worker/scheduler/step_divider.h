@@ -10,7 +10,7 @@
 #include "worker/scheduler/batch.h"
 #include "worker/scheduler/prefill_pace.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 struct SchedulerLimits {
   int max_sequences = 0;
@@ -120,4 +120,4 @@ class StepDivider {
   Door door_;
 };
 
-}  // namespace conclave
+}  // namespace conclave::worker

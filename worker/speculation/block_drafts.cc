@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "base/status.h"
+#include "worker/plan/verifier.h"
 #include "worker/scheduler/sequence.h"
-#include "worker/speculation/verifier.h"
 
-namespace conclave {
+namespace conclave::worker {
 namespace {
 
 // A sequence that is being drafted for.
@@ -19,7 +19,7 @@ struct Chain {
 };
 
 // A failed draw keeps its row, and any token will do for it.
-int32_t OrAnyToken(int32_t drawn) { return drawn == kNoToken ? 0 : drawn; }
+int32_t OrAnyToken(int32_t drawn) { return drawn == kernels::kNoToken ? 0 : drawn; }
 
 std::vector<Chain> BeginChains(const StepPlan& step, const StepResult& result) {
   std::vector<Chain> chains;
@@ -39,7 +39,7 @@ std::vector<Chain> BeginChains(const StepPlan& step, const StepResult& result) {
 StepPlan FirstPass(const StepPlan& step, const StepResult& result) {
   StepPlan pass{.pass = Pass::kFirstDraft, .sequences = step.sequences};
   for (size_t index = 0; index < step.sequences.size(); ++index) {
-    const SequenceRows& rows = step.sequences[index];
+    const kernels::SequenceRows& rows = step.sequences[index];
     const SequenceDraws& draws = step.draws[index];
     const std::span<const int32_t> known = draws.sequence->tokens();
     for (int row = 0; row < rows.row_count; ++row) {
@@ -96,4 +96,4 @@ absl::StatusOr<Drafts> DraftWithBlock(const StepPlan& step, const StepResult& re
   return drafts;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

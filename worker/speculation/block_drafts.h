@@ -6,9 +6,9 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
-#include "worker/scheduler/step_plan.h"
+#include "worker/plan/step_plan.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 // Runs a pass with the whole group, and waits for its result.
 using PassRunner = std::function<absl::Status(const StepPlan&, StepResult&)>;
@@ -20,4 +20,4 @@ using PassRunner = std::function<absl::Status(const StepPlan&, StepResult&)>;
 absl::StatusOr<Drafts> DraftWithBlock(const StepPlan& step, const StepResult& result, int depth,
                                       const PassRunner& run);
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -2,11 +2,11 @@
 
 #include <algorithm>
 
+#include "worker/plan/verifier.h"
 #include "worker/scheduler/sequence.h"
 #include "worker/speculation/ngram.h"
-#include "worker/speculation/verifier.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 int DraftRoom(const control::Speculation& settings) {
   return settings.method() == control::Speculation::METHOD_MTP ? settings.depth() - 1 : 0;
@@ -41,4 +41,4 @@ absl::StatusOr<Drafts> MakeDrafts(const control::Speculation& settings, int dept
   return drafts;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

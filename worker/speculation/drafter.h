@@ -7,10 +7,10 @@
 
 #include "conclave/control/control.pb.h"
 #include "worker/exchange/communicator.h"
-#include "worker/scheduler/step_plan.h"
+#include "worker/plan/step_plan.h"
 #include "worker/speculation/block_drafts.h"
 
-namespace conclave {
+namespace conclave::worker {
 
 struct DraftBudget {
   int spare_rows = 0;  // how many rows of drafts cost a rank's step little
@@ -30,4 +30,4 @@ absl::StatusOr<Drafts> MakeDrafts(const control::Speculation& settings, int dept
                                   const StepPlan& step, const StepResult& result,
                                   const PassRunner& run);
 
-}  // namespace conclave
+}  // namespace conclave::worker

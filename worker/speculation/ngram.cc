@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace conclave {
+namespace conclave::worker {
 
 std::vector<int32_t> LookUpNgram(std::span<const int32_t> earlier, std::span<const int32_t> latest,
                                  NgramLengths lengths, int count) {
@@ -28,4 +28,4 @@ std::vector<int32_t> LookUpNgram(std::span<const int32_t> earlier, std::span<con
   return drafts;
 }
 
-}  // namespace conclave
+}  // namespace conclave::worker

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-namespace conclave {
+namespace conclave::worker {
 
 // How many of the last tokens must match, and how many are compared.
 struct NgramLengths {
@@ -18,4 +18,4 @@ struct NgramLengths {
 std::vector<int32_t> LookUpNgram(std::span<const int32_t> earlier, std::span<const int32_t> latest,
                                  NgramLengths lengths, int count);
 
-}  // namespace conclave
+}  // namespace conclave::worker

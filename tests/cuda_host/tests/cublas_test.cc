@@ -3,7 +3,7 @@
 
 #include "tests/cuda_host/tests/fixture.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 using Floats = std::vector<float>;
@@ -67,4 +67,4 @@ TEST_F(CublasTest, ReportsBrokenRules) {
 }
 
 }  // namespace
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -11,7 +11,7 @@
 // Expects `statement` to end the process with a report that matches `rule`.
 #define EXPECT_VIOLATION(statement, rule) EXPECT_DEATH(statement, "CUDA rule broken: .*" rule)
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 
 class HarnessTest : public testing::Test {
  protected:
@@ -68,4 +68,4 @@ inline cudaGraphExec_t Capture(cudaStream_t stream, const std::function<void()>&
   return executable;
 }
 
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

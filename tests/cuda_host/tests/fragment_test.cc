@@ -19,10 +19,10 @@
 #include <cute/atom/mma_traits_sm80.hpp>
 // clang-format on
 
-#include "kernels/cuda/launch.h"
-#include "kernels/cuda/ptx.h"
+#include "kernels/cuda/runtime/launch.h"
+#include "kernels/cuda/runtime/ptx.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 // One lane's registers. Their elements are in the order in which CuTe numbers a lane's values.
@@ -141,7 +141,7 @@ TEST_F(FragmentTest, LoadMatricesTransposed) {
 }
 
 }  // namespace
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host
 
 #else
 

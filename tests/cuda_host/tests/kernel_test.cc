@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/cuda/launch.h"
-#include "kernels/cuda/ptx.h"
+#include "kernels/cuda/runtime/launch.h"
+#include "kernels/cuda/runtime/ptx.h"
 #include "tests/cuda_host/intrinsics.h"
 #include "tests/cuda_host/tests/fixture.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 using cuda::CopyAsync16;
@@ -197,4 +197,4 @@ TEST_F(KernelTest, ReportsPointersToHostMemory) {
 }
 
 }  // namespace
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -10,7 +10,7 @@
 
 #include "tests/cuda_host/tests/fixture.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 using Numbers = std::vector<int>;
@@ -244,4 +244,4 @@ TEST_F(NcclTest, ReportsCallsAtTheWrongTime) {
 }
 
 }  // namespace
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

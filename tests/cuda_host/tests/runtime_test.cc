@@ -7,7 +7,7 @@
 #include "tests/cuda_host/stream.h"
 #include "tests/cuda_host/tests/fixture.h"
 
-namespace conclave::cuda_host {
+namespace conclave::kernels::cuda_host {
 namespace {
 
 using Numbers = std::vector<int>;
@@ -157,4 +157,4 @@ TEST(StandIns, AreFoundBeforeTheRealLibraries) {
 }
 
 }  // namespace
-}  // namespace conclave::cuda_host
+}  // namespace conclave::kernels::cuda_host

@@ -1,0 +1,45 @@
+// What one position of one layer takes in the KV cache.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "base/encoding.h"
+
+namespace conclave {
+
+// One head's key, or its value. In FP8 each has a bfloat16 scale, which is chosen as it is written.
+constexpr size_t CachedHeadBytes(Encoding encoding, int head_size) {
+  const size_t scale_bytes = encoding == Encoding::kFloat8 ? sizeof(uint16_t) : 0;
+  return BytesPerValue(encoding) * head_size + scale_bytes;
+}
+
+// GQA: the keys and values of all heads.
+constexpr size_t GroupedRowBytes(Encoding encoding, int kv_heads, int head_size) {
+  return CachedHeadBytes(encoding, head_size) * 2 * kv_heads;
+}
+
+// In an FP8 row, this many channels share a float32 scale, which LatentScale chooses as the row is
+// written.
+inline constexpr int kLatentScaleChannels = 128;
+
+// MLA: one row that is both key and value for every head.
+struct LatentRowFormat {
+  Encoding encoding = Encoding::kFloat32;  // a plain float, or kFloat8
+  int width = 0;
+  // In an FP8 row the last channels stay bfloat16: rotary ones lose too much as FP8.
+  int wide_channels = 0;
+
+  // A multiple of 16, so that a device may align its rows.
+  constexpr size_t bytes() const {
+    const size_t narrow = width - wide_channels;
+    const size_t scales = DivideRoundingUp(narrow, kLatentScaleChannels);
+    return RoundUp(encoding == Encoding::kFloat8
+                       ? narrow + sizeof(float) * scales + size_t{2} * wide_channels
+                       : BytesPerValue(encoding) * width,
+                   16);
+  }
+};
+
+}  // namespace conclave

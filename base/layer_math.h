@@ -1,0 +1,39 @@
+// The variants of a layer's arithmetic, which a model names and the kernels implement.
+#pragma once
+
+#include <cstdint>
+
+namespace conclave {
+
+// What an MLP applies to its gate: SwiGLU or GeGLU.
+enum class Activation : uint8_t {
+  kSilu,      // x / (1 + exp(-x))
+  kGeluTanh,  // x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))
+};
+
+// RoPE: which two channels of a head make the j-th of its n rotated pairs.
+enum class RotaryPairing : uint8_t {
+  kHalves,       // j and n + j
+  kInterleaved,  // 2j and 2j + 1
+};
+
+enum class ExpertScore : uint8_t {
+  kSoftmax,         // over all experts. A group has the merit of its best expert
+  kSigmoid,         // of each logit. A group has the summed merit of its best two
+  kRootOfSoftplus,  // sqrt(log(1 + exp(logit))), with groups as for kSigmoid
+};
+
+inline constexpr int kMaxRoutingGroups = 32;
+
+// An expert's merit is its score, plus a bias if the router has one. The experts of greatest merit
+// in the groups of greatest merit are chosen, and each weighs `scale` times its score.
+struct RoutingRule {
+  ExpertScore score = ExpertScore::kSoftmax;
+  bool renormalizes = false;  // whether the chosen scores are first divided by their sum
+  float scale = 1;
+  // Groups are equal runs of experts. Those that are kept hold enough experts for the choice.
+  int groups = 1;
+  int kept_groups = 1;
+};
+
+}  // namespace conclave

@@ -1,0 +1,18 @@
+// Walks the weights that a model calls for, under the names that its family gives them.
+#pragma once
+
+#include "base/findings.h"
+#include "checkpoint/files/safetensors.h"
+#include "checkpoint/manifest/ledger.h"
+#include "model/families.h"
+#include "model/model_description.h"
+
+namespace conclave::checkpoint {
+
+// The result points into `tensors`, and is complete unless a fault was reported. It lacks
+// Role::kHead only when the config allows that and the checkpoint stores one matrix for both ends.
+Manifest BuildManifest(const model::Family& family, const model::Config& config,
+                       const model::ModelDescription& model, const TensorsByName& tensors,
+                       const FormatHints& hints, Findings& findings);
+
+}  // namespace conclave::checkpoint

@@ -1,0 +1,169 @@
+#include "frontend/requests/render_chat.h"
+
+#include <algorithm>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <nlohmann/json.hpp>
+
+#include "base/unicode.h"
+#include "frontend/api/field_error.h"
+#include "frontend/api/json_field.h"
+#include "frontend/chat/stand_in.h"
+
+namespace conclave::frontend {
+namespace {
+
+absl::Status CheckMessages(const v1::Chat& chat) {
+  if (chat.messages().empty()) return BadField("messages", "is empty");
+  for (int index = 0; index < chat.messages_size(); ++index) {
+    const v1::ChatMessage& message = chat.messages(index);
+    const auto field = [&](const char* name) {
+      return fmt::format("messages[{}].{}", index, name);
+    };
+    if (message.role().empty()) return BadField(field("role"), "is required");
+    if (!message.content().empty() && !message.content_parts().empty()) {
+      return BadField(field("content_parts"), "cannot be combined with content");
+    }
+    if (message.role() != "assistant" && !message.reasoning().empty()) {
+      return BadField(field("reasoning"), "is only for the assistant's messages");
+    }
+  }
+  if (chat.continue_final_message() && chat.add_generation_prompt()) {
+    return BadField("continue_final_message", "cannot be combined with add_generation_prompt");
+  }
+  return absl::OkStatus();
+}
+
+// All but the messages and the tools.
+absl::StatusOr<OrderedJson> VariablesOf(const v1::Chat& chat, const ServedModel& model) {
+  OrderedJson variables = *model.template_variables;
+  if (chat.has_add_generation_prompt() || chat.continue_final_message()) {
+    variables["add_generation_prompt"] = chat.add_generation_prompt();
+  }
+  if (chat.template_variables_json().empty()) return variables;
+  ASSIGN_OR_RETURN(const OrderedJson given,
+                   ParseObjectField("template_variables_json", chat.template_variables_json()));
+  variables.update(given);
+  return variables;
+}
+
+absl::StatusOr<std::string> CutAtMark(std::string_view prompt) {
+  const size_t mark = prompt.rfind(kCutMark.substr(0, kCutMark.size() - 1));
+  if (mark == std::string_view::npos) {
+    return BadField("continue_final_message",
+                    "cannot be met, since the chat template leaves that message out");
+  }
+  const bool trims = !prompt.substr(mark).starts_with(kCutMark);
+  const std::string_view kept = prompt.substr(0, mark);
+  return std::string(trims ? TrimEnd(kept, IsWhiteSpace) : kept);
+}
+
+// Those that can make a difference to the chat, the least change first.
+std::vector<Rewrites> RewritesFor(const v1::Chat& chat, const TemplateShapes& shapes) {
+  using Calls = Rewrites::Calls;
+  using System = Rewrites::System;
+  const auto has_role = [&](std::string_view role) {
+    return std::ranges::find(chat.messages(), role, &v1::ChatMessage::role) !=
+           chat.messages().end();
+  };
+  const bool has_calls = has_role("tool") || has_role("function") ||
+                         std::ranges::any_of(chat.messages(), &v1::ChatMessage::tool_calls_size);
+  const bool instructs = has_role("system") || has_role("developer");
+  const bool has_tools = OffersTools(chat);
+  std::vector<Rewrites> all;
+  for (const bool describes : {false, true}) {
+    if (describes ? !has_tools : has_tools && !shapes.shows_tools) continue;
+    for (const Calls calls : {Calls::kAsGiven, Calls::kInContent, Calls::kWithUserResults}) {
+      if (calls != Calls::kAsGiven && !has_calls) continue;
+      all.push_back({System::kAsGiven, calls, describes});
+      if (!instructs && !describes) continue;
+      all.push_back({System::kJoined, calls, describes});
+      all.push_back({System::kFromUser, calls, describes});
+    }
+  }
+  return all;
+}
+
+struct Renderer {
+  const ChatFormat& format;
+  text::CallDialect dialect;
+  OrderedJson common_variables;
+
+  absl::StatusOr<std::string> Render(const v1::Chat& chat, Rewrites rewrites) const {
+    ASSIGN_OR_RETURN(OrderedJson variables, Arrange(chat, format.shapes, rewrites, dialect));
+    for (const auto& [name, value] : common_variables.items()) {
+      if (!variables.contains(name)) variables[name] = value;
+    }
+    absl::StatusOr<std::string> prompt = format.chat_template->Render(variables);
+    RETURN_IF_ERROR(Blaming("messages", prompt.status()));
+    return chat.continue_final_message() ? CutAtMark(*prompt) : std::move(prompt);
+  }
+
+  absl::Status CheckDocuments(const v1::Chat& chat, Rewrites rewrites,
+                              std::string_view prompt) const {
+    if (common_variables["documents"].empty()) return absl::OkStatus();
+    Renderer without = *this;
+    without.common_variables["documents"] = nullptr;
+    if (without.Render(chat, rewrites).value_or("") != prompt) return absl::OkStatus();
+    return BadField("documents",
+                    "would not reach the model, since its chat template does not show them. Put "
+                    "them in a message");
+  }
+
+  absl::StatusOr<std::string> RenderWhole(const v1::Chat& chat) const {
+    const StandIn stand_in(chat);
+    const std::vector<Rewrites> candidates = RewritesFor(chat, format.shapes);
+    std::optional<std::string> lost;
+    for (const Rewrites rewrites : candidates) {
+      const absl::StatusOr<std::string> marks = Render(stand_in.chat(), rewrites);
+      if (!marks.ok()) continue;
+      lost = stand_in.FirstLost(*marks);
+      if (lost) continue;
+      RETURN_IF_ERROR(CheckDocuments(stand_in.chat(), rewrites, *marks));
+      // The template may still fail on what the marks stand for, such as an unusual schema.
+      if (absl::StatusOr<std::string> prompt = Render(chat, rewrites); prompt.ok()) return prompt;
+    }
+    if (!lost) return Render(chat, candidates.front());  // for the template's own complaint
+    return BadField(*lost,
+                    "would not reach the model, since its chat template leaves it out. Check the "
+                    "message's role and place");
+  }
+
+  std::vector<std::string> RenderEveryWay(const v1::Chat& chat) const {
+    const StandIn stand_in(chat);
+    std::vector<std::string> prompts;
+    for (const Rewrites rewrites : RewritesFor(chat, format.shapes)) {
+      const absl::StatusOr<std::string> marks = Render(stand_in.chat(), rewrites);
+      if (!marks.ok() || stand_in.FirstLost(*marks)) continue;
+      absl::StatusOr<std::string> prompt = Render(chat, rewrites);
+      if (prompt.ok()) prompts.push_back(*std::move(prompt));
+    }
+    return prompts;
+  }
+};
+
+absl::StatusOr<Renderer> RendererFor(const v1::Chat& chat, const ServedModel& model) {
+  const absl::StatusOr<ChatFormat>& format =
+      chat.tools().empty() ? model.chat_format : model.tool_chat_format;
+  RETURN_IF_ERROR(format.status());
+  RETURN_IF_ERROR(CheckMessages(chat));
+  ASSIGN_OR_RETURN(OrderedJson variables, VariablesOf(chat, model));
+  return Renderer{*format, model.output_format.dialect, std::move(variables)};
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> RenderChat(const v1::Chat& chat, const ServedModel& model) {
+  ASSIGN_OR_RETURN(const Renderer renderer, RendererFor(chat, model));
+  return renderer.RenderWhole(chat);
+}
+
+std::vector<std::string> RenderChatEveryWay(const v1::Chat& chat, const ServedModel& model) {
+  const absl::StatusOr<Renderer> renderer = RendererFor(chat, model);
+  return renderer.ok() ? renderer->RenderEveryWay(chat) : std::vector<std::string>();
+}
+
+}  // namespace conclave::frontend

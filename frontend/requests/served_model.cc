@@ -1,0 +1,143 @@
+#include "frontend/requests/served_model.h"
+
+#include <algorithm>
+#include <set>
+
+#include <nlohmann/json.hpp>
+
+#include "base/printable.h"
+#include "base/status.h"
+#include "checkpoint/files/config_file.h"
+#include "conclave/control/control.pb.h"
+#include "frontend/api/json_field.h"
+
+namespace conclave::frontend {
+namespace {
+
+// The configs and the tokenizer often disagree, and a missed end token lets the model run on.
+std::vector<int32_t> AllEndTokens(const ServedModel& model) {
+  const std::vector<int32_t> configured = model.checkpoint->end_tokens();
+  std::set<int32_t> tokens(configured.begin(), configured.end());
+  tokens.insert(model.defaults.end_tokens.begin(), model.defaults.end_tokens.end());
+  if (const auto token = model.SpecialToken("eos_token")) tokens.insert(*token);
+  return {tokens.lower_bound(0), tokens.lower_bound(model.vocabulary_size())};
+}
+
+absl::Status ReadLabels(const std::filesystem::path& folder, ServedModel& model) {
+  Findings reported_by_checkpoint;
+  ASSIGN_OR_RETURN(const model::Config config,
+                   checkpoint::ReadConfig(folder / "config.json", reported_by_checkpoint));
+  model.model_type = config.Text("model_type").value_or("");
+  model.architectures = config.Texts("architectures");
+  return absl::OkStatus();
+}
+
+absl::Status SetTemplateVariables(const ServedModel::Options& options, ServedModel& model) {
+  OrderedJson variables = {
+      {"tools", nullptr}, {"documents", nullptr}, {"add_generation_prompt", true}};
+  for (const auto& [name, spelling] : model.tokenizer_settings.special_tokens) {
+    variables[name] = spelling;
+  }
+  if (!options.default_chat_template_kwargs.empty()) {
+    ASSIGN_OR_RETURN(
+        const OrderedJson given,
+        ParseObjectField("--default-chat-template-kwargs", options.default_chat_template_kwargs));
+    variables.update(given);
+  }
+  model.template_variables = std::make_shared<const OrderedJson>(std::move(variables));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<ChatFormat> DefaultChatFormat(const std::filesystem::path& folder,
+                                             const ServedModel& model) {
+  const auto& templates = model.tokenizer_settings.chat_templates;
+  if (templates.empty())
+    return ChatFormat::BuiltIn(model.description.family, folder, *model.template_variables);
+  if (templates.contains("default"))
+    return ChatFormat::Compile(templates.at("default"), *model.template_variables);
+  return NotFound("it has some, such as `{}`, but none named `default`",
+                  Printable(templates.begin()->first));
+}
+
+// A checkpoint's own template is not needed for completions, so its faults stop only chats.
+absl::StatusOr<ChatFormat> Noting(absl::StatusOr<ChatFormat> format, std::string_view chats,
+                                  ServedModel& model) {
+  if (format.ok()) return format;
+  model.notices.push_back(
+      fmt::format("{} needs --chat-template, since the checkpoint's template cannot be used: {}",
+                  chats, Message(format.status())));
+  return absl::FailedPreconditionError(model.notices.back());
+}
+
+// As in transformers, a chat with tools gets the template named tool_use, if there is one.
+absl::Status ChooseChatFormats(const std::filesystem::path& folder,
+                               const ServedModel::Options& options, ServedModel& model) {
+  const auto& templates = model.tokenizer_settings.chat_templates;
+  if (options.chat_template) {
+    model.chat_format = ChatFormat::Compile(*options.chat_template, *model.template_variables);
+    RETURN_IF_ERROR(WithContext(model.chat_format.status(), "--chat-template"));
+  } else {
+    model.chat_format = Noting(DefaultChatFormat(folder, model), "chat", model);
+  }
+  model.tool_chat_format =
+      options.chat_template || !templates.contains("tool_use")
+          ? model.chat_format
+          : Noting(ChatFormat::Compile(templates.at("tool_use"), *model.template_variables),
+                   "chat with tools", model);
+  return absl::OkStatus();
+}
+
+absl::Status SetUpChat(const std::filesystem::path& folder, const ServedModel::Options& options,
+                       ServedModel& model) {
+  RETURN_IF_ERROR(SetTemplateVariables(options, model));
+  RETURN_IF_ERROR(ChooseChatFormats(folder, options, model));
+  std::string markup;
+  for (const auto* format : {&model.chat_format, &model.tool_chat_format}) {
+    if (format->ok()) markup += (*format)->chat_template->markup();
+  }
+  ASSIGN_OR_RETURN(
+      model.output_format,
+      text::ChooseOutputFormat(
+          {.tool_call = options.tool_call_parser, .reasoning = options.reasoning_parser}, markup));
+  model.marker_tokens = text::MarkerTokens(model.output_format, *model.tokenizer);
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<ServedModel> ServedModel::Open(const std::filesystem::path& folder,
+                                              const Options& options) {
+  ServedModel model;
+  ASSIGN_OR_RETURN(model.checkpoint,
+                   options.dummy_weights
+                       ? checkpoint::Checkpoint::OpenDummy(folder, options.checkpoint)
+                       : checkpoint::Checkpoint::Open(folder, options.checkpoint));
+  model.description = model.checkpoint->model();
+  ASSIGN_OR_RETURN(model.tokenizer, text::Tokenizer::Load(folder / "tokenizer.json"));
+  ASSIGN_OR_RETURN(model.tokenizer_settings, text::ReadTokenizerSettings(folder));
+  model.notices = model.checkpoint->notices();
+  if (const int rows = model.vocabulary_size(); model.tokenizer->size() > rows) {
+    model.notices.push_back(
+        fmt::format("tokenizer.json has {} tokens and the model only {}, so prompts with the "
+                    "others are refused; "
+                    "check that it belongs to these weights",
+                    model.tokenizer->size(), rows));
+  }
+  RETURN_IF_ERROR(ReadLabels(folder, model));
+  ASSIGN_OR_RETURN(model.defaults, ReadSamplingDefaults(folder, model.vocabulary_size(),
+                                                        options.sampling, model.notices));
+  model.max_logprobs = std::min<int>(control::LIMIT_TOP_LOGPROBS, model.vocabulary_size());
+  if (options.max_logprobs >= 0)
+    model.max_logprobs = std::min(model.max_logprobs, options.max_logprobs);
+  model.end_tokens = AllEndTokens(model);
+  RETURN_IF_ERROR(SetUpChat(folder, options, model));
+  return model;
+}
+
+std::optional<int32_t> ServedModel::SpecialToken(const std::string& name) const {
+  const auto spelling = tokenizer_settings.special_tokens.find(name);
+  if (spelling == tokenizer_settings.special_tokens.end()) return std::nullopt;
+  return tokenizer->FindToken(spelling->second);
+}
+
+}  // namespace conclave::frontend

@@ -1,0 +1,78 @@
+// XGrammar as one translation unit, so that the headers which its files share are compiled once.
+// The suffix keeps scripts/lint from reading the whole library.
+
+#include <stdexcept>
+
+#include "grammar/xgrammar/xgrammar_prelude.h"
+
+#include <compiled_grammar.cc>
+#include <converter_ext/cohere.cc>
+#include <converter_ext/deepseek.cc>
+#include <converter_ext/glm.cc>
+#include <converter_ext/kimi_k3.cc>
+#include <converter_ext/minimax.cc>
+#include <converter_ext/qwen.cc>
+#include <earley_parser.cc>
+#include <fsm.cc>
+#include <fsm_builder.cc>
+#include <grammar.cc>
+#include <grammar_builder.cc>
+#include <grammar_compiler.cc>
+#include <grammar_functor.cc>
+#include <grammar_matcher.cc>
+#include <grammar_parser.cc>
+#include <grammar_printer.cc>
+#include <json_schema_converter.cc>
+#include <regex_converter.cc>
+#include <structural_tag.cc>
+#include <suffix_automata.cc>
+#include <support/recursion_guard.cc>
+#include <testing.cc>
+#include <tokenizer_info.cc>
+
+// Another file has a private constant of this name.
+#define kStringCacheKey kMiniMaxStringCacheKey
+#include <converter_ext/minimax_m3.cc>
+
+namespace xgrammar {
+
+std::optional<CompiledGrammar> CompileByParsing(size_t max_bytes, const Grammar& grammar,
+                                                const TokenizerInfo& tokens) {
+  struct TooLarge {};
+  const RuleLevelCache rules(/*max_cache_memory_size=*/128 << 20);
+  GrammarCompilerSub compiler(tokens, /*max_threads=*/1, rules);
+  size_t bytes = 0;
+  compiler.on_mask = [&](const AdaptiveTokenMask& mask) {
+    bytes += MemorySize(mask);
+    if (bytes > max_bytes) throw TooLarge();
+  };
+  try {
+    return compiler.CompileGrammar(grammar);
+  } catch (const TooLarge&) {
+    return std::nullopt;
+  }
+}
+
+std::optional<std::string> PatternOfFormat(const std::string& format) {
+  struct Access : JSONSchemaConverter {
+    using JSONSchemaConverter::JSONFormatToRegexPattern;
+  };
+  return Access::JSONFormatToRegexPattern(format);
+}
+
+// Conclave takes no Lark, which saves compiling its converter.
+Grammar LarkToGrammar(const std::string& /*source*/, const std::optional<TokenizerInfo>& /*tokens*/,
+                      const std::vector<NamedGrammar>& /*named*/) {
+  throw std::invalid_argument("Lark grammars are not supported");
+}
+
+void LogFatalImpl(const std::string& /*file*/, int /*line*/, const std::string& message) {
+  throw std::runtime_error(message);
+}
+
+void LogMessageImpl(const std::string& /*file*/, int /*line*/, int level,
+                    const std::string& message) {
+  if (level == XGRAMMAR_LOG_LEVEL_WARNING) conclave::grammar::OnXGrammarWarning(message);
+}
+
+}  // namespace xgrammar

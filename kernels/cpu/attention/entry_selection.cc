@@ -1,0 +1,99 @@
+// Chooses the compressed entries that each row attends to.
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <vector>
+
+#include "kernels/cpu/attention/key_segments.h"
+#include "kernels/cpu/operations.h"
+#include "kernels/cpu/scratch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/attention/entry_selection.cc"
+#include <hwy/foreach_target.h>
+
+#include "kernels/cpu/attention/latent_scores-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace conclave::kernels::cpu::HWY_NAMESPACE {
+namespace {
+
+// A NaN merit becomes the least, so that the merits have an order.
+void MeasureMerits(const EntrySearch& search, const KeySegment& segment) {
+  const int heads = search.weights.width;
+  thread_local std::vector<float> weights;
+  weights.assign(RoundUp(heads, kLanes), 0);
+  std::copy_n(search.weights.row(segment.row.index), heads, weights.begin());
+  LatentScorer scorer(search.queries.row(segment.row.index), heads, search.keys.format);
+  float* merits = segment.results;
+  for (int first = segment.begin; first < segment.end; first += kSpanKeys) {
+    const int keys = std::min(kSpanKeys, segment.end - first);
+    scorer.Score({first, first + keys},
+                 [&](int key) { return FindLatent(search.keys, segment.row.sequence, key); });
+    for (int key = 0; key < keys; ++key) {
+      Vector sums = Splat(0);
+      for (int head = 0; head < heads; head += kLanes) {
+        sums = hn::MulAdd(Load(&weights[head]), hn::Max(Splat(0), scorer.Scores(key, head)), sums);
+      }
+      const float merit = SumOf(sums);
+      *merits++ = std::isnan(merit) ? -kInfinity : merit;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace conclave::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace conclave::kernels::cpu {
+namespace {
+
+HWY_EXPORT(MeasureMerits);
+
+// There are more merits than places.
+void KeepBest(std::span<const float> merits, std::span<int32_t> best) {
+  thread_local std::vector<float> scratch;
+  // The entries of a million tokens, so that a growing context allocates nothing.
+  scratch.reserve(1 << 18);
+  const std::span<float> ranked = Room(scratch, merits.size());
+  std::ranges::copy(merits, ranked.begin());
+  const auto end = ranked.begin() + std::ssize(best);
+  std::nth_element(ranked.begin(), end - 1, ranked.end(), std::greater());
+  const float least = end[-1];
+  ptrdiff_t ties_left = std::count(ranked.begin(), end, least);
+  auto place = best.begin();
+  for (int32_t entry = 0; place != best.end(); ++entry) {
+    if (merits[entry] > least || (merits[entry] == least && ties_left-- > 0)) *place++ = entry;
+  }
+}
+
+}  // namespace
+
+void CpuDevice::SelectEntries(const EntrySearch& search, SequenceBatch batch, int32_t* out) {
+  if (search.count == 0) return;
+  std::fill_n(out, ptrdiff_t{search.queries.count} * search.count, kNoEntry);
+  // While every visible entry has a place, none needs a merit.
+  const auto count_keys = [&](const LiveRow& row) {
+    const int visible = CountVisible(search.keys, row.position);
+    return visible > search.count ? visible : 0;
+  };
+  const auto measure = [&](const KeySegment& segment) {
+    HWY_DYNAMIC_DISPATCH(MeasureMerits)(search, segment);
+  };
+  const auto select = [&](const LiveRow& row, std::span<const float> merits) {
+    int32_t* best = out + ptrdiff_t{row.index} * search.count;
+    if (merits.empty()) return std::iota(best, best + CountVisible(search.keys, row.position), 0);
+    KeepBest(merits, {best, best + search.count});
+  };
+  RunInSegments(pool_, batch,
+                {.count_keys = count_keys,
+                 .cost_per_key = search.queries.width,
+                 .floats_per_key = 1,
+                 .run = measure,
+                 .finish = select});
+}
+
+}  // namespace conclave::kernels::cpu
+#endif

@@ -1,0 +1,145 @@
+// One kernel serves prefill and decode. A block copies the next tile of items while it multiplies
+// the last, and loads only what its row sees.
+#include <algorithm>
+#include <numbers>
+
+#include "kernels/cuda/attention/attention_finish.h"
+#include "kernels/cuda/latent/latent_attention_plan.h"
+#include "kernels/cuda/latent/latent_attention_warp.h"
+#include "kernels/cuda/latent/latent_cache.h"
+#include "kernels/cuda/latent/latent_kernels.h"
+#include "kernels/cuda/runtime/launch.h"
+
+namespace conclave::kernels::cuda {
+namespace {
+
+constexpr int kMaxWarps = kTaskHeads / kWarpHeads * kSlices;
+// Shared memory has two stages of items, the warps' scores, and the task.
+constexpr size_t kStageBytes = size_t{kTileItems} * kItemStride;
+constexpr size_t kScoresOffset = 2 * kStageBytes;
+constexpr size_t kTaskOffset = kScoresOffset + kMaxWarps * kWarpScoreBytes;
+
+// Tiles of 16-bit rows take the stages in turn. FP8 rows arrive in the second, and are decoded into
+// the first. A tile is named by its first item.
+class LatentTiles {
+ public:
+  __device__ explicit LatentTiles(const LatentCache& cache) : cache_(cache) {}
+
+  // Starts to copy a tile, of which each lane knows one row. Returns a bit for each that is kept.
+  __device__ unsigned Fetch(int tile, RowPlace place) const {
+    const std::byte* own = place.address();
+    const int row_bytes = static_cast<int>(cache_.format.bytes());
+    const int bytes = is_float8() ? row_bytes : 2 * padded_width();
+    std::byte* stage = Stage(is_float8() ? 1 : tile / kTileItems % 2);
+#pragma unroll 1
+    for (int item = WarpIndex(); item < kTileItems; item += WarpCount()) {
+      const std::byte* row = AddressOfLane(own, item);
+#pragma unroll 1
+      for (int offset = LaneIndex() * kChunkBytes; offset < bytes; offset += kLanes * kChunkBytes) {
+        const bool valid = row != nullptr && offset < row_bytes;
+        CopyAsync16(stage + (item * kItemStride + offset), valid ? row + offset : cache_.pages,
+                    valid);
+      }
+    }
+    CommitCopies();
+    return __ballot_sync(kAllLanes, own != nullptr);
+  }
+
+  // Returns the operands of the tile that was fetched last. The next may then be fetched.
+  __device__ const std::byte* Await(int tile) const {
+    WaitForCopies<0>();
+    __syncthreads();
+    if (!is_float8()) return Stage(tile / kTileItems % 2);
+    const Float8Layout layout(cache_.format);
+#pragma unroll 1
+    for (int channel = LaneIndex() * kChunkChannels; channel < padded_width();
+         channel += kLanes * kChunkChannels) {
+#pragma unroll 2
+      for (int item = WarpIndex(); item < kTileItems; item += WarpCount()) {
+        const int start = item * kItemStride;
+        *reinterpret_cast<uint4*>(Stage(0) + (start + 2 * channel)) =
+            layout.DecodeChunk(Stage(1) + start, channel);
+      }
+    }
+    __syncthreads();
+    return Stage(0);
+  }
+
+ private:
+  __device__ static std::byte* Stage(int index) {
+    return SharedMemory<std::byte>() + index * kStageBytes;
+  }
+  __device__ bool is_float8() const { return cache_.format.encoding == Encoding::kFloat8; }
+  __device__ int padded_width() const { return RoundUp(cache_.format.width, kTurnChannels); }
+
+  const LatentCache& cache_;
+};
+
+template <typename Codec>
+__device__ void RunTask(const LatentJob& job, const LatentTask& task) {
+  auto* shared_scores = reinterpret_cast<float4*>(SharedMemory<std::byte>() + kScoresOffset);
+  const auto find = [&](int tile) { return task.FindItem(job, tile + LaneIndex()); };
+  const LatentTiles tiles(job.attention.recent);
+  int tile = task.begin;
+  unsigned next_visible = tile < task.end ? tiles.Fetch(tile, find(tile)) : 0;
+  RowPlace next_place = find(tile + kTileItems);
+  LatentWarp<Codec> warp(job, task);
+  // Even a task that sees nothing has a partial result to write.
+  do {
+    const bool first_split = tile == task.begin;
+    const int split_end = std::min(tile + task.split_items, task.end);
+    warp.BeginSplit(tile == 0 && job.attention.sinks != nullptr);
+    for (; tile < split_end; tile += kTileItems) {
+      const std::byte* items = tiles.Await(tile);
+      const unsigned visible = next_visible;
+      if (tile + kTileItems < task.end) next_visible = tiles.Fetch(tile + kTileItems, next_place);
+      next_place = find(tile + 2 * kTileItems);
+      warp.AddTile(items, visible, shared_scores);
+    }
+    warp.EndSplit(first_split, tile >= task.end);
+  } while (tile < task.end);
+}
+
+template <typename Codec>
+__global__ void __launch_bounds__(kMaxWarps* kLanes, 1) AttendToLatentsKernel(LatentJob job) {
+  // In registers, the task would crowd out the sums.
+  auto* shared = reinterpret_cast<LatentTask*>(SharedMemory<std::byte>() + kTaskOffset);
+  LatentTask found;
+  for (int index = static_cast<int>(blockIdx.x); FindLatentTask(job, index, found);
+       index += static_cast<int>(gridDim.x)) {
+    if (ThreadIndex() == 0) *shared = found;
+    __syncthreads();
+    RunTask<Codec>(job, *shared);
+    __syncthreads();
+  }
+}
+
+}  // namespace
+
+void AttendToLatents(cudaStream_t stream, Scratch scratch, int multiprocessors, Rows queries,
+                     SequenceBatch batch, const LatentAttention& attention, Rows out) {
+  // The scratch then holds the splits of enough rows to fill half of a large card without them.
+  constexpr int kMaxTasksPerRow = 64;
+  if (queries.count == 0) return;
+  const LatentRowFormat format = attention.recent.format;
+  const int heads = queries.width / format.width;
+  const int head_tiles = DivideRoundingUp(heads, kTaskHeads);
+  const LatentJob job{
+      .queries = queries,
+      .out = out,
+      .batch = batch,
+      .attention = attention,
+      .score_scale = static_cast<float>(attention.score_scale * std::numbers::log2e),
+      .partials = {scratch, heads, attention.value_width},
+      .head_tiles = head_tiles,
+      .max_splits = DivideRoundingUp(kMaxTasksPerRow, head_tiles)};
+  const int warps = heads > kWarpHeads ? kMaxWarps : kSlices;
+  // Prefill has uneven tasks, so it gets a block for each, and the hardware balances them.
+  const int blocks = std::max(multiprocessors * kMaxWarps / warps, queries.count * head_tiles);
+  Launch(format.encoding == Encoding::kFloat16 ? AttendToLatentsKernel<Float16Cache>
+                                               : AttendToLatentsKernel<Bfloat16Cache>,
+         {dim3(blocks), dim3(warps * kLanes), kTaskOffset + sizeof(LatentTask)}, stream, job);
+  LaunchFinish(stream, multiprocessors, job);
+}
+
+}  // namespace conclave::kernels::cuda

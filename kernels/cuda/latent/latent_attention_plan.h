@@ -1,0 +1,100 @@
+// How a step's latent attention is cut into tasks.
+//
+// All heads of a row see the same cached rows, so a task is some heads of one row, over one split
+// or over all. What a row sees is a list of items: its recent rows in order, then its compressed
+// ones. The splits of that list follow from the row's position alone.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/cuda/attention/attention_splits.h"
+#include "kernels/cuda/latent/latent_cache.h"
+#include "kernels/latent_operations.h"
+
+namespace conclave::kernels::cuda {
+
+// A tile has an item for each lane.
+inline constexpr int kTileItems = kLanes;
+inline constexpr int kTaskHeads = 32;
+
+struct LatentJob {
+  Rows queries;
+  Rows out;
+  SequenceBatch batch;
+  LatentAttention attention;
+  float score_scale;  // for an exponential to base 2
+  Partials partials;
+  int head_tiles;
+  // A split's partial result is about as large as kSplitTokens cached rows. So once there are so
+  // many splits, they get longer instead.
+  int max_splits;
+
+  constexpr int RecentItems(int position) const {
+    return attention.window > 0 ? std::min(position + 1, attention.window) : position + 1;
+  }
+  constexpr int Items(int position) const {
+    if (attention.compressed.pages == nullptr) return RecentItems(position);
+    const int visible = (position + 1) / attention.compressed.tokens_per_row;
+    return RecentItems(position) + (attention.selected == nullptr
+                                        ? visible
+                                        : std::min(visible, attention.selected_per_row));
+  }
+  constexpr int SplitItems(int items) const {
+    return std::max(RoundUp(DivideRoundingUp(items, max_splits), kTileItems), int{kSplitTokens});
+  }
+
+  static constexpr int FirstSplit(const SequenceRows& /*rows*/) { return 0; }
+  constexpr int EndSplit(const SequenceRows& rows) const {
+    const int items = Items(rows.first_position + rows.row_count - 1);
+    return std::min(DivideRoundingUp(items, kSplitTokens), max_splits);
+  }
+};
+
+struct LatentTask {
+  int row = 0;
+  int position = 0;
+  int table_offset = 0;
+  int first_head = 0;
+  int split_items = 0;
+  int begin = 0;  // items; the range may be empty
+  int end = 0;
+  float* partial = nullptr;  // of head 0, if the sequence is spread
+
+  // Beyond the task, it is a row that is not kept.
+  __device__ RowPlace FindItem(const LatentJob& job, int item) const {
+    if (item >= end) return {};
+    const LatentAttention& attention = job.attention;
+    int entry = item - job.RecentItems(position);
+    if (entry < 0) return FindRow(attention.recent, table_offset, position + 1 + entry);
+    if (attention.selected != nullptr) {
+      entry = __ldg(attention.selected + ptrdiff_t{row} * attention.selected_per_row + entry);
+    }
+    return entry == kNoEntry ? RowPlace{} : FindRow(attention.compressed, table_offset, entry);
+  }
+};
+
+// Finds task number `index`, if there are so many. Tasks that read the same items are neighbours,
+// and so find them in the second-level cache.
+__device__ inline bool FindLatentTask(const LatentJob& job, int index, LatentTask& task) {
+  const auto count_tasks = [&](const SequencePlan& plan) {
+    return job.head_tiles * plan.rows.row_count * (plan.spread() ? plan.splits : 1);
+  };
+  SequencePlan plan;
+  if (!FindPlanOfTask(job, count_tasks, index, plan)) return false;
+  const int row = index / job.head_tiles % plan.rows.row_count;
+  const int split = index / job.head_tiles / plan.rows.row_count;
+  task = {.row = plan.rows.first_row + row,
+          .position = plan.rows.first_position + row,
+          .table_offset = plan.rows.table_offset,
+          .first_head = index % job.head_tiles * kTaskHeads};
+  task.end = job.Items(task.position);
+  task.split_items = job.SplitItems(task.end);
+  if (plan.spread()) {
+    task.begin = split * task.split_items;
+    task.end = std::min(task.end, task.begin + task.split_items);
+    task.partial = plan.Partial(job.partials, row, 0, split);
+  }
+  return true;
+}
+
+}  // namespace conclave::kernels::cuda

@@ -1,0 +1,162 @@
+// Writes latent rows: a token's own, or an entry that is compressed from several tokens.
+#include <cuda_fp8.h>
+
+#include <cmath>
+
+#include "kernels/cache_scales.h"
+#include "kernels/cuda/latent/latent_cache.h"
+#include "kernels/cuda/latent/latent_kernels.h"
+#include "kernels/cuda/rows/norm_arithmetic.h"
+#include "kernels/cuda/runtime/collectives.h"
+#include "kernels/cuda/runtime/launch.h"
+
+namespace conclave::kernels::cuda {
+namespace {
+
+__device__ void EncodeFloat8Row(const float* from, LatentRowFormat format, std::byte* to) {
+  constexpr int kLaneChannels = kLatentScaleChannels / kLanes;
+  const Float8Layout layout(format);
+  const int narrow = layout.narrow_channels();
+  for (int first = 0; first < narrow; first += kLatentScaleChannels) {
+    float values[kLaneChannels];
+    uint32_t largest = 0;
+#pragma unroll
+    for (int turn = 0; turn < kLaneChannels; ++turn) {
+      const int channel = first + turn * kLanes + LaneIndex();
+      values[turn] = channel < narrow ? from[channel] : 0;
+      largest = max(largest, MagnitudeBits(values[turn]));
+    }
+    const float scale = LatentScale(__uint_as_float(WarpReduce(largest, Largest())));
+    if (LaneIndex() == 0) *reinterpret_cast<float*>(to + layout.ScaleOffset(first)) = scale;
+#pragma unroll
+    for (int turn = 0; turn < kLaneChannels; ++turn) {
+      const int channel = first + turn * kLanes + LaneIndex();
+      if (channel >= narrow) break;
+      to[layout.CodeOffset(channel)] =
+          std::byte{__nv_cvt_float_to_fp8(values[turn] / scale, __NV_SATFINITE, __NV_E4M3)};
+    }
+  }
+  for (int channel = narrow + LaneIndex(); channel < format.width; channel += kLanes) {
+    *reinterpret_cast<__nv_bfloat16*>(to + layout.WideOffset(channel)) =
+        __float2bfloat16_rn(from[channel]);
+  }
+}
+
+// Called by a whole warp.
+__device__ void EncodeRow(const float* from, LatentRowFormat format, std::byte* to) {
+  if (format.encoding == Encoding::kFloat8) return EncodeFloat8Row(from, format, to);
+  const auto value = [&](int channel) { return channel < format.width ? from[channel] : 0; };
+  const auto encode = [&](int word) {
+    if (format.encoding == Encoding::kFloat32) return __float_as_uint(value(word));
+    return format.encoding == Encoding::kFloat16
+               ? Float16Cache::ToOperands(value(2 * word), value(2 * word + 1))
+               : Bfloat16Cache::ToOperands(value(2 * word), value(2 * word + 1));
+  };
+  const int words = static_cast<int>(format.bytes() / sizeof(uint32_t));
+  for (int word = LaneIndex(); word < words; word += kLanes) {
+    reinterpret_cast<uint32_t*>(to)[word] = encode(word);
+  }
+}
+
+// A warp takes a row.
+__global__ void StoreLatentsKernel(Rows rows, SequenceBatch batch, LatentCache cache) {
+  const int row = WarpIndexInGrid();
+  const SequenceRows* sequence = row < rows.count ? FindSequence(batch, row) : nullptr;
+  if (sequence == nullptr) return;
+  std::byte* to = FindRow(cache, sequence->table_offset, PositionOfRow(*sequence, row)).address();
+  if (to != nullptr) EncodeRow(rows.row(row), cache.format, to);
+}
+
+// A token's values or gates, from the step if it is there.
+__device__ const float* FindToken(Rows step, const LatentCache& past, const SequenceRows& sequence,
+                                  int position) {
+  if (position >= sequence.first_position) {
+    return step.row(sequence.first_row + position - sequence.first_position);
+  }
+  return reinterpret_cast<const float*>(FindRow(past, sequence.table_offset, position).address());
+}
+
+// One channel of the entry whose own tokens begin at `start`.
+__device__ float PoolChannel(Rows values, Rows gates, const Compressor& compressor,
+                             const SequenceRows& sequence, int start, int channel) {
+  const int ratio = compressor.entries.tokens_per_row;
+  const int second_half = gates.width - compressor.entries.format.width;
+  const int first = second_half > 0 && start > 0 ? start - ratio : start;
+  const auto column = [&](int position) { return channel + (position < start ? 0 : second_half); };
+  const auto gate = [&](int position) {
+    const float* bias = compressor.position_bias + ptrdiff_t{position % ratio} * gates.width;
+    return FindToken(gates, compressor.past_gates, sequence, position)[column(position)] +
+           __ldg(bias + column(position));
+  };
+  float largest = -kInfinity;
+#pragma unroll 2
+  for (int position = first; position < start + ratio; ++position) {
+    largest = fmaxf(largest, gate(position));
+  }
+  float total = 0;
+  float sum = 0;
+#pragma unroll 2
+  for (int position = first; position < start + ratio; ++position) {
+    const float* token = FindToken(values, compressor.past_values, sequence, position);
+    const float weight = expf(gate(position) - largest);
+    total += weight;
+    sum = fmaf(weight, token[column(position)], sum);
+  }
+  return sum / total;
+}
+
+constexpr int kMaxCompressThreads = 512;
+
+// A block takes a row, and has work if that is the last token of an entry.
+__global__ void __launch_bounds__(kMaxCompressThreads, 1)
+    CompressKernel(Rows values, Rows gates, SequenceBatch batch, Compressor compressor) {
+  const int row = static_cast<int>(blockIdx.x);
+  const SequenceRows* found = FindSequence(batch, row);
+  if (found == nullptr) return;
+  const SequenceRows sequence = *found;
+  const int ratio = compressor.entries.tokens_per_row;
+  const int end = PositionOfRow(sequence, row) + 1;
+  if (end % ratio != 0) return;
+  const int start = end - ratio;
+  std::byte* to = FindRow(compressor.entries, sequence.table_offset, start / ratio).address();
+  if (to == nullptr) return;
+
+  const int width = compressor.entries.format.width;
+  auto* entry = reinterpret_cast<float*>(SharedMemory<std::byte>() + kCollectiveBytes);
+  for (int channel = ThreadIndex(); channel < width; channel += ThreadCount()) {
+    entry[channel] = PoolChannel(values, gates, compressor, sequence, start, channel);
+  }
+  const float squares = SumOfSquares(entry, width, ThreadIndex(), ThreadCount());
+  const float scale = NormScale(BlockReduce(squares, Sum()), width, compressor.norm.epsilon);
+  for (int channel = ThreadIndex(); channel < width; channel += ThreadCount()) {
+    entry[channel] = entry[channel] * scale * __ldg(compressor.norm.weight + channel);
+  }
+  __syncthreads();
+
+  for (int pair = ThreadIndex(); pair < compressor.rotary_pairs; pair += ThreadCount()) {
+    float sine = 0;
+    float cosine = 0;
+    sincosf(static_cast<float>(start) * compressor.inverse_frequencies[pair], &sine, &cosine);
+    const int lower = width - 2 * (compressor.rotary_pairs - pair);
+    Rotate(entry[lower], entry[lower + 1], cosine, sine);
+  }
+  __syncthreads();
+  if (WarpIndex() == 0) EncodeRow(entry, compressor.entries.format, to);
+}
+
+}  // namespace
+
+void StoreLatents(cudaStream_t stream, Rows rows, SequenceBatch batch, const LatentCache& cache) {
+  Launch(StoreLatentsKernel, WarpPerItem(rows.count), stream, rows, batch, cache);
+}
+
+void Compress(cudaStream_t stream, Rows values, Rows gates, SequenceBatch batch,
+              const Compressor& compressor) {
+  const int width = compressor.entries.format.width;
+  Launch(CompressKernel,
+         {dim3(values.count), dim3(ThreadsFor(width, kMaxCompressThreads)),
+          kCollectiveBytes + sizeof(float) * width},
+         stream, values, gates, batch, compressor);
+}
+
+}  // namespace conclave::kernels::cuda

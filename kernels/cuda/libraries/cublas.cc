@@ -1,0 +1,303 @@
+#include "kernels/cuda/libraries/cublas.h"
+
+#include <algorithm>
+#include <span>
+
+#include "base/status.h"
+#include "kernels/cuda/libraries/cublas_kernels.h"
+#include "kernels/cuda/libraries/float8_operands.h"
+#include "kernels/cuda/multiply/weight_layout.h"
+#include "kernels/cuda/runtime/dynamic_library.h"
+#include "kernels/cuda/runtime/scratch.h"
+
+namespace conclave::kernels::cuda {
+namespace {
+
+// Up to here one tile of the own kernel holds every row, and reading the weights is the limit.
+constexpr int kMostRowsForOwnKernel = 64;
+constexpr size_t kSmallestWeightBytes = 64 << 10;
+// What its fast kernels need of the output.
+constexpr uint32_t kOutputAlignment = 16;
+// Block scaling needs a multiple of 4 rows. A larger one means fewer searches for an algorithm, and
+// the rows left over still take only one pass of the own kernel.
+constexpr int kFloat8RowMultiple = kStreamedRows;
+
+absl::Status Check(cublasStatus_t status, const char* function) {
+  if (status == CUBLAS_STATUS_SUCCESS) return absl::OkStatus();
+  return Internal("{} failed with cuBLAS status {}", function, static_cast<int>(status));
+}
+
+std::span<const Projection> ProjectionsOf(const MultiplyJob& job) {
+  return std::span(job.projections).first(job.projection_count);
+}
+
+bool IsFloat8(const MultiplyJob& job) {
+  return job.projections[0].weight.format.encoding == Encoding::kFloat8;
+}
+
+MultiplyJob SliceOf(MultiplyJob job, int first_row, int rows) {
+  job.in = job.in.slice(first_row, rows);
+  job.rows = rows;
+  for (Projection& projection : std::span(job.projections).first(job.projection_count)) {
+    projection.out = projection.out.slice(first_row, rows);
+  }
+  return job;
+}
+
+}  // namespace
+
+// Where a slice's operands lie. cuBLASLt wants the scales of FP8 activations as [block][row], and
+// those of a weight as [block of rows][block of columns], each row padded to a multiple of 4.
+struct Cublas::Staging {
+  // A multiple of 128, which keeps the arrays aligned and wastes no part of a tile. It may be zero.
+  int slice_rows = 0;
+  ScaleGrid weight_scales;
+  std::byte* rounded = nullptr;
+  float* rounded_scales = nullptr;
+  float* gates = nullptr;
+
+  Staging(const MultiplyJob& job, Scratch scratch) {
+    const int blocks = IsFloat8(job) ? job.in.width / kScaleBlock : 0;
+    const size_t row_bytes = (IsFloat8(job) ? 1 : sizeof(uint16_t)) * PaddedColumns(job.in.width);
+    const size_t gate_width = job.gated ? job.gate.format.rows : 0;
+    size_t outputs = 0;
+    for (const Projection& projection : ProjectionsOf(job)) {
+      outputs = std::max<size_t>(outputs, projection.out.width);
+    }
+    ScratchCutter cutter(scratch);
+    const int stride = RoundUp(blocks, 4);
+    weight_scales = {cutter.Take<float>(DivideRoundingUp(outputs, kScaleBlock) * stride), stride,
+                     1};
+    const size_t rows =
+        cutter.bytes_left() / (row_bytes + sizeof(float) * (blocks + gate_width)) / 128 * 128;
+    slice_rows = static_cast<int>(rows);
+    rounded = cutter.Take<std::byte>(rows * row_bytes);
+    rounded_scales = cutter.Take<float>(rows * blocks);
+    gates = cutter.Take<float>(rows * gate_width);
+  }
+};
+
+struct Cublas::Functions {
+  decltype(&cublasLtCreate) create;
+  decltype(&cublasLtDestroy) destroy;
+  decltype(&cublasLtMatmulDescCreate) create_operation;
+  decltype(&cublasLtMatmulDescSetAttribute) set_operation;
+  decltype(&cublasLtMatmulDescDestroy) destroy_operation;
+  decltype(&cublasLtMatmulPreferenceCreate) create_preference;
+  decltype(&cublasLtMatmulPreferenceSetAttribute) set_preference;
+  decltype(&cublasLtMatmulPreferenceDestroy) destroy_preference;
+  decltype(&cublasLtMatrixLayoutCreate) create_layout;
+  decltype(&cublasLtMatrixLayoutDestroy) destroy_layout;
+  decltype(&cublasLtMatmulAlgoGetHeuristic) find_algorithm;
+  decltype(&cublasLtMatmul) multiply;
+
+  absl::Status FindIn(const DynamicLibrary& library) {
+    RETURN_IF_ERROR(library.Find("cublasLtCreate", create));
+    RETURN_IF_ERROR(library.Find("cublasLtDestroy", destroy));
+    RETURN_IF_ERROR(library.Find("cublasLtMatmulDescCreate", create_operation));
+    RETURN_IF_ERROR(library.Find("cublasLtMatmulDescSetAttribute", set_operation));
+    RETURN_IF_ERROR(library.Find("cublasLtMatmulDescDestroy", destroy_operation));
+    RETURN_IF_ERROR(library.Find("cublasLtMatmulPreferenceCreate", create_preference));
+    RETURN_IF_ERROR(library.Find("cublasLtMatmulPreferenceSetAttribute", set_preference));
+    RETURN_IF_ERROR(library.Find("cublasLtMatmulPreferenceDestroy", destroy_preference));
+    RETURN_IF_ERROR(library.Find("cublasLtMatrixLayoutCreate", create_layout));
+    RETURN_IF_ERROR(library.Find("cublasLtMatrixLayoutDestroy", destroy_layout));
+    RETURN_IF_ERROR(library.Find("cublasLtMatmulAlgoGetHeuristic", find_algorithm));
+    return library.Find("cublasLtMatmul", multiply);
+  }
+};
+
+// cuBLAS is column-major, so it sees each matrix transposed: out' = transpose(weight') in'.
+class Cublas::Layouts {
+ public:
+  Layouts(const Functions& functions, int rows, MatrixFormat format) : functions_(functions) {
+    const int columns = PaddedColumns(format.columns);
+    const cudaDataType type = format.is_quantized() ? CUDA_R_8F_E4M3 : CUDA_R_16BF;
+    Create(weight, type, columns, format.rows);
+    Create(in, type, columns, rows);
+    Create(out, CUDA_R_32F, format.rows, rows);
+  }
+  Layouts(const Layouts&) = delete;
+  Layouts& operator=(const Layouts&) = delete;
+  ~Layouts() {
+    for (cublasLtMatrixLayout_t layout : {weight, in, out}) {
+      if (layout != nullptr) functions_.destroy_layout(layout);
+    }
+  }
+
+  cublasLtMatrixLayout_t weight = nullptr;
+  cublasLtMatrixLayout_t in = nullptr;
+  cublasLtMatrixLayout_t out = nullptr;
+  absl::Status status;
+
+ private:
+  void Create(cublasLtMatrixLayout_t& layout, cudaDataType type, int height, int width) {
+    status.Update(Check(functions_.create_layout(&layout, type, height, width, height),
+                        "cublasLtMatrixLayoutCreate"));
+  }
+
+  const Functions& functions_;
+};
+
+Cublas::Cublas(std::unique_ptr<Functions> functions) : functions_(std::move(functions)) {}
+
+Cublas::~Cublas() {
+  if (preference_ != nullptr) functions_->destroy_preference(preference_);
+  for (cublasLtMatmulDesc_t operation : {bfloat16_operation_, float8_operation_}) {
+    if (operation != nullptr) functions_->destroy_operation(operation);
+  }
+  if (handle_ != nullptr) functions_->destroy(handle_);
+}
+
+absl::StatusOr<std::unique_ptr<Cublas>> Cublas::Load() {
+  static const std::string soname = fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
+  ASSIGN_OR_RETURN(const DynamicLibrary library, DynamicLibrary::Open(soname.c_str()));
+  auto functions = std::make_unique<Functions>();
+  RETURN_IF_ERROR(functions->FindIn(library));
+  std::unique_ptr<Cublas> cublas(new Cublas(std::move(functions)));
+  RETURN_IF_ERROR(cublas->CreateHandles());
+  return cublas;
+}
+
+template <typename Value>
+absl::Status Cublas::Set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute,
+                         Value value) {
+  return Check(functions_->set_operation(operation, attribute, &value, sizeof(value)),
+               "cublasLtMatmulDescSetAttribute");
+}
+
+absl::Status Cublas::CreateHandles() {
+  RETURN_IF_ERROR(Check(functions_->create(&handle_), "cublasLtCreate"));
+  for (cublasLtMatmulDesc_t* operation : {&bfloat16_operation_, &float8_operation_}) {
+    RETURN_IF_ERROR(Check(functions_->create_operation(operation, CUBLAS_COMPUTE_32F, CUDA_R_32F),
+                          "cublasLtMatmulDescCreate"));
+    RETURN_IF_ERROR(Set<int32_t>(*operation, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T));
+  }
+  RETURN_IF_ERROR(
+      Check(functions_->create_preference(&preference_), "cublasLtMatmulPreferenceCreate"));
+  for (const auto attribute :
+       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
+    RETURN_IF_ERROR(Check(functions_->set_preference(preference_, attribute, &kOutputAlignment,
+                                                     sizeof(kOutputAlignment)),
+                          "cublasLtMatmulPreferenceSetAttribute"));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Cublas::UseScales(const Staging& staging) {
+  RETURN_IF_ERROR(Set<int32_t>(float8_operation_, CUBLASLT_MATMUL_DESC_A_SCALE_MODE,
+                               CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F));
+  RETURN_IF_ERROR(Set<int32_t>(float8_operation_, CUBLASLT_MATMUL_DESC_B_SCALE_MODE,
+                               CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F));
+  RETURN_IF_ERROR(
+      Set(float8_operation_, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, staging.weight_scales.data));
+  return Set(float8_operation_, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, staging.rounded_scales);
+}
+
+cublasLtMatmulDesc_t Cublas::OperationFor(MatrixFormat weight) const {
+  return weight.is_quantized() ? float8_operation_ : bfloat16_operation_;
+}
+
+bool Cublas::Suits(const MultiplyJob& job) {
+  if (job.grouped() || job.rows <= kMostRowsForOwnKernel) return false;
+  const auto can_read = [&](const Matrix& weight) {
+    return IsFloat8(job) ? IsBlockFloat8(weight.format) && HasAlignedRuns(job.in)
+                         : weight.format.encoding == Encoding::kBfloat16;
+  };
+  if (job.gated && !can_read(job.gate)) return false;
+  size_t weight_bytes = 0;
+  for (const Projection& projection : ProjectionsOf(job)) {
+    if (!can_read(projection.weight) ||
+        reinterpret_cast<uintptr_t>(projection.out.data) % kOutputAlignment != 0 ||
+        sizeof(float) * projection.out.width % kOutputAlignment != 0) {
+      return false;
+    }
+    weight_bytes += projection.weight.format.bytes();
+  }
+  return weight_bytes >= kSmallestWeightBytes;
+}
+
+const cublasLtMatmulAlgo_t* Cublas::FindAlgorithm(int rows, MatrixFormat weight,
+                                                  size_t workspace_bytes) {
+  const auto [entry, is_new] =
+      algorithms_.try_emplace({rows, weight.encoding, weight.rows, weight.columns});
+  std::optional<cublasLtMatmulAlgo_t>& algorithm = entry->second;
+  if (is_new) {
+    const Layouts layouts(*functions_, rows, weight);
+    const uint64_t limit = workspace_bytes;
+    cublasLtMatmulHeuristicResult_t best{};
+    int found = 0;
+    if (layouts.status.ok() &&
+        functions_->set_preference(preference_, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &limit,
+                                   sizeof(limit)) == CUBLAS_STATUS_SUCCESS &&
+        functions_->find_algorithm(handle_, OperationFor(weight), layouts.weight, layouts.in,
+                                   layouts.out, layouts.out, preference_, 1, &best,
+                                   &found) == CUBLAS_STATUS_SUCCESS &&
+        found > 0) {
+      algorithm = best.algo;
+    }
+  }
+  return algorithm ? &*algorithm : nullptr;
+}
+
+absl::StatusOr<bool> Cublas::Multiply(cudaStream_t stream, Scratch workspace, Scratch staging,
+                                      const MultiplyJob& job) {
+  const Staging staged(job, staging);
+  if (staged.slice_rows == 0) return false;
+  // The search for an algorithm looks at them too.
+  if (IsFloat8(job)) RETURN_IF_ERROR(UseScales(staged));
+  const int end = IsFloat8(job) ? job.rows / kFloat8RowMultiple * kFloat8RowMultiple : job.rows;
+  for (int first = 0; first < end; first += staged.slice_rows) {
+    for (const Projection& projection : ProjectionsOf(job)) {
+      const int rows = std::min(staged.slice_rows, end - first);
+      if (FindAlgorithm(rows, projection.weight.format, workspace.bytes) == nullptr) return false;
+    }
+  }
+  for (int first = 0; first < end; first += staged.slice_rows) {
+    RETURN_IF_ERROR(MultiplySlice(stream, workspace, staged,
+                                  SliceOf(job, first, std::min(staged.slice_rows, end - first))));
+  }
+  if (end < job.rows) MultiplyStreamed(stream, SliceOf(job, end, job.rows - end));
+  return true;
+}
+
+absl::Status Cublas::MultiplySlice(cudaStream_t stream, Scratch workspace, const Staging& staging,
+                                   const MultiplyJob& slice) {
+  if (IsFloat8(slice)) {
+    Quantize(stream, {.in = slice.in,
+                      .count = slice.rows,
+                      .codes = staging.rounded,
+                      .scales = {staging.rounded_scales, 1, slice.rows}});
+  } else {
+    RoundRows(stream, slice.in, staging.rounded);
+  }
+  for (const Projection& projection : ProjectionsOf(slice)) {
+    RETURN_IF_ERROR(Project(stream, workspace, staging, projection));
+  }
+  if (!slice.gated) return absl::OkStatus();
+  const Rows out = slice.projections[0].out;
+  RETURN_IF_ERROR(Project(stream, workspace, staging,
+                          {.weight = slice.gate, .out = {staging.gates, out.count, out.width}}));
+  ApplyGates(stream, slice.gating, staging.gates, out);
+  return absl::OkStatus();
+}
+
+absl::Status Cublas::Project(cudaStream_t stream, Scratch workspace, const Staging& staging,
+                             const Projection& projection) {
+  const Rows out = projection.out;
+  const Matrix& weight = projection.weight;
+  const Layouts layouts(*functions_, out.count, weight.format);
+  RETURN_IF_ERROR(layouts.status);
+  if (weight.format.is_quantized()) WidenScales(stream, weight, staging.weight_scales);
+  // Its own bias would be added after the scale.
+  if (projection.bias != nullptr) ApplyBias(stream, projection);
+  const float kept = projection.bias != nullptr || projection.accumulate ? 1 : 0;
+  return Check(functions_->multiply(handle_, OperationFor(weight.format), &projection.scale,
+                                    weight.data, layouts.weight, staging.rounded, layouts.in, &kept,
+                                    out.data, layouts.out, out.data, layouts.out,
+                                    FindAlgorithm(out.count, weight.format, workspace.bytes),
+                                    workspace.data, workspace.bytes, stream),
+               "cublasLtMatmul");
+}
+
+}  // namespace conclave::kernels::cuda

@@ -1,0 +1,85 @@
+// The only source that includes CUTLASS. It is compiled for sm_90a alone.
+#include <bit>
+
+#include "kernels/cuda/libraries/cutlass_multiply.h"
+
+// clang-format off: CUTLASS's headers do not include all that they use.
+#include <cutlass/cutlass.h>
+#include <cute/tensor.hpp>
+#include <cutlass/epilogue/collective/collective_builder.hpp>
+#include <cutlass/gemm/collective/collective_builder.hpp>
+#include <cutlass/gemm/device/gemm_universal_adapter.h>
+#include <cutlass/gemm/kernel/gemm_universal.hpp>
+#include <cutlass/version.h>
+// clang-format on
+
+namespace conclave::kernels::cuda {
+namespace {
+
+using cutlass::arch::OpClassTensorOp;
+using cutlass::arch::Sm90;
+using cutlass::layout::ColumnMajor;
+using cutlass::layout::RowMajor;
+
+using Code = cutlass::float_e4m3_t;
+constexpr int kCodeAlignment = 16;
+constexpr int kFloatAlignment = 4;
+
+using Tile = cute::Shape<cute::_128, cute::_128, cute::_128>;
+// Two blocks share each load of activations.
+using Cluster = cute::Shape<cute::_1, cute::_2, cute::_1>;
+// With a row's scales together, their place does not depend on where its problem starts.
+using Scales = cutlass::detail::Sm90BlockwiseScaleConfig<1, 128, 128, cute::GMMA::Major::K,
+                                                         cute::GMMA::Major::K>;
+
+using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
+    Sm90, OpClassTensorOp, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float,
+    float, void, RowMajor*, kFloatAlignment, float, RowMajor*, kFloatAlignment,
+    cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative>::CollectiveOp;
+
+using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
+    Sm90, OpClassTensorOp, Code, cute::tuple<RowMajor*, Scales::LayoutSFA*>, kCodeAlignment, Code,
+    cute::tuple<ColumnMajor*, Scales::LayoutSFB*>, kCodeAlignment, float, Tile, Cluster,
+    cutlass::gemm::collective::StageCountAutoCarveout<int{sizeof(Epilogue::SharedStorage)}>,
+    cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperativeFP8Blockwise>::CollectiveOp;
+
+using Shape = cute::Shape<int, int, int>;
+using Stride = cute::Stride<int64_t, cute::_1, cute::_0>;
+using Kernel = cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<Shape>,
+                                                    Mainloop, Epilogue>;
+using Multiply = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
+
+// Our kernels write these as plain numbers.
+static_assert(std::bit_cast<Shape>(ProblemShape{.rows = 1, .outputs = 2, .inputs = 3}) ==
+              Shape{1, 2, 3});
+static_assert(cute::get<0>(std::bit_cast<Stride>(int64_t{5})) == 5);
+// This release works the scales' layouts out from the shapes, and never reads those it is given.
+static_assert(CUTLASS_MAJOR == 4 && CUTLASS_MINOR == 2);
+
+}  // namespace
+
+const char* MultiplyWithCutlass(cudaStream_t stream, int multiprocessors, Scratch workspace,
+                                const Float8Problems& problems) {
+  Multiply::Arguments arguments{};
+  arguments.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
+  arguments.problem_shape = {problems.count, reinterpret_cast<Shape*>(problems.shapes), nullptr};
+  arguments.mainloop.ptr_A = reinterpret_cast<const Code**>(problems.in);
+  arguments.mainloop.ptr_SFA = problems.in_scales;
+  arguments.mainloop.dA = reinterpret_cast<Stride*>(problems.code_strides);
+  arguments.mainloop.ptr_B = reinterpret_cast<const Code**>(problems.weights);
+  arguments.mainloop.ptr_SFB = problems.weight_scales;
+  arguments.mainloop.dB = reinterpret_cast<Stride*>(problems.code_strides);
+  arguments.epilogue.thread.alpha = 1;
+  arguments.epilogue.thread.beta = 0;
+  arguments.epilogue.ptr_D = problems.out;
+  arguments.epilogue.dD = reinterpret_cast<Stride*>(problems.out_strides);
+  arguments.hw_info.sm_count = multiprocessors;
+
+  if (Multiply::get_workspace_size(arguments) > workspace.bytes) return "it needs more workspace";
+  Multiply multiply;
+  cutlass::Status status = Multiply::can_implement(arguments);
+  if (status == cutlass::Status::kSuccess) status = multiply.run(arguments, workspace.data, stream);
+  return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);
+}
+
+}  // namespace conclave::kernels::cuda

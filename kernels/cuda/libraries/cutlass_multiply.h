@@ -1,0 +1,41 @@
+// Many FP8 multiplies in one launch, by CUTLASS, on sm_90 alone. The host harness stands in for it.
+// Its source is slow to compile, so this header includes as little as it can.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/cuda/runtime/scratch.h"
+
+namespace conclave::kernels::cuda {
+
+struct ProblemShape {
+  int32_t rows;     // if it is 0, the problem's pointers are not followed
+  int32_t outputs;  // a multiple of 4
+  int32_t inputs;   // a multiple of 128
+};
+
+// Each problem is out = in * transpose(weights), on row-major E4M3 codes, and has an entry in each
+// of these arrays in device memory. The codes and `out` are aligned to 16 bytes.
+struct Float8Problems {
+  int count = 0;
+  ProblemShape* shapes = nullptr;
+  const std::byte** in = nullptr;
+  const float** in_scales = nullptr;  // [rows, inputs / 128]
+  const std::byte** weights = nullptr;
+  const float** weight_scales = nullptr;  // [ceil(outputs / 128), inputs / 128]
+  float** out = nullptr;
+  int64_t* code_strides = nullptr;  // between the rows of `in`, and of `weights`
+  int64_t* out_strides = nullptr;
+};
+
+// It takes five descriptors of 128 bytes for each multiprocessor, at most.
+inline constexpr size_t kCutlassWorkspaceBytes = 256 << 10;
+
+// Returns null, or else why nothing was queued.
+const char* MultiplyWithCutlass(cudaStream_t stream, int multiprocessors, Scratch workspace,
+                                const Float8Problems& problems);
+
+}  // namespace conclave::kernels::cuda

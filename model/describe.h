@@ -1,0 +1,17 @@
+// Turns a family's config into a model description.
+#pragma once
+
+#include "model/config.h"
+#include "model/family_choice.h"
+#include "model/model_description.h"
+
+namespace conclave::model {
+
+// The result means nothing if `config` has reported a fault. Its narrow_type is left for the
+// tensors to decide. `with_block` adds the family's prediction block.
+ModelDescription DescribeModel(const Family& family, const Config& config, bool with_block = false);
+
+// Whether the config lets the embedding serve as the head.
+bool MayTieHead(const Family& family, const Config& config);
+
+}  // namespace conclave::model

@@ -1,0 +1,248 @@
+#include "text/chat/deepseek_v4_conversation.h"
+
+#include <algorithm>
+#include <functional>
+#include <map>
+#include <span>
+#include <utility>
+
+#include <nlohmann/json.hpp>
+
+#include "base/printable.h"
+#include "base/status.h"
+#include "text/chat/chat_template.h"
+
+namespace conclave::text::deepseek_v4 {
+namespace {
+
+template <typename Meaning>
+using Choice = std::pair<std::string_view, Meaning>;
+
+constexpr Choice<Speaker> kRoles[] = {
+    {"system", Speaker::kSystem},       {"user", Speaker::kUser},
+    {"assistant", Speaker::kAssistant}, {"tool", Speaker::kUser},
+    {"developer", Speaker::kDeveloper}, {"latest_reminder", Speaker::kReminder}};
+constexpr Choice<Effort> kEfforts[] = {{"none", Effort::kLow},  {"minimal", Effort::kLow},
+                                       {"low", Effort::kLow},   {"medium", Effort::kLow},
+                                       {"high", Effort::kHigh}, {"xhigh", Effort::kHigh},
+                                       {"max", Effort::kMax}};
+constexpr std::string_view kTasks[] = {"action", "query", "authority",
+                                       "domain", "title", "read_url"};
+
+// A value among the variables, and the path to it. An absent value is null. A read that fails gives
+// a stand-in and keeps the first fault, so that callers need check only once.
+class Field {
+ public:
+  Field(const OrderedJson& value, std::string path, absl::Status& fault)
+      : value_(value), path_(std::move(path)), fault_(fault) {}
+
+  const OrderedJson& value() const { return value_; }
+  bool given() const { return !value_.is_null(); }
+
+  Field operator[](const char* key) const {
+    static const OrderedJson absent;
+    if (!value_.is_object()) Refuse("an object");
+    const auto found = value_.find(key);
+    return {found == value_.end() ? absent : *found, path_.empty() ? key : path_ + "." + key,
+            fault_};
+  }
+
+  std::vector<Field> Items() const {
+    if (given() && !value_.is_array()) Refuse("a list");
+    std::vector<Field> items;
+    for (size_t index = 0; value_.is_array() && index < value_.size(); ++index) {
+      items.emplace_back(value_[index], fmt::format("{}[{}]", path_, index), fault_);
+    }
+    return items;
+  }
+
+  std::string Text() const {
+    if (given() && !value_.is_string()) Refuse("a string");
+    return value_.is_string() ? value_.get<std::string>() : "";
+  }
+
+  bool Flag(bool otherwise) const {
+    if (given() && !value_.is_boolean()) Refuse("true or false");
+    return value_.is_boolean() ? value_.get<bool>() : otherwise;
+  }
+
+  // The choice whose name is this text.
+  template <typename Option, size_t kCount, typename NameOf = std::identity>
+  const Option& Among(const Option (&choices)[kCount], NameOf name_of = {}) const {
+    const Option* found = std::ranges::find(choices, Text(), name_of);
+    if (found != std::end(choices)) return *found;
+    std::string names;
+    for (const Option& choice : choices) {
+      names += fmt::format("{}{}", names.empty() ? "one of " : ", ", std::invoke(name_of, choice));
+    }
+    Refuse(names);
+    return choices[0];
+  }
+
+  // `part` is this value, or came out of it.
+  std::string JsonOf(const OrderedJson& part) const {
+    static const auto writer = *ChatTemplate::Compile("{{ value | tojson }}");
+    absl::StatusOr<std::string> json = writer->Render({{"value", part}});
+    fault_.Update(WithContext(json.status(), path_));
+    return std::move(json).value_or("");
+  }
+
+  void Refuse(std::string_view expected) const {
+    if (!fault_.ok()) return;
+    const std::string found = value_.is_string()
+                                  ? '"' + Printable(value_.get<std::string>(), 40) + '"'
+                                  : value_.type_name();
+    fault_ = InvalidArgument("{}: expected {}, found {}", path_, expected, found);
+  }
+
+ private:
+  const OrderedJson& value_;
+  std::string path_;
+  absl::Status& fault_;
+};
+
+std::string ReadContent(const Field& content) {
+  if (!content.value().is_array()) return content.Text();
+  std::string text;
+  std::string_view separator;
+  for (const Field& part : content.Items()) {
+    if (part["type"].Text() != "text") part["type"].Refuse("\"text\"");
+    text.append(std::exchange(separator, "\n\n")).append(part["text"].Text());
+  }
+  return text;
+}
+
+// Returns the `function` of a tool, or of a call to one.
+Field FunctionOf(const Field& tool) {
+  Field function = tool["function"];
+  if (function["name"].Text().empty()) function["name"].Refuse("a function's name");
+  return function;
+}
+
+void AddTools(const Field& tools, Turn& turn) {
+  for (const Field& tool : tools.Items()) {
+    turn.tools.push_back(tool.JsonOf(FunctionOf(tool).value()));
+  }
+}
+
+std::vector<Argument> ReadArguments(const Field& field) {
+  absl::StatusOr<OrderedJson> object = field.value();
+  if (!object->is_object()) {
+    const std::string text = field.Text();
+    if (text.empty()) return {};
+    object = ParseOrderedJson(text);
+    // Models write broken arguments at times, and the conversation must be able to go on.
+    if (!object.ok() || !object->is_object()) return {{"arguments", text, true}};
+  }
+  std::vector<Argument> arguments;
+  for (const auto& [name, value] : object->get_ref<const OrderedJson::object_t&>()) {
+    arguments.push_back({name, value.is_string() ? value.get<std::string>() : field.JsonOf(value),
+                         value.is_string()});
+  }
+  return arguments;
+}
+
+Turn ReadMessage(const Field& message) {
+  const auto& [role, speaker] = message["role"].Among(kRoles, &Choice<Speaker>::first);
+  Turn turn{.speaker = speaker,
+            .parts = {{.text = ReadContent(message["content"]),
+                       .is_tool_result = role == "tool",
+                       .call_id = message["tool_call_id"].Text()}}};
+  if (turn.asks() && !message["content"].given()) message["content"].Refuse("a string");
+  if (message["task"].given()) turn.task = message["task"].Among(kTasks);
+  if (speaker == Speaker::kSystem || speaker == Speaker::kDeveloper) {
+    AddTools(message["tools"], turn);
+    const Field format = message["response_format"];
+    if (!format.value().empty()) turn.response_format = format.JsonOf(format.value());
+  } else if (speaker == Speaker::kAssistant) {
+    turn.reasoning =
+        message[message["reasoning"].given() ? "reasoning" : "reasoning_content"].Text();
+    for (const Field& call : message["tool_calls"].Items()) {
+      const Field function = FunctionOf(call);
+      turn.calls.push_back(
+          {call["id"].Text(), function["name"].Text(), ReadArguments(function["arguments"])});
+    }
+  }
+  return turn;
+}
+
+void AddTurn(Turn turn, std::vector<Turn>& turns) {
+  if (turn.speaker == Speaker::kUser && !turns.empty() && turns.back().speaker == Speaker::kUser &&
+      turns.back().task.empty()) {
+    turns.back().parts.push_back(std::move(turn.parts[0]));
+    turns.back().task = std::move(turn.task);
+  } else {
+    turns.push_back(std::move(turn));
+  }
+}
+
+// To DeepSeek a developer is one who asks. In OpenAI's API it is the system prompt, which it can be
+// taken for where it comes before the user's first turn.
+void JoinLeadingInstructions(std::vector<Turn>& turns) {
+  const auto end = std::ranges::find_if(turns, [](const Turn& turn) {
+    return (turn.speaker != Speaker::kSystem && turn.speaker != Speaker::kDeveloper) ||
+           !turn.tools.empty() || !turn.response_format.empty() || !turn.task.empty();
+  });
+  if (end == turns.end() || end->speaker != Speaker::kUser ||
+      std::none_of(turns.begin(), end, std::mem_fn(&Turn::asks))) {
+    return;
+  }
+  turns[0].speaker = Speaker::kSystem;
+  for (Turn& turn : std::span(turns.begin() + 1, end))
+    turns[0].parts.push_back(std::move(turn.parts[0]));
+  turns.erase(turns.begin() + 1, end);
+}
+
+// The prompt has no ids, so only its place ties a result to its call. Other parts keep theirs.
+void SortToolResults(std::span<Turn> turns) {
+  std::map<std::string, size_t> call_order;
+  for (Turn& turn : turns) {
+    if (!turn.calls.empty()) call_order.clear();
+    for (size_t index = 0; index < turn.calls.size(); ++index) {
+      if (!turn.calls[index].id.empty()) call_order[turn.calls[index].id] = index;
+    }
+    std::multimap<size_t, std::string> results;
+    for (Part& part : turn.parts) {
+      if (part.is_tool_result) results.emplace(call_order[part.call_id], std::move(part.text));
+    }
+    auto next = results.begin();
+    for (Part& part : turn.parts) {
+      if (part.is_tool_result) part.text = std::move((next++)->second);
+    }
+  }
+}
+
+// As in vLLM, thinking is on unless it is turned off.
+void ReadThinking(const Field& variables, Conversation& conversation) {
+  const Field effort = variables["reasoning_effort"];
+  if (effort.given()) conversation.effort = effort.Among(kEfforts, &Choice<Effort>::first).second;
+  const Field thinking = variables["thinking"];
+  const Field enabled = variables["enable_thinking"];
+  const bool asked = thinking.Flag(!enabled.given()) || enabled.Flag(false);
+  conversation.thinks = asked && effort.Text() != "none";
+  conversation.drops_earlier_reasoning = variables["drop_thinking"].Flag(true);
+}
+
+}  // namespace
+
+absl::StatusOr<Conversation> ReadConversation(const OrderedJson& variables) {
+  absl::Status fault;
+  const Field root(variables, "", fault);
+  Conversation conversation{.adds_generation_prompt = root["add_generation_prompt"].Flag(true)};
+  ReadThinking(root, conversation);
+  std::vector<Turn>& turns = conversation.turns;
+  for (const Field& message : root["messages"].Items()) AddTurn(ReadMessage(message), turns);
+  RETURN_IF_ERROR(fault);
+  if (turns.empty()) return InvalidArgument("messages is empty");
+
+  JoinLeadingInstructions(turns);
+  if (!root["tools"].value().empty()) {
+    if (turns[0].speaker != Speaker::kSystem) turns.insert(turns.begin(), Turn{Speaker::kSystem});
+    AddTools(root["tools"], turns[0]);
+  }
+  RETURN_IF_ERROR(fault);
+  SortToolResults(turns);
+  return conversation;
+}
+
+}  // namespace conclave::text::deepseek_v4

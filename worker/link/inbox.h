@@ -1,0 +1,58 @@
+// Passes the coordinator's messages from the thread that receives them to the one that steps.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <optional>
+
+#include "conclave/control/control.pb.h"
+#include "worker/exchange/communicator.h"
+#include "worker/exchange/expert_exchange.h"
+
+namespace conclave::worker {
+
+// The stepping thread may be waiting on its group and not on the inbox, so a message also wakes the
+// attached communicator, and one that ends the epoch cancels it and the exchange. Thread-safe.
+class Inbox {
+ public:
+  void Push(control::CoordinatorMessage message);
+  // The coordinator is gone. This ends the epoch, and discards what has not been taken.
+  void Close();
+
+  std::optional<control::CoordinatorMessage> Pop();
+  // Returns once there is news, or the inbox is nudged.
+  void Wait();
+  // Wakes the thread for nothing, so that it can show that it is alive, or plan again.
+  void Nudge();
+  // Calls the thread away from its steps, for the Preloader.
+  void OfferTurn();
+  // Returns whether a turn has been offered since the previous call.
+  bool TakeTurn();
+
+  bool closed() const;
+  // Whether the inbox is closed, holds a message, or offers a turn.
+  bool has_news() const;
+  // Whether the inbox is closed, or holds a message that ends the current epoch.
+  bool epoch_ended() const;
+
+  // Null detaches, after which the inbox no longer uses the previous ones.
+  void Attach(Communicator* communicator, ExpertExchange* exchange = nullptr);
+
+ private:
+  // These two with `mutex_` held.
+  bool HasNews() const { return closed_ || offers_turn_ || !messages_.empty(); }
+  void Notify();
+
+  mutable std::mutex mutex_;  // guards every field
+  std::condition_variable changed_;
+  std::deque<control::CoordinatorMessage> messages_;
+  int epoch_endings_ = 0;  // among `messages_`
+  bool closed_ = false;
+  bool nudged_ = false;
+  bool offers_turn_ = false;
+  Communicator* communicator_ = nullptr;
+  ExpertExchange* exchange_ = nullptr;
+};
+
+}  // namespace conclave::worker

@@ -1,0 +1,72 @@
+// Turns residual rows into sampled tokens and log-probabilities.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "kernels/arena.h"
+#include "kernels/device.h"
+#include "model/model_description.h"
+#include "worker/plan/step_plan.h"
+#include "worker/runner/replicated_weights.h"
+
+namespace conclave::worker {
+
+// A row of logits is as long as the vocabulary, so they are made and used a few rows at a time.
+class OutputHead {
+ public:
+  // `model` and `device` must outlive the head.
+  static absl::StatusOr<OutputHead> Allocate(const model::ModelDescription& model,
+                                             kernels::Device& device, kernels::Arena arena);
+
+  // What Allocate takes.
+  static size_t Bytes(const model::ModelDescription& model);
+
+  // Queues the work. `result` is valid once the device has been synchronised.
+  void Run(const StepPlan& plan, const ReplicatedWeights& weights, kernels::Rows residual,
+           StepResult& result);
+
+ private:
+  struct Buffers {
+    int32_t* row_indices = nullptr;
+    float* gathered = nullptr;
+    float* normed = nullptr;
+    float* logits = nullptr;
+    kernels::SamplingRow* sampling = nullptr;
+    kernels::LogitEdit* edits = nullptr;
+    uint32_t* masks = nullptr;
+    int32_t* tokens = nullptr;
+    kernels::TokenScore* scores = nullptr;
+  };
+
+  static absl::StatusOr<Buffers> TakeBuffers(const model::ModelDescription& model,
+                                             kernels::Arena& memory);
+
+  OutputHead(const model::ModelDescription& model, kernels::Device& device, kernels::Arena arena)
+      : model_(model), device_(device), memory_(std::move(arena)) {}
+
+  void SampleRows(const StepPlan& plan, const ReplicatedWeights& weights, kernels::Rows residual,
+                  StepResult& result);
+  // Leaves them in the buffers, with their edits and masks.
+  void UploadDraws(std::span<const kernels::SamplingRow> draws,
+                   std::span<const kernels::LogitEdit> edits);
+  void ScorePromptRows(const StepPlan& plan, const ReplicatedWeights& weights,
+                       kernels::Rows residual, StepResult& result);
+  kernels::Rows ComputeLogits(Pass pass, const ReplicatedWeights& weights, kernels::Rows residual,
+                              std::span<const int32_t> rows);
+  // Scores `tokens_`. The logits are those of the rows from `first` on.
+  void Score(kernels::Rows logits, int top, size_t first, std::vector<kernels::TokenScore>& scores);
+
+  const model::ModelDescription& model_;
+  kernels::Device& device_;
+  kernels::Arena memory_;
+  Buffers buffers_;
+  std::vector<kernels::SamplingRow> slice_sampling_;
+  std::vector<uint32_t> slice_masks_;
+};
+
+}  // namespace conclave::worker
