@@ -89,7 +89,7 @@ absl::Status MistypedTensor(std::string_view name, const Tensor& found, std::str
 
 absl::Status UnimplementedFormat(std::string_view name, std::string_view format) {
   return Unimplemented(
-      "{}: expected a format that docs/quantization.md lists, found {}. That is not implemented, "
+      "{}: expected a format that docs/checkpoints.md lists, found {}. That is not implemented, "
       "so choose another quantization of the model",
       Printable(name), format);
 }

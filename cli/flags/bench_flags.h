@@ -16,7 +16,7 @@ class App;
 
 namespace conclave::cli {
 
-// docs/bench.md describes these.
+// docs/flags.md describes these.
 struct BenchFlags {
   std::string base_url;  // if empty, it is made of the next two
   std::string host = "127.0.0.1";

@@ -1,4 +1,4 @@
-// Divides a step's rows among a rank's sequences. docs/scheduling.md has the rules as users see
+// Divides a step's rows among a rank's sequences. docs/tuning.md has the rules as users see
 // them.
 #pragma once
 
