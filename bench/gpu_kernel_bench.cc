@@ -238,7 +238,7 @@ Case RouteGroupAndCombine(GpuWorkbench& bench, const Model& model, int rows) {
 Case RmsNorm(GpuWorkbench& bench, const Model& model, int rows) {
   const Rows in = bench.UniformRows(rows, model.hidden);
   const Rows out = bench.UniformRows(rows, model.hidden);
-  return {[=, &bench](int /*turn*/) { bench->RmsNorm(in, {in.data, 1e-6F}, out); }};
+  return {[=, &bench](int /*turn*/) { bench->RmsNorm(in, {in.floats(), 1e-6F}, out); }};
 }
 
 Case Sample(GpuWorkbench& bench, const Model& model, int rows, SamplingRow row) {

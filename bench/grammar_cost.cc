@@ -2,6 +2,7 @@
 #include <chrono>
 #include <iostream>
 #include <random>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -48,7 +49,7 @@ absl::StatusOr<v1::Constraint> ConstraintOf(const Json& request) {
   return constraint;
 }
 
-int32_t Draw(const uint32_t* mask, int32_t tokens, std::mt19937& random) {
+int32_t Draw(std::span<const uint32_t> mask, int32_t tokens, std::mt19937& random) {
   std::vector<int32_t> allowed;
   for (int32_t token = 0; token < tokens; ++token) {
     if ((mask[token / 32] >> token % 32 & 1) != 0) allowed.push_back(token);

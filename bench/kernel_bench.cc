@@ -45,7 +45,7 @@ class Workbench {
   Rows RandomRows(int count, int width, float deviation = 1) {
     const Rows rows{Allocate<float>(static_cast<size_t>(count) * width), count, width};
     std::normal_distribution<float> normal(0, deviation);
-    std::generate(rows.data, rows.row(count), [&] { return normal(random_); });
+    std::generate(rows.floats(), rows.row(count), [&] { return normal(random_); });
     return rows;
   }
 
@@ -236,8 +236,8 @@ void HyperConnect(State& state) {
   const Rows streams = bench.RandomRows(rows, kStreams * kHidden);
   const Rows returns = bench.RandomRows(rows, ReturnsWidth(kStreams));
   const Rows projection = bench.RandomRows(kStreams + returns.width, streams.width, 0.01F);
-  const float* small = bench.RandomRows(1, projection.count).data;
-  const HyperConnection connection{projection.data, small, small, kStreams, 20, 1e-6F, 1e-6F};
+  const float* small = bench.RandomRows(1, projection.count).floats();
+  const HyperConnection connection{projection.floats(), small, small, kStreams, 20, 1e-6F, 1e-6F};
   const Rows input = bench.RandomRows(rows, kHidden);
   const Rows output = bench.RandomRows(rows, kHidden);
   while (state.KeepRunning()) {

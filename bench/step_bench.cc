@@ -51,17 +51,16 @@ class SteadyRank {
   void UploadRows(const StepPlan& plan) {
     CONCLAVE_CHECK(plan.tokens.size() == kSequences);
     staged_.tokens = plan.tokens;
+    staged_.positions = plan.positions;
     staged_.sequences = plan.sequences;
   }
 
   void CommitAndReport() {
     scheduler_.Commit(result_);
-    outbox_.Push([&](control::WorkerMessage& queued) {
-      *queued.mutable_report() = *scheduler_.TakeReport();
-    });
-    outbox_.WriteNext([](const control::WorkerMessage& message) {
-      CONCLAVE_CHECK(message.report().progress_size() == kSequences);
-    });
+    control::WorkerMessage message;
+    *message.mutable_report() = *scheduler_.TakeReport();
+    outbox_.Push(std::move(message));
+    CONCLAVE_CHECK(outbox_.Pop()->report().progress_size() == kSequences);
   }
 
  private:

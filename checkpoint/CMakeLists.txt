@@ -17,5 +17,5 @@ conclave_library(checkpoint HEADERS common
     manifest/text_prefix.cc
   PUBLIC conclave_base conclave_model
   PRIVATE
-    absl::cord absl::strings CURL::libcurl OpenSSL::Crypto PkgConfig::RE2 spdlog::spdlog
+    absl::cord absl::strings Boost::headers CURL::libcurl OpenSSL::Crypto PkgConfig::RE2 spdlog::spdlog
     Threads::Threads)

@@ -103,11 +103,12 @@ class FolderCheckpoint final : public Checkpoint {
     manifest_ = BuildManifest(*family, config, model_, store_.tensors(), hints, findings);
     RETURN_IF_ERROR(findings.Verdict());
 
-    const Encoding stored = Format({model::Role::kEmbedding}).encoding;
+    const Encoding stored = Format({model::kEmbedding}).encoding;
     // Only a model that was released in float16 is known to stay within its range.
     model_.narrow_type = stored == Encoding::kFloat16 ? Encoding::kFloat16 : Encoding::kBfloat16;
     CheckTypeLabel(config.TextModel(), stored, findings);
-    CheckLabels(labels, options.quantization, manifest_, findings);
+    CheckLabels(labels, options.quantization, manifest_, model::ModelTensors(model_, ties_head()),
+                findings);
     warnings_ = findings.Warnings();
     notices_ = findings.Notices();
     for (const auto& [id, matrix] : manifest_) {
@@ -124,12 +125,14 @@ class FolderCheckpoint final : public Checkpoint {
   std::string fingerprint() const override {
     return Fingerprint(model_, manifest_, samples_.Take(manifest_, store_));
   }
-  bool ties_head() const override { return !manifest_.contains({model::Role::kHead}); }
+  bool ties_head() const override { return !manifest_.contains({model::kHead}); }
   uint64_t replicated_bytes() const override { return replicated_bytes_; }
   uint64_t expert_bytes() const override { return expert_bytes_; }
   uint64_t bytes_read() const override { return store_.bytes_read(); }
 
-  std::vector<FormatUse> formats() const override { return SummarizeFormats(manifest_); }
+  std::vector<FormatUse> formats() const override {
+    return SummarizeFormats(manifest_, model::ModelTensors(model_, ties_head()));
+  }
 
   std::vector<Encoding> matrix_encodings() const override {
     std::set<Encoding> encodings;
@@ -140,18 +143,19 @@ class FolderCheckpoint final : public Checkpoint {
     return {encodings.begin(), encodings.end()};
   }
 
-  MatrixFormat Format(model::WeightId id) const override { return Find(id).format(); }
+  MatrixFormat Format(const model::WeightId& id) const override { return Find(id).format(); }
 
-  absl::Status ReadMatrix(model::WeightId id, HostMatrix& out) const override {
+  absl::Status ReadMatrix(const model::WeightId& id, HostMatrix& out) const override {
     RETURN_IF_ERROR(Find(id).Read(store_, out));
     return samples_.Verify(id, store_);
   }
 
-  absl::Status ReadRows(model::WeightId id, int first, int count, HostMatrix& out) const override {
+  absl::Status ReadRows(const model::WeightId& id, int first, int count,
+                        HostMatrix& out) const override {
     return ReadFloatRows(Find(id), store_, first, count, out);
   }
 
-  absl::StatusOr<std::vector<float>> ReadVector(model::WeightId id) const override {
+  absl::StatusOr<std::vector<float>> ReadVector(const model::WeightId& id) const override {
     HostMatrix row;
     RETURN_IF_ERROR(ReadMatrix(id, row));
     CONCLAVE_CHECK(row.format.rows == 1);
@@ -159,7 +163,7 @@ class FolderCheckpoint final : public Checkpoint {
   }
 
  private:
-  const StoredMatrix& Find(model::WeightId id) const {
+  const StoredMatrix& Find(const model::WeightId& id) const {
     const auto entry = manifest_.find(id);
     CONCLAVE_CHECK(entry != manifest_.end());
     return *entry->second;

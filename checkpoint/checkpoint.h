@@ -63,7 +63,7 @@ class Checkpoint {
   // each weight's format, and a small sample of the weights' values.
   virtual std::string fingerprint() const = 0;
 
-  // Whether Role::kEmbedding serves as the head too. There is then no Role::kHead.
+  // Whether model::kEmbedding serves as the head too. There is then no model::kHead.
   virtual bool ties_head() const = 0;
   // The stored size of the weights that every rank holds, and of all routed experts.
   virtual uint64_t replicated_bytes() const = 0;
@@ -75,14 +75,14 @@ class Checkpoint {
 
   // For the rest, `id` must be a weight that model() calls for.
   // Reading may show that a permutation is not needed; nothing else in a format changes.
-  virtual MatrixFormat Format(model::WeightId id) const = 0;
+  virtual MatrixFormat Format(const model::WeightId& id) const = 0;
   // Reads no other expert's bytes, even out of a tensor that holds many.
   // `out` keeps its capacity, so that one buffer can serve a whole load.
-  virtual absl::Status ReadMatrix(model::WeightId id, HostMatrix& out) const = 0;
+  virtual absl::Status ReadMatrix(const model::WeightId& id, HostMatrix& out) const = 0;
   // The same for `count` rows from `first` on. The matrix must be of plain floats.
-  virtual absl::Status ReadRows(model::WeightId id, int first, int count,
+  virtual absl::Status ReadRows(const model::WeightId& id, int first, int count,
                                 HostMatrix& out) const = 0;
-  virtual absl::StatusOr<std::vector<float>> ReadVector(model::WeightId id) const = 0;
+  virtual absl::StatusOr<std::vector<float>> ReadVector(const model::WeightId& id) const = 0;
   // The total over all reads so far.
   virtual uint64_t bytes_read() const = 0;
 };

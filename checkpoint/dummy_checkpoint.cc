@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <functional>
 #include <map>
-#include <span>
 #include <utility>
 
 #include "base/findings.h"
@@ -17,7 +16,7 @@
 #include "checkpoint/manifest/prediction_block.h"
 #include "model/describe.h"
 #include "model/families.h"
-#include "model/weight_shapes.h"
+#include "model/model_tensors.h"
 
 namespace conclave::checkpoint {
 namespace {
@@ -53,7 +52,7 @@ absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& folder,
 }
 
 enum class Values : uint8_t { kRandom, kNone };
-using FormatRule = std::function<MatrixFormat(model::WeightId id, int rows, int columns)>;
+using FormatRule = std::function<MatrixFormat(const model::ModelTensors::Entry& matrix)>;
 
 class DummyCheckpoint final : public Checkpoint {
  public:
@@ -64,26 +63,8 @@ class DummyCheckpoint final : public Checkpoint {
         values_(values),
         warnings_(outline.warnings),
         notices_(outline.notices) {
-    const auto add = [&](std::span<const model::WeightShape> shapes,
-                         int layer = model::WeightId::kNone,
-                         int experts = 0) { Add(format_of, shapes, layer, experts); };
-    model::WeightShape end = {model::Role::kEmbedding, model::WeightKind::kMatrix,
-                              model_.vocabulary_size, model_.hidden_size};
-    add({&end, 1});
-    end.role = model::Role::kHead;
-    if (!ties_head_) add({&end, 1});
-    add(model::FinalShapes(model_));
-    for (int layer = 0; layer < std::ssize(model_.layers); ++layer) {
-      const model::LayerSpec& spec = model_.layers[layer];
-      add(model::LayerShapes(model_, spec), layer);
-      if (spec.dense_width() > 0) add(model::MlpShapes(model_, spec.dense_width()), layer);
-      if (const model::MoeSpec* moe = spec.moe())
-        add(model::MlpShapes(model_, moe->width), layer, moe->experts);
-    }
-    if (model_.has_prediction_block()) {
-      add(model::BlockInputShapes(model_), model_.main_layers());
-      add(model::FinalShapes(model_), model_.main_layers());
-    }
+    const model::ModelTensors tensors(model_, ties_head_);
+    for (const model::ModelTensors::Entry& entry : tensors.entries()) Add(entry, format_of);
   }
 
   void AddNotice(std::string notice) { notices_.push_back(std::move(notice)); }
@@ -112,13 +93,14 @@ class DummyCheckpoint final : public Checkpoint {
     return encodings;
   }
 
-  MatrixFormat Format(model::WeightId id) const override { return Find(id).format; }
+  MatrixFormat Format(const model::WeightId& id) const override { return Find(id).format; }
 
-  absl::Status ReadMatrix(model::WeightId id, HostMatrix& out) const override {
+  absl::Status ReadMatrix(const model::WeightId& id, HostMatrix& out) const override {
     return ReadRows(id, 0, Format(id).rows, out);
   }
 
-  absl::Status ReadRows(model::WeightId id, int first, int count, HostMatrix& out) const override {
+  absl::Status ReadRows(const model::WeightId& id, int first, int count,
+                        HostMatrix& out) const override {
     if (values_ == Values::kNone) return FailedPrecondition("a config alone has no weights");
     out.format = Format(id);
     out.format.rows = count;
@@ -126,11 +108,11 @@ class DummyCheckpoint final : public Checkpoint {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<std::vector<float>> ReadVector(model::WeightId id) const override {
+  absl::StatusOr<std::vector<float>> ReadVector(const model::WeightId& id) const override {
     const auto& [kind, format] = Find(id);
     std::vector<float> values(format.columns,
-                              kind == model::WeightKind::kNorm ? 1 - model_.norm_offset : 0);
-    if (kind == model::WeightKind::kExpertNumbers) {
+                              kind == model::TensorKind::kNorm ? 1 - model_.norm_offset : 0);
+    if (kind == model::TensorKind::kExpertNumbers) {
       const int experts = model_.layers[id.layer].moe()->experts;
       for (int at = 0; at < format.columns; ++at) values[at] = static_cast<float>(at % experts);
     }
@@ -139,37 +121,33 @@ class DummyCheckpoint final : public Checkpoint {
 
  private:
   struct Weight {
-    model::WeightKind kind;
+    model::TensorKind kind;
     MatrixFormat format;
   };
 
   // Expert 0 stands for all of its layer's.
-  const Weight& Find(model::WeightId id) const {
+  const Weight& Find(const model::WeightId& id) const {
     return weights_.at({id.role, id.layer, std::min(id.expert, 0)});
   }
 
-  void Add(const FormatRule& format_of, std::span<const model::WeightShape> shapes, int layer,
-           int experts) {
-    for (const auto& [role, kind, rows, columns] : shapes) {
-      const model::WeightId id = {role, layer, experts > 0 ? 0 : model::WeightId::kNone};
-      if (kind != model::WeightKind::kMatrix) {
-        weights_[id] = {kind, {Encoding::kFloat32, 1, std::max(rows, 1) * columns}};
-        replicated_bytes_ += Format(id).bytes();
-        continue;
-      }
-      const MatrixFormat format = format_of(id, rows, columns);
-      weights_[id] = {kind, format};
-      if (values_ == Values::kRandom) matrices_.Prepare(role, format);
-
-      const int copies = std::max(experts, 1);
-      (experts > 0 ? expert_bytes_ : replicated_bytes_) += format.bytes() * copies;
-      FormatUse& use = formats_[format.encoding];
-      use = {.kind = "any",
-             .format = fmt::format("{}, {}", EncodingName(format.encoding),
-                                   values_ == Values::kRandom ? "random" : "estimated"),
-             .matrices = use.matrices + copies,
-             .bytes = use.bytes + format.bytes() * copies};
+  void Add(const model::ModelTensors::Entry& entry, const FormatRule& format_of) {
+    const auto& [id, spec, copies] = entry;
+    if (spec.kind != model::TensorKind::kMatrix) {
+      weights_[id] = {spec.kind, {Encoding::kFloat32, 1, std::max(spec.rows, 1) * spec.columns}};
+      replicated_bytes_ += Format(id).bytes();
+      return;
     }
+    const MatrixFormat format = format_of(entry);
+    weights_[id] = {spec.kind, format};
+    if (values_ == Values::kRandom) matrices_.Prepare(id.role, format);
+
+    (entry.is_routed() ? expert_bytes_ : replicated_bytes_) += format.bytes() * copies;
+    FormatUse& use = formats_[format.encoding];
+    use = {.kind = "any",
+           .format = fmt::format("{}, {}", EncodingName(format.encoding),
+                                 values_ == Values::kRandom ? "random" : "estimated"),
+           .matrices = use.matrices + copies,
+           .bytes = use.bytes + format.bytes() * copies};
   }
 
   model::ModelDescription model_;
@@ -177,7 +155,7 @@ class DummyCheckpoint final : public Checkpoint {
   Values values_;
   std::vector<std::string> warnings_;
   std::vector<std::string> notices_;
-  std::map<model::WeightId, Weight, WeightOrder> weights_;
+  std::map<model::WeightId, Weight> weights_;
   std::map<Encoding, FormatUse> formats_;
   DummyMatrices matrices_;
   uint64_t replicated_bytes_ = 0;
@@ -203,7 +181,7 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::OpenConfig(
     const std::filesystem::path& folder, const OpenOptions& options) {
   ASSIGN_OR_RETURN(Outline outline, ReadOutline(folder, options));
   if (outline.float_type == Encoding::kFloat16) outline.model.narrow_type = Encoding::kFloat16;
-  const FormatEstimate estimate(*outline.family, outline.model, outline.labels, outline.float_type);
+  const FormatEstimate estimate(outline.labels, outline.float_type);
   auto checkpoint = std::make_unique<DummyCheckpoint>(
       outline, std::bind_front(&FormatEstimate::Of, &estimate), Values::kNone);
   checkpoint->AddNotice(

@@ -4,8 +4,9 @@
 #include <cstring>
 #include <random>
 
+#include <fmt/core.h>
+
 #include "base/narrow_float.h"
-#include "model/weight_shapes.h"
 
 namespace conclave::checkpoint {
 namespace {
@@ -13,8 +14,8 @@ namespace {
 constexpr size_t kRowStarts = size_t{1} << 20;
 
 // Values are uniform within ± this.
-float BoundOf(model::Role role, const MatrixFormat& format) {
-  return std::sqrt(3.0F / static_cast<float>(role == model::Role::kEmbedding ? 1 : format.columns));
+float BoundOf(std::string_view role, const MatrixFormat& format) {
+  return std::sqrt(3.0F / static_cast<float>(role == model::kEmbedding ? 1 : format.columns));
 }
 
 // What stands for the bound, before its scale.
@@ -41,11 +42,13 @@ void FillScales(Scale scale, HostMatrix& out) {
 
 }  // namespace
 
-MatrixFormat DummyFormat(const QuantizationLabels& labels, model::WeightId id, int rows,
-                         int columns) {
+MatrixFormat DummyFormat(const QuantizationLabels& labels,
+                         const model::ModelTensors::Entry& matrix) {
+  const int rows = matrix.spec.rows;
+  const int columns = matrix.spec.columns;
   const MatrixFormat floats = {Encoding::kBfloat16, rows, columns};
-  if (labels.method.empty() || !model::IsUsuallyQuantized(id.role)) return floats;
-  if (id.expert != model::WeightId::kNone && labels.expert_type == "fp4") {
+  if (labels.method.empty() || !matrix.spec.is_usually_quantized) return floats;
+  if (matrix.is_routed() && labels.expert_type == "fp4") {
     return {Encoding::kTable4, rows, columns, {1, 32, ScaleType::kExponent}};
   }
   Grouping group = {.rows = 1, .columns = columns};
@@ -63,7 +66,7 @@ MatrixFormat DummyFormat(const QuantizationLabels& labels, model::WeightId id, i
   return {bits == 4 ? Encoding::kInt4 : Encoding::kInt8, rows, columns, group};
 }
 
-void DummyMatrices::Prepare(model::Role role, const MatrixFormat& format) {
+void DummyMatrices::Prepare(std::string_view role, const MatrixFormat& format) {
   const float bound = BoundOf(role, format);
   const auto [entry, added] = tables_.try_emplace({format.encoding, format.columns, bound});
   if (!added) return;
@@ -80,13 +83,14 @@ void DummyMatrices::Prepare(model::Role role, const MatrixFormat& format) {
   }
 }
 
-void DummyMatrices::Fill(model::WeightId id, int first_row, HostMatrix& out) const {
+void DummyMatrices::Fill(const model::WeightId& id, int first_row, HostMatrix& out) const {
   const MatrixFormat& format = out.format;
   const float bound = BoundOf(id.role, format);
   const std::vector<std::byte>& table = tables_.at({format.encoding, format.columns, bound});
   out.values.resize(format.value_bytes());
   // The same on whichever rank loads it.
-  std::seed_seq seed{static_cast<int>(id.role), id.layer, id.expert};
+  const std::string name = fmt::format("{} {} {}", id.role, id.layer, id.expert);
+  std::seed_seq seed(name.begin(), name.end());
   std::minstd_rand generator(seed);
   generator.discard(first_row);
   const size_t row_bytes = format.row_bytes();

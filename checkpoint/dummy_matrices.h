@@ -8,13 +8,13 @@
 
 #include "base/matrix_format.h"
 #include "checkpoint/labels/quantization_labels.h"
-#include "model/model_description.h"
+#include "model/model_tensors.h"
 
 namespace conclave::checkpoint {
 
 // FP8, MXFP4 experts or integers if the labels ask for them, and otherwise bfloat16.
-MatrixFormat DummyFormat(const QuantizationLabels& labels, model::WeightId id, int rows,
-                         int columns);
+MatrixFormat DummyFormat(const QuantizationLabels& labels,
+                         const model::ModelTensors::Entry& matrix);
 
 // Each row is a run of a table of random values, so tens of gigabytes take only as long as copying.
 // Projections keep their input's size, and the embedding is large enough that tokens stay distinct
@@ -22,10 +22,10 @@ MatrixFormat DummyFormat(const QuantizationLabels& labels, model::WeightId id, i
 class DummyMatrices {
  public:
   // Must be called for each role and format that Fill will be, in the same order on every rank.
-  void Prepare(model::Role role, const MatrixFormat& format);
+  void Prepare(std::string_view role, const MatrixFormat& format);
   // Fills a matrix whose format is set, with the weight's rows from `first_row` on. Safe to call
   // from several threads.
-  void Fill(model::WeightId id, int first_row, HostMatrix& out) const;
+  void Fill(const model::WeightId& id, int first_row, HostMatrix& out) const;
 
  private:
   // By encoding, length of a row, and largest value.

@@ -3,9 +3,6 @@
 #include <absl/strings/match.h>
 #include <fmt/core.h>
 
-#include "model/tensor_names.h"
-#include "model/weight_shapes.h"
-
 namespace conclave::checkpoint {
 namespace {
 
@@ -41,39 +38,20 @@ Grouping GroupingOf(Encoding codes, const QuantizationLabels& labels, int column
 
 }  // namespace
 
-FormatEstimate::FormatEstimate(const model::Family& family, const model::ModelDescription& model,
-                               const QuantizationLabels& labels, Encoding floats)
-    : family_(family),
-      model_(model),
-      labels_(labels),
-      floats_(floats),
-      codes_(CodesOf(labels)),
-      exclusions_(labels.exclusions) {}
+FormatEstimate::FormatEstimate(const QuantizationLabels& labels, Encoding floats)
+    : labels_(labels), floats_(floats), codes_(CodesOf(labels)), exclusions_(labels.exclusions) {}
 
-MatrixFormat FormatEstimate::Of(model::WeightId id, int rows, int columns) const {
-  if (!codes_ || !model::IsUsuallyQuantized(id.role) || exclusions_.Cover(ModuleName(id))) {
+MatrixFormat FormatEstimate::Of(const model::ModelTensors::Entry& matrix) const {
+  const int rows = matrix.spec.rows;
+  const int columns = matrix.spec.columns;
+  if (!codes_ || !matrix.spec.is_usually_quantized ||
+      exclusions_.Cover(
+          fmt::format("model.layers.{}.{}", matrix.id.layer, matrix.spec.names.front()))) {
     return {floats_, rows, columns};
   }
-  const bool is_fp4_expert = id.expert != model::WeightId::kNone && labels_.expert_type == "fp4";
+  const bool is_fp4_expert = matrix.is_routed() && labels_.expert_type == "fp4";
   const Encoding codes = is_fp4_expert ? Encoding::kTable4 : *codes_;
   return {codes, rows, columns, GroupingOf(codes, labels_, columns)};
-}
-
-std::string FormatEstimate::ModuleName(model::WeightId id) const {
-  const std::string layer = fmt::format("model.layers.{}.", id.layer);
-  if (id.role != model::Role::kGate && id.role != model::Role::kUp &&
-      id.role != model::Role::kDown) {
-    return layer + std::string(model::SpellingsOf(family_, id.role).front());
-  }
-  const char* projection = id.role == model::Role::kGate ? "gate"
-                           : id.role == model::Role::kUp ? "up"
-                                                         : "down";
-  if (id.expert != model::WeightId::kNone) {
-    return fmt::format("{}{}{}.{}_proj", layer, family_.expert_names.front().prefix, id.expert,
-                       projection);
-  }
-  return fmt::format("{}{}.{}{}_proj", layer, family_.has_short_names ? "ffn" : "mlp",
-                     model_.layers[id.layer].moe() != nullptr ? "shared_experts." : "", projection);
 }
 
 }  // namespace conclave::checkpoint

@@ -14,28 +14,6 @@ namespace {
 constexpr auto kKinds = std::to_array<std::string_view>(
     {"embedding", "attention", "mlp", "router", "shared experts", "experts", "MTP input", "head"});
 
-std::string_view KindOf(model::WeightId id, const Manifest& manifest) {
-  if (id.expert != model::WeightId::kNone) return "experts";
-  switch (id.role) {
-    case model::Role::kEmbedding:
-      return "embedding";
-    case model::Role::kHead:
-      return "head";
-    case model::Role::kBlockInput:
-    case model::Role::kBlockTokenInput:
-    case model::Role::kBlockStateInput:
-      return "MTP input";
-    case model::Role::kRouter:
-      return "router";
-    case model::Role::kGate:
-    case model::Role::kUp:
-    case model::Role::kDown:
-      return manifest.contains({model::Role::kRouter, id.layer}) ? "shared experts" : "mlp";
-    default:
-      return "attention";
-  }
-}
-
 std::string DescribeScales(const MatrixFormat& format) {
   if (format.column_groups() == 1 && format.row_groups() == 1) return "one scale";
   if (format.group.rows > 1) {
@@ -54,11 +32,12 @@ std::string Describe(const StoredMatrix& matrix) {
 
 }  // namespace
 
-std::vector<FormatUse> SummarizeFormats(const Manifest& manifest) {
+std::vector<FormatUse> SummarizeFormats(const Manifest& manifest,
+                                        const model::ModelTensors& tensors) {
   std::vector<FormatUse> uses;
   for (const auto& [id, matrix] : manifest) {
     if (matrix->format().rows == 1) continue;  // a norm or a bias
-    FormatUse next = {.kind = std::string(KindOf(id, manifest)), .format = Describe(*matrix)};
+    FormatUse next = {.kind = std::string(tensors.Find(id).part), .format = Describe(*matrix)};
     auto use = std::ranges::find_if(uses, [&](const FormatUse& known) {
       return known.kind == next.kind && known.format == next.format;
     });

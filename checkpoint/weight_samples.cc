@@ -29,9 +29,9 @@ std::string_view WeightSamples::Take(const Manifest& manifest, const TensorStore
   return bytes_;
 }
 
-absl::Status WeightSamples::Verify(model::WeightId id, const TensorStore& store) const {
+absl::Status WeightSamples::Verify(const model::WeightId& id, const TensorStore& store) const {
   if (!is_taken_) return absl::OkStatus();
-  for (const Place& place : std::ranges::equal_range(places_, id, WeightOrder(), &Place::id)) {
+  for (const Place& place : std::ranges::equal_range(places_, id, std::less(), &Place::id)) {
     std::string now(place.size, '\0');
     RETURN_IF_ERROR(store.Read(*place.tensor, {.offset = place.offset},
                                std::as_writable_bytes(std::span(now))));
@@ -68,13 +68,13 @@ std::vector<WeightSamples::Place> WeightSamples::AllPlaces(const Manifest& manif
 
 void WeightSamples::ChoosePlaces(const Manifest& manifest) {
   const auto experts = static_cast<size_t>(std::ranges::count_if(manifest, [](const auto& entry) {
-    return entry.first.expert != model::WeightId::kNone && entry.first.role == model::Role::kDown;
+    return entry.first.expert != model::WeightId::kNone && entry.first.role == model::kDown;
   }));
   const size_t ration = std::max<size_t>(1, kExpertSamples / std::max<size_t>(1, experts));
   const std::vector<Place> all = AllPlaces(manifest);
   size_t bytes = 0;
   for (auto first = all.begin(); first != all.end();) {
-    const model::WeightId id = first->id;
+    const model::WeightId& id = first->id;
     const auto last = std::find_if(first, all.end(), [&](const Place& each) {
       return each.id.layer != id.layer || each.id.expert != id.expert;
     });

@@ -26,7 +26,7 @@ class WeightSamples {
 
   // Fails if the samples that were taken of a weight are no longer in its files. That shows a
   // change which kept the file's size and date.
-  absl::Status Verify(model::WeightId id, const TensorStore& store) const;
+  absl::Status Verify(const model::WeightId& id, const TensorStore& store) const;
 
  private:
   struct Place {

@@ -51,7 +51,7 @@ absl::Status GrammarCursor::Advance(std::span<const int32_t> tokens,
 
   const size_t known = output_.size();
   for (const int32_t draft : drafts) {
-    if (!Allows(mask(allowed_drafts()), draft) || Ends(draft)) break;
+    if (!Allows(mask(allowed_drafts()).data(), draft) || Ends(draft)) break;
     RETURN_IF_ERROR(Push(draft));
     ASSIGN_OR_RETURN(goes_on, AddMask());
     if (goes_on && RunLateChecks().ok()) continue;

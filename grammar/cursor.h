@@ -45,7 +45,7 @@ class GrammarCursor {
   int allowed_drafts() const { return static_cast<int>(masks_.size()) - 1; }
   // As SamplingRow::allowed, for the token after that many drafts. Until the grammar begins, it
   // allows all but the end tokens.
-  const uint32_t* mask(int drafts) const { return masks_[drafts].data(); }
+  std::span<const uint32_t> mask(int drafts) const { return masks_[drafts]; }
   // Whether `token`, drawn under a mask, ends the output.
   bool Ends(int32_t token) const;
 

@@ -10,6 +10,7 @@
 #include "base/arithmetic.h"
 #include "base/status.h"
 #include "kernels/device.h"
+#include "kernels/dry_run.h"
 
 namespace conclave::kernels {
 
@@ -18,7 +19,7 @@ class Arena {
  public:
   Arena(Device& device, Device::Usage usage) : device_(&device), usage_(usage) {}
 
-  // Allocates nothing: its Take gives null, and only adds to bytes().
+  // Allocates nothing: its Take gives DryAddress(), and only adds to bytes().
   static Arena Counter() { return {}; }
 
   size_t bytes() const { return bytes_; }
@@ -28,7 +29,7 @@ class Arena {
   absl::StatusOr<Value*> Take(size_t count) {
     const size_t bytes = RoundUp(std::max<size_t>(count * sizeof(Value), 1), kDeviceAlignment);
     bytes_ += bytes;
-    if (device_ == nullptr) return static_cast<Value*>(nullptr);
+    if (device_ == nullptr) return reinterpret_cast<Value*>(DryAddress());
     ASSIGN_OR_RETURN(DeviceMemory memory, device_->Allocate(bytes, usage_));
     return reinterpret_cast<Value*>(pieces_.emplace_back(std::move(memory)).get());
   }

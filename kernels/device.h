@@ -80,10 +80,11 @@ class Device {
 
   // ---- Attention
 
-  // With n = out.width / 2 and the float32 angle a = position * inverse_frequencies[j], a row gets
-  // scale * cos(a) at j and scale * sin(a) at n + j.
-  virtual void RotaryFactors(SequenceBatch batch, const float* inverse_frequencies, float scale,
-                             Rows out) = 0;
+  // RoPE. With n = out.width / 2 and the float32 angle a = positions[row] * inverse_frequencies[j],
+  // a row gets scale * cos(a) at j and scale * sin(a) at n + j. A row's position need not be its
+  // place in the KV cache.
+  virtual void RotaryFactors(const int32_t* positions, const float* inverse_frequencies,
+                             float scale, Rows out) = 0;
   // In place, for each head of each row: applies `norm` unless its weight is null, then rotates n
   // pairs by the row's factors. Channels from 2n on are not rotated.
   virtual void NormAndRotate(Rows heads, int head_size, Norm norm, Rows factors,

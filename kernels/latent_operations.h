@@ -1,6 +1,7 @@
-// The operations that DeepSeek's layers add to those of kernels/device.h, under the same contract:
-// they are queued on the device's stream, batch-invariant, and take any size. Rows that belong to
-// no sequence touch no cache, and their outputs are finite.
+// The operations that MLA, compressed attention and hyper-connections add to those of
+// kernels/device.h, under the same contract: they are queued on the device's stream,
+// batch-invariant, and take any size. Rows that belong to no sequence touch no cache, and their
+// outputs are finite.
 #pragma once
 
 #include <cstddef>
@@ -14,9 +15,12 @@ namespace conclave::kernels {
 
 // Run (i, j) starts at data[i * outer + j * inner]. A source's stride may be 0.
 struct Runs {
-  float* data = nullptr;
+  void* data = nullptr;
   int64_t outer = 0;
   int64_t inner = 0;
+  Encoding type = Encoding::kFloat32;
+
+  constexpr float* floats() const { return static_cast<float*>(data); }
 };
 
 struct RunCounts {

@@ -10,14 +10,29 @@
 
 namespace conclave::kernels {
 
-// Activations: `count` contiguous rows of `width` floats.
+// Activations: `count` contiguous rows of `width` values. A device is given float32, and whichever
+// other type its back end asks for.
 struct Rows {
-  float* data = nullptr;
+  void* data = nullptr;
   int count = 0;
   int width = 0;
+  Encoding type = Encoding::kFloat32;
 
-  constexpr float* row(int index) const { return data + static_cast<ptrdiff_t>(index) * width; }
-  constexpr Rows slice(int first, int length) const { return {row(first), length, width}; }
+  // The address of a value, counting from the first row's first.
+  constexpr void* at(ptrdiff_t index) const {
+    return static_cast<std::byte*>(data) + index * static_cast<ptrdiff_t>(BytesPerValue(type));
+  }
+  constexpr Rows slice(int first, int length) const {
+    return {at(static_cast<ptrdiff_t>(first) * width), length, width, type};
+  }
+  // The same values, in rows of a width that divides or joins these.
+  constexpr Rows reshaped(int new_width) const {
+    return {data, static_cast<int>(int64_t{count} * width / new_width), new_width, type};
+  }
+
+  // For kernels, once they know that the type is float32.
+  constexpr float* floats() const { return static_cast<float*>(data); }
+  constexpr float* row(int index) const { return floats() + static_cast<ptrdiff_t>(index) * width; }
 };
 
 // A weight in the layout that Device::PackMatrix gave it.
@@ -62,7 +77,7 @@ struct SequenceRows {
 
 // The sequences of a step, in row order. A step may be padded to a fixed size, so that it can be
 // replayed: sequences of no rows may then follow, and so may rows that belong to no sequence. Those
-// rows are not stored in the cache, and their rotary factors and attention outputs are zeros.
+// rows are not stored in the cache, and their attention outputs are zeros.
 struct SequenceBatch {
   const SequenceRows* sequences = nullptr;
   int count = 0;

@@ -1,8 +1,9 @@
 conclave_library(model HEADERS common
   SOURCES
-    config.cc describe.cc describe_latents.cc describe_mlps.cc families.cc family_choice.cc
-    other_models.cc rope.cc tensor_names.cc unused_settings.cc weight_shapes.cc
+    describe.cc families.cc family_choice.cc model_tensors.cc other_models.cc unused_settings.cc
+    common/config.cc common/declarations.cc common/rope.cc
+    sublayers/compressed_attention.cc sublayers/gqa.cc sublayers/mla.cc sublayers/moe.cc
   PUBLIC conclave_base
-  PRIVATE absl::strings Boost::headers PkgConfig::RE2)
+  PRIVATE absl::strings PkgConfig::RE2)
 # It runs once, on a config.
 target_compile_options(conclave_model PRIVATE -O1)

@@ -1,7 +1,7 @@
 // Turns a family's config into a model description.
 #pragma once
 
-#include "model/config.h"
+#include "model/common/config.h"
 #include "model/family_choice.h"
 #include "model/model_description.h"
 

@@ -5,39 +5,55 @@
 namespace conclave::model {
 namespace {
 
-constexpr ExpertNames kFusedByTransformers = {"mlp.experts.", "gate_up_proj", "", "down_proj"};
-constexpr ExpertNames kFusedInSparseBlock = {"block_sparse_moe.experts.", "gate_up_proj", "",
-                                             "down_proj"};
+constexpr MlpNames kFusedInSparseBlock = {"block_sparse_moe.experts.", "gate_up_proj", "",
+                                          "down_proj"};
 
-constexpr auto kUsualRouters = std::to_array<std::string_view>({"mlp.gate"});
-constexpr auto kUsualExperts = std::to_array<ExpertNames>({
-    {"mlp.experts.", "gate_proj", "up_proj", "down_proj"},
-    kFusedByTransformers,
-});
-
-constexpr auto kMixtralRouters =
-    std::to_array<std::string_view>({"block_sparse_moe.gate", "mlp.gate"});
-constexpr auto kMixtralExperts = std::to_array<ExpertNames>({
+constexpr auto kMixtralExperts = std::to_array<MlpNames>({
     {"block_sparse_moe.experts.", "w1", "w3", "w2"},
-    kFusedByTransformers,
+    kUsualExpertNames.back(),
     kFusedInSparseBlock,
 });
+constexpr TensorNames kMixtralNames = {.router = {"block_sparse_moe.gate", "mlp.gate"},
+                                       .experts = kMixtralExperts};
 
-constexpr auto kGraniteRouters =
-    std::to_array<std::string_view>({"block_sparse_moe.router.layer", "block_sparse_moe.router"});
-constexpr auto kGraniteExperts = std::to_array<ExpertNames>({
+constexpr auto kGraniteExperts = std::to_array<MlpNames>({
     {"block_sparse_moe.", "input_linear", "", "output_linear"},
     kFusedInSparseBlock,
 });
+constexpr TensorNames kGraniteNames = {
+    .router = {"block_sparse_moe.router.layer", "block_sparse_moe.router"},
+    .experts = kGraniteExperts};
 
-constexpr auto kDeepseekV4Experts = std::to_array<ExpertNames>({
-    {"ffn.experts.", "w1", "w3", "w2"},
-    kUsualExperts.front(),
-    kFusedByTransformers,
+constexpr TensorNames kGemma3Names = {.attention_output_norm = {"post_attention_layernorm"},
+                                      .mlp_norm = {"pre_feedforward_layernorm"},
+                                      .mlp_output_norm = {"post_feedforward_layernorm"}};
+
+constexpr std::array kGlm4Mlps = {kUsualMlpNames.back(), kUsualMlpNames.front()};
+constexpr TensorNames kGlm4Names = {.attention_output_norm = {"post_self_attn_layernorm"},
+                                    .mlp_output_norm = {"post_mlp_layernorm"},
+                                    .dense_mlp = kGlm4Mlps};
+
+// DeepSeek's own, and then transformers'.
+constexpr auto kDeepseekV4SharedExperts = std::to_array<MlpNames>({
+    {"ffn.shared_experts.", "w1", "w3", "w2"},
+    kUsualSharedExpertNames.front(),
+    kUsualSharedExpertNames.back(),
 });
-
-constexpr NormNames kGlm4Norms = {.attention_output = "post_self_attn_layernorm",
-                                  .mlp_output = "post_mlp_layernorm"};
+constexpr auto kDeepseekV4Experts = std::to_array<MlpNames>({
+    {"ffn.experts.", "w1", "w3", "w2"},
+    kUsualExpertNames.front(),
+    kUsualExpertNames.back(),
+});
+constexpr TensorNames kDeepseekV4Names = {
+    .embedding = {"embed", "embed_tokens"},
+    .head = {"head", "lm_head"},
+    .attention_norm = {"attn_norm", "input_layernorm"},
+    .mlp_norm = {"ffn_norm", "post_attention_layernorm"},
+    .router = {"ffn.gate", "mlp.gate"},
+    .router_bias = {"ffn.gate.bias", "mlp.gate.e_score_correction_bias"},
+    .shared_experts = kDeepseekV4SharedExperts,
+    .experts = kDeepseekV4Experts,
+    .usually_lack_prefix = true};
 
 constexpr auto kFamilies = std::to_array<Family>({
     {
@@ -58,8 +74,6 @@ constexpr auto kFamilies = std::to_array<Family>({
         .normalizes_heads = true,
         .bias_rule = BiasRule::kAllIfSet,
         .mlp_rule = MlpRule::kMixed,
-        .router_names = kUsualRouters,
-        .expert_names = kUsualExperts,
     },
     {
         .name = "Mixtral",
@@ -71,20 +85,18 @@ constexpr auto kFamilies = std::to_array<Family>({
                      .max_positions = 131072,
                      .norm_epsilon = 1e-5,
                      .rope_base = 1e6},
+        .names = kMixtralNames,
         .window_rule = WindowRule::kEveryLayer,
         .mlp_rule = MlpRule::kExperts,
-        .router_names = kMixtralRouters,
-        .expert_names = kMixtralExperts,
     },
     {
         .name = "Granite MoE",
         .text_only = {"GraniteMoeForCausalLM", "granitemoe"},
         .defaults = {.experts = 8, .experts_per_token = 2, .expert_width = 11008},
+        .names = kGraniteNames,
         .bias_rule = BiasRule::kAllIfSet,
         .has_multipliers = true,
         .mlp_rule = MlpRule::kExperts,
-        .router_names = kGraniteRouters,
-        .expert_names = kGraniteExperts,
     },
     {
         .name = "Llama",
@@ -125,14 +137,12 @@ constexpr auto kFamilies = std::to_array<Family>({
                      .query_scalar = 256,
                      .activation = "gelu_pytorch_tanh",
                      .ties_head = true},
+        .names = kGemma3Names,
         .window_rule = WindowRule::kByPattern,
         .normalizes_heads = true,
         .bias_rule = BiasRule::kAllIfSet,
         .scales_embedding = true,
         .norm_offset = 1,
-        .norm_names = {.attention_output = "post_attention_layernorm",
-                       .mlp = "pre_feedforward_layernorm",
-                       .mlp_output = "post_feedforward_layernorm"},
         .activation_key = "hidden_activation",
     },
     {
@@ -147,11 +157,10 @@ constexpr auto kFamilies = std::to_array<Family>({
                      .norm_epsilon = 1.5625e-7,
                      .rotated_share = 0.5,
                      .has_biases = true},
+        .names = kGlm4Names,
         .bias_rule = BiasRule::kInputsIfSet,
         .may_rotate_part = true,
         .pairing = RotaryPairing::kInterleaved,
-        .norm_names = kGlm4Norms,
-        .fuses_gate_and_up = true,
     },
     {
         .name = "GLM-4V",
@@ -163,11 +172,10 @@ constexpr auto kFamilies = std::to_array<Family>({
                      .dense_width = 13696,
                      .max_positions = 32768,
                      .norm_epsilon = 1e-5},
+        .names = kGlm4Names,
         .bias_rule = BiasRule::kInputs,
         .may_rotate_part = true,
         .pairing = RotaryPairing::kInterleaved,
-        .norm_names = kGlm4Norms,
-        .fuses_gate_and_up = true,
     },
     {
         .name = "GLM-4.5",
@@ -188,8 +196,6 @@ constexpr auto kFamilies = std::to_array<Family>({
         .bias_rule = BiasRule::kInputsIfSet,
         .may_rotate_part = true,
         .mlp_rule = MlpRule::kSharedAndRouted,
-        .router_names = kUsualRouters,
-        .expert_names = kUsualExperts,
         .prediction_block = PredictionBlock::kConcatenated,
     },
     {
@@ -211,8 +217,6 @@ constexpr auto kFamilies = std::to_array<Family>({
         .bias_rule = BiasRule::kInputsIfSet,
         .may_rotate_part = true,
         .mlp_rule = MlpRule::kSharedAndRouted,
-        .router_names = kUsualRouters,
-        .expert_names = kUsualExperts,
     },
     {
         .name = "DeepSeek V2",
@@ -225,11 +229,9 @@ constexpr auto kFamilies = std::to_array<Family>({
                      .leading_dense_layers = 0,
                      .shared_experts = 2,
                      .routing = {.score = ExpertScore::kSoftmax}},
-        .attention_rule = AttentionRule::kExpanded,
+        .attention = AttentionKind::kMla,
         .pairing = RotaryPairing::kInterleaved,
         .mlp_rule = MlpRule::kSharedAndRouted,
-        .router_names = kUsualRouters,
-        .expert_names = kUsualExperts,
     },
     {
         .name = "DeepSeek V3",
@@ -251,11 +253,9 @@ constexpr auto kFamilies = std::to_array<Family>({
                                  .scale = 2.5,
                                  .groups = 8,
                                  .kept_groups = 4}},
-        .attention_rule = AttentionRule::kExpanded,
+        .attention = AttentionKind::kMla,
         .pairing = RotaryPairing::kInterleaved,
         .mlp_rule = MlpRule::kSharedAndRouted,
-        .router_names = kUsualRouters,
-        .expert_names = kUsualExperts,
         .prediction_block = PredictionBlock::kConcatenated,
     },
     {
@@ -273,13 +273,12 @@ constexpr auto kFamilies = std::to_array<Family>({
                      .routing = {.score = ExpertScore::kRootOfSoftplus,
                                  .renormalizes = true,
                                  .scale = 1.5}},
-        .attention_rule = AttentionRule::kCompressed,
+        .names = kDeepseekV4Names,
+        .attention = AttentionKind::kCompressed,
         .has_streams = true,
-        .has_short_names = true,
         .limits_gate = true,
         .may_route_by_token = true,
         .mlp_rule = MlpRule::kSharedAndRouted,
-        .expert_names = kDeepseekV4Experts,
         .prediction_block = PredictionBlock::kSummedInStreams,
     },
 });

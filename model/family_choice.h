@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "model/config.h"
+#include "model/common/config.h"
 #include "model/families.h"
 
 namespace conclave::model {

@@ -114,7 +114,7 @@ bool IsDormant(const Family& family, std::string_view key) {
          (family.mlp_rule != MlpRule::kDense && key == "intermediate_size") ||
          (family.mlp_rule == MlpRule::kSharedAndRouted && IsListed(key, "n_group, topk_group")) ||
          (family.normalizes_heads && key == "use_qk_norm") ||
-         (family.attention_rule != AttentionRule::kGrouped &&
+         (family.attention != AttentionKind::kGqa &&
           IsListed(key, "head_dim, qk_head_dim, num_key_value_heads"));
 }
 

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "model/config.h"
+#include "model/common/config.h"
 #include "model/families.h"
 #include "model/model_description.h"
 

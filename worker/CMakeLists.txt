@@ -1,26 +1,27 @@
 # A program that uses this also links conclave_cuda, or the harness's build of the same sources.
 conclave_library(worker HEADERS server
   SOURCES
-    engine.cc group_member.cc preloader.cc session.cc worker.cc
+    engine.cc group_member.cc preloader.cc session.cc step_loop.cc worker.cc
     backend/backend.cc backend/cpu_backend.cc backend/memory_rules.cc backend/nvidia_driver.cc
     cache/block_hash.cc cache/cache_budget.cc cache/cache_layout.cc cache/cache_manager.cc
-    cache/page_pool.cc
-    exchange/gloo_communicator.cc exchange/host_exchange.cc exchange/local_exchange.cc
-    exchange/nccl_buffers.cc exchange/nccl_environment.cc exchange/solo_communicator.cc
+    cache/cache_storage.cc cache/page_pool.cc
+    exchange/gloo_communicator.cc exchange/host_exchange.cc exchange/nccl_buffers.cc
+    exchange/nccl_environment.cc exchange/row_exchange.cc exchange/solo_communicator.cc
     guidance/grammar_service.cc guidance/guide.cc
     health/monitor.cc health/peer_probe.cc health/pulse.cc health/step_tally.cc
     host/cgroup.cc host/host.cc
-    link/coordinator_link.cc link/inbox.cc link/outbox.cc
+    layers/compressed_attention.cc layers/dense_mlp.cc layers/gqa.cc layers/mla.cc layers/moe.cc
+    layers/pass_input.cc layers/residual.cc
+    link/coordinator_link.cc link/inbox.cc
     memory/memory_advice.cc memory/memory_plan.cc
     plan/verifier.cc
-    runner/cache_storage.cc runner/forward_pass.cc runner/latent_attention.cc
-    runner/latent_weights.cc runner/output_head.cc runner/pass_input.cc runner/replicated_weights.cc
-    runner/step_graphs.cc runner/workspace.cc
+    runner/layer_stack.cc runner/output_head.cc runner/runner.cc runner/step_graphs.cc
+    runner/workspace.cc
     scheduler/batch.cc scheduler/prefill_pace.cc scheduler/scheduler.cc scheduler/sequence.cc
     scheduler/step_divider.cc
     speculation/block_drafts.cc speculation/drafter.cc speculation/ngram.cc
     weights/expert_load.cc weights/expert_shard.cc weights/load_progress.cc weights/matrix_cuts.cc
-    weights/matrix_reader.cc weights/weight_loader.cc
+    weights/matrix_reader.cc weights/replicated_weights.cc
   PUBLIC
     absl::flat_hash_map absl::hash conclave_base conclave_checkpoint conclave_grammar conclave_kernels
     conclave_proto

@@ -29,7 +29,6 @@ Engine::Engine(control::EngineSettings settings, std::unique_ptr<checkpoint::Che
     : settings_(std::move(settings)),
       checkpoint_(std::move(checkpoint)),
       backend_(std::move(backend)),
-      device_(backend_->device()),
       watch_(watch),
       step_limits_(plan.step),
       max_step_tokens_(plan.step.max_rows),
@@ -47,8 +46,9 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(
         "its checkpoint differs from the coordinator's {} in its config or its weights",
         Printable(settings.model()));
   }
-  const std::optional<Encoding> encoding = FindEncoding(settings.cache_type());
-  if (!encoding) return Unimplemented("unknown cache type {}", Printable(settings.cache_type()));
+  if (!FindEncoding(settings.cache_type())) {
+    return Unimplemented("unknown cache type {}", Printable(settings.cache_type()));
+  }
 
   const MemoryPlanner planner(*checkpoint);
   const MemoryRules& rules = backend->traits().memory;
@@ -73,7 +73,6 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(
 
   std::unique_ptr<Engine> engine(
       new Engine(settings, std::move(checkpoint), std::move(backend), std::move(plan), watch));
-  RETURN_IF_ERROR(engine->backend_->Verify(*engine->checkpoint_, *encoding));
   RETURN_IF_ERROR(engine->Allocate());
   return engine;
 }
@@ -97,21 +96,10 @@ absl::Status Engine::Allocate() {
                                .draft_room = DraftRoom(settings_.speculation()),
                                .scheduling = settings_.scheduling(),
                                .long_prompt_tokens = LongPromptTokens(settings_, description)};
-  ASSIGN_OR_RETURN(CacheStorage cache,
-                   CacheStorage::Allocate(description, cache_layout_, table_blocks_, device_));
-  ASSIGN_OR_RETURN(
-      workspace_,
-      Workspace::Allocate(description, limits.max_step_tokens, settings_.expert_parallel_size(),
-                          kernels::Arena(device_, kernels::Device::Usage::kGrowing)));
-  expert_offsets_.resize(workspace_->offsets_per_layer * description.layers.size());
-  ASSIGN_OR_RETURN(ReplicatedWeights weights,
-                   LoadReplicatedWeights(*checkpoint_, cache_layout_.encoding, device_));
-  model_.emplace(ResidentModel{description, std::move(weights), ExpertShard(*checkpoint_, device_),
-                               std::move(cache)});
-  ASSIGN_OR_RETURN(OutputHead head,
-                   OutputHead::Allocate(description, device_,
-                                        kernels::Arena(device_, kernels::Device::Usage::kGrowing)));
-  head_.emplace(std::move(head));
+  const WorkspaceLimits workspace = {max_step_tokens(), settings_.expert_parallel_size(),
+                                     backend_->traits().memory.activation_type};
+  ASSIGN_OR_RETURN(runner_, Runner::Load(*checkpoint_, *backend_, watch_.pulse,
+                                         {workspace, cache_layout_, table_blocks_}));
   scheduler_.emplace(CacheManager(cache_layout_, settings_.prefix_caching()), limits);
   return absl::OkStatus();
 }
@@ -133,12 +121,12 @@ absl::Status Engine::TendExperts(std::chrono::steady_clock::duration rested,
   constexpr std::chrono::steady_clock::duration kShortestTurn = std::chrono::milliseconds(5);
   const auto until =
       std::chrono::steady_clock::now() + std::max(kShortestTurn, std::min(rested, step_time_));
-  return backend_->WithoutPeers([&] { return model_->experts.DoChores(until, interrupted); });
+  return backend_->WithoutPeers([&] { return runner_->experts().DoChores(until, interrupted); });
 }
 
 control::Prepared Engine::Describe() const {
   control::Prepared prepared;
-  prepared.set_expert_bytes(model_->experts.bytes());
+  prepared.set_expert_bytes(runner_->experts().bytes());
   prepared.set_kv_bytes_per_token(cache_layout_.BytesPerToken());
   prepared.set_kv_cache_tokens(cache_tokens_);
   prepared.set_spare_ranks(spare_ranks_);
@@ -147,93 +135,19 @@ control::Prepared Engine::Describe() const {
   return prepared;
 }
 
-void Engine::BeginPass(const StepPlan& plan, std::span<const StepHeader> headers,
-                       StepGraphs& graphs) {
-  // A GPU is watched apart.
-  if (backend_->traits().asynchronous) watch_.pulse.Begin(Pace::kSlow);
-  if (plan.pass == Pass::kModel) step_start_ = std::chrono::steady_clock::now();
-  pass_headers_.assign(headers.begin(), headers.end());
-  if (plan.pass == Pass::kLaterDraft) {
-    for (StepHeader& header : pass_headers_) header.token_count = header.drafting;
-  }
-  shape_ = uploader_.Upload(plan, graphs.BeginStep(pass_headers_), *workspace_, device_);
-  if (plan.pass == Pass::kModel && &plan != ahead_) model_->cache.SetPageTables(plan.page_tables);
-}
-
-absl::Status Engine::QueueLayers(ExpertExchange& exchange, StepGraphs& graphs) {
-  // A std::function holds two pointers without allocating.
-  return graphs.Queue(shape_.pass, [this, &exchange] {
-    return conclave::worker::QueueLayers(shape_, *model_, *workspace_, exchange, device_,
-                                         watch_.pulse);
-  });
-}
-
-void Engine::QueueOutputs(const StepPlan& plan, StepResult& result) {
-  const kernels::Rows residual{workspace_->residual, shape_.rows, model_->description.hidden_size};
-  head_->Run(plan, model_->weights, residual, result);
-  kernels::Download(device_, workspace_->groups.offsets, std::span(expert_offsets_));
-}
-
-absl::Status Engine::FinishStep(const StepPlan& plan, std::span<const StepHeader> headers,
-                                ExpertExchange& exchange, StepGraphs& graphs) {
-  const Backend::Traits& traits = backend_->traits();
-  const control::Speculation& speculation = settings_.speculation();
-  const bool speculates = speculation.method() != control::Speculation::METHOD_NONE;
-  QueueOutputs(plan, result_);
-  ahead_ = traits.asynchronous && !speculates ? scheduler_->PlanAhead() : nullptr;
-  // The device takes them in order, after the layers that read this step's.
-  if (ahead_ != nullptr) model_->cache.SetPageTables(ahead_->page_tables);
-  RETURN_IF_ERROR(device_.Synchronize());
-
-  if (speculates) {
-    const int depth = DraftDepth(speculation, {traits.spare_rows, max_step_tokens()}, headers);
-    const PassRunner run = [&](const StepPlan& pass, StepResult& result) {
-      return RunPass(pass, headers, exchange, graphs, result);
-    };
-    ASSIGN_OR_RETURN(drafts_, MakeDrafts(speculation, depth, plan, result_, run));
-  }
-  RETURN_IF_ERROR(exchange.ConfirmStep());
-  step_time_ = std::chrono::steady_clock::now() - step_start_;
-  pace_.OnStep(headers, step_time_);
+void Engine::OnStep(std::span<const StepHeader> headers, std::chrono::steady_clock::duration time) {
+  step_time_ = time;
+  pace_.OnStep(headers, time);
   scheduler_->LimitPrefill(pace_.allowance());
-  for (int layer = 0; layer < model_->description.main_layers(); ++layer) TallyExperts(layer);
-  return absl::OkStatus();
 }
 
-const StepPlan* Engine::TakeNextStep() {
-  return ahead_ != nullptr && scheduler_->ResolveAhead(result_) ? ahead_ : nullptr;
-}
-
-void Engine::Commit() { scheduler_->Commit(result_, std::exchange(drafts_, {})); }
-
-absl::Status Engine::RunPass(const StepPlan& plan, std::span<const StepHeader> headers,
-                             ExpertExchange& exchange, StepGraphs& graphs, StepResult& result) {
-  BeginPass(plan, headers, graphs);
-  RETURN_IF_ERROR(QueueLayers(exchange, graphs));
-  QueueOutputs(plan, result);
-  RETURN_IF_ERROR(device_.Synchronize());
-  if (plan.pass != Pass::kModel) TallyExperts(model_->description.main_layers());
-  return absl::OkStatus();
-}
-
-void Engine::TallyExperts(int layer) {
-  if (model_->description.layers[layer].moe() == nullptr) return;
-  watch_.tally.AddExpertRows(layer, ExpertOffsets(layer));
-}
-
-std::span<const int32_t> Engine::ExpertOffsets(int layer) const {
-  return std::span(expert_offsets_)
-      .subspan(layer * workspace_->offsets_per_layer,
-               model_->description.layers[layer].moe()->experts + 1);
-}
-
-const control::StepReport* Engine::TakeReport() {
-  control::StepReport* report = scheduler_->TakeReport();
-  if (report == nullptr || report->computed_tokens() == 0) return report;
+std::optional<control::StepReport> Engine::TakeReport() {
+  std::optional<control::StepReport> report = scheduler_->TakeReport();
+  if (!report || report->computed_tokens() == 0) return report;
   report->set_microseconds(step_time_ / std::chrono::microseconds(1));
-  for (int layer = 0; layer < std::ssize(model_->description.layers); ++layer) {
-    if (model_->description.layers[layer].moe() == nullptr) continue;
-    const std::span<const int32_t> offsets = ExpertOffsets(layer);
+  for (int layer = 0; layer < std::ssize(checkpoint_->model().layers); ++layer) {
+    const std::span<const int32_t> offsets = runner_->ExpertOffsets(layer);
+    if (offsets.empty()) continue;
     int active = 0;
     for (size_t expert = 0; expert + 1 < offsets.size(); ++expert) {
       if (offsets[expert + 1] > offsets[expert]) ++active;

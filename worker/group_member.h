@@ -1,9 +1,7 @@
 // A rank's membership of its group, for one epoch.
 #pragma once
 
-#include <chrono>
 #include <memory>
-#include <span>
 #include <string>
 
 #include <absl/functional/function_ref.h>
@@ -15,6 +13,7 @@
 #include "worker/exchange/communicator.h"
 #include "worker/exchange/expert_exchange.h"
 #include "worker/link/inbox.h"
+#include "worker/step_loop.h"
 #include "worker/worker_options.h"
 
 namespace conclave::worker {
@@ -34,37 +33,25 @@ class GroupMember {
   GroupMember& operator=(const GroupMember&) = delete;
   ~GroupMember();
 
-  uint64_t epoch() const { return header_.epoch; }
+  uint64_t epoch() const { return epoch_; }
   bool connected() const { return connected_; }
 
   control::Loaded Introduce() const;
   absl::Status Connect(const control::Connect& connect);
 
-  // Takes one step with the group. With no work of its own the rank first sleeps until a peer opens
-  // a step, and returns without one if a message reaches the inbox sooner.
-  //
-  // While the inbox stays empty it goes on to the steps that the engine has planned ahead, and
-  // calls `report` after each commit but the last.
-  absl::Status Step(absl::FunctionRef<void()> report);
+  // See StepLoop::Run.
+  absl::Status Step(absl::FunctionRef<void()> report) { return loop_.Run(report); }
 
  private:
   GroupMember(const control::Epoch& epoch, std::unique_ptr<Communicator> communicator,
               std::unique_ptr<ExpertExchange> exchange, Engine& engine, Inbox& inbox);
-  // Agrees on the step with the group, and sends its rows to the device.
-  absl::Status Begin(const StepPlan& plan);
-  // Gets `next` running, and commits and reports the step before it, even if that fails.
-  absl::Status BeginAndCommit(const StepPlan& next, absl::FunctionRef<void()> report);
-  absl::Status CheckAgreement() const;
 
   Engine& engine_;
   Inbox& inbox_;
   std::unique_ptr<Communicator> communicator_;
   std::unique_ptr<ExpertExchange> exchange_;
-  StepGraphs graphs_;
-  StepHeader header_;
-  // Of the latest step that was begun.
-  std::span<const StepHeader> headers_;
-  std::chrono::steady_clock::time_point step_start_;
+  const uint64_t epoch_;
+  StepLoop loop_;
   bool connected_ = false;
 };
 

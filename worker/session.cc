@@ -225,7 +225,11 @@ void Session::ReportInterruption(uint64_t epoch, const absl::Status& reason, boo
 
 void Session::SendReport() {
   if (!state_.engine) return;
-  if (const control::StepReport* report = state_.engine->TakeReport()) link_.SendReport(*report);
+  std::optional<control::StepReport> report = state_.engine->TakeReport();
+  if (!report) return;
+  control::WorkerMessage message;
+  *message.mutable_report() = *std::move(report);
+  link_.Send(std::move(message));
 }
 
 }  // namespace conclave::worker

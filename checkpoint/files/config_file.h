@@ -5,7 +5,7 @@
 #include <absl/status/statusor.h>
 
 #include "base/findings.h"
-#include "model/config.h"
+#include "model/common/config.h"
 
 namespace conclave::checkpoint {
 

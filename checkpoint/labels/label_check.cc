@@ -11,7 +11,6 @@
 #include "base/word_list.h"
 #include "checkpoint/formats/gptq.h"
 #include "checkpoint/labels/exclusions.h"
-#include "model/weight_shapes.h"
 
 namespace conclave::checkpoint {
 namespace {
@@ -29,9 +28,9 @@ class LabelCheck {
   LabelCheck(const QuantizationLabels& labels, Findings& findings)
       : labels_(labels), exclusions_(labels.exclusions), findings_(findings) {}
 
-  void CheckFloats(model::WeightId id, const StoredMatrix& matrix) {
-    if (labels_.covers_all_others && matrix.format().rows > 1 &&
-        model::IsUsuallyQuantized(id.role) && !exclusions_.MayCover(matrix.module_name())) {
+  void CheckFloats(const model::TensorSpec& spec, const StoredMatrix& matrix) {
+    if (labels_.covers_all_others && matrix.format().rows > 1 && spec.is_usually_quantized &&
+        !exclusions_.MayCover(matrix.module_name())) {
       Warn("unlisted floats", "does not exclude it from quantization", matrix,
            EncodingName(matrix.format().encoding));
     }
@@ -167,7 +166,7 @@ FormatHints MakeHints(const QuantizationLabels& labels, const TensorStore* value
 }
 
 void CheckLabels(const QuantizationLabels& labels, std::string_view flag, const Manifest& manifest,
-                 Findings& findings) {
+                 const model::ModelTensors& tensors, Findings& findings) {
   CheckFlag(flag, manifest, findings);
   CheckExpertType(labels.expert_type, manifest, findings);
   const auto example = std::ranges::find_if(manifest, HoldsCodes);
@@ -192,7 +191,7 @@ void CheckLabels(const QuantizationLabels& labels, std::string_view flag, const 
   LabelCheck check(labels, findings);
   for (const auto& [id, matrix] : manifest) {
     matrix->format().is_quantized() ? check.CheckQuantized(*matrix)
-                                    : check.CheckFloats(id, *matrix);
+                                    : check.CheckFloats(tensors.Find(id), *matrix);
   }
   check.CheckInputOrders(manifest);
   if (labels.quantizes_activations) {

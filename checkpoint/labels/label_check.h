@@ -9,6 +9,7 @@
 #include "checkpoint/formats/format.h"
 #include "checkpoint/labels/quantization_labels.h"
 #include "checkpoint/manifest/ledger.h"
+#include "model/model_tensors.h"
 
 namespace conclave::checkpoint {
 
@@ -18,6 +19,6 @@ FormatHints MakeHints(const QuantizationLabels& labels, const TensorStore* value
 
 // `flag` is what --quantization says, or empty.
 void CheckLabels(const QuantizationLabels& labels, std::string_view flag, const Manifest& manifest,
-                 Findings& findings);
+                 const model::ModelTensors& tensors, Findings& findings);
 
 }  // namespace conclave::checkpoint

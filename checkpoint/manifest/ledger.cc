@@ -32,7 +32,7 @@ Module Ledger::FindFusedModule(std::string_view prefix, std::string_view name) c
   return module;
 }
 
-bool Ledger::Add(model::WeightId id, const Module& module, const Slice& slice) {
+bool Ledger::Add(const model::WeightId& id, const Module& module, const Slice& slice) {
   Recognized matrix = RecognizeMatrix(module, slice, hints_);
   if (!matrix.ok()) {
     Report(matrix.status());
@@ -46,7 +46,7 @@ bool Ledger::Add(model::WeightId id, const Module& module, const Slice& slice) {
 }
 
 void Ledger::AddFusedExperts(int layer, const Module& gate_up, const Module& down,
-                             const model::MoeSpec& moe, int hidden_size) {
+                             const model::MlpTensors& moe, int hidden_size) {
   Slice inward = {.rows = moe.width, .columns = hidden_size, .experts = moe.experts, .sections = 2};
   Slice outward = {.rows = hidden_size, .columns = moe.width, .experts = moe.experts};
   // One of the two may be square, but never both.
@@ -54,14 +54,14 @@ void Ledger::AddFusedExperts(int layer, const Module& gate_up, const Module& dow
       2 * moe.width != hidden_size ? IsTransposed(gate_up, inward) : IsTransposed(down, outward);
   inward.transposed = outward.transposed = transposed;
 
-  if (AddStack(model::Role::kGate, layer, gate_up, inward)) {
+  if (AddStack(model::kGate, layer, gate_up, inward)) {
     inward.section = 1;
-    AddStack(model::Role::kUp, layer, gate_up, inward);
+    AddStack(model::kUp, layer, gate_up, inward);
   }
-  AddStack(model::Role::kDown, layer, down, outward);
+  AddStack(model::kDown, layer, down, outward);
 }
 
-void Ledger::AddValues(model::WeightId id, const std::string& name, const Shape& shape) {
+void Ledger::AddValues(const model::WeightId& id, const std::string& name, const Shape& shape) {
   const auto* found = Take(name, shape);
   if (found == nullptr) return;
   std::unique_ptr<StoredMatrix> row = FloatRow(found->second);
@@ -69,8 +69,8 @@ void Ledger::AddValues(model::WeightId id, const std::string& name, const Shape&
   manifest_.emplace(id, std::move(row));
 }
 
-void Ledger::AddExpertNumbers(model::WeightId id, const std::string& name, const Shape& shape,
-                              int experts) {
+void Ledger::AddExpertNumbers(const model::WeightId& id, const std::string& name,
+                              const Shape& shape, int experts) {
   const auto* found = Take(name, shape);
   if (found == nullptr) return;
   Recognized row = ExpertNumberRow(found->first, found->second, experts);
@@ -120,7 +120,7 @@ const TensorsByName::value_type* Ledger::Take(const std::string& name, const Sha
 }
 
 // Stops at a fault, which every other expert in the stack would repeat.
-bool Ledger::AddStack(model::Role role, int layer, const Module& module, Slice slice) {
+bool Ledger::AddStack(const char* role, int layer, const Module& module, Slice slice) {
   for (slice.expert = 0; slice.expert < slice.experts; ++slice.expert) {
     if (!Add({role, layer, slice.expert}, module, slice)) return false;
   }

@@ -6,7 +6,6 @@
 #include <memory>
 #include <string>
 #include <string_view>
-#include <tuple>
 #include <unordered_set>
 
 #include <absl/status/status.h>
@@ -14,18 +13,12 @@
 #include "base/findings.h"
 #include "checkpoint/files/safetensors.h"
 #include "checkpoint/formats/format.h"
-#include "model/model_description.h"
+#include "model/common/declarations.h"
 
 namespace conclave::checkpoint {
 
-struct WeightOrder {
-  bool operator()(const model::WeightId& a, const model::WeightId& b) const {
-    return std::tie(a.layer, a.expert, a.role) < std::tie(b.layer, b.expert, b.role);
-  }
-};
-
 // A weight that is not a matrix is kept as a matrix of one row.
-using Manifest = std::map<model::WeightId, std::unique_ptr<StoredMatrix>, WeightOrder>;
+using Manifest = std::map<model::WeightId, std::unique_ptr<StoredMatrix>>;
 
 class Ledger {
  public:
@@ -38,15 +31,15 @@ class Ledger {
   Module FindFusedModule(std::string_view prefix, std::string_view name) const;
 
   // Returns false after reporting a fault.
-  bool Add(model::WeightId id, const Module& module, const Slice& slice);
+  bool Add(const model::WeightId& id, const Module& module, const Slice& slice);
   // The same for each of the slice's experts.
-  bool AddStack(model::Role role, int layer, const Module& module, Slice slice);
+  bool AddStack(const char* role, int layer, const Module& module, Slice slice);
   // Adds the gate, up and down matrices of all of a layer's experts.
   void AddFusedExperts(int layer, const Module& gate_up, const Module& down,
-                       const model::MoeSpec& moe, int hidden_size);
+                       const model::MlpTensors& moe, int hidden_size);
   // These take one tensor as it is: of floats, or of integers that are below `experts`.
-  void AddValues(model::WeightId id, const std::string& name, const Shape& shape);
-  void AddExpertNumbers(model::WeightId id, const std::string& name, const Shape& shape,
+  void AddValues(const model::WeightId& id, const std::string& name, const Shape& shape);
+  void AddExpertNumbers(const model::WeightId& id, const std::string& name, const Shape& shape,
                         int experts);
   // Leaves out, with one notice, the tensors whose names start with `prefix` and are not used yet.
   void SetAside(std::string_view prefix, std::string_view reason);

@@ -9,19 +9,16 @@
 #include "base/status.h"
 #include "checkpoint/manifest/text_prefix.h"
 #include "model/describe.h"
-#include "model/tensor_names.h"
-#include "model/weight_shapes.h"
+#include "model/model_tensors.h"
 
 namespace conclave::checkpoint {
 namespace {
 
 class ManifestBuilder {
  public:
-  ManifestBuilder(const model::Family& family, const model::ModelDescription& model,
-                  const TensorsByName& tensors, const FormatHints& hints, std::string prefix,
-                  Findings& findings)
-      : family_(family),
-        model_(model),
+  ManifestBuilder(const model::ModelDescription& model, const TensorsByName& tensors,
+                  const FormatHints& hints, std::string prefix, Findings& findings)
+      : model_(model),
         tensors_(tensors),
         prefix_(std::move(prefix)),
         findings_(findings),
@@ -30,11 +27,11 @@ class ManifestBuilder {
   Manifest Build(bool may_tie_head) && {
     AddEnds(may_tie_head);
     for (int layer = 0; layer < model_.main_layers(); ++layer) {
-      AddLayer(layer, LayerPrefix(layer));
+      Add(model::LayerTensors(model_, layer), layer, LayerPrefix(layer));
     }
     if (model_.has_prediction_block()) AddPredictionBlock(model_.main_layers());
     SetAsideOtherParts();
-    return std::move(ledger_).Close(family_.name);
+    return std::move(ledger_).Close(model_.family);
   }
 
  private:
@@ -43,10 +40,10 @@ class ManifestBuilder {
   }
 
   // Without a head, this is the outermost place, so that a fault gives the usual name.
-  Module FindHead() {
+  Module FindHead(const model::TensorSpec& spec) {
     Module head;
     for (const std::string& prefix : EnclosingPrefixes(prefix_)) {
-      head = ledger_.FindModule(FindName({model::Role::kHead}, prefix));
+      head = ledger_.FindModule(FindName(spec, prefix));
       if (!head.parts.empty()) break;
     }
     return head;
@@ -57,7 +54,7 @@ class ManifestBuilder {
     std::string found;
     for (const std::string& prefix : EnclosingPrefixes(prefix_)) {
       found = prefix + "mtp.0";
-      if (!ledger_.FindModule(found).parts.empty()) break;
+      if (HasModule(found)) break;
     }
     return found + '.';
   }
@@ -65,9 +62,9 @@ class ManifestBuilder {
   void AddPredictionBlock(int layer) {
     const bool is_separate = model_.prediction_block == model::PredictionBlock::kSummedInStreams;
     const std::string prefix = is_separate ? FindSeparateBlock() : LayerPrefix(layer);
-    AddNamed(model::BlockInputShapes(model_), layer, prefix);
-    AddLayer(layer, prefix);
-    AddNamed(model::FinalShapes(model_), layer, is_separate ? prefix : prefix + "shared_head.");
+    Add(model::BlockInputTensors(model_), layer, prefix);
+    Add(model::LayerTensors(model_, layer), layer, prefix);
+    Add(model::FinalTensors(model_), layer, is_separate ? prefix : prefix + "shared_head.");
     for (const char* copy : {"embed_tokens.", "shared_head.head."}) {
       ledger_.SetAside(prefix + copy, "the MTP block shares the model's own");
     }
@@ -91,49 +88,50 @@ class ManifestBuilder {
   }
 
   // For a weight that is not there, this is the name that its neighbours suggest.
-  std::string FindName(const model::WeightShape& shape, std::string_view prefix) {
-    const std::vector<std::string_view> spellings = model::SpellingsOf(family_, shape.role);
+  std::string FindName(const model::TensorSpec& spec, std::string_view prefix) {
     const auto name = [&](size_t spelling) {
-      return fmt::format("{}{}{}", prefix, spellings[spelling],
-                         shape.kind == model::WeightKind::kNorm ? ".weight" : "");
+      return fmt::format("{}{}{}", prefix, spec.names[spelling],
+                         spec.kind == model::TensorKind::kNorm ? ".weight" : "");
     };
-    if (spellings.size() == 1) return name(0);
-    for (size_t each = 0; each < spellings.size(); ++each) {
-      if (tensors_.contains(name(each)) || !ledger_.FindModule(name(each)).parts.empty()) {
-        return name(spelling_ = each);
-      }
+    if (spec.names.size() == 1) return name(0);
+    for (size_t each = 0; each < spec.names.size(); ++each) {
+      if (tensors_.contains(name(each)) || HasModule(name(each))) return name(spelling_ = each);
     }
-    return name(spelling_ < spellings.size() ? spelling_ : 0);
+    return name(spelling_ < spec.names.size() ? spelling_ : 0);
   }
 
-  void AddNamed(std::span<const model::WeightShape> shapes, int layer, std::string_view prefix) {
-    for (const model::WeightShape& shape : shapes) {
-      const model::WeightId id = {shape.role, layer};
-      const std::string name = FindName(shape, prefix);
-      Shape dimensions = {static_cast<uint64_t>(shape.columns)};
-      if (shape.rows > 0) dimensions.insert(dimensions.begin(), shape.rows);
-      if (shape.kind == model::WeightKind::kMatrix) {
-        ledger_.Add(id, ledger_.FindModule(name), {shape.rows, shape.columns});
-      } else if (shape.kind == model::WeightKind::kExpertNumbers) {
+  void Add(const model::TensorList& list, int layer, const std::string& prefix) {
+    for (const model::TensorSpec& spec : list.tensors) {
+      const model::WeightId id = {spec.role, layer};
+      const std::string name = FindName(spec, prefix);
+      Shape dimensions = {static_cast<uint64_t>(spec.columns)};
+      if (spec.rows > 0) dimensions.insert(dimensions.begin(), spec.rows);
+      if (spec.kind == model::TensorKind::kMatrix) {
+        ledger_.Add(id, ledger_.FindModule(name), {spec.rows, spec.columns});
+      } else if (spec.kind == model::TensorKind::kExpertNumbers) {
         ledger_.AddExpertNumbers(id, name, dimensions, model_.layers[layer].moe()->experts);
       } else {
         ledger_.AddValues(id, name, dimensions);
       }
     }
+    for (const model::MlpTensors& mlp : list.mlps) {
+      mlp.experts > 0 ? AddExperts(mlp, layer, prefix) : AddDenseMlp(mlp, layer, prefix);
+    }
   }
 
   void AddEnds(bool may_tie_head) {
-    const Module embedding = ledger_.FindModule(FindName({model::Role::kEmbedding}, prefix_));
-    const Module head = FindHead();
+    const model::TensorList ends = model::VocabularyTensors(model_);
+    const Module embedding = ledger_.FindModule(FindName(ends.tensors.front(), prefix_));
+    const Module head = FindHead(ends.tensors.back());
     const Slice slice = {model_.vocabulary_size, model_.hidden_size};
-    AddNamed(model::FinalShapes(model_), model::WeightId::kNone, prefix_);
+    Add(model::FinalTensors(model_), model::WeightId::kNone, prefix_);
     if (may_tie_head && (embedding.parts.empty() || head.parts.empty())) {
       // Writers keep either name of a tied pair.
-      ledger_.Add({model::Role::kEmbedding}, head.parts.empty() ? embedding : head, slice);
+      ledger_.Add({model::kEmbedding}, head.parts.empty() ? embedding : head, slice);
       return;
     }
-    ledger_.Add({model::Role::kEmbedding}, embedding, slice);
-    ledger_.Add({model::Role::kHead}, head, slice);
+    ledger_.Add({model::kEmbedding}, embedding, slice);
+    ledger_.Add({model::kHead}, head, slice);
     if (may_tie_head) {
       // transformers ties them only if they are equal, so the stored head is right either way.
       findings_.AddWarning("stored head",
@@ -142,90 +140,79 @@ class ManifestBuilder {
     }
   }
 
-  void AddLayer(int layer, const std::string& prefix) {
-    const model::LayerSpec& spec = model_.layers[layer];
-    AddNamed(model::LayerShapes(model_, spec), layer, prefix);
-    const model::MoeSpec* moe = spec.moe();
-    if (moe == nullptr) return AddDenseMlp(layer, prefix + "mlp.", spec.dense_width());
-    if (moe->shared_width > 0) AddSharedExperts(layer, prefix, moe->shared_width);
-    AddExperts(layer, prefix, *moe);
+  bool HasModule(std::string_view prefix, std::string_view name = "") const {
+    return !ledger_.FindModule(prefix, name).parts.empty();
   }
 
-  void AddSharedExperts(int layer, const std::string& prefix, int width) {
-    if (family_.has_short_names && ledger_.FindModule(prefix, "mlp.shared_experts").parts.empty()) {
-      return AddProjections(layer, model::WeightId::kNone, prefix + "ffn.shared_experts.",
-                            family_.expert_names.front(), width);
+  // Without any of its tensors, a fault gives the original names.
+  const model::MlpNames& ChooseDenseNames(const model::MlpTensors& mlp,
+                                          const std::string& prefix) const {
+    for (const model::MlpNames& names : mlp.names) {
+      if (HasModule(prefix + std::string(names.prefix), names.gate)) return names;
     }
-    AddDenseMlp(layer, prefix + "mlp.shared_experts.", width);
+    for (const model::MlpNames& names : mlp.names) {
+      if (HasModule(prefix, names.prefix.substr(0, names.prefix.size() - 1))) return names;
+    }
+    return mlp.names.front();
   }
 
-  void AddDenseMlp(int layer, std::string_view prefix, int width) {
-    constexpr model::ExpertNames kApart = {"", "gate_proj", "up_proj", "down_proj"};
-    const Module gate_up = ledger_.FindModule(prefix, "gate_up_proj");
-    if (!ledger_.FindModule(prefix, kApart.gate).parts.empty() ||
-        (gate_up.parts.empty() && !family_.fuses_gate_and_up)) {
-      return AddProjections(layer, model::WeightId::kNone, prefix, kApart, width);
-    }
-    Slice half = {.rows = width, .columns = model_.hidden_size, .sections = 2};
-    if (ledger_.Add({model::Role::kGate, layer}, gate_up, half)) {
+  void AddDenseMlp(const model::MlpTensors& mlp, int layer, const std::string& layer_prefix) {
+    const model::MlpNames& names = ChooseDenseNames(mlp, layer_prefix);
+    const std::string prefix = layer_prefix + std::string(names.prefix);
+    if (!names.is_fused())
+      return AddProjections(layer, model::WeightId::kNone, prefix, names, mlp.width);
+    const Module gate_up = ledger_.FindModule(prefix, names.gate);
+    Slice half = {.rows = mlp.width, .columns = model_.hidden_size, .sections = 2};
+    if (ledger_.Add({model::kGate, layer}, gate_up, half)) {
       half.section = 1;
-      ledger_.Add({model::Role::kUp, layer}, gate_up, half);
+      ledger_.Add({model::kUp, layer}, gate_up, half);
     }
-    ledger_.Add({model::Role::kDown, layer}, ledger_.FindModule(prefix, kApart.down),
-                {model_.hidden_size, width});
+    ledger_.Add({model::kDown, layer}, ledger_.FindModule(prefix, names.down),
+                {model_.hidden_size, mlp.width});
   }
 
-  void AddExperts(int layer, const std::string& prefix, const model::MoeSpec& moe) {
+  void AddExperts(const model::MlpTensors& moe, int layer, const std::string& layer_prefix) {
     const auto present = std::ranges::find_if(
-        family_.expert_names,
-        [&](const model::ExpertNames& each) { return HasExperts(prefix, each); });
-    if (present == family_.expert_names.end() && AddMlxExperts(layer, prefix, moe)) return;
+        moe.names, [&](const model::MlpNames& each) { return HasExperts(layer_prefix, each); });
+    if (present == moe.names.end() && AddMlxExperts(moe, layer, layer_prefix)) return;
     // Without any, a fault gives the original names.
-    const model::ExpertNames& names =
-        present != family_.expert_names.end() ? *present : family_.expert_names.front();
-    const std::string experts_prefix = prefix + std::string(names.prefix);
+    const model::MlpNames& names = present != moe.names.end() ? *present : moe.names.front();
+    const std::string prefix = layer_prefix + std::string(names.prefix);
     if (names.is_fused()) {
-      AddFusedExperts(layer, experts_prefix, names, moe);
-      return;
+      return ledger_.AddFusedExperts(layer, ledger_.FindFusedModule(prefix, names.gate),
+                                     ledger_.FindFusedModule(prefix, names.down), moe,
+                                     model_.hidden_size);
     }
     for (int expert = 0; expert < moe.experts; ++expert) {
-      AddProjections(layer, expert, fmt::format("{}{}.", experts_prefix, expert), names, moe.width);
+      AddProjections(layer, expert, fmt::format("{}{}.", prefix, expert), names, moe.width);
     }
   }
 
   // MLX keeps a stack for each projection, in the module that held the experts. False without any.
-  bool AddMlxExperts(int layer, const std::string& prefix, const model::MoeSpec& moe) {
-    const std::string_view original = family_.expert_names.front().prefix;
+  bool AddMlxExperts(const model::MlpTensors& moe, int layer, const std::string& prefix) {
+    const std::string_view original = moe.names.front().prefix;
     const std::string stacks =
         fmt::format("{}{}.switch_mlp", prefix, original.substr(0, original.find('.')));
-    if (ledger_.FindModule(stacks).parts.empty()) return false;
+    if (!HasModule(stacks)) return false;
     const Slice inward = {.rows = moe.width, .columns = model_.hidden_size, .experts = moe.experts};
-    ledger_.AddStack(model::Role::kGate, layer, ledger_.FindModule(stacks, ".gate_proj"), inward);
-    ledger_.AddStack(model::Role::kUp, layer, ledger_.FindModule(stacks, ".up_proj"), inward);
-    ledger_.AddStack(model::Role::kDown, layer, ledger_.FindModule(stacks, ".down_proj"),
+    ledger_.AddStack(model::kGate, layer, ledger_.FindModule(stacks, ".gate_proj"), inward);
+    ledger_.AddStack(model::kUp, layer, ledger_.FindModule(stacks, ".up_proj"), inward);
+    ledger_.AddStack(model::kDown, layer, ledger_.FindModule(stacks, ".down_proj"),
                      {.rows = model_.hidden_size, .columns = moe.width, .experts = moe.experts});
     return true;
   }
 
-  void AddProjections(int layer, int expert, std::string_view prefix,
-                      const model::ExpertNames& names, int width) {
+  void AddProjections(int layer, int expert, std::string_view prefix, const model::MlpNames& names,
+                      int width) {
     const int hidden = model_.hidden_size;
-    ledger_.Add({model::Role::kGate, layer, expert}, ledger_.FindModule(prefix, names.gate),
+    ledger_.Add({model::kGate, layer, expert}, ledger_.FindModule(prefix, names.gate),
                 {width, hidden});
-    ledger_.Add({model::Role::kUp, layer, expert}, ledger_.FindModule(prefix, names.up),
-                {width, hidden});
-    ledger_.Add({model::Role::kDown, layer, expert}, ledger_.FindModule(prefix, names.down),
+    ledger_.Add({model::kUp, layer, expert}, ledger_.FindModule(prefix, names.up), {width, hidden});
+    ledger_.Add({model::kDown, layer, expert}, ledger_.FindModule(prefix, names.down),
                 {hidden, width});
   }
 
-  void AddFusedExperts(int layer, std::string_view prefix, const model::ExpertNames& names,
-                       const model::MoeSpec& moe) {
-    const Module gate_up = ledger_.FindFusedModule(prefix, names.gate);
-    const Module down = ledger_.FindFusedModule(prefix, names.down);
-    ledger_.AddFusedExperts(layer, gate_up, down, moe, model_.hidden_size);
-  }
-
-  bool HasExperts(const std::string& layer_prefix, const model::ExpertNames& names) const {
+  bool HasExperts(const std::string& layer_prefix, const model::MlpNames& names) const {
     const std::string prefix = layer_prefix + std::string(names.prefix);
     if (names.is_fused()) {
       return !ledger_.FindFusedModule(prefix, names.gate).parts.empty() ||
@@ -235,7 +222,6 @@ class ManifestBuilder {
     return tensors_.lower_bound(prefix + '0') != tensors_.lower_bound(prefix + ':');
   }
 
-  const model::Family& family_;
   const model::ModelDescription& model_;
   const TensorsByName& tensors_;
   const std::string prefix_;  // of the text model
@@ -251,7 +237,7 @@ Manifest BuildManifest(const model::Family& family, const model::Config& config,
                        const FormatHints& hints, Findings& findings) {
   std::string prefix =
       FindTextPrefix(tensors, family, model::IsLabelledMultimodal(family, config), findings);
-  return ManifestBuilder(family, model, tensors, hints, std::move(prefix), findings)
+  return ManifestBuilder(model, tensors, hints, std::move(prefix), findings)
       .Build(model::MayTieHead(family, config));
 }
 

@@ -1,4 +1,4 @@
-// Walks the weights that a model calls for, under the names that its family gives them.
+// Finds the tensors that a model's sublayers declare among those of a checkpoint.
 #pragma once
 
 #include "base/findings.h"
@@ -10,7 +10,7 @@
 namespace conclave::checkpoint {
 
 // The result points into `tensors`, and is complete unless a fault was reported. It lacks
-// Role::kHead only when the config allows that and the checkpoint stores one matrix for both ends.
+// model::kHead only when the config allows that and the checkpoint stores one matrix for both ends.
 Manifest BuildManifest(const model::Family& family, const model::Config& config,
                        const model::ModelDescription& model, const TensorsByName& tensors,
                        const FormatHints& hints, Findings& findings);

@@ -41,7 +41,7 @@ bool IsPrefix(std::string_view text) {
 std::string FindTextPrefix(const TensorsByName& tensors, const model::Family& family,
                            bool is_labelled_multimodal, Findings& findings) {
   std::span<const std::string_view> usual = kTextOnlyPrefixes;
-  if (family.has_short_names) usual = kShortNamePrefixes;
+  if (family.names.usually_lack_prefix) usual = kShortNamePrefixes;
   if (is_labelled_multimodal) usual = kMultimodalPrefixes;
   std::vector<std::string_view> candidates(usual.begin(), usual.end());
   for (const auto& [name, tensor] : tensors) {

@@ -44,7 +44,7 @@ class CpuDevice final : public Device, public LatentOperations {
   void GatherRows(Rows in, const int32_t* indices, Rows out) override;
   void RmsNorm(Rows in, Norm norm, Rows out) override;
   void AddRmsNorm(Rows in, Norm norm, Rows out) override;
-  void RotaryFactors(SequenceBatch batch, const float* inverse_frequencies, float scale,
+  void RotaryFactors(const int32_t* positions, const float* inverse_frequencies, float scale,
                      Rows out) override;
   void NormAndRotate(Rows heads, int head_size, Norm norm, Rows factors,
                      RotaryPairing pairing) override;

@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "kernels/cpu/live_rows.h"
 #include "kernels/cpu/operations.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -127,8 +126,8 @@ void NormAndRotateHead(float* head, const TailRotation& rotation, std::span<cons
 void CpuDevice::CopyRuns(Runs from, RunCounts counts, Runs to) {
   pool_.ForEach(counts.outer, int64_t{counts.inner} * counts.width, [&](int outer) {
     for (int inner = 0; inner < counts.inner; ++inner) {
-      std::copy_n(from.data + outer * from.outer + inner * from.inner, counts.width,
-                  to.data + outer * to.outer + inner * to.inner);
+      std::copy_n(from.floats() + outer * from.outer + inner * from.inner, counts.width,
+                  to.floats() + outer * to.outer + inner * to.inner);
     }
   });
 }
@@ -150,12 +149,10 @@ void CpuDevice::AddRmsNorm(Rows in, Norm norm, Rows out) {
   });
 }
 
-void CpuDevice::RotaryFactors(SequenceBatch batch, const float* inverse_frequencies, float scale,
-                              Rows out) {
-  ZeroPadding(batch, out);
-  ForEachLiveRow(pool_, batch, int64_t{16} * out.width, [&](const LiveRow& row) {
-    FillRotaryFactors(row.position, inverse_frequencies, scale,
-                      {out.row(row.index), out.row(row.index + 1)});
+void CpuDevice::RotaryFactors(const int32_t* positions, const float* inverse_frequencies,
+                              float scale, Rows out) {
+  pool_.ForEach(out.count, int64_t{16} * out.width, [&](int row) {
+    FillRotaryFactors(positions[row], inverse_frequencies, scale, {out.row(row), out.row(row + 1)});
   });
 }
 

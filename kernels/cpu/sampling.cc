@@ -22,7 +22,7 @@ namespace {
 
 using Values = std::span<const float>;
 
-// Each thread keeps its own, so that a steady step allocates nothing.
+// Each thread keeps its own, since they are as long as the vocabulary.
 struct Scratch {
   std::vector<float> edited;
   std::vector<float> weights;

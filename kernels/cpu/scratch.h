@@ -1,4 +1,4 @@
-// Working memory that only grows, so that a steady step allocates nothing.
+// Working memory that only grows, so that a kernel seldom waits for the allocator.
 #pragma once
 
 #include <cstddef>

@@ -169,9 +169,9 @@ class Gpu final : public CudaDevice {
                               .gating = Gating::Of(weight)});
   }
 
-  void RotaryFactors(SequenceBatch batch, const float* inverse_frequencies, float scale,
+  void RotaryFactors(const int32_t* positions, const float* inverse_frequencies, float scale,
                      Rows out) override {
-    Queue("RotaryFactors", cuda::RotaryFactors, batch, inverse_frequencies, scale, out);
+    Queue("RotaryFactors", cuda::RotaryFactors, positions, inverse_frequencies, scale, out);
   }
 
   void NormAndRotate(Rows heads, int head_size, Norm norm, Rows factors,

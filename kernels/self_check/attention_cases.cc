@@ -56,9 +56,9 @@ void RunAttention(Probe& probe, AttentionGeometry geometry, Encoding encoding, i
 }
 
 void RunRotaryFactors(Probe& probe, int head_size) {
-  const SequenceBatch batch{probe.Upload<SequenceRows>({{0, 2, 0, 0}, {2, 1, 30'000, 0}}), 2};
+  const int32_t* positions = probe.Upload<int32_t>({0, 1, 30'000, 1});
   const Rows out = probe.RandomRows(4, head_size / 2 * 2);
-  probe.Run(&Device::RotaryFactors, batch, probe.Upload(probe.FineValues(head_size / 2)), 1.25F,
+  probe.Run(&Device::RotaryFactors, positions, probe.Upload(probe.FineValues(head_size / 2)), 1.25F,
             out);
   probe.Observe(out);
 }

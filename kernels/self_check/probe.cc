@@ -45,7 +45,7 @@ std::vector<Value> Probe::Download(const Value* from, size_t count) {
 
 void Probe::Observe(Rows rows) {
   const std::vector<float> values =
-      Download(rows.data, static_cast<size_t>(rows.count) * rows.width);
+      Download(rows.floats(), static_cast<size_t>(rows.count) * rows.width);
   floats_.insert(floats_.end(), values.begin(), values.end());
 }
 

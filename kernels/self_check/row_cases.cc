@@ -48,7 +48,7 @@ void RunRoute(Probe& probe) {
     const float* bias =
         rule.score == ExpertScore::kSigmoid ? probe.Upload(probe.FineValues(kExperts)) : nullptr;
     const Rows weights = probe.RandomRows(kRows, kChoices);
-    Routing routing{UnwrittenIntegers(probe, kRows * kChoices), weights.data, kChoices,
+    Routing routing{UnwrittenIntegers(probe, kRows * kChoices), weights.floats(), kChoices,
                     probe.Upload<int32_t>({kRows - 1})};
     if (rule.score == kByToken.score) {
       routing.table = probe.Upload(table);
@@ -78,7 +78,7 @@ void RunGroupByExpert(Probe& probe) {
 void RunCombineExperts(Probe& probe) {
   std::vector<int32_t> slots(kRows * kChoices);
   std::iota(slots.rbegin(), slots.rend(), kElsewhere);
-  const Routing routing{.weights = probe.RandomRows(kRows, kChoices).data, .per_row = kChoices};
+  const Routing routing{.weights = probe.RandomRows(kRows, kChoices).floats(), .per_row = kChoices};
   const Rows out = probe.RandomRows(kRows, kWidth);
   probe.Run(&Device::CombineExperts, probe.RandomRows(kRows * kChoices, kWidth),
             probe.Upload(slots), routing, 0.5F, out);

@@ -121,7 +121,7 @@ TEST(WeightFilesTest, TheIndexChoosesBetweenTwoCopiesOfATensor) {
   const auto checkpoint = draft.Open();
   ASSERT_TRUE(IsOk(checkpoint));
   HostMatrix head;
-  ASSERT_TRUE(IsOk((*checkpoint)->ReadMatrix({model::Role::kHead}, head)));
+  ASSERT_TRUE(IsOk((*checkpoint)->ReadMatrix({model::kHead}, head)));
   EXPECT_EQ(BytesOf(head), live.bytes);
 }
 
@@ -202,7 +202,7 @@ TEST(TensorStoreTest, HoldsMoreShardsThanTheProcessHasDescriptors) {
   const auto checkpoint = draft.Open();
   absl::Status status = checkpoint.status();
   for (int read = 0; read < 50 && status.ok(); ++read) {
-    status = (*checkpoint)->ReadVector({model::Role::kFinalNorm}).status();
+    status = (*checkpoint)->ReadVector({"final_norm"}).status();
   }
   setrlimit(RLIMIT_NOFILE, &usual);
   EXPECT_TRUE(IsOk(status));
@@ -213,7 +213,7 @@ TEST(TensorStoreTest, NoticesAFileThatChangedAfterOpening) {
   const auto checkpoint = draft.WriteAndOpen();
   ASSERT_TRUE(IsOk(checkpoint));
   fs::resize_file(draft.folder.path() / "model.safetensors", 100);
-  EXPECT_TRUE(FailsWith((*checkpoint)->ReadVector({model::Role::kFinalNorm}), "has changed"));
+  EXPECT_TRUE(FailsWith((*checkpoint)->ReadVector({"final_norm"}), "has changed"));
 }
 
 }  // namespace

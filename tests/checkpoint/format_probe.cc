@@ -31,7 +31,7 @@ absl::Status Run(const std::string& folder, Slice slice) {
   const Module module = ledger.FindFusedModule("m", "");
   for (slice.expert = 0; slice.expert < std::max(slice.experts, 1); ++slice.expert) {
     for (slice.section = 0; slice.section < slice.sections; ++slice.section) {
-      ledger.Add({model::Role::kGate, slice.expert, slice.section}, module, slice);
+      ledger.Add({model::kGate, slice.expert, slice.section}, module, slice);
     }
   }
   const Manifest manifest = std::move(ledger).Close("probed");

@@ -38,9 +38,8 @@ TEST_P(ExpertLayoutTest, ReadsEachExpertsBytesAndNoOthers) {
   uint64_t wanted_bytes = 0;
   for (int number = 0; number < DraftCheckpoint::kLayers * DraftCheckpoint::kExperts; ++number) {
     const auto [layer, expert] = std::div(number, DraftCheckpoint::kExperts);
-    for (const auto& [role, name] :
-         {std::pair(model::Role::kGate, "gate"), std::pair(model::Role::kUp, "up"),
-          std::pair(model::Role::kDown, "down")}) {
+    for (const auto& [role, name] : {std::pair(model::kGate, "gate"), std::pair(model::kUp, "up"),
+                                     std::pair(model::kDown, "down")}) {
       const DraftTensor& expected = original.at(ExpertTensorName(layer, expert, name));
       ASSERT_TRUE(IsOk(checkpoint.ReadMatrix({role, layer, expert}, matrix)));
       EXPECT_EQ(BytesOf(matrix), expected.bytes);
@@ -70,7 +69,7 @@ TEST(ManifestTest, WidensVectorsOfEachType) {
        {std::pair("BF16", "\xC0\x3F\x00\xC0"s), std::pair("F16", "\x00\x3E\x00\xC0"s),
         std::pair("F32", "\x00\x00\xC0\x3F\x00\x00\x00\xC0"s)}) {
     draft.tensors["model.norm.weight"] = {type, {2}, bytes};
-    EXPECT_EQ(draft.WriteAndOpen().value()->ReadVector({model::Role::kFinalNorm}).value(),
+    EXPECT_EQ(draft.WriteAndOpen().value()->ReadVector({"final_norm"}).value(),
               (std::vector{1.5F, -2.0F}));
   }
 }

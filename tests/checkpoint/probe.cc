@@ -16,12 +16,13 @@
 #include "base/status.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/hub/hub.h"
+#include "model/model_tensors.h"
 
 namespace conclave::checkpoint {
 namespace {
 
 Json DescribeLayer(const model::ModelDescription& model, const model::LayerSpec& layer) {
-  const model::AttentionSpec& attention = layer.attention;
+  const auto& attention = std::get<model::GqaSpec>(layer.attention);
   Json described = {{"heads", attention.heads},
                     {"kv_heads", attention.kv_heads},
                     {"head_size", attention.head_size},
@@ -38,55 +39,16 @@ Json DescribeLayer(const model::ModelDescription& model, const model::LayerSpec&
   return described;
 }
 
-struct LayerPart {
-  std::string_view name;
-  model::Role role;
-  bool is_present = true;
-};
-
-std::vector<LayerPart> PartsBesideTheMlp(const model::LayerSpec& layer) {
-  const model::AttentionSpec& attention = layer.attention;
-  return {{"attention_norm", model::Role::kAttentionNorm},
-          {"q", model::Role::kQuery},
-          {"k", model::Role::kKey},
-          {"v", model::Role::kValue},
-          {"o", model::Role::kOutput},
-          {"q_bias", model::Role::kQueryBias, attention.has_biases},
-          {"k_bias", model::Role::kKeyBias, attention.has_biases},
-          {"v_bias", model::Role::kValueBias, attention.has_biases},
-          {"o_bias", model::Role::kOutputBias, attention.has_output_bias},
-          {"q_norm", model::Role::kQueryNorm, attention.normalizes_heads},
-          {"k_norm", model::Role::kKeyNorm, attention.normalizes_heads},
-          {"attention_output_norm", model::Role::kAttentionOutputNorm, attention.normalizes_output},
-          {"mlp_norm", model::Role::kMlpNorm},
-          {"mlp_output_norm", model::Role::kMlpOutputNorm, layer.normalizes_mlp_output()},
-          {"router", model::Role::kRouter, layer.moe() != nullptr},
-          {"router_bias", model::Role::kRouterBias,
-           layer.moe() != nullptr && layer.moe()->has_router_bias}};
-}
-
 // Every weight that the description calls for, under a name such as "1.up.4".
 std::vector<std::pair<std::string, model::WeightId>> Weights(const Checkpoint& checkpoint) {
-  std::vector<std::pair<std::string, model::WeightId>> weights = {
-      {"embedding", {model::Role::kEmbedding}}, {"final_norm", {model::Role::kFinalNorm}}};
-  if (!checkpoint.ties_head()) weights.push_back({"head", {model::Role::kHead}});
-  for (int layer = 0; const model::LayerSpec& spec : checkpoint.model().layers) {
-    const auto add = [&](std::string_view name, model::Role role,
-                         int expert = model::WeightId::kNone) {
-      const std::string suffix = expert == model::WeightId::kNone ? "" : fmt::format(".{}", expert);
-      weights.push_back({fmt::format("{}.{}{}", layer, name, suffix), {role, layer, expert}});
-    };
-    for (const LayerPart& part : PartsBesideTheMlp(spec)) {
-      if (part.is_present) add(part.name, part.role);
+  std::vector<std::pair<std::string, model::WeightId>> weights;
+  const model::ModelTensors tensors(checkpoint.model(), checkpoint.ties_head());
+  for (const auto& [id, spec, copies] : tensors.entries()) {
+    const std::string name = id.layer < 0 ? id.role : fmt::format("{}.{}", id.layer, id.role);
+    if (id.expert < 0) weights.emplace_back(name, id);
+    for (int expert = 0; id.expert == 0 && expert < copies; ++expert) {
+      weights.push_back({fmt::format("{}.{}", name, expert), {id.role, id.layer, expert}});
     }
-    const int experts = spec.moe() != nullptr ? spec.moe()->experts : 0;
-    for (int expert = spec.dense_width() > 0 ? model::WeightId::kNone : 0; expert < experts;
-         ++expert) {
-      add("gate", model::Role::kGate, expert);
-      add("up", model::Role::kUp, expert);
-      add("down", model::Role::kDown, expert);
-    }
-    ++layer;
   }
   return weights;
 }

@@ -18,7 +18,7 @@ namespace {
 constexpr uint64_t kHidden = 128;
 constexpr uint64_t kWidth = 64;
 const std::string kModule = "model.layers.1.mlp.experts.2.up_proj";
-constexpr model::WeightId kWeight = {model::Role::kUp, 1, 2};
+const model::WeightId kWeight = {model::kUp, 1, 2};
 
 class QuantizationTest : public testing::Test {
  protected:

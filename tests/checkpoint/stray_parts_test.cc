@@ -226,7 +226,7 @@ TEST(MlxTest, ReadsStacksOfFloatsAndNamesItsQuantization) {
   ASSERT_TRUE(IsOk(checkpoint));
   EXPECT_EQ((*checkpoint)->fingerprint(), UsualFingerprint());
   HostMatrix matrix;
-  ASSERT_TRUE(IsOk((*checkpoint)->ReadMatrix({model::Role::kUp, 1, 3}, matrix)));
+  ASSERT_TRUE(IsOk((*checkpoint)->ReadMatrix({model::kUp, 1, 3}, matrix)));
   EXPECT_EQ(BytesOf(matrix), original.at(ExpertTensorName(1, 3, "up")).bytes);
 
   draft.tensors["model.layers.0.mlp.switch_mlp.up_proj.weight"] = {
@@ -332,8 +332,8 @@ TEST(ExpertSamplesTest, ShowAChangeThatKeptTheFilesSizeAndDate) {
   draft.Write();
   fs::last_write_time(file, date);
   HostMatrix matrix;
-  EXPECT_TRUE(IsOk(checkpoint->ReadMatrix({model::Role::kDown, 1, 1}, matrix)));
-  EXPECT_TRUE(FailsWith(checkpoint->ReadMatrix({model::Role::kDown, 1, 2}, matrix),
+  EXPECT_TRUE(IsOk(checkpoint->ReadMatrix({model::kDown, 1, 1}, matrix)));
+  EXPECT_TRUE(FailsWith(checkpoint->ReadMatrix({model::kDown, 1, 2}, matrix),
                         "experts.2.down_proj has changed"));
 }
 

@@ -17,12 +17,6 @@ class PostingEnd final : public worker::CoordinatorLink {
     loop_.Post([link = link_, message = std::move(message)] { link->Receive(message); });
   }
 
-  void SendReport(const control::StepReport& report) override {
-    control::WorkerMessage message;
-    *message.mutable_report() = report;
-    Send(std::move(message));
-  }
-
   absl::Status Close() override {
     loop_.Post([link = link_] { link->Break(); });
     return {end_.get(), "the stream ended"};

@@ -12,7 +12,7 @@ namespace conclave::coordinator {
 
 // A layer with no experts is dense.
 inline model::ModelDescription ModelWithExperts(const std::vector<int>& experts_by_layer) {
-  model::ModelDescription model{.max_positions = 1000};
+  model::ModelDescription model{{.max_positions = 1000}};
   for (const int experts : experts_by_layer) {
     model::LayerSpec& layer = model.layers.emplace_back();
     if (experts > 0) layer.mlp = model::MoeSpec{.experts = experts};

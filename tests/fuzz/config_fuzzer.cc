@@ -22,10 +22,11 @@ void Fuzz(std::string_view input) {
 
   const model::ModelDescription& model = (*opened)->model();
   for (const model::LayerSpec& layer : model.layers) {
-    const model::AttentionSpec& attention = layer.attention;
-    CONCLAVE_CHECK(attention.heads % attention.kv_heads == 0);
-    const model::RopeSpec& rope = model.ropes.at(attention.rope);
-    CONCLAVE_CHECK(2 * std::ssize(rope.inverse_frequencies) <= attention.head_size);
+    if (const auto* gqa = std::get_if<model::GqaSpec>(&layer.attention)) {
+      CONCLAVE_CHECK(gqa->heads % gqa->kv_heads == 0);
+      const model::RopeSpec& rope = model.ropes.at(gqa->rope);
+      CONCLAVE_CHECK(2 * std::ssize(rope.inverse_frequencies) <= gqa->head_size);
+    }
     CONCLAVE_CHECK(layer.moe() == nullptr ||
                    layer.moe()->experts_per_token <= layer.moe()->experts);
   }

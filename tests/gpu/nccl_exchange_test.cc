@@ -98,7 +98,7 @@ class Rank {
     if (returned.weights != nullptr) routing.weights = returned.weights;
     const kernels::Rows sums{Put(std::vector<float>(tokens.values.size())), count, kWidth};
     device_->CombineExperts(returned.rows, returned.slots, routing, 1, sums);
-    return Get(sums.data, tokens.values.size());
+    return Get(sums.floats(), tokens.values.size());
   }
 
   absl::StatusOr<std::vector<float>> RoundTrip(const std::vector<float>& values) {
@@ -138,7 +138,7 @@ class Rank {
     const size_t count = arrived.rows.count;
     ASSIGN_OR_RETURN(const std::vector<int32_t> experts, Get(arrived.experts, count * kPerRow));
     ASSIGN_OR_RETURN(const std::vector<float> values,
-                     Get<float>(arrived.rows.data, count * kWidth));
+                     Get<float>(arrived.rows.floats(), count * kWidth));
     std::vector<int32_t> slots(experts.size(), kernels::kElsewhere);
     std::vector<float> outputs;
     for (size_t index = 0; index < experts.size(); ++index) {
@@ -157,7 +157,7 @@ class Rank {
   std::vector<std::vector<std::byte>> downloads_;
 
  public:
-  std::unique_ptr<ExpertExchange> exchange;
+  std::unique_ptr<RowExchange> exchange;
 };
 
 class NcclExchangeTest : public testing::Test {

@@ -43,8 +43,8 @@ Tokens TokensOf(std::string_view text) {
 }
 
 // "anything" is every token but the end.
-std::string Allowed(const uint32_t* mask) {
-  if (mask == nullptr) return "no mask";
+std::string Allowed(std::span<const uint32_t> mask) {
+  if (mask.empty()) return "no mask";
   std::string text;
   for (int token = 0; token <= kEnd; ++token) {
     if ((mask[token / 32] >> token % 32 & 1) != 0) text += token == kEnd ? '$' : token;
@@ -373,8 +373,16 @@ class GuidedSchedulerTest : public testing::Test {
   // What each draw of the next step allows.
   std::string Plan() {
     std::string all;
-    for (const kernels::SamplingRow& row : scheduler_.Plan().sampling)
-      all += Allowed(row.allowed) + ";";
+    const worker::StepPlan& plan = scheduler_.Plan();
+    for (int draw = 0; draw < std::ssize(plan.sampling); ++draw) {
+      const auto masked = std::ranges::find(plan.masked_draws, draw);
+      std::span<const uint32_t> mask;
+      if (masked != plan.masked_draws.end()) {
+        const size_t words = plan.masks.size() / plan.masked_draws.size();
+        mask = std::span(plan.masks).subspan((masked - plan.masked_draws.begin()) * words, words);
+      }
+      all += Allowed(mask) + ";";
+    }
     return all;
   }
 
@@ -455,7 +463,7 @@ TEST_F(GuidedSchedulerTest, ADeadEndIsTheClientsErrorAndFreesTheCache) {
   scheduler_.Commit({.sampled_tokens = {'a'}});
   control::StepReport report = *scheduler_.TakeReport();
   while (report.load().running() > 0 && woken_.try_acquire_for(seconds(60))) {
-    if (const control::StepReport* taken = scheduler_.TakeReport()) report = *taken;
+    if (const auto taken = scheduler_.TakeReport()) report = *taken;
   }
   EXPECT_TRUE(report.progress().rbegin()->invalid_request());
   EXPECT_EQ(report.load().cache_usage(), 0);

@@ -6,8 +6,8 @@ add_library(device_suite OBJECT
 target_link_libraries(device_suite PUBLIC conclave_kernels GTest::gtest)
 
 conclave_test(kernels
-  SOURCES cpu_devices.cc rounded_multiply_test.cc self_check_test.cc stream_fetch_test.cc
-          thread_pool_test.cc
+  SOURCES cpu_devices.cc rounded_multiply_test.cc scratch_stack_test.cc self_check_test.cc
+          stream_fetch_test.cc thread_pool_test.cc
   LIBRARIES device_suite conclave_highway)
 
 if(NOT CONCLAVE_HAS_CUDA)

@@ -143,7 +143,7 @@ TEST_P(CudaLatentTest, AReplayFollowsThePositionsOnTheDevice) {
   };
   const Rows in = UploadRows(RandomFloats(kRows * kWidth), kWidth);
   const Compressor compressor{
-      .entries = make_cache(2), .position_bias = in.data, .norm = {in.data}};
+      .entries = make_cache(2), .position_bias = in.floats(), .norm = {in.floats()}};
   auto* selected = Allocate<int32_t>(size_t{kRows} * kCount);
   const LatentAttention attention{.recent = make_cache(1),
                                   .compressed = compressor.entries,

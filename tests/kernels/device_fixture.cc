@@ -54,7 +54,7 @@ Rows DeviceTest::UploadRows(const std::vector<float>& values, int width) {
 }
 
 std::vector<float> DeviceTest::Download(Rows rows) {
-  return Download(rows.data, static_cast<size_t>(rows.count) * rows.width);
+  return Download(rows.floats(), static_cast<size_t>(rows.count) * rows.width);
 }
 
 Matrix DeviceTest::Pack(const HostMatrix& matrix) {

@@ -116,7 +116,7 @@ class LatentAttender {
       const Rows out = test_.AllocateRows(step.rows, layer_.heads * layer_.value_width);
       test_.latent().AttendToLatents(stepper.Gather(step, queries, query_width()), step.batch,
                                      attention, out);
-      EXPECT_TRUE(std::ranges::all_of(stepper.Collect(step, out.data, out.width, outputs),
+      EXPECT_TRUE(std::ranges::all_of(stepper.Collect(step, out.floats(), out.width, outputs),
                                       [](float value) { return std::isfinite(value); }));
     }
     return outputs;

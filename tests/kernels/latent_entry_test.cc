@@ -98,8 +98,8 @@ TEST_P(LatentTest, CompressSkipsEntriesThatAreNotKept) {
   const Rows tokens = UploadRows(RandomFloats(4 * 8), 8);
   const Compressor compressor{
       .entries = stepper.MakeCache({kBfloat16, 8}, 2, [](int, int) { return false; }),
-      .position_bias = tokens.data,
-      .norm = {tokens.data}};
+      .position_bias = tokens.floats(),
+      .norm = {tokens.floats()}};
   // The cache has no memory, and the fixture checks the bytes where it would be.
   latent().Compress(tokens, tokens, stepper.steps()[0].batch, compressor);
 }

@@ -111,7 +111,7 @@ Tables<> Stepper::Read(LatentCache cache) {
   test_.latent().AttendToLatents(queries, step.batch,
                                  {.recent = cache, .window = 1, .value_width = width}, out);
   Tables<> rows;
-  Collect(step, out.data, width, rows);
+  Collect(step, out.floats(), width, rows);
   return rows;
 }
 

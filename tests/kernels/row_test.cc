@@ -38,14 +38,14 @@ TEST_P(DeviceTest, EveryOperationAcceptsZeroRows) {
   auto* no_integers = Allocate<int32_t>(0);
   const Matrix matrix = Pack(RandomMatrix({Encoding::kBfloat16, 8, 8}));
   const PagedCache cache{.page_tokens = 16, .kv_heads = 1, .head_size = 8};
-  const Routing routing{no_integers, none.data, 2};
+  const Routing routing{no_integers, none.floats(), 2};
   const ExpertGroups groups{3, Allocate<int32_t>(4), no_integers, no_integers};
   device().Embed(matrix, no_integers, 1, none);
   device().GatherRows(none, no_integers, none);
   device().RmsNorm(none, {}, none);
   device().AddRmsNorm(none, {}, none);
   device().Project(none, {});
-  device().RotaryFactors({}, nullptr, 1, none);
+  device().RotaryFactors(no_integers, nullptr, 1, none);
   device().NormAndRotate(none, 8, {}, none, RotaryPairing::kHalves);
   device().StoreKeysAndValues(none, none, {}, cache);
   device().Attend(none, {}, cache, {}, none);
@@ -103,20 +103,17 @@ TEST_P(DeviceTest, AddRmsNormAddsToWhatIsThere) {
 TEST_P(DeviceTest, RotaryFactorsFollowEachRowsPosition) {
   constexpr float kScale = 1.25F;
   const std::vector<float> frequencies{1, 0.3F, 1e-5F};
-  const std::vector<SequenceRows> sequences{{0, 2, 0},         {2, 0, 5}, {2, 1, 77},
-                                            {3, 2, 1'000'000}, {},        {5, 0}};
+  const std::vector<int32_t> positions{0, 1, 77, 77, 1'000'001, 1'000'000, 0};
   const Rows out = AllocateRows(7, 6);
-  device().RotaryFactors({Upload(sequences), 6}, Upload(frequencies), kScale, out);
+  device().RotaryFactors(Upload(positions), Upload(frequencies), kScale, out);
 
   std::vector<Expected> expected;
-  for (const float position : {0.0F, 1.0F, 77.0F, 1'000'000.0F, 1'000'001.0F}) {
+  for (const int32_t position : positions) {
     for (size_t index = 0; index < 6; ++index) {
-      const double angle = position * frequencies[index % 3];
+      const double angle = static_cast<float>(position) * frequencies[index % 3];
       expected.push_back({kScale * (index < 3 ? std::cos(angle) : std::sin(angle)), 4 * kRounding});
     }
   }
-  // The two rows of padding are zeros.
-  expected.resize(size_t{7} * 6);
   EXPECT_TRUE(IsNear(Download(out), expected));
 }
 

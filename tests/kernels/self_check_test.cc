@@ -43,7 +43,7 @@ class FaultyDevice final : public Device, public LatentOperations {
   }
   void RmsNorm(Rows in, Norm norm, Rows out) override {
     cpu_->RmsNorm(in, norm, out);
-    if (Strikes("RmsNorm")) out.data[0] = kNan;
+    if (Strikes("RmsNorm")) out.floats()[0] = kNan;
   }
   void AddRmsNorm(Rows in, Norm norm, Rows out) override {
     Strikes("AddRmsNorm") ? cpu_->RmsNorm(in, norm, out) : cpu_->AddRmsNorm(in, norm, out);
@@ -61,9 +61,9 @@ class FaultyDevice final : public Device, public LatentOperations {
     if (Strikes("Limit")) used.limit = 0;
     cpu_->ProjectGated(in, used, out);
   }
-  void RotaryFactors(SequenceBatch batch, const float* frequencies, float scale,
+  void RotaryFactors(const int32_t* positions, const float* frequencies, float scale,
                      Rows out) override {
-    cpu_->RotaryFactors(batch, frequencies, Strikes("RotaryFactors") ? 1 : scale, out);
+    cpu_->RotaryFactors(positions, frequencies, Strikes("RotaryFactors") ? 1 : scale, out);
   }
   void NormAndRotate(Rows heads, int head_size, Norm norm, Rows factors,
                      RotaryPairing pairing) override {

@@ -12,6 +12,7 @@
 
 #include "base/status.h"
 #include "worker/engine.h"
+#include "worker/exchange/row_exchange.h"
 #include "worker/speculation/drafter.h"
 
 namespace conclave::worker {
@@ -58,7 +59,7 @@ absl::Status Step(Engine& engine, const StepPlan& plan, const control::Submit& s
   const PassRunner observe = [&](StepPlan pass, StepResult& result) {
     pass.sampled.top = kTopTokens;
     if (pass.pass == Pass::kFirstDraft) ScorePrompt(submit, pass);
-    RETURN_IF_ERROR(engine.RunPass(pass, {&header, 1}, *exchange, graphs, result));
+    RETURN_IF_ERROR(engine.runner().RunPass(pass, {&header, 1}, graphs, result));
     int position = pass.sequences.front().first_position + 2;
     for (const kernels::TokenScore& score : result.prompt_scores) {
       seen.prompt.push_back(fmt::format("[{}, {}]", position++, score.logprob));
@@ -68,13 +69,15 @@ absl::Status Step(Engine& engine, const StepPlan& plan, const control::Submit& s
   };
 
   StepResult result;
-  RETURN_IF_ERROR(engine.RunPass(plan, {&header, 1}, *exchange, graphs, result));
+  RETURN_IF_ERROR(engine.runner().RunPass(plan, {&header, 1}, graphs, result));
   const control::Speculation& speculation = engine.settings().speculation();
   const int depth = header.drafting > 0 ? speculation.depth() : 0;
-  ASSIGN_OR_RETURN(const Drafts drafts, MakeDrafts(speculation, depth, plan, result, observe));
+  ASSIGN_OR_RETURN(
+      const Drafts drafts,
+      MakeDrafts(speculation, depth, {plan, result, engine.scheduler().planned()}, observe));
   engine.scheduler().Commit(result, drafts);
 
-  const control::Progress& progress = engine.TakeReport()->progress(0);
+  const control::Progress progress = engine.TakeReport()->progress(0);
   seen.cached += progress.cached_tokens();
   seen.accepted += progress.accepted();
   seen.tokens.insert(seen.tokens.end(), progress.tokens().begin(), progress.tokens().end());

@@ -4,7 +4,7 @@
 #include <random>
 
 #include "tests/worker/loopback_group.h"
-#include "worker/exchange/expert_exchange.h"
+#include "worker/exchange/row_exchange.h"
 
 namespace conclave::worker {
 namespace {
@@ -73,7 +73,7 @@ void ExpectOnlyRowsFor(int rank, const std::vector<int32_t>& owners, const Route
   }
 }
 
-void RunLayer(ExpertExchange& exchange, int rank, const Placement& placement, int layer,
+void RunLayer(RowExchange& exchange, int rank, const Placement& placement, int layer,
               RoutedTokens tokens) {
   const RoutedRows own = tokens.Routed();
   ASSERT_TRUE(IsOk(exchange.BeginDispatch(layer, own)));
@@ -98,7 +98,7 @@ TEST(HostExchangeTest, ReturnsWhatADirectComputationGives) {
   LoopbackGroup group(4);
   group.Connect();
   group.OnEveryRank([&](Communicator& own) {
-    const std::unique_ptr<ExpertExchange> exchange = MakeHostExchange(own, placement);
+    const std::unique_ptr<RowExchange> exchange = MakeHostExchange(own, placement);
     std::minstd_rand random(1 + own.rank());
     // Every set of idle ranks comes up, with all of them idle too.
     for (int step = 0; step < 64; ++step) {

@@ -97,7 +97,7 @@ class ScheduledRank {
       rows = static_cast<int>(plan.tokens.size());
       total_rows += rows;
       scheduler.Commit({.sampled_tokens = std::vector<int32_t>(plan.sampling.size(), 1)});
-      if (const control::StepReport* report = scheduler.TakeReport()) Note(*report);
+      if (const auto report = scheduler.TakeReport()) Note(*report);
     }
     return rows;
   }
@@ -213,7 +213,8 @@ TEST(FairnessTest, ASequenceIsAnnouncedWhenItEntersTheSteps) {
     rank.scheduler.Plan();
     std::vector<uint64_t> requests;
     if (!rank.scheduler.AnnounceNewcomers()) return requests;
-    for (const control::Progress& progress : rank.scheduler.TakeReport()->progress()) {
+    const auto report = rank.scheduler.TakeReport();
+    for (const control::Progress& progress : report->progress()) {
       requests.push_back(progress.id().request());
     }
     return requests;

@@ -10,7 +10,7 @@ namespace conclave::worker {
 namespace {
 
 TEST(MatrixCutsTest, PiecesAndTheirTransposesHaveTheValuesOfTheWhole) {
-  constexpr RowRuns kRuns = {.count = 4, .first = 2, .length = 9, .stride = 11};
+  constexpr model::RowRuns kRuns = {.count = 4, .first = 2, .length = 9, .stride = 11};
   const std::unique_ptr<kernels::Device> device = kernels::MakeCpuDevice(1);
   for (const MatrixFormat& format : {
            MatrixFormat{Encoding::kFloat16, 44, 37},

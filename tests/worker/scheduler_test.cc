@@ -290,12 +290,14 @@ class Simulation {
       drawn = runner_.Run(pass);
       return absl::OkStatus();
     };
-    Drafts drafts = MakeDrafts(speculation_, depth, plan, result, run).value();
+    Drafts drafts =
+        MakeDrafts(speculation_, depth, {plan, result, scheduler_.planned()}, run).value();
     EXPECT_EQ(passes, has_block() ? std::max(depth, 1) : 0);
     for (size_t index = 0; has_block() && index < drafts.size(); ++index) {
       const SequenceDraws& draws = plan.draws[index];
       EXPECT_EQ(std::ssize(drafts[index]), draws.may_draft ? depth : 0);
-      ExpectAsAlone(*draws.sequence, VerifiedTokens(draws, plan, result), drafts[index]);
+      ExpectAsAlone(*scheduler_.planned()[index], VerifiedTokens(draws, plan, result),
+                    drafts[index]);
     }
     return drafts;
   }
@@ -343,8 +345,8 @@ class Simulation {
   }
 
   void Report() {
-    const control::StepReport* report = scheduler_.TakeReport();
-    if (report == nullptr) return;
+    const std::optional<control::StepReport> report = scheduler_.TakeReport();
+    if (!report) return;
     for (const control::Progress& progress : report->progress()) Record(progress);
     load_ = report->load();
     coverage_.preemptions += report->preemptions();

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "tests/status_expectations.h"
+#include "worker/exchange/row_exchange.h"
 
 namespace conclave::worker {
 namespace {
@@ -13,7 +14,8 @@ class RecordingBackend final : public Backend {
  public:
   kernels::Device& device() override { FailCheck("unused", __FILE__, __LINE__); }
   const Traits& traits() const override { return traits_; }
-  absl::Status Verify(const checkpoint::Checkpoint& /*checkpoint*/, Encoding /*cache*/) override {
+  absl::Status Verify(const checkpoint::Checkpoint& /*checkpoint*/,
+                      const kernels::SelfCheckShapes& /*shapes*/) override {
     return {};
   }
   absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeExchange(

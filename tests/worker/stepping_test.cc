@@ -1,4 +1,4 @@
-// Whole steps of small models: the order of their parts, and what they allocate.
+// Whole steps of small models: the order of their parts, and the seams between them.
 
 #include <algorithm>
 #include <array>
@@ -6,11 +6,12 @@
 #include <random>
 #include <string>
 
+#include <gtest/gtest.h>
+
 #include "tests/checkpoint/draft_checkpoint.h"
-#include "tests/worker/allocation_counter.h"
-#include "tests/worker/loopback_group.h"
+#include "tests/status_expectations.h"
+#include "worker/exchange/row_exchange.h"
 #include "worker/group_member.h"
-#include "worker/link/outbox.h"
 
 namespace conclave::worker {
 namespace {
@@ -37,7 +38,7 @@ struct Script {
 };
 
 // For a rank that holds every expert.
-class ScriptedExchange final : public ExpertExchange {
+class ScriptedExchange final : public RowExchange {
  public:
   enum class Moment : uint8_t { kNever, kBeginDispatch, kFinishDispatch };
 
@@ -50,12 +51,12 @@ class ScriptedExchange final : public ExpertExchange {
 
   absl::Status BeginDispatch(int /*layer*/, const RoutedRows& own) override {
     own_ = own;
-    copy_.assign(own.rows.data, own.rows.row(own.rows.count));
-    if (erases_ == Moment::kBeginDispatch) std::fill_n(own_.rows.data, copy_.size(), 0);
+    copy_.assign(own.rows.floats(), own.rows.row(own.rows.count));
+    if (erases_ == Moment::kBeginDispatch) std::fill_n(own_.rows.floats(), copy_.size(), 0);
     return absl::OkStatus();
   }
   absl::StatusOr<RoutedRows> FinishDispatch() override {
-    if (erases_ == Moment::kFinishDispatch) std::fill_n(own_.rows.data, copy_.size(), 0);
+    if (erases_ == Moment::kFinishDispatch) std::fill_n(own_.rows.floats(), copy_.size(), 0);
     own_.rows.data = copy_.data();
     return own_;
   }
@@ -104,38 +105,6 @@ class IdlePeer final : public Communicator {
   std::array<StepHeader, 2> headers_;
 };
 
-// Leaves what Gloo allocates out of the count.
-class UncountedGloo final : public Communicator {
- public:
-  explicit UncountedGloo(Communicator& gloo) : gloo_(gloo) {}
-
-  int rank() const override { return gloo_.rank(); }
-  int size() const override { return gloo_.size(); }
-  std::string rendezvous() const override { return {}; }
-  absl::Status Connect(std::span<const std::string> /*rendezvous*/) override { return {}; }
-  absl::StatusOr<bool> Sleep() override { return gloo_.Sleep(); }
-  absl::StatusOr<std::span<const StepHeader>> ExchangeHeaders(const StepHeader& own) override {
-    return Uncounted([&] { return gloo_.ExchangeHeaders(own); });
-  }
-  absl::Status BeginAllToAll(std::span<const Transfer> transfers) override {
-    return Uncounted([&] { return gloo_.BeginAllToAll(transfers); });
-  }
-  absl::Status FinishAllToAll() override { return gloo_.FinishAllToAll(); }
-  void Wake() override { gloo_.Wake(); }
-  void Cancel() override { gloo_.Cancel(); }
-
- private:
-  template <typename Call>
-  static std::invoke_result_t<Call> Uncounted(Call call) {
-    const int64_t before = AllocationCount();
-    auto result = call();
-    AllocationCount() = before;
-    return result;
-  }
-
-  Communicator& gloo_;
-};
-
 enum class Kind : uint8_t { kCpu, kEagerGpu, kGpu };
 
 // The CPU, with a GPU's traits. A replay runs the layers again.
@@ -148,7 +117,8 @@ class GpuLikeBackend final : public Backend {
 
   kernels::Device& device() override { return cpu_->device(); }
   const Traits& traits() const override { return traits_; }
-  absl::Status Verify(const checkpoint::Checkpoint& /*checkpoint*/, Encoding /*cache*/) override {
+  absl::Status Verify(const checkpoint::Checkpoint& /*checkpoint*/,
+                      const kernels::SelfCheckShapes& /*shapes*/) override {
     return {};
   }
   absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeExchange(
@@ -190,25 +160,22 @@ class Rank {
                                            ? MakeCpuBackend({.threads = 1}, {}).value()
                                            : std::make_unique<GpuLikeBackend>(kind, script);
     engine = Engine::Load(settings, std::move(checkpoint), std::move(backend), watch_).value();
-    script.events.reserve(1 << 16);
   }
 
-  // Without `gloo` the rank holds every expert.
-  void Join(Communicator* gloo = nullptr) {
+  // The rank holds every expert.
+  void Join() {
     member_.reset();
     control::Epoch epoch;
-    epoch.set_group_size(gloo == nullptr && kind_ == Kind::kCpu ? 1 : 2);
-    epoch.set_group_rank(gloo == nullptr ? 0 : gloo->rank());
+    epoch.set_group_size(kind_ == Kind::kCpu ? 1 : 2);
     for (int layer = 0; layer < checkpoint::DraftCheckpoint::kLayers; ++layer) {
       auto& owners = *epoch.add_layers()->mutable_owners();
       for (int expert = 0; expert < checkpoint::DraftCheckpoint::kExperts; ++expert) {
-        owners.Add(gloo == nullptr ? 0 : expert % 2);
+        owners.Add(0);
       }
     }
     ASSERT_TRUE(
         IsOk(engine->HoldExperts(PlacementOf(epoch), epoch.group_rank(), [] { return false; })));
     const auto make = [&](const CommunicatorOptions&) -> std::unique_ptr<Communicator> {
-      if (gloo != nullptr) return std::make_unique<UncountedGloo>(*gloo);
       return std::make_unique<IdlePeer>(script);
     };
     member_ = GroupMember::Listen(epoch, "", make, *engine, inbox_).value();
@@ -226,16 +193,15 @@ class Rank {
     inbox_.Push(message);
   }
 
-  // Steps until no request is left. Reports reach `read` through an outbox.
+  // Steps until no request is left.
   void Serve(const std::function<void(const control::StepReport&)>& read) {
     bool is_idle = false;
     const auto send_report = [&] {
-      const control::StepReport* report = engine->TakeReport();
-      if (report == nullptr) return;
+      const std::optional<control::StepReport> report = engine->TakeReport();
+      if (!report) return;
       if (report->computed_tokens() > 0) script.events += 't';
       is_idle = report->load().running() + report->load().waiting() == 0;
-      outbox_.Push([&](control::WorkerMessage& queued) { *queued.mutable_report() = *report; });
-      outbox_.WriteNext([&](const control::WorkerMessage& message) { read(message.report()); });
+      read(*report);
     };
     while (true) {
       while (const std::optional<control::CoordinatorMessage> message = inbox_.Pop()) {
@@ -255,7 +221,6 @@ class Rank {
   checkpoint::DraftCheckpoint files_;
   StepWatch watch_;
   Inbox inbox_;
-  Outbox outbox_;
 
  public:
   std::unique_ptr<Engine> engine;
@@ -386,57 +351,115 @@ TEST(SharedExpertsTest, ReadTheirInputBetweenTheDispatchsBeginAndFinish) {
     StepGraphs graphs(engine.backend(), exchange, engine.max_step_tokens());
     const StepHeader header{.token_count = std::ssize(plan.tokens)};
     StepResult result;
-    EXPECT_TRUE(IsOk(engine.RunPass(plan, {&header, 1}, exchange, graphs, result)));
+    EXPECT_TRUE(IsOk(engine.runner().RunPass(plan, {&header, 1}, graphs, result)));
     return result.sampled_scores.at(1).logprob;
   };
   EXPECT_NE(best_logprob(Moment::kBeginDispatch), best_logprob(Moment::kNever));
   EXPECT_EQ(best_logprob(Moment::kFinishDispatch), best_logprob(Moment::kNever));
 }
 
-// Three sequences are padded to four rows. They grow sevenfold, take pages that were never used,
-// and then evict those of an earlier request. Returns the allocations of 180 steps.
-int64_t AllocationsOfSteadySteps(Rank& rank) {
-  constexpr int kTokens = 200;
-  rank.Submit(Request(4, 100));
-  const int64_t at_start = AllocationCount();
-  rank.Serve([](const control::StepReport&) {});
-  EXPECT_GT(AllocationCount(), at_start) << "a request's arrival allocates";
+// Like DeepEP, it delivers the rows sorted by expert, and does the weighted sum by itself.
+class SortingExchange final : public ExpertExchange {
+ public:
+  void BeginStep(std::span<const StepHeader> /*headers*/) override {}
+  bool waits_for_device() const override { return true; }
+  absl::Status Dispatch(const MoeCall& /*call*/) override { return {}; }
 
-  for (int id = 0; id < 3; ++id) rank.Submit(Request(id, kTokens));
-  std::vector<int64_t> counts;
-  counts.reserve(2 * kTokens);
-  rank.Serve([&](const control::StepReport&) { counts.push_back(AllocationCount()); });
-  return counts.at(190) - counts.at(10);
-}
-
-class AllocationTest : public testing::TestWithParam<const char*> {
- protected:
-  static constexpr int kCacheTokens = 640;
-
-  void SetUp() override {
-    if (!CountsAllocations()) GTEST_SKIP() << "a sanitizer has the allocator";
+  absl::StatusOr<GroupedRows> Receive(const MoeCall& call) override {
+    const int assignments = call.rows.count * call.routing.per_row;
+    sorted_.clear();
+    in_order_.clear();
+    slots_.resize(assignments);
+    for (int expert = 0; expert < call.experts; ++expert) {
+      call.offsets[expert] = std::ssize(in_order_);
+      for (int assignment = 0; assignment < assignments; ++assignment) {
+        if (call.routing.experts[assignment] != expert) continue;
+        const int row = assignment / call.routing.per_row;
+        sorted_.insert(sorted_.end(), call.rows.row(row), call.rows.row(row + 1));
+        slots_[assignment] = in_order_.emplace_back(in_order_.size());
+      }
+    }
+    call.offsets[call.experts] = assignments;
+    return GroupedRows{{sorted_.data(), assignments, call.rows.width},
+                       {call.experts, call.offsets, in_order_.data()},
+                       assignments};
   }
+
+  absl::Status Combine(const MoeCall& call, Rows outputs, float scale, Rows sums) override {
+    for (int assignment = 0; assignment < std::ssize(slots_); ++assignment) {
+      for (int column = 0; column < sums.width; ++column) {
+        sums.row(assignment / call.routing.per_row)[column] +=
+            scale * call.routing.weights[assignment] * outputs.row(slots_[assignment])[column];
+      }
+    }
+    return {};
+  }
+
+ private:
+  std::vector<float> sorted_;
+  std::vector<int32_t> in_order_;
+  std::vector<int32_t> slots_;
 };
 
-INSTANTIATE_TEST_SUITE_P(Models, AllocationTest,
-                         testing::Values("{}", kWindows, kSharedExperts, kLatents, kCompressed));
-
-TEST_P(AllocationTest, SteadyStepsOfOneRankAllocateNothing) {
-  for (const Kind kind : {Kind::kCpu, Kind::kEagerGpu, Kind::kGpu}) {
-    Rank rank(kind, GetParam(), kCacheTokens);
-    rank.Join();
-    EXPECT_EQ(AllocationsOfSteadySteps(rank), 0) << "kind " << static_cast<int>(kind);
+class RunnerTest : public testing::TestWithParam<const char*> {
+ protected:
+  RunnerTest() {
+    rank_.Join();
+    for (int id = 2; id < 5; ++id) rank_.engine->scheduler().Add(Request(id, 1));
+    plan_ = rank_.engine->scheduler().Plan();
+    // The plan is all that the runner needs.
+    rank_.engine->scheduler().AbortAll();
   }
+
+  std::vector<float> Logprobs(const StepPlan& plan, ExpertExchange& exchange) {
+    Engine& engine = *rank_.engine;
+    StepGraphs graphs(engine.backend(), exchange, engine.max_step_tokens());
+    const StepHeader header{.token_count = std::ssize(plan.tokens)};
+    StepResult result;
+    EXPECT_TRUE(IsOk(engine.runner().RunPass(plan, {&header, 1}, graphs, result)));
+    std::vector<float> logprobs;
+    for (const kernels::TokenScore& score : result.sampled_scores)
+      logprobs.push_back(score.logprob);
+    EXPECT_FALSE(logprobs.empty());
+    return logprobs;
+  }
+
+  Rank rank_{Kind::kCpu, GetParam(), 128};
+  StepPlan plan_;
+  const std::unique_ptr<ExpertExchange> local_ = MakeLocalExchange();
+};
+
+INSTANTIATE_TEST_SUITE_P(Models, RunnerTest,
+                         testing::Values("{}", kSharedExperts, kLatents, kCompressed));
+
+// The two sum in different orders.
+TEST_P(RunnerTest, AnExchangeMayGroupAndCombineByItself) {
+  SortingExchange sorting;
+  const std::vector<float> expected = Logprobs(plan_, *local_);
+  const std::vector<float> found = Logprobs(plan_, sorting);
+  ASSERT_EQ(found.size(), expected.size());
+  for (size_t index = 0; index < found.size(); ++index)
+    EXPECT_NEAR(found[index], expected[index], 1e-4);
 }
 
-TEST_P(AllocationTest, SteadyStepsOfAGroupAllocateNothingOutsideGloo) {
-  LoopbackGroup group(2);
-  group.Connect();
-  group.OnEveryRank([&](Communicator& gloo) {
-    Rank rank(Kind::kCpu, GetParam(), kCacheTokens);
-    rank.Join(&gloo);
-    EXPECT_EQ(AllocationsOfSteadySteps(rank), 0);
-  });
+TEST_P(RunnerTest, RowsAreRotatedByTheirPositionsAndNotByTheirPlacesInTheCache) {
+  StepPlan stretched = plan_;
+  for (int32_t& position : stretched.positions) position *= 3;
+  EXPECT_NE(Logprobs(stretched, *local_), Logprobs(plan_, *local_));
+}
+
+TEST_P(RunnerTest, TheScratchFollowsTheTypeOfTheActivations) {
+  checkpoint::DraftCheckpoint files;
+  files.Configure(GetParam());
+  files.Write();
+  const auto dummy = checkpoint::Checkpoint::OpenDummy(files.folder.path()).value();
+  const LayerStack layers = LayerStack::ForDryRun(*dummy);
+  const auto bytes = [&](Encoding type) {
+    return Workspace::Allocate(layers, {4096, 8, type}, kernels::Arena::Counter())->memory.bytes();
+  };
+  // Indices and the router's logits stay as wide as they were.
+  EXPECT_GT(bytes(Encoding::kBfloat16), bytes(Encoding::kFloat32) / 2);
+  EXPECT_LT(bytes(Encoding::kBfloat16), bytes(Encoding::kFloat32) * 2 / 3);
 }
 
 }  // namespace

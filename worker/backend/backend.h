@@ -12,6 +12,7 @@
 #include "conclave/control/control.pb.h"
 #include "kernels/device.h"
 #include "kernels/device_watch.h"
+#include "kernels/self_check/self_check.h"
 #include "worker/backend/memory_rules.h"
 #include "worker/exchange/expert_exchange.h"
 
@@ -36,7 +37,7 @@ class Backend {
 
   // Checks that the device computes this model correctly, before any weight is read.
   virtual absl::Status Verify(const checkpoint::Checkpoint& checkpoint,
-                              Encoding cache_encoding) = 0;
+                              const kernels::SelfCheckShapes& shapes) = 0;
 
   // For a group of several ranks.
   virtual absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeExchange(

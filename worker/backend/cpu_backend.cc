@@ -3,6 +3,7 @@
 #include "base/status.h"
 #include "kernels/cpu/cpu_device.h"
 #include "worker/backend/backend.h"
+#include "worker/exchange/row_exchange.h"
 #include "worker/host/host.h"
 
 namespace conclave::worker {
@@ -23,7 +24,7 @@ class CpuBackend final : public Backend {
 
   // The CPU is what the other devices are compared with.
   absl::Status Verify(const checkpoint::Checkpoint& /*checkpoint*/,
-                      Encoding /*cache_encoding*/) override {
+                      const kernels::SelfCheckShapes& /*shapes*/) override {
     return absl::OkStatus();
   }
 

@@ -20,45 +20,11 @@ namespace {
 constexpr int kMaxGraphRows = 256;
 constexpr int kGpuSpareRows = 96;
 
-kernels::LatentGeometry LatentGeometryOf(const model::AttentionSpec& spec) {
-  kernels::LatentGeometry geometry{.heads = spec.heads,
-                                   .width = spec.head_size,
-                                   .rotary_size = spec.latent->rotary_size,
-                                   .value_width = spec.head_size - spec.latent->rotary_size,
-                                   .window = spec.window};
-  if (const model::CompressionSpec* compression = spec.compression()) {
-    geometry.value_width = spec.head_size;
-    geometry.has_sinks = true;
-    geometry.ratio = compression->ratio;
-    geometry.runs_per_entry = compression->runs_per_entry();
-    geometry.index_heads = compression->indexer.heads;
-    geometry.index_width = compression->indexer.head_size;
-    geometry.chosen_entries = compression->indexer.chosen_entries;
-  }
-  return geometry;
-}
-
-kernels::SelfCheckShapes ShapesOf(const checkpoint::Checkpoint& checkpoint,
-                                  Encoding cache_encoding) {
-  kernels::SelfCheckShapes shapes{.weight_encodings = checkpoint.matrix_encodings(),
-                                  .cache_encoding = cache_encoding,
-                                  .streams = checkpoint.model().streams.count};
-  for (const model::LayerSpec& layer : checkpoint.model().layers) {
-    const model::AttentionSpec& spec = layer.attention;
-    if (spec.latent) {
-      shapes.latent_attention.push_back(LatentGeometryOf(spec));
-    } else {
-      shapes.attention.push_back({spec.heads, spec.kv_heads, spec.head_size, spec.window});
-    }
-  }
-  return shapes;
-}
-
 bool HasBlockFloat8Experts(const checkpoint::Checkpoint& checkpoint) {
   const std::vector<model::LayerSpec>& layers = checkpoint.model().layers;
   for (int layer = 0; layer < std::ssize(layers); ++layer) {
     if (layers[layer].moe() == nullptr) continue;
-    if (kernels::IsBlockFloat8(checkpoint.Format({model::Role::kUp, layer, 0}))) return true;
+    if (kernels::IsBlockFloat8(checkpoint.Format({model::kUp, layer, 0}))) return true;
   }
   return false;
 }
@@ -93,8 +59,8 @@ class CudaBackend final : public Backend {
   kernels::Device& device() override { return *device_; }
   const Traits& traits() const override { return traits_; }
 
-  absl::Status Verify(const checkpoint::Checkpoint& checkpoint, Encoding cache_encoding) override {
-    const kernels::SelfCheckShapes shapes = ShapesOf(checkpoint, cache_encoding);
+  absl::Status Verify(const checkpoint::Checkpoint& checkpoint,
+                      const kernels::SelfCheckShapes& shapes) override {
     RETURN_IF_ERROR(kernels::CompareWithCpu(*device_, shapes));
     if (std::ranges::count(shapes.weight_encodings, Encoding::kFloat8) > 0) {
       Admit(kernels::MultiplyKind::kDense);

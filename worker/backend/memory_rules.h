@@ -22,6 +22,8 @@ struct MemoryRules {
   uint64_t free_bytes = std::numeric_limits<uint64_t>::max();
   // How much of what the rest leaves goes to a cache whose size was not given.
   double cache_fraction = 1;
+  // Of the rows between two operations, unless a sublayer asks for float32.
+  Encoding activation_type = Encoding::kFloat32;
   int largest_group = std::numeric_limits<int>::max();
   std::function<int(int group_size)> default_step_tokens;
   // What the exchange of a group of several ranks takes.

@@ -1,7 +1,7 @@
 #include "worker/cache/block_hash.h"
 
-// OpenSSL 3.0's EVP interface allocates for every digest, which a steady step must not.
-#define OPENSSL_SUPPRESS_DEPRECATED
+#include <string>
+
 #include <openssl/sha.h>
 
 #include "base/status.h"
@@ -15,13 +15,9 @@ BlockHash HashScope(std::string_view scope) {
 }
 
 BlockHash HashBlock(const BlockHash& previous, std::span<const int32_t> tokens) {
-  SHA256_CTX context;
-  BlockHash hash;
-  CONCLAVE_CHECK(SHA256_Init(&context) &&
-                 SHA256_Update(&context, previous.data(), previous.size()) &&
-                 SHA256_Update(&context, tokens.data(), tokens.size_bytes()) &&
-                 SHA256_Final(hash.data(), &context));
-  return hash;
+  std::string bytes(previous.begin(), previous.end());
+  bytes.append(reinterpret_cast<const char*>(tokens.data()), tokens.size_bytes());
+  return HashScope(bytes);
 }
 
 }  // namespace conclave::worker

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
-#include "base/cache_rows.h"
 #include "base/status.h"
 
 namespace conclave::worker {
@@ -31,45 +30,17 @@ int64_t MostPagesHeld(const CacheLayout& layout, const PoolLayout& pool, int64_t
   return per_sequence * (max_sequences + 1);
 }
 
-void AddStore(StoreLayout store, size_t row_bytes, const PoolLayout& retention,
-              CacheLayout& layout) {
+void AddStore(int layer, const model::StoreSpec& spec, CacheLayout& layout) {
   auto pool = std::ranges::find_if(layout.pools, [&](const PoolLayout& candidate) {
-    return candidate.window == retention.window && candidate.run == retention.run;
+    return candidate.window == spec.window && candidate.run == spec.run;
   });
-  if (pool == layout.pools.end()) pool = layout.pools.insert(pool, retention);
-  store.pool = static_cast<int>(pool - layout.pools.begin());
-  store.page_bytes = row_bytes * (layout.PageTokens(*pool) / store.tokens_per_row);
-  pool->page_bytes += store.page_bytes;
-  layout.stores.push_back(store);
-}
-
-void AddCompressor(int layer, const CompressorStores& stores, const model::CompressionSpec& spec,
-                   LatentRowFormat entry, CacheLayout& layout) {
-  AddStore({layer, stores.entries, entry, spec.ratio}, entry.bytes(), {}, layout);
-  const LatentRowFormat state = {Encoding::kFloat32, entry.width * spec.runs_per_entry()};
-  const PoolLayout retention = {.window = spec.ratio * spec.runs_per_entry(),
-                                .run = spec.ratio,
-                                .pages_per_block = layout.block_tokens / kStatePageTokens};
-  for (const Store kind : {stores.values, stores.gates}) {
-    AddStore({layer, kind, state}, state.bytes(), retention, layout);
+  if (pool == layout.pools.end()) {
+    const int pages_per_block = spec.run > 0 ? layout.block_tokens / kStatePageTokens : 1;
+    pool = layout.pools.insert(pool, {spec.window, spec.run, pages_per_block});
   }
-}
-
-void AddLayer(int layer, const model::AttentionSpec& spec, CacheLayout& layout) {
-  const PoolLayout retention = {.window = spec.window};
-  if (!spec.latent) {
-    return AddStore({layer}, GroupedRowBytes(layout.encoding, spec.kv_heads, spec.head_size),
-                    retention, layout);
-  }
-  const LatentRowFormat row = {layout.encoding, spec.head_size, spec.latent->rotary_size};
-  AddStore({layer, Store::kRecent, row}, row.bytes(), retention, layout);
-  const model::CompressionSpec* compression = spec.compression();
-  if (compression == nullptr || compression->ratio == 0) return;
-  AddCompressor(layer, kEntryStores, *compression, row, layout);
-  if (const model::IndexerSpec& indexer = compression->indexer; indexer.heads > 0) {
-    // These keys only rank the entries, so their rotary channels need not stay wide.
-    AddCompressor(layer, kIndexStores, *compression, {layout.encoding, indexer.head_size}, layout);
-  }
+  const size_t page_bytes = spec.row_bytes * (layout.PageTokens(*pool) / spec.tokens_per_row);
+  pool->page_bytes += page_bytes;
+  layout.stores.push_back({layer, spec, static_cast<int>(pool - layout.pools.begin()), page_bytes});
 }
 
 }  // namespace
@@ -120,8 +91,8 @@ void CacheLayout::Resize(int64_t tokens, int max_sequences, int max_step_tokens)
 int LargestCompressionRatio(const model::ModelDescription& model) {
   int largest = 1;
   for (const model::LayerSpec& layer : model.layers) {
-    if (const model::CompressionSpec* spec = layer.attention.compression()) {
-      largest = std::max(largest, spec->ratio);
+    for (const model::StoreSpec& store : layer.Stores(Encoding::kFloat32)) {
+      largest = std::max(largest, store.tokens_per_row);
     }
   }
   return largest;
@@ -133,7 +104,9 @@ CacheLayout LayOutCache(const model::ModelDescription& model, Encoding encoding,
                      .block_tokens = block_tokens,
                      .lookahead = model.has_prediction_block() ? 1 : 0};
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
-    AddLayer(layer, model.layers[layer].attention, layout);
+    for (const model::StoreSpec& store : model.layers[layer].Stores(encoding)) {
+      AddStore(layer, store, layout);
+    }
   }
   return layout;
 }

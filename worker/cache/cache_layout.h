@@ -1,11 +1,10 @@
-// How a model's attention state divides into paged pools, and what it costs.
+// How a model's KV cache divides into paged pools, and what it costs.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <vector>
 
-#include "base/cache_rows.h"
 #include "base/encoding.h"
 #include "model/model_description.h"
 
@@ -30,34 +29,10 @@ struct PoolLayout {
   int FirstTokenRead(int position) const;
 };
 
-// The kinds of rows that a layer may cache.
-enum class Store : uint8_t {
-  kRecent,  // keys and values, or latents
-  kEntries,
-  kEntryValues,
-  kEntryGates,
-  kIndexKeys,
-  kIndexValues,
-  kIndexGates,
-};
-inline constexpr int kStoreKinds = static_cast<int>(Store::kIndexGates) + 1;
-
-struct CompressorStores {
-  Store entries;
-  Store values;
-  Store gates;
-};
-inline constexpr CompressorStores kEntryStores = {Store::kEntries, Store::kEntryValues,
-                                                  Store::kEntryGates};
-inline constexpr CompressorStores kIndexStores = {Store::kIndexKeys, Store::kIndexValues,
-                                                  Store::kIndexGates};
-
-// One layer's rows of one kind.
+// One layer's rows of one kind, and where they lie.
 struct StoreLayout {
   int layer = 0;
-  Store kind = Store::kRecent;
-  LatentRowFormat format;  // only for latent attention
-  int tokens_per_row = 1;
+  model::StoreSpec spec;
   int pool = 0;
   size_t page_bytes = 0;
 };

@@ -81,14 +81,6 @@ int CacheManager::BlocksHeldAlone(const CacheLease& lease) const {
       [&](int32_t page) { return page != kNoPage && pool.holders(page) == 1; }));
 }
 
-void CacheManager::Expect(int length, CacheLease& lease) const {
-  const size_t blocks = DivideRoundingUp(length, block_tokens_);
-  if (prefix_caching_) lease.hashes.reserve(blocks);
-  for (int index = 0; index < pool_count(); ++index) {
-    lease.pages[index].reserve(blocks * pools_[index].layout.pages_per_block);
-  }
-}
-
 bool CacheManager::Reserve(int length, CacheLease& lease) {
   bool is_complete = true;
   for (int index = 0; index < pool_count(); ++index) {

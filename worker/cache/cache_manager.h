@@ -51,8 +51,6 @@ class CacheManager {
   // What a release would add to the free blocks.
   int BlocksHeldAlone(const CacheLease& lease) const;
 
-  // Sizes a started lease's own arrays for `length` tokens, so that growing allocates nothing.
-  void Expect(int length, CacheLease& lease) const;
   // Adds pages for the first `length` tokens, or adds none and returns false. The next Commit may
   // be short of that by up to kMaxUncommittedTokens, and the pages that it needs stay in place.
   bool Reserve(int length, CacheLease& lease);

@@ -1,19 +1,10 @@
 #include "worker/cache/page_pool.h"
 
-#include <bit>
 #include <utility>
-
-#include <absl/hash/hash.h>
 
 #include "base/status.h"
 
 namespace conclave::worker {
-
-PagePool::PagePool(int capacity)
-    : capacity_(capacity), buckets_(std::bit_ceil<size_t>(capacity), kNoPage) {
-  pages_.reserve(capacity);
-  empty_.reserve(capacity);
-}
 
 int32_t PagePool::Allocate() {
   CONCLAVE_CHECK(available() > 0);
@@ -27,7 +18,7 @@ int32_t PagePool::Allocate() {
   } else {
     page = oldest_;
     LeaveEvictionOrder(page);
-    Unpublish(page);
+    published_.erase(*std::exchange(pages_[page].hash, std::nullopt));
   }
   pages_[page].holders = 1;
   ++held_;
@@ -55,26 +46,12 @@ void PagePool::Release(int32_t page) {
 }
 
 void PagePool::Publish(int32_t page, const BlockHash& hash) {
-  if (Find(hash) != kNoPage) return;
-  pages_[page].hash = hash;
-  pages_[page].next_in_bucket = std::exchange(buckets_[BucketOf(hash)], page);
+  if (published_.emplace(hash, page).second) pages_[page].hash = hash;
 }
 
 int32_t PagePool::Find(const BlockHash& hash) const {
-  int32_t page = buckets_[BucketOf(hash)];
-  while (page != kNoPage && pages_[page].hash != hash) page = pages_[page].next_in_bucket;
-  return page;
-}
-
-// Abseil's hash differs between processes, so a client cannot choose prompts that share a bucket.
-size_t PagePool::BucketOf(const BlockHash& hash) const {
-  return absl::HashOf(hash) & (buckets_.size() - 1);
-}
-
-void PagePool::Unpublish(int32_t page) {
-  int32_t* link = &buckets_[BucketOf(*std::exchange(pages_[page].hash, std::nullopt))];
-  while (*link != page) link = &pages_[*link].next_in_bucket;
-  *link = pages_[page].next_in_bucket;
+  const auto found = published_.find(hash);
+  return found == published_.end() ? kNoPage : found->second;
 }
 
 void PagePool::LeaveEvictionOrder(int32_t page) {

@@ -5,6 +5,8 @@
 #include <optional>
 #include <vector>
 
+#include <absl/container/flat_hash_map.h>
+
 #include "worker/cache/block_hash.h"
 
 namespace conclave::worker {
@@ -13,12 +15,9 @@ inline constexpr int32_t kNoPage = -1;
 
 // A page is held by one or more sequences, or else available. An available page that was published
 // keeps its contents, and can be found and held again, until its room is needed.
-//
-// Nothing is allocated after construction, and no table is ever rehashed in the middle of a step:
-// the order of eviction and the index of contents are linked through the pages' own entries.
 class PagePool {
  public:
-  explicit PagePool(int capacity);
+  explicit PagePool(int capacity) : capacity_(capacity) {}
 
   int capacity() const { return capacity_; }
   int held() const { return held_; }
@@ -40,14 +39,11 @@ class PagePool {
   struct Page {
     int holders = 0;
     std::optional<BlockHash> hash;
-    int32_t next_in_bucket = kNoPage;
     // Its neighbours in the order of eviction, while it is published and not held.
     int32_t older = kNoPage;
     int32_t newer = kNoPage;
   };
 
-  size_t BucketOf(const BlockHash& hash) const;
-  void Unpublish(int32_t page);
   void LeaveEvictionOrder(int32_t page);
 
   int capacity_;
@@ -56,7 +52,7 @@ class PagePool {
   std::vector<int32_t> empty_;
   int32_t oldest_ = kNoPage;
   int32_t newest_ = kNoPage;
-  std::vector<int32_t> buckets_;  // the first published page of each; a power of two of them
+  absl::flat_hash_map<BlockHash, int32_t> published_;
 };
 
 }  // namespace conclave::worker

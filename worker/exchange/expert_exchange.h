@@ -1,4 +1,5 @@
-// Carries rows to the ranks that hold their experts, and the experts' outputs back.
+// Carries rows to the ranks that hold their experts, and the experts' outputs back: expert
+// parallelism's dispatch and combine.
 #pragma once
 
 #include <chrono>
@@ -10,28 +11,12 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
-#include "kernels/operands.h"
+#include "kernels/device.h"
+#include "kernels/scratch_stack.h"
 #include "worker/exchange/communicator.h"
 #include "worker/exchange/placement.h"
 
 namespace conclave::worker {
-
-// Input rows with their choices of experts: [rows.count, per_row], some of which may be kElsewhere.
-struct RoutedRows {
-  kernels::Rows rows;
-  const int32_t* experts = nullptr;
-  int per_row = 0;
-  const float* weights = nullptr;  // of the choices; only an exchange that sums outputs reads them
-  int absent_rows = 0;             // of the group's step, that did not come here, if that is known
-};
-
-// The output of assignment a is row slots[a], unless that is kElsewhere.
-struct ExpertOutputs {
-  kernels::Rows rows;
-  const int32_t* slots = nullptr;
-  // If not null, these take the place of the routing's weights, which have been applied already.
-  float* weights = nullptr;
-};
 
 // The most that an exchange has to carry.
 struct ExchangeLimits {
@@ -49,9 +34,28 @@ struct ExchangeSetup {
   std::chrono::milliseconds timeout{};
 };
 
-// In every MoE layer each rank of the group makes the four calls in order, even with no rows. All
-// pointers address device memory. What a Finish returns is valid until the next call of its Begin,
-// and what a Begin is given must stay unchanged until the layer is done.
+// One MoE layer of one pass, on this rank. All pointers address device memory.
+struct MoeCall {
+  kernels::Device& device;
+  // What the exchange takes from this lasts until the layer is done.
+  kernels::ScratchStack& scratch;
+  int layer = 0;
+  int experts = 0;
+  // These two stay unchanged until the layer is done.
+  kernels::Rows rows;
+  kernels::Routing routing;
+  int32_t* offsets = nullptr;  // for ExpertGroups::offsets, where the rank's statistics read them
+};
+
+// The rows, from any rank, that this rank's experts must compute.
+struct GroupedRows {
+  kernels::Rows rows;
+  kernels::ExpertGroups groups;
+  int64_t max_slots = 0;  // the real count is in the groups, on the device
+};
+
+// In every MoE layer each rank of the group calls Dispatch, Receive and Combine, even with no rows.
+// How rows are grouped, and where outputs are weighed and summed, is the exchange's own affair.
 class ExpertExchange {
  public:
   virtual ~ExpertExchange() = default;
@@ -67,14 +71,13 @@ class ExpertExchange {
   // the same on every rank.
   virtual bool waits_for_device() const = 0;
 
-  virtual absl::Status BeginDispatch(int layer, const RoutedRows& own) = 0;
-  // The rows, from any rank, that this rank's experts must compute.
-  virtual absl::StatusOr<RoutedRows> FinishDispatch() = 0;
-
-  // Takes the outputs for the rows that FinishDispatch gave.
-  virtual absl::Status BeginCombine(const ExpertOutputs& computed) = 0;
-  // The outputs for the assignments that BeginDispatch was given.
-  virtual absl::StatusOr<ExpertOutputs> FinishCombine() = 0;
+  // Sends the rows on their way. What is queued before Receive runs while they travel.
+  virtual absl::Status Dispatch(const MoeCall& call) = 0;
+  virtual absl::StatusOr<GroupedRows> Receive(const MoeCall& call) = 0;
+  // `outputs` has a row for each slot of what Receive gave. For each of the call's rows,
+  // sums += scale * the weighted sum of its experts' outputs.
+  virtual absl::Status Combine(const MoeCall& call, kernels::Rows outputs, float scale,
+                               kernels::Rows sums) = 0;
 
   // Called once the device has finished the step without an error. If this fails, what arrived from
   // the other ranks cannot be trusted, and the step must not be committed.
@@ -87,12 +90,5 @@ class ExpertExchange {
   // destroyed after this, and before the exchange.
   virtual void Drain() {}
 };
-
-// For a rank that holds every expert. It copies nothing.
-std::unique_ptr<ExpertExchange> MakeLocalExchange();
-
-// For devices whose memory is host memory. Outputs come back one by one, so that their sum does not
-// depend on the placement. `communicator` must outlive the exchange.
-std::unique_ptr<ExpertExchange> MakeHostExchange(Communicator& communicator, Placement placement);
 
 }  // namespace conclave::worker

@@ -14,13 +14,13 @@
 #include <vector>
 
 #include "base/status.h"
-#include "worker/exchange/expert_exchange.h"
+#include "worker/exchange/row_exchange.h"
 
 namespace conclave::worker {
 namespace {
 
 // It never shrinks, and the system commits only what is written. So it is asked for the most that a
-// step of this size may need, whatever the routing, and steady steps allocate nothing.
+// step of this size may need, whatever the routing.
 template <typename Value>
 class GrowingBuffer {
  public:
@@ -39,7 +39,7 @@ class GrowingBuffer {
   size_t capacity_ = 0;
 };
 
-class HostExchange final : public ExpertExchange {
+class HostExchange final : public RowExchange {
  public:
   HostExchange(Communicator& communicator, Placement placement)
       : communicator_(communicator),
@@ -209,7 +209,7 @@ class HostExchange final : public ExpertExchange {
 
 }  // namespace
 
-std::unique_ptr<ExpertExchange> MakeHostExchange(Communicator& communicator, Placement placement) {
+std::unique_ptr<RowExchange> MakeHostExchange(Communicator& communicator, Placement placement) {
   return std::make_unique<HostExchange>(communicator, std::move(placement));
 }
 

@@ -51,7 +51,7 @@ RankRanges RangesOf(const std::vector<DispatchCounts>& counts, int32_t DispatchC
   return ranges;
 }
 
-class NcclExchange final : public ExpertExchange {
+class NcclExchange final : public RowExchange {
  public:
   NcclExchange(const ExchangeSetup& setup, const NcclExchangeOptions& options,
                kernels::CudaDevice& device)
@@ -336,9 +336,9 @@ class NcclExchange final : public ExpertExchange {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeNcclExchange(const ExchangeSetup& setup,
-                                                                 const NcclExchangeOptions& options,
-                                                                 kernels::CudaDevice& device) {
+absl::StatusOr<std::unique_ptr<RowExchange>> MakeNcclExchange(const ExchangeSetup& setup,
+                                                              const NcclExchangeOptions& options,
+                                                              kernels::CudaDevice& device) {
   RETURN_IF_ERROR(CheckNcclGroupSize(setup.communicator.size()));
   auto exchange = std::make_unique<NcclExchange>(setup, options, device);
   RETURN_IF_ERROR(exchange->Allocate());

@@ -61,13 +61,7 @@ class GrpcLink final : public CoordinatorLink {
         reader_([this, &inbox] { Read(inbox); }),
         writer_([this] { Write(); }) {}
 
-  void Send(control::WorkerMessage message) override {
-    outbox_.Push([&](control::WorkerMessage& queued) { queued = std::move(message); });
-  }
-
-  void SendReport(const control::StepReport& report) override {
-    outbox_.Push([&](control::WorkerMessage& queued) { *queued.mutable_report() = report; });
-  }
+  void Send(control::WorkerMessage message) override { outbox_.Push(std::move(message)); }
 
   absl::Status Close() override {
     outbox_.Close();
@@ -87,8 +81,7 @@ class GrpcLink final : public CoordinatorLink {
 
   void Write() {
     // A failure ends the stream, which the reader reports.
-    const auto write = [this](const control::WorkerMessage& message) { stream_->Write(message); };
-    while (outbox_.WriteNext(write)) continue;
+    while (const auto message = outbox_.Pop()) stream_->Write(*message);
     stream_->WritesDone();
   }
 

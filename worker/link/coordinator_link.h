@@ -18,8 +18,6 @@ class CoordinatorLink {
 
   // Queues a message and returns at once, so that no step waits for the coordinator. Thread-safe.
   virtual void Send(control::WorkerMessage message) = 0;
-  // Likewise, in memory that earlier messages have left.
-  virtual void SendReport(const control::StepReport& report) = 0;
   // Sends what is queued, ends the stream, and returns the coordinator's reason for its end.
   virtual absl::Status Close() = 0;
 };

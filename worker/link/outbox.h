@@ -2,34 +2,44 @@
 #pragma once
 
 #include <condition_variable>
-#include <list>
+#include <deque>
 #include <mutex>
-
-#include <absl/functional/function_ref.h>
+#include <optional>
+#include <utility>
 
 #include "conclave/control/control.pb.h"
-#include "worker/link/reused_message.h"
 
 namespace conclave::worker {
 
-// A message takes the memory of one that has been written, so while the writer keeps up nothing is
-// allocated. Thread-safe.
+// Thread-safe.
 class Outbox {
  public:
-  // Queues the message that `fill` makes of an empty one.
-  void Push(absl::FunctionRef<void(control::WorkerMessage&)> fill);
-  // Waits for the oldest message and calls `write` with it. Returns false instead once the outbox
-  // is closed and empty.
-  bool WriteNext(absl::FunctionRef<void(const control::WorkerMessage&)> write);
-  void Close();
+  void Push(control::WorkerMessage message) {
+    const std::lock_guard lock(mutex_);
+    queued_.push_back(std::move(message));
+    changed_.notify_one();
+  }
+
+  // Waits for the oldest message. Gives none once the outbox is closed and empty.
+  std::optional<control::WorkerMessage> Pop() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return closed_ || !queued_.empty(); });
+    if (queued_.empty()) return std::nullopt;
+    control::WorkerMessage oldest = std::move(queued_.front());
+    queued_.pop_front();
+    return oldest;
+  }
+
+  void Close() {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+    changed_.notify_one();
+  }
 
  private:
-  using Messages = std::list<ReusedMessage<control::WorkerMessage>>;
-
   std::mutex mutex_;  // guards every field
   std::condition_variable changed_;
-  Messages queued_;
-  Messages spare_;
+  std::deque<control::WorkerMessage> queued_;
   bool closed_ = false;
 };
 

@@ -8,7 +8,6 @@
 #include "base/arithmetic.h"
 #include "base/status.h"
 #include "worker/cache/cache_budget.h"
-#include "worker/runner/latent_weights.h"
 #include "worker/runner/output_head.h"
 #include "worker/runner/workspace.h"
 
@@ -18,11 +17,13 @@ namespace {
 // Below this, a step's activations are too few to matter.
 constexpr int kSmallestStep = 16;
 
-absl::StatusOr<uint64_t> WorkingBytes(const model::ModelDescription& model,
-                                      const MemoryRules& rules, const ExchangeLimits& step) {
-  ASSIGN_OR_RETURN(const Workspace space, Workspace::Allocate(model, step.max_rows, step.group_size,
-                                                              kernels::Arena::Counter()));
-  return space.memory.bytes() + OutputHead::Bytes(model) +
+absl::StatusOr<uint64_t> WorkingBytes(const LayerStack& layers, const MemoryRules& rules,
+                                      const ExchangeLimits& step) {
+  ASSIGN_OR_RETURN(
+      const Workspace space,
+      Workspace::Allocate(layers, {step.max_rows, step.group_size, rules.activation_type},
+                          kernels::Arena::Counter()));
+  return space.memory.bytes() + OutputHead::Bytes(layers.model()) +
          (step.group_size > 1 ? rules.exchange_bytes(step) : 0);
 }
 
@@ -53,14 +54,18 @@ int WantedStepTokens(const control::EngineSettings& settings, const MemoryRules&
   return asked > 0 ? asked : rules.default_step_tokens(settings.expert_parallel_size());
 }
 
-MemoryPlanner::MemoryPlanner(const checkpoint::Checkpoint& checkpoint) : checkpoint_(checkpoint) {
+MemoryPlanner::MemoryPlanner(const checkpoint::Checkpoint& checkpoint)
+    : checkpoint_(checkpoint),
+      dry_layers_(LayerStack::ForDryRun(checkpoint)),
+      added_as_float32_(ReplicatedWeights::BytesAddedByDecoding(checkpoint, Encoding::kFloat32)),
+      added_as_bfloat16_(ReplicatedWeights::BytesAddedByDecoding(checkpoint, Encoding::kBfloat16)) {
   const std::vector<model::LayerSpec>& layers = checkpoint.model().layers;
   for (int layer = 0; layer < std::ssize(layers); ++layer) {
     const model::MoeSpec* moe = layers[layer].moe();
     if (moe == nullptr) continue;
     std::vector<uint64_t> sizes(1 + moe->experts);
     for (int expert = 0; expert < moe->experts; ++expert) {
-      for (const model::Role role : {model::Role::kGate, model::Role::kUp, model::Role::kDown}) {
+      for (const char* role : model::kMlpRoles) {
         sizes[1 + expert] += checkpoint.Format({role, layer, expert}).bytes();
       }
     }
@@ -71,7 +76,8 @@ MemoryPlanner::MemoryPlanner(const checkpoint::Checkpoint& checkpoint) : checkpo
 }
 
 uint64_t MemoryPlanner::ReplicatedBytes(Encoding cache_encoding) const {
-  return checkpoint_.replicated_bytes() + BytesAddedByDecoding(checkpoint_, cache_encoding);
+  return checkpoint_.replicated_bytes() +
+         (cache_encoding == Encoding::kFloat32 ? added_as_float32_ : added_as_bfloat16_);
 }
 
 // Shares differ by at most one expert, both within a layer and over the whole model.
@@ -171,7 +177,7 @@ MemoryPlan MemoryPlanner::PlanWith(int step_tokens, int spare_ranks,
                .width = model().hidden_size},
       .spare_ranks = std::min(spare_ranks, group_size - 1),
       .cache = LayOutCache(model(), *FindEncoding(settings.cache_type()), settings.block_size())};
-  const absl::StatusOr<uint64_t> working_bytes = WorkingBytes(model(), rules, plan.step);
+  const absl::StatusOr<uint64_t> working_bytes = WorkingBytes(dry_layers_, rules, plan.step);
   if (!working_bytes.ok()) {
     plan.cache_tokens = working_bytes.status();
     return plan;

@@ -11,6 +11,7 @@
 #include "conclave/control/control.pb.h"
 #include "worker/backend/memory_rules.h"
 #include "worker/cache/cache_layout.h"
+#include "worker/runner/layer_stack.h"
 
 namespace conclave::worker {
 
@@ -60,6 +61,10 @@ class MemoryPlanner {
                       const MemoryRules& rules) const;
 
   const checkpoint::Checkpoint& checkpoint_;
+  const LayerStack dry_layers_;
+  // See ReplicatedWeights::BytesAddedByDecoding.
+  const uint64_t added_as_float32_;
+  const uint64_t added_as_bfloat16_;
   // For each MoE layer, entry n is the size of its n largest experts together.
   std::vector<std::vector<uint64_t>> largest_experts_;
 };

@@ -1,4 +1,4 @@
-// What passes between the scheduler and the model runner: flat arrays in host memory.
+// What passes between the scheduler and the runner. It is plain data, and points to nothing.
 #pragma once
 
 #include <cstdint>
@@ -8,9 +8,7 @@
 
 namespace conclave::worker {
 
-class Sequence;
-
-// A step runs the model's layers once, and then its prediction block, if it has one.
+// A step runs the model's layers once, and then its MTP block, if it has one.
 enum class Pass : uint8_t {
   kModel,
   kFirstDraft,  // the block, on the states that the model left
@@ -29,7 +27,6 @@ struct LogitRows {
 // One sequence's range of the sampled rows: its last known token's, and then each draft's. It is
 // empty for a sequence that has not caught up.
 struct SequenceDraws {
-  const Sequence* sequence = nullptr;
   int first = 0;
   int count = 0;
   bool may_draft = false;  // whether it has caught up, and has the pages that drafting needs
@@ -37,7 +34,9 @@ struct SequenceDraws {
 
 struct StepPlan {
   Pass pass = Pass::kModel;
-  std::vector<int32_t> tokens;  // one for each row
+  // One of each for each row. A position is RoPE's; `sequences` say where a row is in the KV cache.
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> positions;
   std::vector<kernels::SequenceRows> sequences;
   // One for each pool, with the same offsets in blocks. A draft pass uses the model's.
   std::vector<std::vector<int32_t>> page_tables;
@@ -47,9 +46,11 @@ struct StepPlan {
   // The rows after which a token is drawn, and how.
   std::vector<SequenceDraws> draws;  // in the model's pass, one for each sequence
   LogitRows sampled;
-  std::vector<kernels::SamplingRow>
-      sampling;  // their masks are in host memory, and belong to the guides
+  std::vector<kernels::SamplingRow> sampling;  // `allowed` is left for the runner
   std::vector<kernels::LogitEdit> edits;
+  // The entries of `sampling` that a grammar constrains, in order, and their masks end to end.
+  std::vector<int32_t> masked_draws;
+  std::vector<uint32_t> masks;
 
   // The rows that precede a prompt token whose log-probability was asked for, and that token.
   LogitRows prompt;
@@ -58,18 +59,6 @@ struct StepPlan {
   int64_t prefill_work = 0;  // see PrefillWork
 
   bool empty() const { return tokens.empty(); }
-
-  // Keeps the arrays' capacity.
-  void Clear() {
-    for (auto* array : {&tokens, &sampled.rows, &prompt.rows, &prompt_targets}) array->clear();
-    for (std::vector<int32_t>& table : page_tables) table.clear();
-    sequences.clear();
-    draws.clear();
-    sampling.clear();
-    edits.clear();
-    prefill_work = 0;
-    sampled.top = prompt.top = LogitRows::kUnscored;
-  }
 };
 
 struct StepResult {

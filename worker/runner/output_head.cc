@@ -54,21 +54,21 @@ absl::StatusOr<OutputHead::Buffers> OutputHead::TakeBuffers(const model::ModelDe
   return buffers;
 }
 
-void OutputHead::Run(const StepPlan& plan, const ReplicatedWeights& weights, kernels::Rows residual,
+void OutputHead::Run(const StepPlan& plan, const LayerStack& layers, Rows residual,
                      StepResult& result) {
-  SampleRows(plan, weights, residual, result);
-  ScorePromptRows(plan, weights, residual, result);
+  SampleRows(plan, layers, residual, result);
+  ScorePromptRows(plan, layers, residual, result);
 }
 
-void OutputHead::SampleRows(const StepPlan& plan, const ReplicatedWeights& weights,
-                            kernels::Rows residual, StepResult& result) {
+void OutputHead::SampleRows(const StepPlan& plan, const LayerStack& layers, Rows residual,
+                            StepResult& result) {
+  CONCLAVE_CHECK(plan.masks.size() == plan.masked_draws.size() * MaskWords(model_));
   const LogitRows& sampled = plan.sampled;
   result.sampled_tokens.resize(sampled.rows.size());
   result.sampled_scores.resize(sampled.rows.size() * (1 + sampled.top));
   for (size_t first = 0; first < sampled.rows.size(); first += kSliceRows) {
-    UploadDraws(SliceFrom(first, plan.sampling), plan.edits);
-    const kernels::Rows logits =
-        ComputeLogits(plan.pass, weights, residual, SliceFrom(first, sampled.rows));
+    UploadDraws(plan, first);
+    const Rows logits = ComputeLogits(plan.pass, layers, residual, SliceFrom(first, sampled.rows));
     device_.Sample(logits, buffers_.sampling, buffers_.edits, buffers_.tokens);
     kernels::Download(device_, buffers_.tokens, SliceFrom(first, result.sampled_tokens));
     if (sampled.top != LogitRows::kUnscored) {
@@ -77,50 +77,55 @@ void OutputHead::SampleRows(const StepPlan& plan, const ReplicatedWeights& weigh
   }
 }
 
-void OutputHead::UploadDraws(std::span<const kernels::SamplingRow> draws,
-                             std::span<const kernels::LogitEdit> edits) {
+void OutputHead::UploadDraws(const StepPlan& plan, size_t first) {
+  const auto slice = SliceFrom(first, plan.sampling);
+  std::vector draws(slice.begin(), slice.end());
   const int first_edit = draws.front().first_edit;
   const int edit_count = draws.back().first_edit + draws.back().edit_count - first_edit;
-  slice_sampling_.assign(draws.begin(), draws.end());
-  slice_masks_.clear();
-  for (kernels::SamplingRow& draw : slice_sampling_) {
-    draw.first_edit -= first_edit;
-    if (draw.allowed == nullptr) continue;
-    const uint32_t* mask = std::exchange(draw.allowed, buffers_.masks + slice_masks_.size());
-    slice_masks_.insert(slice_masks_.end(), mask, mask + MaskWords(model_));
+  for (kernels::SamplingRow& draw : draws) draw.first_edit -= first_edit;
+
+  const size_t words = MaskWords(model_);
+  const std::vector<int32_t>& masked = plan.masked_draws;
+  const size_t first_mask =
+      std::ranges::lower_bound(masked, static_cast<int32_t>(first)) - masked.begin();
+  size_t masks = 0;
+  for (const size_t draw : std::span(masked).subspan(first_mask)) {
+    if (draw >= first + draws.size()) break;
+    draws[draw - first].allowed = buffers_.masks + words * masks++;
   }
-  kernels::Upload(device_, slice_sampling_, buffers_.sampling);
-  kernels::Upload(device_, edits.subspan(first_edit, edit_count), buffers_.edits);
-  kernels::Upload(device_, slice_masks_, buffers_.masks);
+  kernels::Upload(device_, draws, buffers_.sampling);
+  kernels::Upload(device_, std::span(plan.edits).subspan(first_edit, edit_count), buffers_.edits);
+  kernels::Upload(device_, std::span(plan.masks).subspan(first_mask * words, masks * words),
+                  buffers_.masks);
 }
 
-void OutputHead::ScorePromptRows(const StepPlan& plan, const ReplicatedWeights& weights,
-                                 kernels::Rows residual, StepResult& result) {
+void OutputHead::ScorePromptRows(const StepPlan& plan, const LayerStack& layers, Rows residual,
+                                 StepResult& result) {
   const LogitRows& prompt = plan.prompt;
   result.prompt_scores.resize(prompt.rows.size() * (1 + prompt.top));
   for (size_t first = 0; first < prompt.rows.size(); first += kSliceRows) {
     kernels::Upload(device_, SliceFrom(first, plan.prompt_targets), buffers_.tokens);
-    const kernels::Rows logits =
-        ComputeLogits(plan.pass, weights, residual, SliceFrom(first, prompt.rows));
+    const Rows logits = ComputeLogits(plan.pass, layers, residual, SliceFrom(first, prompt.rows));
     Score(logits, prompt.top, first, result.prompt_scores);
   }
 }
 
-kernels::Rows OutputHead::ComputeLogits(Pass pass, const ReplicatedWeights& weights,
-                                        kernels::Rows residual, std::span<const int32_t> rows) {
+Rows OutputHead::ComputeLogits(Pass pass, const LayerStack& layers, Rows residual,
+                               std::span<const int32_t> rows) {
   const int count = static_cast<int>(rows.size());
-  const kernels::Rows gathered{buffers_.gathered, count, model_.hidden_size};
-  const kernels::Rows normed{buffers_.normed, count, model_.hidden_size};
-  const kernels::Rows logits{buffers_.logits, count, model_.vocabulary_size};
+  const Rows gathered{buffers_.gathered, count, model_.hidden_size, residual.type};
+  const Rows normed{buffers_.normed, count, model_.hidden_size, residual.type};
+  const Rows logits{buffers_.logits, count, model_.vocabulary_size};
   kernels::Upload(device_, rows, buffers_.row_indices);
   device_.GatherRows(residual, buffers_.row_indices, gathered);
-  device_.RmsNorm(gathered, weights.EndingOf(pass).norm, normed);
-  device_.Project(normed, std::array{kernels::Projection{
-                              .weight = weights.head, .out = logits, .scale = model_.logit_scale}});
+  device_.RmsNorm(gathered, layers.FinalNorm(pass), normed);
+  device_.Project(normed,
+                  std::array{kernels::Projection{
+                      .weight = layers.head(), .out = logits, .scale = model_.logit_scale}});
   return logits;
 }
 
-void OutputHead::Score(kernels::Rows logits, int top, size_t first,
+void OutputHead::Score(Rows logits, int top, size_t first,
                        std::vector<kernels::TokenScore>& scores) {
   CONCLAVE_CHECK(top <= control::LIMIT_TOP_LOGPROBS);
   const size_t per_row = 1 + top;

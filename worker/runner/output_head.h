@@ -12,7 +12,7 @@
 #include "kernels/device.h"
 #include "model/model_description.h"
 #include "worker/plan/step_plan.h"
-#include "worker/runner/replicated_weights.h"
+#include "worker/runner/layer_stack.h"
 
 namespace conclave::worker {
 
@@ -27,8 +27,7 @@ class OutputHead {
   static size_t Bytes(const model::ModelDescription& model);
 
   // Queues the work. `result` is valid once the device has been synchronised.
-  void Run(const StepPlan& plan, const ReplicatedWeights& weights, kernels::Rows residual,
-           StepResult& result);
+  void Run(const StepPlan& plan, const LayerStack& layers, Rows residual, StepResult& result);
 
  private:
   struct Buffers {
@@ -49,24 +48,21 @@ class OutputHead {
   OutputHead(const model::ModelDescription& model, kernels::Device& device, kernels::Arena arena)
       : model_(model), device_(device), memory_(std::move(arena)) {}
 
-  void SampleRows(const StepPlan& plan, const ReplicatedWeights& weights, kernels::Rows residual,
+  void SampleRows(const StepPlan& plan, const LayerStack& layers, Rows residual,
                   StepResult& result);
-  // Leaves them in the buffers, with their edits and masks.
-  void UploadDraws(std::span<const kernels::SamplingRow> draws,
-                   std::span<const kernels::LogitEdit> edits);
-  void ScorePromptRows(const StepPlan& plan, const ReplicatedWeights& weights,
-                       kernels::Rows residual, StepResult& result);
-  kernels::Rows ComputeLogits(Pass pass, const ReplicatedWeights& weights, kernels::Rows residual,
-                              std::span<const int32_t> rows);
+  // Leaves the slice of draws from `first` on in the buffers, with their edits and masks.
+  void UploadDraws(const StepPlan& plan, size_t first);
+  void ScorePromptRows(const StepPlan& plan, const LayerStack& layers, Rows residual,
+                       StepResult& result);
+  Rows ComputeLogits(Pass pass, const LayerStack& layers, Rows residual,
+                     std::span<const int32_t> rows);
   // Scores `tokens_`. The logits are those of the rows from `first` on.
-  void Score(kernels::Rows logits, int top, size_t first, std::vector<kernels::TokenScore>& scores);
+  void Score(Rows logits, int top, size_t first, std::vector<kernels::TokenScore>& scores);
 
   const model::ModelDescription& model_;
   kernels::Device& device_;
   kernels::Arena memory_;
   Buffers buffers_;
-  std::vector<kernels::SamplingRow> slice_sampling_;
-  std::vector<uint32_t> slice_masks_;
 };
 
 }  // namespace conclave::worker

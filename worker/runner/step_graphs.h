@@ -1,4 +1,5 @@
-// Replays the layers of small steps, which would otherwise spend their time launching kernels.
+// Replays the layers of small steps as CUDA graphs, which would otherwise spend their time
+// launching kernels.
 #pragma once
 
 #include <functional>
@@ -22,6 +23,8 @@ class StepGraphs {
  public:
   StepGraphs(Backend& backend, ExpertExchange& exchange, int max_step_tokens)
       : backend_(backend), exchange_(exchange), max_step_tokens_(max_step_tokens) {}
+
+  ExpertExchange& exchange() const { return exchange_; }
 
   // Begins the exchange's step. Returns the number of rows that every rank must pad to, or 0 if the
   // step is not to be replayed.

@@ -1,116 +1,89 @@
 #include "worker/runner/workspace.h"
 
 #include <algorithm>
-#include <limits>
+#include <span>
 #include <utility>
 
 #include "base/status.h"
-#include "worker/runner/latent_attention.h"
-#include "worker/runner/pass_input.h"
+#include "worker/exchange/row_exchange.h"
+#include "worker/runner/layer_stack.h"
 
 namespace conclave::worker {
 namespace {
 
-// The most that any layer needs for one row.
-struct Widths {
-  AttentionWidths attention;
-  size_t dense_hidden = 0;
-  size_t experts = 0;
-  size_t experts_per_row = 0;
-  size_t expert_hidden = 0;
-};
-
-AttentionWidths WidthsOf(const model::AttentionSpec& spec) {
-  if (spec.latent) return LatentAttentionWidths(spec);
-  const int queries = spec.heads * spec.head_size;
-  const int keys = spec.kv_heads * spec.head_size;
-  return {.queries = queries, .keys = keys, .values = keys, .attended = queries};
+absl::StatusOr<Rows> TakeRows(int count, int width, Encoding type, kernels::Arena& memory) {
+  ASSIGN_OR_RETURN(std::byte* const data,
+                   memory.Take<std::byte>(BytesPerValue(type) * count * width));
+  return Rows{data, count, width, type};
 }
 
-void Widen(AttentionWidths& widths, const AttentionWidths& needed) {
-  using Of = AttentionWidths;
-  for (int Of::* field : {&Of::queries, &Of::keys, &Of::values, &Of::attended, &Of::low_queries,
-                          &Of::selected_entries, &Of::parts}) {
-    widths.*field = std::max(widths.*field, needed.*field);
-  }
-}
-
-Widths WidestOf(const model::ModelDescription& model) {
-  Widths widths;
-  const auto widen = [](size_t& width, size_t needed) { width = std::max(width, needed); };
+absl::Status TakeExpertOffsets(const model::ModelDescription& model, Workspace& space) {
+  std::vector<size_t> starts;
   for (const model::LayerSpec& layer : model.layers) {
-    Widen(widths.attention, WidthsOf(layer.attention));
-    widen(widths.dense_hidden, layer.dense_width());
-    if (const model::MoeSpec* moe = layer.moe()) {
-      widen(widths.experts, moe->experts);
-      widen(widths.experts_per_row, moe->experts_per_token);
-      widen(widths.expert_hidden, moe->width);
-    }
+    starts.push_back(space.expert_offset_count);
+    if (layer.moe() != nullptr) space.expert_offset_count += layer.moe()->experts + 1;
   }
-  return widths;
+  ASSIGN_OR_RETURN(int32_t* const all, space.memory.Take<int32_t>(space.expert_offset_count));
+  for (const size_t start : starts) space.expert_offsets.push_back(all + start);
+  return absl::OkStatus();
+}
+
+absl::Status RunDry(const LayerStack& layers, WorkspaceLimits limits, Workspace& space) {
+  const std::unique_ptr<ExpertExchange> exchange = MakeDryExchange(limits.group_size);
+  for (const Pass pass : {Pass::kModel, Pass::kFirstDraft}) {
+    if (pass != Pass::kModel && !layers.model().has_prediction_block()) break;
+    RETURN_IF_ERROR(layers.Queue({pass, limits.max_rows, limits.max_rows}, space, *exchange,
+                                 kernels::DryDevice(), [] {}));
+  }
+  if (!space.scratch.had_too_many_rows()) return absl::OkStatus();
+  return InvalidArgument("--max-num-batched-tokens {} is too large for a group of {} ranks",
+                         limits.max_rows, limits.group_size);
+}
+
+template <typename Value>
+void UploadPadded(kernels::Device& device, std::vector<Value> values, int size, Value padding,
+                  Value* to) {
+  values.resize(size, padding);
+  kernels::Upload(device, values, to);
 }
 
 }  // namespace
 
-absl::StatusOr<Workspace> Workspace::Allocate(const model::ModelDescription& model, int max_rows,
-                                              int group_size, kernels::Arena arena) {
-  const Widths widths = WidestOf(model);
-  const size_t rows = max_rows;
-  const size_t own_assignments = rows * widths.experts_per_row;
-  const size_t assignments = own_assignments * group_size;
-  const AttentionWidths& attention = widths.attention;
-  if (std::max(assignments, rows * attention.parts) > std::numeric_limits<int32_t>::max()) {
-    return InvalidArgument("--max-num-batched-tokens {} is too large for a group of {} ranks",
-                           max_rows, group_size);
-  }
-
-  Workspace space{.memory = std::move(arena)};
+absl::StatusOr<Workspace> Workspace::Allocate(const LayerStack& layers, WorkspaceLimits limits,
+                                              kernels::Arena arena) {
+  const model::ModelDescription& model = layers.model();
+  const int rows = limits.max_rows;
+  const Encoding type = limits.activation_type;
+  Workspace space{.memory = std::move(arena), .scratch = kernels::ScratchStack::ForDryRun(type)};
   kernels::Arena& memory = space.memory;
   ASSIGN_OR_RETURN(space.tokens, memory.Take<int32_t>(rows));
+  ASSIGN_OR_RETURN(space.positions, memory.Take<int32_t>(rows));
+  ASSIGN_OR_RETURN(space.state_rows, memory.Take<int32_t>(rows));
   ASSIGN_OR_RETURN(space.sequences, memory.Take<kernels::SequenceRows>(rows));
   ASSIGN_OR_RETURN(space.live_rows, memory.Take<int32_t>(1));
-  for (const model::RopeSpec& rope : model.ropes) {
-    ASSIGN_OR_RETURN(space.rotary_factors.emplace_back(),
-                     memory.Take<float>(rows * 2 * rope.inverse_frequencies.size()));
-  }
-  const size_t streams = model.streams.count;
-  ASSIGN_OR_RETURN(space.streams, memory.Take<float>(rows * streams * model.hidden_size));
-  ASSIGN_OR_RETURN(space.stream_returns, memory.Take<float>(rows * streams * (1 + streams)));
-  ASSIGN_OR_RETURN(space.residual, memory.Take<float>(rows * model.hidden_size));
-  ASSIGN_OR_RETURN(space.normed, memory.Take<float>(rows * model.hidden_size));
+  ASSIGN_OR_RETURN(space.residual.rows, TakeRows(rows, model.hidden_size, type, memory));
+  ASSIGN_OR_RETURN(space.residual.streams,
+                   TakeRows(rows, model.streams.count * model.hidden_size, type, memory));
+  RETURN_IF_ERROR(TakeExpertOffsets(model, space));
 
-  ASSIGN_OR_RETURN(space.keys, memory.Take<float>(rows * attention.keys));
-  ASSIGN_OR_RETURN(space.values, memory.Take<float>(rows * attention.values));
-  ASSIGN_OR_RETURN(space.low_queries, memory.Take<float>(rows * attention.low_queries));
-  ASSIGN_OR_RETURN(space.selected_entries, memory.Take<int32_t>(rows * attention.selected_entries));
-  // Every row count has its own, so that a recorded step needs no upload.
-  const size_t offsets = space.offsets_per_row_count = attention.parts + 1;
-  ASSIGN_OR_RETURN(space.part_offsets,
-                   memory.Tabulate<int32_t>((rows + 1) * offsets, [&](size_t index) {
-                     return static_cast<int32_t>(index / offsets * (index % offsets));
-                   }));
-
-  const size_t hidden = std::max(
-      {rows * widths.dense_hidden, assignments * widths.expert_hidden, rows * attention.attended});
-  ASSIGN_OR_RETURN(space.mlp_hidden, memory.Take<float>(hidden));
-  space.attended = space.mlp_hidden;
-
-  ASSIGN_OR_RETURN(space.router_logits, memory.Take<float>(rows * widths.experts));
-  ASSIGN_OR_RETURN(space.routing.experts, memory.Take<int32_t>(own_assignments));
-  ASSIGN_OR_RETURN(space.routing.weights, memory.Take<float>(own_assignments));
-  space.offsets_per_layer = widths.experts + 1;
-  ASSIGN_OR_RETURN(space.groups.offsets,
-                   memory.Take<int32_t>(space.offsets_per_layer * model.layers.size()));
-  ASSIGN_OR_RETURN(space.groups.source_rows, memory.Take<int32_t>(assignments));
-  ASSIGN_OR_RETURN(space.groups.slots, memory.Take<int32_t>(assignments));
-  const size_t outputs = std::max(
-      {assignments * model.hidden_size, rows * attention.queries, rows * BlockScratchWidth(model)});
-  ASSIGN_OR_RETURN(space.expert_outputs, memory.Take<float>(outputs));
-  space.queries = space.block_scratch = space.expert_outputs;
-  if (model.has_prediction_block()) {
-    ASSIGN_OR_RETURN(space.state_rows, memory.Take<int32_t>(rows));
-  }
+  RETURN_IF_ERROR(RunDry(layers, limits, space));
+  RETURN_IF_ERROR(space.part_offsets.Tabulate(rows, memory));
+  const size_t scratch_bytes = space.scratch.peak_bytes();
+  ASSIGN_OR_RETURN(std::byte* const scratch, memory.Take<std::byte>(scratch_bytes));
+  space.scratch = {scratch, scratch_bytes, type};
   return space;
+}
+
+PassShape Workspace::Upload(const StepPlan& plan, int padded_rows, kernels::Device& device) const {
+  const auto rows = static_cast<int32_t>(plan.tokens.size());
+  const PassShape shape{plan.pass, std::max(rows, padded_rows),
+                        std::max(static_cast<int>(plan.sequences.size()), padded_rows)};
+  UploadPadded(device, plan.tokens, shape.rows, 0, tokens);
+  UploadPadded(device, plan.positions, shape.rows, 0, positions);
+  if (plan.pass != Pass::kModel) UploadPadded(device, plan.state_rows, shape.rows, 0, state_rows);
+  UploadPadded(device, plan.sequences, shape.sequences, {.first_row = rows}, sequences);
+  kernels::Upload(device, std::span(&rows, 1), live_rows);
+  return shape;
 }
 
 }  // namespace conclave::worker

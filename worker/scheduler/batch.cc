@@ -94,8 +94,6 @@ void Batch::Admit(Entry& entry) {
   entry.call_served = std::exchange(call.served, call.served + entry.owed());
   entry.running = true;
   entry.kept_out_since.reset();
-  entry.ExpectOutput();
-  cache_.Expect(entry.max_length(), entry.cache);
   Insert(Extract(entry, waiting_), running_);
 }
 

@@ -1,7 +1,6 @@
 #include "worker/scheduler/scheduler.h"
 
 #include <algorithm>
-#include <bit>
 #include <span>
 #include <utility>
 
@@ -45,6 +44,7 @@ kernels::SequenceRows AddRows(const Sequence& sequence, int first_position, int 
       .first_position = first_position,
       .table_offset = static_cast<int32_t>(plan.page_tables.front().size())};
   plan.sequences.push_back(rows);
+  for (int row = 0; row < count; ++row) plan.positions.push_back(first_position + row);
   for (size_t pool = 0; pool < plan.page_tables.size(); ++pool) {
     const std::vector<int32_t>& pages = sequence.cache.pages[pool];
     plan.page_tables[pool].insert(plan.page_tables[pool].end(), pages.begin(), pages.end());
@@ -55,9 +55,10 @@ kernels::SequenceRows AddRows(const Sequence& sequence, int first_position, int 
 }  // namespace
 
 Scheduler::Scheduler(CacheManager cache, SchedulerLimits limits)
-    : limits_(std::move(limits)), batch_(std::move(cache), limits_.scheduling.policy()) {
-  plan_.page_tables.resize(cache_.pool_count());
-  ahead_.page_tables.resize(cache_.pool_count());
+    : limits_(std::move(limits)), batch_(std::move(cache), limits_.scheduling.policy()) {}
+
+StepPlan Scheduler::EmptyPlan() const {
+  return {.page_tables = std::vector<std::vector<int32_t>>(cache_.pool_count())};
 }
 
 void Scheduler::Add(const control::Submit& submit, std::shared_ptr<Guide> guide) {
@@ -73,7 +74,7 @@ void Scheduler::Abort(const control::AttemptId& id) {
 
 void Scheduler::AbortAll() {
   batch_.RemoveIf([](const Entry& /*entry*/) { return true; });
-  report_ = nullptr;
+  report_.reset();
 }
 
 void Scheduler::LimitSteps(int tokens) {
@@ -88,14 +89,12 @@ void Scheduler::AwaitGuides() {
 }
 
 const StepPlan& Scheduler::Plan() {
-  plan_.Clear();
+  plan_ = EmptyPlan();
   planned_.clear();
-  const uint64_t changes = batch_.changes();
   divider_.Divide();
   for (const std::unique_ptr<Entry>& entry : batch_.running()) {
     if (entry->grant.known > 0) Schedule(*entry);
   }
-  if (batch_.changes() != changes) ExpectRunning();
   for (const control::AttemptId& id : batch_.preempted()) *report().add_preempted() = id;
   batch_.preempted().clear();
   return plan_;
@@ -111,17 +110,6 @@ bool Scheduler::AnnounceNewcomers() {
   return any;
 }
 
-void Scheduler::ExpectRunning() {
-  for (int pool = 0; pool < cache_.pool_count(); ++pool) {
-    size_t entries = 0;
-    for (const std::unique_ptr<Entry>& entry : batch_.running()) {
-      entries += entry->cache.pages[pool].capacity();
-    }
-    plan_.page_tables[pool].reserve(std::bit_ceil(entries));
-    ahead_.page_tables[pool].reserve(std::bit_ceil(entries));
-  }
-}
-
 bool Scheduler::IsSteady() const {
   const size_t count = batch_.running().size();
   const bool each_decodes = count > 0 && plan_.tokens.size() == count &&
@@ -134,7 +122,7 @@ bool Scheduler::IsSteady() const {
 
 const StepPlan* Scheduler::PlanAhead() {
   if (!IsSteady()) return nullptr;
-  ahead_.Clear();
+  ahead_ = EmptyPlan();
   for (Sequence* sequence : planned_) {
     if (!cache_.Reserve(sequence->length() + 1, sequence->cache)) return nullptr;
     AddRows(*sequence, sequence->length(), 1, ahead_);
@@ -155,9 +143,7 @@ bool Scheduler::ResolveAhead(const StepResult& result) {
 // The draws are planned only now, because penalties depend on the tokens just committed.
 void Scheduler::AdoptAhead() {
   CONCLAVE_CHECK(batch_.running().size() == planned_.size());
-  plan_.tokens.swap(ahead_.tokens);
-  plan_.sequences.swap(ahead_.sequences);
-  plan_.page_tables.swap(ahead_.page_tables);
+  plan_ = std::move(ahead_);
   for (size_t index = 0; index < planned_.size(); ++index) {
     PlanOutputs(*planned_[index], plan_.sequences[index], /*may_draft=*/false);
   }
@@ -188,15 +174,20 @@ void Scheduler::PlanOutputs(const Sequence& sequence, const kernels::SequenceRow
   }
 
   const int draws = std::max(0, rows.row_count - sequence.owed() + 1);
-  plan_.draws.push_back({&sequence, static_cast<int>(plan_.sampling.size()), draws, may_draft});
+  plan_.draws.push_back({static_cast<int>(plan_.sampling.size()), draws, may_draft});
   for (int drafted = 0; drafted < draws; ++drafted) {
     plan_.sampled.rows.push_back(row_before(sequence.length() + drafted));
     if (decoding.has_logprobs()) {
       plan_.sampled.top = std::max(plan_.sampled.top, decoding.logprobs());
     }
-    const uint32_t* allowed = sequence.guide ? sequence.guide->cursor().mask(drafted) : nullptr;
+    const bool is_masked = sequence.guide != nullptr;
+    if (is_masked) {
+      const std::span<const uint32_t> mask = sequence.guide->cursor().mask(drafted);
+      plan_.masked_draws.push_back(static_cast<int32_t>(plan_.sampling.size()));
+      plan_.masks.insert(plan_.masks.end(), mask.begin(), mask.end());
+    }
     plan_.sampling.push_back(
-        sequence.NextDraw(std::span(sequence.drafts).first(drafted), plan_.edits, allowed));
+        sequence.NextDraw(std::span(sequence.drafts).first(drafted), plan_.edits, is_masked));
   }
 }
 
@@ -220,7 +211,7 @@ void Scheduler::Commit(const StepResult& result, Drafts drafts) {
     return false;
   });
   report().set_computed_tokens(report().computed_tokens() + std::ssize(plan_.tokens));
-  plan_.Clear();
+  plan_ = EmptyPlan();
   if (std::exchange(ahead_is_resolved_, false)) AdoptAhead();
 }
 
@@ -293,9 +284,9 @@ void Scheduler::EndFailedGrammars() {
   });
 }
 
-control::StepReport* Scheduler::TakeReport() {
+std::optional<control::StepReport> Scheduler::TakeReport() {
   EndFailedGrammars();
-  if (report_ != nullptr) {
+  if (report_) {
     report_->set_preemptions(report_->preempted_size());
     control::Load& load = *report_->mutable_load();
     load.set_running(static_cast<int32_t>(batch_.running().size()));
@@ -305,7 +296,7 @@ control::StepReport* Scheduler::TakeReport() {
     const int promised = batch_.PromisedBlocks(StepDivider::kGrowthTokens);
     load.set_free_cache_tokens(int64_t{cache_.FreeBlocks() - promised} * cache_.block_tokens());
   }
-  return std::exchange(report_, nullptr);
+  return std::exchange(report_, std::nullopt);
 }
 
 control::Progress& Scheduler::AddProgress(const Sequence& sequence) {
@@ -315,9 +306,6 @@ control::Progress& Scheduler::AddProgress(const Sequence& sequence) {
   return progress;
 }
 
-control::StepReport& Scheduler::report() {
-  if (report_ == nullptr) report_ = &report_memory_.Renew();
-  return *report_;
-}
+control::StepReport& Scheduler::report() { return report_ ? *report_ : report_.emplace(); }
 
 }  // namespace conclave::worker

@@ -3,11 +3,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "conclave/control/control.pb.h"
 #include "worker/cache/cache_manager.h"
-#include "worker/link/reused_message.h"
 #include "worker/plan/step_plan.h"
 #include "worker/scheduler/batch.h"
 #include "worker/scheduler/step_divider.h"
@@ -47,6 +47,8 @@ class Scheduler {
   // Plans the next step. The object is always the same, and holds the latest plan. Add and Abort
   // discard the plan, which loses nothing.
   const StepPlan& Plan();
+  // Those of the latest plan, in its order.
+  std::vector<const Sequence*> planned() const { return {planned_.begin(), planned_.end()}; }
   // Adds an empty Progress to the report for each of the latest plan's sequences that was not in
   // the step before, and returns whether there is one. If the step kills a rank, the coordinator
   // then knows who was in it.
@@ -61,15 +63,14 @@ class Scheduler {
   // Applies the result of the latest plan, and keeps `drafts`, if there are any, for the next.
   void Commit(const StepResult& result, Drafts drafts = {});
 
-  // What has happened since the last report, or null if nothing has. It is valid until the next
-  // call of the scheduler. It first ends the attempts whose guides have failed, which no plan has.
-  control::StepReport* TakeReport();
+  // What has happened since the last report, if anything has. It first ends the attempts whose
+  // guides have failed, which no plan has.
+  std::optional<control::StepReport> TakeReport();
 
  private:
   // Adds the rows that the sequence was granted to the plan.
   void Schedule(Entry& entry);
-  // Makes room in the page tables for all that the running sequences may come to hold.
-  void ExpectRunning();
+  StepPlan EmptyPlan() const;
   bool IsSteady() const;
   void AdoptAhead();
   void PlanOutputs(const Sequence& sequence, const kernels::SequenceRows& rows, bool may_draft);
@@ -92,8 +93,7 @@ class Scheduler {
   std::vector<Entry*> planned_;  // the plan's sequences
   StepPlan ahead_;
   bool ahead_is_resolved_ = false;
-  ReusedMessage<control::StepReport> report_memory_;
-  control::StepReport* report_ = nullptr;  // null until something happens
+  std::optional<control::StepReport> report_;  // empty until something happens
 };
 
 }  // namespace conclave::worker

@@ -74,10 +74,10 @@ bool Sequence::IsNotable(int32_t token) const {
 
 kernels::SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed,
                                         std::vector<kernels::LogitEdit>& edits,
-                                        const uint32_t* allowed) const {
+                                        bool is_masked) const {
   const size_t first_edit = edits.size();
   const int position = length() + static_cast<int>(assumed.size());
-  const bool may_stop = allowed != nullptr || position - prompt_length_ >= decoding_.min_tokens();
+  const bool may_stop = is_masked || position - prompt_length_ >= decoding_.min_tokens();
   const auto add_edit = [&](const Notable& notable) {
     const int32_t token = notable.token;
     const auto count = notable.generated_count + std::ranges::count(assumed, token);
@@ -107,8 +107,7 @@ kernels::SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed,
           .top_k = decoding_.top_k(),
           .top_p = decoding_.top_p(),
           .first_edit = static_cast<int32_t>(first_edit),
-          .edit_count = static_cast<int32_t>(edits.size() - first_edit),
-          .allowed = allowed};
+          .edit_count = static_cast<int32_t>(edits.size() - first_edit)};
 }
 
 bool Sequence::StopsAt(int32_t token) const {

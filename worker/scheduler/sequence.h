@@ -33,13 +33,11 @@ class Sequence {
   int owed() const { return length() - cache.computed; }
 
   // How to draw the next token, had `assumed` been appended first. Appends its edits to `edits`.
-  // `allowed` is the grammar's mask there, if it has one, which also sees to min_tokens.
+  // `is_masked` says that a grammar has a mask there, which also sees to min_tokens.
   kernels::SamplingRow NextDraw(std::span<const int32_t> assumed,
                                 std::vector<kernels::LogitEdit>& edits,
-                                const uint32_t* allowed = nullptr) const;
+                                bool is_masked = false) const;
   bool StopsAt(int32_t token) const;
-  // Makes room for all the tokens that are to come.
-  void ExpectOutput() { tokens_.reserve(max_length()); }
   // Adds a generated token, and says whether it is the last.
   v1::FinishReason Append(int32_t token);
 

@@ -6,7 +6,6 @@
 
 #include "base/status.h"
 #include "worker/plan/verifier.h"
-#include "worker/scheduler/sequence.h"
 
 namespace conclave::worker {
 namespace {
@@ -21,43 +20,45 @@ struct Chain {
 // A failed draw keeps its row, and any token will do for it.
 int32_t OrAnyToken(int32_t drawn) { return drawn == kernels::kNoToken ? 0 : drawn; }
 
-std::vector<Chain> BeginChains(const StepPlan& step, const StepResult& result) {
+std::vector<Chain> BeginChains(const FinishedStep& step) {
   std::vector<Chain> chains;
-  for (size_t index = 0; index < step.draws.size(); ++index) {
-    const SequenceDraws& draws = step.draws[index];
+  for (size_t index = 0; index < step.plan.draws.size(); ++index) {
+    const SequenceDraws& draws = step.plan.draws[index];
     if (!draws.may_draft) continue;
-    const std::span<const int32_t> verified = VerifiedTokens(draws, step, result);
+    const std::span<const int32_t> verified = VerifiedTokens(draws, step.plan, step.result);
     chains.push_back({.index = index,
                       .tokens = {verified.begin(), verified.end()},
-                      .row = step.sampled.rows[draws.first + verified.size() - 1]});
+                      .row = step.plan.sampled.rows[draws.first + verified.size() - 1]});
     chains.back().tokens.front() = OrAnyToken(verified.front());
   }
   return chains;
 }
 
 // The rows of rejected drafts are computed too. Like the model's own, they are written over later.
-StepPlan FirstPass(const StepPlan& step, const StepResult& result) {
-  StepPlan pass{.pass = Pass::kFirstDraft, .sequences = step.sequences};
-  for (size_t index = 0; index < step.sequences.size(); ++index) {
-    const kernels::SequenceRows& rows = step.sequences[index];
-    const SequenceDraws& draws = step.draws[index];
-    const std::span<const int32_t> known = draws.sequence->tokens();
+StepPlan FirstPass(const FinishedStep& step) {
+  StepPlan pass{.pass = Pass::kFirstDraft,
+                .positions = step.plan.positions,
+                .sequences = step.plan.sequences};
+  for (size_t index = 0; index < step.plan.sequences.size(); ++index) {
+    const kernels::SequenceRows& rows = step.plan.sequences[index];
+    const SequenceDraws& draws = step.plan.draws[index];
+    const std::span<const int32_t> known = step.sequences[index]->tokens();
     for (int row = 0; row < rows.row_count; ++row) {
       const size_t next = rows.first_position + row + 1;
       pass.tokens.push_back(
           next < known.size()
               ? known[next]
-              : OrAnyToken(result.sampled_tokens[draws.first + next - known.size()]));
+              : OrAnyToken(step.result.sampled_tokens[draws.first + next - known.size()]));
       pass.state_rows.push_back(rows.first_row + row);
     }
   }
   return pass;
 }
 
-StepPlan LaterPass(const StepPlan& step, std::span<Chain> chains) {
+StepPlan LaterPass(const FinishedStep& step, std::span<Chain> chains) {
   StepPlan pass{.pass = Pass::kLaterDraft};
   for (Chain& chain : chains) {
-    const Sequence& sequence = *step.draws[chain.index].sequence;
+    const Sequence& sequence = *step.sequences[chain.index];
     const int position = sequence.length() + static_cast<int>(chain.tokens.size()) - 2;
     pass.state_rows.push_back(chain.row);
     chain.row = static_cast<int32_t>(pass.tokens.size());
@@ -66,25 +67,25 @@ StepPlan LaterPass(const StepPlan& step, std::span<Chain> chains) {
     pass.sequences.push_back({.first_row = chain.row,
                               .row_count = 1,
                               .first_position = std::min(position, sequence.max_length() - 1),
-                              .table_offset = step.sequences[chain.index].table_offset});
+                              .table_offset = step.plan.sequences[chain.index].table_offset});
+    pass.positions.push_back(pass.sequences.back().first_position);
   }
   return pass;
 }
 
 }  // namespace
 
-absl::StatusOr<Drafts> DraftWithBlock(const StepPlan& step, const StepResult& result, int depth,
-                                      const PassRunner& run) {
-  std::vector<Chain> chains = depth > 0 ? BeginChains(step, result) : std::vector<Chain>();
-  Drafts drafts(step.sequences.size());
+absl::StatusOr<Drafts> DraftWithBlock(const FinishedStep& step, int depth, const PassRunner& run) {
+  std::vector<Chain> chains = depth > 0 ? BeginChains(step) : std::vector<Chain>();
+  Drafts drafts(step.plan.sequences.size());
   StepResult drawn;
   for (int done = 0; done < std::max(depth, 1); ++done) {
-    StepPlan pass = done == 0 ? FirstPass(step, result) : LaterPass(step, chains);
+    StepPlan pass = done == 0 ? FirstPass(step) : LaterPass(step, chains);
     // A draft is drawn with the edits and the noise that the model will have there, so the two
     // agree at any temperature as far as their distributions do.
     for (const Chain& chain : chains) {
       pass.sampled.rows.push_back(chain.row);
-      pass.sampling.push_back(step.draws[chain.index].sequence->NextDraw(chain.tokens, pass.edits));
+      pass.sampling.push_back(step.sequences[chain.index]->NextDraw(chain.tokens, pass.edits));
     }
     RETURN_IF_ERROR(run(pass, drawn));
     for (size_t index = 0; index < chains.size(); ++index) {

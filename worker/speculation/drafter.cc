@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "worker/plan/verifier.h"
-#include "worker/scheduler/sequence.h"
 #include "worker/speculation/ngram.h"
 
 namespace conclave::worker {
@@ -26,17 +25,17 @@ int DraftDepth(const control::Speculation& settings, DraftBudget budget,
 }
 
 absl::StatusOr<Drafts> MakeDrafts(const control::Speculation& settings, int depth,
-                                  const StepPlan& step, const StepResult& result,
-                                  const PassRunner& run) {
+                                  const FinishedStep& step, const PassRunner& run) {
   if (settings.method() == control::Speculation::METHOD_MTP) {
-    return DraftWithBlock(step, result, depth, run);
+    return DraftWithBlock(step, depth, run);
   }
-  Drafts drafts(depth > 0 ? step.draws.size() : 0);
+  Drafts drafts(depth > 0 ? step.plan.draws.size() : 0);
   for (size_t index = 0; index < drafts.size(); ++index) {
-    const SequenceDraws& draws = step.draws[index];
+    const SequenceDraws& draws = step.plan.draws[index];
     if (!draws.may_draft) continue;
-    drafts[index] = LookUpNgram(draws.sequence->tokens(), VerifiedTokens(draws, step, result),
-                                {settings.shortest_ngram(), settings.longest_ngram()}, depth);
+    drafts[index] =
+        LookUpNgram(step.sequences[index]->tokens(), VerifiedTokens(draws, step.plan, step.result),
+                    {settings.shortest_ngram(), settings.longest_ngram()}, depth);
   }
   return drafts;
 }

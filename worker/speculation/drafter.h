@@ -25,9 +25,8 @@ int DraftRoom(const control::Speculation& settings);
 int DraftDepth(const control::Speculation& settings, DraftBudget budget,
                std::span<const StepHeader> headers);
 
-// For a step that has run and is not yet committed. Every rank of the group must call it.
+// Every rank of the group must call it.
 absl::StatusOr<Drafts> MakeDrafts(const control::Speculation& settings, int depth,
-                                  const StepPlan& step, const StepResult& result,
-                                  const PassRunner& run);
+                                  const FinishedStep& step, const PassRunner& run);
 
 }  // namespace conclave::worker

@@ -8,12 +8,10 @@
 namespace conclave::worker {
 namespace {
 
-constexpr std::array kExpertRoles = {model::Role::kGate, model::Role::kUp, model::Role::kDown};
-
 std::vector<model::WeightId> MatricesOf(const std::vector<ExpertId>& experts) {
   std::vector<model::WeightId> matrices;
   for (const auto [layer, expert] : experts) {
-    for (const model::Role role : kExpertRoles) matrices.push_back({role, layer, expert});
+    for (const char* role : model::kMlpRoles) matrices.push_back({role, layer, expert});
   }
   return matrices;
 }
@@ -21,7 +19,7 @@ std::vector<model::WeightId> MatricesOf(const std::vector<ExpertId>& experts) {
 uint64_t StoredBytes(const checkpoint::Checkpoint& checkpoint,
                      const std::vector<model::WeightId>& matrices) {
   uint64_t bytes = 0;
-  for (const model::WeightId id : matrices) bytes += checkpoint.Format(id).bytes();
+  for (const model::WeightId& id : matrices) bytes += checkpoint.Format(id).bytes();
   return bytes;
 }
 
@@ -36,8 +34,8 @@ ExpertLoad::ExpertLoad(const checkpoint::Checkpoint& checkpoint, kernels::Device
       reader_(checkpoint, matrices_) {}
 
 absl::StatusOr<std::optional<PackedExpert>> ExpertLoad::PackNext() {
-  const model::WeightId id = matrices_[packed_];
-  const size_t place = packed_++ % kExpertRoles.size();
+  const model::WeightId& id = matrices_[packed_];
+  const size_t place = packed_++ % model::kMlpRoles.size();
   if (place == 0) RETURN_IF_ERROR(BeginExpert({id.layer, id.expert}));
   ASSIGN_OR_RETURN(const HostMatrix* const stored, reader_.Next());
   const std::array targets = {&expert_.w13.gate, &expert_.w13.up, &expert_.w2};
@@ -45,13 +43,13 @@ absl::StatusOr<std::optional<PackedExpert>> ExpertLoad::PackNext() {
   next_ += device_.PackedBytes(stored->format);
   progress_.Add(checkpoint_.Format(id).bytes());
   if (done()) progress_.Finish();
-  if (place + 1 < kExpertRoles.size()) return std::nullopt;
+  if (place + 1 < model::kMlpRoles.size()) return std::nullopt;
   return std::exchange(expert_, {});
 }
 
 absl::Status ExpertLoad::BeginExpert(ExpertId id) {
   expert_.id = id;
-  for (const model::Role role : kExpertRoles) {
+  for (const char* role : model::kMlpRoles) {
     expert_.bytes += device_.PackedBytes(checkpoint_.Format({role, id.layer, id.expert}));
   }
   ASSIGN_OR_RETURN(expert_.memory,

@@ -41,7 +41,7 @@ HostMatrix CutPiece(const HostMatrix& matrix, int first, int length) {
 }
 
 // The runs' rows, end to end. Every device can do this for any encoding, since it is embedding.
-absl::StatusOr<std::vector<float>> DecodeRows(const HostMatrix& matrix, RowRuns runs,
+absl::StatusOr<std::vector<float>> DecodeRows(const HostMatrix& matrix, model::RowRuns runs,
                                               kernels::Device& device) {
   std::vector<int32_t> rows;
   for (int run = 0; run < runs.count; ++run) {
@@ -80,7 +80,7 @@ float AsItIs(float value) { return value; }
 
 }  // namespace
 
-std::vector<HostMatrix> CutRows(const HostMatrix& matrix, RowRuns runs) {
+std::vector<HostMatrix> CutRows(const HostMatrix& matrix, model::RowRuns runs) {
   std::vector<HostMatrix> pieces;
   for (int run = 0; run < runs.count; ++run) {
     pieces.push_back(CutPiece(matrix, runs.first + run * runs.stride, runs.length));
@@ -88,8 +88,8 @@ std::vector<HostMatrix> CutRows(const HostMatrix& matrix, RowRuns runs) {
   return pieces;
 }
 
-absl::StatusOr<std::vector<HostMatrix>> CutAndTransposeRows(const HostMatrix& matrix, RowRuns runs,
-                                                            Encoding encoding,
+absl::StatusOr<std::vector<HostMatrix>> CutAndTransposeRows(const HostMatrix& matrix,
+                                                            model::RowRuns runs, Encoding encoding,
                                                             kernels::Device& device) {
   ASSIGN_OR_RETURN(const std::vector<float> values, DecodeRows(matrix, runs, device));
   auto* transpose = &Transpose<AsItIs>;

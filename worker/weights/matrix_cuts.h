@@ -7,23 +7,16 @@
 
 #include "base/matrix_format.h"
 #include "kernels/device.h"
+#include "model/common/declarations.h"
 
 namespace conclave::worker {
 
-// `count` runs of `length` rows, which start `stride` apart from row `first` on.
-struct RowRuns {
-  int count = 0;
-  int first = 0;
-  int length = 0;
-  int stride = 0;
-};
-
 // The pieces keep the encoding, and lose nothing.
-std::vector<HostMatrix> CutRows(const HostMatrix& matrix, RowRuns runs);
+std::vector<HostMatrix> CutRows(const HostMatrix& matrix, model::RowRuns runs);
 
 // The transposes of those pieces, as plain floats. `device` does the decoding.
-absl::StatusOr<std::vector<HostMatrix>> CutAndTransposeRows(const HostMatrix& matrix, RowRuns runs,
-                                                            Encoding encoding,
+absl::StatusOr<std::vector<HostMatrix>> CutAndTransposeRows(const HostMatrix& matrix,
+                                                            model::RowRuns runs, Encoding encoding,
                                                             kernels::Device& device);
 
 }  // namespace conclave::worker

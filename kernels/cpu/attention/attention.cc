@@ -225,7 +225,7 @@ class Attention {
     const float* inputs[kMaxTileRows];
     Range visible[kMaxTileRows];
     for (int index = 0; index < count; ++index) {
-      inputs[index] = task_.queries.data + queries_[first + index].offset;
+      inputs[index] = task_.queries.floats() + queries_[first + index].offset;
       visible[index] = WithinSpan(queries_[first + index].visible, start);
     }
     const Range any{visible[0].begin, visible[count - 1].end};
@@ -273,7 +273,7 @@ class Attention {
   void Finish(int query) {
     const int head_size = task_.cache.head_size;
     const Vector total = Splat(queries_[query].total_weight);
-    float* out = task_.out.data + queries_[query].offset;
+    float* out = task_.out.floats() + queries_[query].offset;
     for (int index = 0; index < head_size; index += kLanes) {
       StoreUpTo(hn::Div(Load(SumsOf(query) + index), total), out + index, head_size - index);
     }

@@ -55,8 +55,6 @@ HWY_EXPORT(MeasureMerits);
 // There are more merits than places.
 void KeepBest(std::span<const float> merits, std::span<int32_t> best) {
   thread_local std::vector<float> scratch;
-  // The entries of a million tokens, so that a growing context allocates nothing.
-  scratch.reserve(1 << 18);
   const std::span<float> ranked = Room(scratch, merits.size());
   std::ranges::copy(merits, ranked.begin());
   const auto end = ranked.begin() + std::ssize(best);

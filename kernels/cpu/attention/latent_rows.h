@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-#include "kernels/cpu/live_rows.h"
+#include "kernels/cpu/attention/live_rows.h"
 #include "kernels/latent_operations.h"
 
 namespace conclave::kernels::cpu {

@@ -97,8 +97,9 @@ class QueryTiles {
           const bool valid =
               first_query + first + row < task_.end_query && channel < job_.cache.head_size;
           pairs[row * kLanePairs + turn] =
-              valid ? __ldg(reinterpret_cast<const float2*>(job_.queries.data + offset + channel))
-                    : float2{0, 0};
+              valid
+                  ? __ldg(reinterpret_cast<const float2*>(job_.queries.floats() + offset + channel))
+                  : float2{0, 0};
         }
       }
 #pragma unroll

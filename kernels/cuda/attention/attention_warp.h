@@ -210,7 +210,7 @@ class WarpAttention {
 
   __device__ void MergeIntoOutput(int own, bool first, bool last) {
     constexpr int kChannelsAtOnce = 16;
-    float* out = job_.out.data + QueryOffset(job_, task_, QueryOf(own));
+    float* out = job_.out.floats() + QueryOffset(job_, task_, QueryOf(own));
     const Blend blend = MergeSplit(merged_[own], split_[own]);
     const float scale = last ? 1 / merged_[own].total : 1;
 #pragma unroll

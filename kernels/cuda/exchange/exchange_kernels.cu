@@ -93,7 +93,7 @@ __global__ void PackKernel(ExchangeLayout layout, Rows rows, const int32_t* expe
     words[1 + choice] = experts[row * layout.per_row + choice];
     words[1 + layout.per_row + choice] = __float_as_int(weights[row * layout.per_row + choice]);
   }
-  const float* const from = rows.data + static_cast<size_t>(row) * rows.width;
+  const float* const from = rows.floats() + static_cast<size_t>(row) * rows.width;
   auto* const values = reinterpret_cast<__nv_bfloat16*>(record + layout.values_offset);
   for (int column = threadIdx.x; column < rows.width; column += blockDim.x) {
     values[column] = __float2bfloat16_rn(from[column]);
@@ -125,7 +125,7 @@ __global__ void UnpackKernel(ExchangeLayout layout, const std::byte* messages, R
   }
   if (!live) return;
   const auto* const values = reinterpret_cast<const __nv_bfloat16*>(record + layout.values_offset);
-  float* const to = out.rows.data + static_cast<size_t>(row) * layout.width;
+  float* const to = out.rows.floats() + static_cast<size_t>(row) * layout.width;
   for (int column = threadIdx.x; column < layout.width; column += blockDim.x) {
     to[column] = __bfloat162float(values[column]);
   }
@@ -143,7 +143,7 @@ __global__ void ReturnKernel(ExchangeLayout layout, Arrivals arrivals, Rows outp
   float sum = 0;
   for (int index = row * layout.per_row; index < (row + 1) * layout.per_row; ++index) {
     if (slots[index] == kElsewhere) continue;
-    const float value = outputs.data[static_cast<size_t>(slots[index]) * layout.width + column];
+    const float value = outputs.floats()[static_cast<size_t>(slots[index]) * layout.width + column];
     if (layout.sums_outputs) {
       sum = fmaf(arrivals.weights[index], value, sum);
     } else {

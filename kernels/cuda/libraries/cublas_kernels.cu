@@ -33,7 +33,7 @@ __device__ void FillRow(Value* out, int width, Compute compute) {
 }
 
 __global__ void RoundRowsKernel(Rows in, uint16_t* out) {
-  const float* row = in.data + int64_t{blockIdx.x} * in.width;
+  const float* row = in.floats() + int64_t{blockIdx.x} * in.width;
   FillRow(out, PaddedColumns(in.width), [&](int column) {
     return __bfloat16_as_ushort(__float2bfloat16_rn(column < in.width ? row[column] : 0.0F));
   });
@@ -41,16 +41,16 @@ __global__ void RoundRowsKernel(Rows in, uint16_t* out) {
 
 __global__ void ApplyBiasKernel(Projection projection) {
   const Rows out = projection.out;
-  const float* row = out.data + int64_t{blockIdx.x} * out.width;
-  FillRow(out.data, out.width, [&](int column) {
+  const float* row = out.floats() + int64_t{blockIdx.x} * out.width;
+  FillRow(out.floats(), out.width, [&](int column) {
     return projection.scale * projection.bias[column] + (projection.accumulate ? row[column] : 0);
   });
 }
 
 __global__ void ApplyGatesKernel(Gating gating, const float* gates, Rows out) {
   const int64_t start = int64_t{blockIdx.x} * out.width;
-  FillRow(out.data, out.width, [&](int column) {
-    return ApplyGate(gating, gates[start + column], out.data[start + column]);
+  FillRow(out.floats(), out.width, [&](int column) {
+    return ApplyGate(gating, gates[start + column], out.floats()[start + column]);
   });
 }
 

@@ -127,12 +127,12 @@ class OutputColumn {
  public:
   __device__ OutputColumn(const Tile& tile, int output) : projection_(tile.projection) {
     const int column = tile.first_output + output;
-    projection_.out.data += int64_t{tile.first_row} * projection_.out.width + column;
+    projection_.out.data = projection_.out.row(tile.first_row) + column;
     if (projection_.bias != nullptr) bias_ = __ldg(projection_.bias + column);
   }
 
   __device__ float& operator[](int row) const {
-    return projection_.out.data[int64_t{row} * projection_.out.width];
+    return projection_.out.floats()[int64_t{row} * projection_.out.width];
   }
 
   // `before` matters only to a projection that accumulates.

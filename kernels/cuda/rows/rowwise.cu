@@ -23,8 +23,8 @@ __global__ void CopyRunsKernel(Runs from, RunCounts counts, int pieces, Runs to)
   const int outer = run / counts.inner;
   const int inner = run % counts.inner;
   if (outer >= counts.outer) return;
-  const float* source = from.data + outer * from.outer + inner * from.inner;
-  float* target = to.data + outer * to.outer + inner * to.inner;
+  const float* source = from.floats() + outer * from.outer + inner * from.inner;
+  float* target = to.floats() + outer * to.outer + inner * to.inner;
   const int first = WarpIndexInGrid() % pieces * kPieceValues + LaneIndex();
 #pragma unroll
   for (int step = 0; step < kPieceValues; step += kLanes) {
@@ -56,24 +56,19 @@ __global__ void __launch_bounds__(kMaxBlockThreads) RmsNormKernel(Rows in, Norm 
   }
 }
 
-__global__ void RotaryFactorsKernel(SequenceBatch batch, const float* inverse_frequencies,
+__global__ void RotaryFactorsKernel(const int32_t* positions, const float* inverse_frequencies,
                                     float scale, Rows out) {
   const int row = WarpIndexInGrid();
   if (row >= out.count) return;
-  const SequenceRows* sequence = FindSequence(batch, row);
+  const auto position = static_cast<float>(positions[row]);
   const int pairs = out.width / 2;
   for (int pair = LaneIndex(); pair < pairs; pair += kLanes) {
     float cosine = 0;
     float sine = 0;
-    if (sequence != nullptr) {
-      const int position = sequence->first_position + row - sequence->first_row;
-      // Unlike the hardware's approximation, this stays accurate at an angle of millions.
-      sincosf(static_cast<float>(position) * inverse_frequencies[pair], &sine, &cosine);
-      cosine *= scale;
-      sine *= scale;
-    }
-    out.row(row)[pair] = cosine;
-    out.row(row)[pairs + pair] = sine;
+    // Unlike the hardware's approximation, this stays accurate at an angle of millions.
+    sincosf(position * inverse_frequencies[pair], &sine, &cosine);
+    out.row(row)[pair] = cosine * scale;
+    out.row(row)[pairs + pair] = sine * scale;
   }
 }
 
@@ -141,9 +136,9 @@ void AddRmsNorm(cudaStream_t stream, Rows in, Norm norm, Rows out) {
   Launch(RmsNormKernel<true>, BlockPerRow(in), stream, in, norm, out);
 }
 
-void RotaryFactors(cudaStream_t stream, SequenceBatch batch, const float* inverse_frequencies,
+void RotaryFactors(cudaStream_t stream, const int32_t* positions, const float* inverse_frequencies,
                    float scale, Rows out) {
-  Launch(RotaryFactorsKernel, WarpPerItem(out.count), stream, batch, inverse_frequencies, scale,
+  Launch(RotaryFactorsKernel, WarpPerItem(out.count), stream, positions, inverse_frequencies, scale,
          out);
 }
 

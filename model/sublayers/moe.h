@@ -1,0 +1,29 @@
+// A mixture of experts (MoE): a router, the routed experts, and perhaps shared ones.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "model/common/config.h"
+#include "model/common/declarations.h"
+#include "model/common/family.h"
+#include "model/common/model_basics.h"
+
+namespace conclave::model {
+
+struct MoeSpec {
+  int experts = 0;
+  int experts_per_token = 0;
+  int width = 0;
+  int shared_width = 0;  // of all shared experts together; 0 if there are none
+  RoutingRule routing;
+  bool has_router_bias = false;
+  bool routes_by_token = false;  // a table gives each token's experts, and the router their weights
+
+  // One for each layer, and empty for a dense one.
+  static std::vector<std::optional<MoeSpec>> Read(const Family& family, const Config& config,
+                                                  int layers, const ModelBasics& model);
+  void Declare(const ModelBasics& model, TensorList& list) const;
+};
+
+}  // namespace conclave::model

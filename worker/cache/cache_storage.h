@@ -1,0 +1,51 @@
+// The device memory behind the KV cache's pages.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <absl/status/statusor.h>
+
+#include "kernels/arena.h"
+#include "kernels/device.h"
+#include "kernels/latent_operations.h"
+#include "worker/cache/cache_layout.h"
+
+namespace conclave::worker {
+
+class CacheStorage {
+ public:
+  // A step's sequences may have `max_table_entries` blocks in all.
+  static absl::StatusOr<CacheStorage> Allocate(const CacheLayout& layout, size_t max_table_entries,
+                                               kernels::Device& device);
+  // Has no pages.
+  static CacheStorage ForDryRun() { return {kernels::DryDevice(), Encoding::kFloat32}; }
+
+  // Takes a step's tables, one for each pool.
+  void SetPageTables(const std::vector<std::vector<int32_t>>& tables);
+
+  Encoding encoding() const { return encoding_; }
+  // The store that the layer declared under `role`. It has no pages if there is none.
+  kernels::LatentCache Find(int layer, const std::string& role) const;
+
+ private:
+  struct PageTable {
+    int32_t* entries = nullptr;
+    size_t capacity = 0;
+  };
+
+  CacheStorage(kernels::Device& device, Encoding encoding)
+      : device_(&device), encoding_(encoding), memory_(device, kernels::Device::Usage::kGrowing) {}
+
+  kernels::Device* device_;
+  Encoding encoding_;
+  kernels::Arena memory_;
+  std::vector<PageTable> page_tables_;
+  std::map<std::pair<int, std::string>, kernels::LatentCache> stores_;
+};
+
+}  // namespace conclave::worker

@@ -1,0 +1,69 @@
+// Grouped-query attention (GQA), over a paged KV cache.
+#include <array>
+
+#include "worker/layers/sublayer.h"
+
+namespace conclave::worker {
+namespace {
+
+class Gqa final : public Sublayer {
+ public:
+  Gqa(const model::GqaSpec& spec, const LayerParts& parts)
+      : spec_(spec),
+        pairing_(parts.model.ropes[spec.rope].pairing),
+        query_(parts.Projection("q")),
+        key_(parts.Projection("k")),
+        value_(parts.Projection("v")),
+        output_(parts.Projection("o")),
+        query_norm_(parts.Norm("q_norm")),
+        key_norm_(parts.Norm("k_norm")) {
+    const kernels::LatentCache store = parts.Store("kv");
+    cache_ = {.pages = store.pages,
+              .page_table = store.page_table,
+              .encoding = parts.cache.encoding(),
+              .page_tokens = store.page_rows,
+              .kv_heads = spec.kv_heads,
+              .head_size = spec.head_size};
+  }
+
+  absl::Status Queue(const PassContext& pass, Rows in, Output& out) const override {
+    kernels::Device& device = pass.device;
+    const Rows queries = pass.Activations("queries", spec_.heads * spec_.head_size);
+    const Rows keys = pass.Activations("keys", spec_.kv_heads * spec_.head_size);
+    const Rows values = pass.Activations("values", keys.width);
+    device.Project(in, std::array{query_.To(queries), key_.To(keys), value_.To(values)});
+
+    const Rows factors = pass.rotary_factors[spec_.rope];
+    device.NormAndRotate(queries, spec_.head_size, query_norm_, factors, pairing_);
+    device.NormAndRotate(keys, spec_.head_size, key_norm_, factors, pairing_);
+    device.StoreKeysAndValues(keys, values, pass.batch, cache_);
+
+    const Rows attended = pass.Activations("attended values", queries.width);
+    device.Attend(queries, pass.batch, cache_, {spec_.score_scale, spec_.window}, attended);
+    out.Add(attended, output_);
+    return absl::OkStatus();
+  }
+
+  void AddShapes(kernels::SelfCheckShapes& shapes) const override {
+    shapes.attention.push_back({spec_.heads, spec_.kv_heads, spec_.head_size, spec_.window});
+  }
+
+ private:
+  const model::GqaSpec spec_;
+  const RotaryPairing pairing_;
+  const Linear query_;
+  const Linear key_;
+  const Linear value_;
+  const Linear output_;
+  const kernels::Norm query_norm_;
+  const kernels::Norm key_norm_;
+  kernels::PagedCache cache_;
+};
+
+}  // namespace
+
+std::unique_ptr<Sublayer> MakeSublayer(const model::GqaSpec& spec, const LayerParts& parts) {
+  return std::make_unique<Gqa>(spec, parts);
+}
+
+}  // namespace conclave::worker

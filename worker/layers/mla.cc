@@ -1,0 +1,99 @@
+// Multi-head latent attention (MLA), in its absorbed form: queries are taken to the latent, and
+// keys and values are never expanded. In prefill that is more arithmetic, but a row's bits must not
+// depend on the kind of step that computed it.
+#include <array>
+
+#include "worker/layers/head_projection.h"
+#include "worker/layers/sublayer.h"
+
+namespace conclave::worker {
+namespace {
+
+class Mla final : public Sublayer {
+ public:
+  Mla(const model::MlaSpec& spec, const LayerParts& parts)
+      : spec_(spec),
+        pairing_(parts.model.ropes[spec.rope].pairing),
+        query_down_(parts.Projection("q_down")),
+        query_down_norm_{parts.Values("q_down_norm"), model::MlaSpec::kNormEpsilon},
+        query_(parts.Projection("q")),
+        latent_(parts.Projection("latent")),
+        latent_norm_{parts.Values("latent_norm"), model::MlaSpec::kNormEpsilon},
+        to_latent_{parts.Table("to_latent"), spec.heads, spec.key_size, spec.latent_size},
+        from_latent_{parts.Table("from_latent"), spec.heads, spec.latent_size, spec.value_size},
+        output_(parts.Projection("o")),
+        cache_(parts.Store("latents")) {}
+
+  absl::Status Queue(const PassContext& pass, Rows in, Output& out) const override {
+    const Rows absorbed = pass.Activations("absorbed queries", spec_.heads * spec_.row_size());
+    AbsorbQueriesAndCache(pass, in, absorbed);
+    const Rows attended = pass.Activations("attended latents", spec_.heads * spec_.latent_size);
+    pass.device.latent().AttendToLatents(
+        absorbed, pass.batch,
+        {.recent = cache_, .score_scale = spec_.score_scale, .value_width = spec_.latent_size},
+        attended);
+    const Rows values = pass.Activations("attended values", spec_.heads * spec_.value_size);
+    from_latent_.Queue(pass, HeadsOf(attended, spec_.latent_size),
+                       HeadsOf(values, spec_.value_size));
+    out.Add(values, output_);
+    return absl::OkStatus();
+  }
+
+  void AddShapes(kernels::SelfCheckShapes& shapes) const override {
+    shapes.latent_attention.push_back({.heads = spec_.heads,
+                                       .width = spec_.row_size(),
+                                       .rotary_size = spec_.rotary_size,
+                                       .value_width = spec_.latent_size});
+  }
+
+ private:
+  void AbsorbQueriesAndCache(const PassContext& pass, Rows in, Rows absorbed) const {
+    const kernels::ScratchStack::Scope scope(pass.scratch);
+    kernels::Device& device = pass.device;
+    const Rows queries = pass.Activations("queries", spec_.heads * spec_.query_size());
+    const Rows latents = pass.Activations("latents", spec_.row_size());
+    if (spec_.query_rank == 0) {
+      device.Project(in, std::array{query_.To(queries), latent_.To(latents)});
+    } else {
+      const Rows low = pass.Activations("low-rank queries", spec_.query_rank);
+      const Rows normed = pass.Activations("normed low-rank queries", spec_.query_rank);
+      device.Project(in, std::array{query_down_.To(low), latent_.To(latents)});
+      device.RmsNorm(low, query_down_norm_, normed);
+      device.Project(normed, std::array{query_.To(queries)});
+    }
+
+    kernels::LatentOperations& operations = device.latent();
+    const Rows factors = pass.rotary_factors[spec_.rope];
+    operations.NormAndRotateTail(
+        latents, {spec_.row_size(), spec_.latent_size, latent_norm_, pairing_}, factors);
+    operations.StoreLatents(latents, pass.batch, cache_);
+
+    operations.NormAndRotateTail(queries, {.head_size = spec_.query_size(), .pairing = pairing_},
+                                 factors);
+    to_latent_.Queue(pass, HeadsOf(queries, spec_.query_size()),
+                     HeadsOf(absorbed, spec_.row_size()));
+    operations.CopyRuns(HeadsOf(queries, spec_.query_size(), spec_.key_size),
+                        {pass.rows, spec_.heads, spec_.rotary_size},
+                        HeadsOf(absorbed, spec_.row_size(), spec_.latent_size));
+  }
+
+  const model::MlaSpec spec_;
+  const RotaryPairing pairing_;
+  const Linear query_down_;
+  const kernels::Norm query_down_norm_;
+  const Linear query_;
+  const Linear latent_;
+  const kernels::Norm latent_norm_;
+  const HeadProjection to_latent_;
+  const HeadProjection from_latent_;
+  const Linear output_;
+  const kernels::LatentCache cache_;
+};
+
+}  // namespace
+
+std::unique_ptr<Sublayer> MakeSublayer(const model::MlaSpec& spec, const LayerParts& parts) {
+  return std::make_unique<Mla>(spec, parts);
+}
+
+}  // namespace conclave::worker
