@@ -152,7 +152,7 @@ class Step:
         return self.model.moe_layers * self.experts * each
 
     def record_bytes(self) -> int:
-        """A row's routing and its bfloat16 values, as in kernels/cuda/exchange/exchange_kernels.h."""
+        """A row's routing and its bfloat16 values, as in exchange_kernels.h."""
         return math.ceil((4 + 8 * self.model.chosen) / 16) * 16 + 2 * self.model.hidden
 
     def row_bytes(self) -> int:
