@@ -32,8 +32,7 @@ constexpr auto kHarmless = std::to_array<Harmless>({
     {"position_embedding_type", R"("rope")"},
     {"apply_yarn_scaling", "true"},
     {"use_fope, alibi, use_alibi, use_dynamic_ntk, use_logn_attn, mla_use_nope, "
-     "use_sliding_window, "
-     "use_qk_norm",
+     "use_mrope, use_sliding_window, use_qk_norm",
      "false"},
     {"nope_layer_interval, shared_expert_intermediate_size", "0"},
 });

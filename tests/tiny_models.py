@@ -51,6 +51,8 @@ class Recipe:
 
 
 QWEN3_MOE = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+QWEN2_WINDOW = {"use_sliding_window": True, "sliding_window": 23}
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
 GEMMA_3 = {"num_hidden_layers": 3, "sliding_window": 19, "query_pre_attn_scalar": 13}
 GLM_MOE = {
     "num_hidden_layers": 3,
@@ -154,6 +156,16 @@ CASES = {
             },
         },
     ),
+    "qwen2": Recipe(
+        "qwen2",
+        "bfloat16",
+        {
+            **QWEN2_WINDOW,
+            "num_hidden_layers": 3,
+            "max_window_layers": 1,
+            "rope_parameters": {**YARN, "rope_theta": 1e6},
+        },
+    ),
     "qwen3": Recipe(
         "qwen3",
         "bfloat16",
@@ -237,7 +249,6 @@ LATENT = {
     "num_experts_per_tok": 3,
     "moe_intermediate_size": 37,
 }
-YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
 COMPRESSED = {
     "num_hidden_layers": 3,
     "num_key_value_heads": 1,

@@ -5,6 +5,7 @@ import gzip
 import hashlib
 import json
 import math
+import re
 import shutil
 import subprocess
 
@@ -236,6 +237,16 @@ LINEAR = {"rope_type": "linear", "factor": 8.0}
 SPELLINGS = {
     "qwen3-window": {"model_type": "qwen3", "use_sliding_window": True, "num_hidden_layers": 30},
     "qwen3-moe-window": {"model_type": "qwen3_moe", "use_sliding_window": True},
+    "qwen2-window": {"model_type": "qwen2", "use_sliding_window": True, "num_hidden_layers": 30},
+    # Qwen2.5's base models have these.
+    "qwen2-window-off": {
+        "model_type": "qwen2",
+        "use_sliding_window": False,
+        "sliding_window": 32768,
+        "max_window_layers": 2,
+        "use_mrope": False,
+        "tie_word_embeddings": True,
+    },
     "gemma-version-4": {
         "model_type": "gemma3_text",
         "rope_theta": 2e5,
@@ -275,6 +286,25 @@ SPELLINGS = {
 def test_spellings_match(probe, tmp_path, name):
     (tmp_path / "config.json").write_text(json.dumps({"num_hidden_layers": 6, **SPELLINGS[name]}))
     check_full_sized_config(probe, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "key", "value"),
+    [
+        ("qwen2", "dual_chunk_attention_config", {"chunk_size": 262144}),
+        ("qwen2", "layer_types", ["full_attention", "chunked_attention"]),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_refused_by_name(
+    probe, tmp_path, model_type, key, value
+):
+    config = {"model_type": model_type, "num_hidden_layers": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check_full_sized_config(probe, tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(config | {key: value}))
+    refusal = subprocess.run([probe, "open", tmp_path], capture_output=True, text=True)
+    assert refusal.returncode == 1
+    assert re.search(f"{key}: expected .* not implemented", refusal.stderr)
 
 
 UNDERSTOOD = [
