@@ -24,6 +24,11 @@ constexpr TensorNames kGraniteNames = {
     .router = {"block_sparse_moe.router.layer", "block_sparse_moe.router"},
     .experts = kGraniteExperts};
 
+constexpr auto kQwen2MoeSharedExpert = std::to_array<MlpNames>({
+    {"mlp.shared_expert.", "gate_proj", "up_proj", "down_proj"},
+    {"mlp.shared_expert.", "gate_up_proj", "", "down_proj"},
+});
+
 constexpr TensorNames kGemma3Names = {.attention_output_norm = {"post_attention_layernorm"},
                                       .mlp_norm = {"pre_feedforward_layernorm"},
                                       .mlp_output_norm = {"post_feedforward_layernorm"}};
@@ -76,6 +81,30 @@ constexpr auto kFamilies = std::to_array<Family>({
         .mlp_rule = MlpRule::kMixed,
     },
     {
+        .name = "Qwen2-MoE",
+        .text_only = {"Qwen2MoeForCausalLM", "qwen2_moe"},
+        .defaults = {.vocabulary_size = 151936,
+                     .hidden_size = 2048,
+                     .layers = 24,
+                     .heads = 16,
+                     .kv_heads = 16,
+                     .dense_width = 5632,
+                     .experts = 60,
+                     .experts_per_token = 4,
+                     .expert_width = 1408,
+                     .gated_shared_width = 5632,
+                     .max_positions = 32768,
+                     .window = 4096,
+                     .max_window_layers = 28,
+                     .has_biases = true},
+        .names = {.shared_experts = kQwen2MoeSharedExpert},
+        .window_rule = WindowRule::kAlternating,
+        .window_needs_switch = true,
+        .bias_rule = BiasRule::kInputsIfSet,
+        .bias_key = "qkv_bias",
+        .mlp_rule = MlpRule::kMixed,
+    },
+    {
         .name = "Mixtral",
         .text_only = {"MixtralForCausalLM", "mixtral"},
         .defaults = {.kv_heads = 8,
@@ -112,7 +141,7 @@ constexpr auto kFamilies = std::to_array<Family>({
                      .dense_width = 22016,
                      .max_positions = 32768,
                      .window = 4096,
-                     .full_attention_layers = 28},
+                     .max_window_layers = 28},
         .window_rule = WindowRule::kByLayerType,
         .window_needs_switch = true,
         .bias_rule = BiasRule::kInputs,
@@ -126,7 +155,7 @@ constexpr auto kFamilies = std::to_array<Family>({
                      .dense_width = 22016,
                      .max_positions = 32768,
                      .window = 4096,
-                     .full_attention_layers = 28},
+                     .max_window_layers = 28},
         .window_rule = WindowRule::kByLayerType,
         .window_needs_switch = true,
         .normalizes_heads = true,

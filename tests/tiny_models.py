@@ -118,6 +118,19 @@ CASES = {
             "norm_topk_prob": True,
         },
     ),
+    "qwen2-moe": Recipe(
+        "qwen2_moe",
+        "bfloat16",
+        {
+            **QWEN3_MOE,
+            **QWEN2_WINDOW,
+            "num_hidden_layers": 5,
+            "max_window_layers": 3,
+            "mlp_only_layers": [1],
+            "shared_expert_intermediate_size": 53,
+            "norm_topk_prob": True,
+        },
+    ),
     "mixtral": Recipe(
         "mixtral",
         "float16",

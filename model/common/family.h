@@ -22,9 +22,10 @@ struct FamilyDefaults {
   int experts = 0;
   int experts_per_token = 0;
   int expert_width = 0;
+  int gated_shared_width = 0;  // `shared_expert_intermediate_size`; 0 if there is no such expert
   int max_positions = 2048;
   int window = 0;
-  int full_attention_layers = 0;
+  int max_window_layers = 0;
   double norm_epsilon = 1e-6;
   double rope_base = 1e4;
   double local_rope_base = 0;  // of sliding layers; 0 if they rotate like the others
@@ -52,12 +53,13 @@ enum class WindowRule : uint8_t {
   kEveryLayer,
   kByLayerType,  // `layer_types`, or else all but the first `max_window_layers`
   kByPattern,    // `layer_types`, or else all but every `sliding_window_pattern`th
+  kAlternating,  // `layer_types`, or else the even layers below `max_window_layers`
 };
 
 // Which of attention's projections have biases.
 enum class BiasRule : uint8_t {
   kNone,
-  kAllIfSet,     // `attention_bias`
+  kAllIfSet,     // if the family's `bias_key` says so
   kInputsIfSet,  // the same, but never the output's
   kInputs,
 };
@@ -90,6 +92,7 @@ struct Family {
   bool normalizes_heads = false;
   bool head_norm_needs_switch = false;  // `use_qk_norm`
   BiasRule bias_rule = BiasRule::kNone;
+  std::string_view bias_key = "attention_bias";
   bool may_rotate_part = false;  // `partial_rotary_factor`
   RotaryPairing pairing = RotaryPairing::kHalves;
 

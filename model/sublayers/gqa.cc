@@ -1,6 +1,5 @@
 #include "model/sublayers/gqa.h"
 
-#include <algorithm>
 #include <cmath>
 #include <map>
 #include <string>
@@ -24,7 +23,7 @@ double ReadScoreScale(const Family& family, const Config& config, int head_size)
 bool HasBiases(const Family& family, const Config& config) {
   if (family.bias_rule == BiasRule::kNone) return false;
   return family.bias_rule == BiasRule::kInputs ||
-         config.Flag("attention_bias", family.defaults.has_biases);
+         config.Flag(family.bias_key, family.defaults.has_biases);
 }
 
 // What the attention of all layers has in common.
@@ -66,11 +65,15 @@ std::vector<std::string> ImpliedLayerTypes(const Family& family, const Config& c
   if (family.window_rule == WindowRule::kByPattern) {
     const int period = config.Integer("sliding_window_pattern", kLayers, 6);
     for (int layer = period - 1; layer < layers; layer += period) types[layer] = kFullAttention;
-  } else {
-    const int full_layers = config.OptionalInteger("max_window_layers", kLayerNumbers)
-                                .value_or(family.defaults.full_attention_layers);
-    std::fill_n(types.begin(), window == 0 ? layers : std::min(full_layers, layers),
-                kFullAttention);
+    return types;
+  }
+  const int boundary = config.OptionalInteger("max_window_layers", kLayerNumbers)
+                           .value_or(family.defaults.max_window_layers);
+  for (int layer = 0; layer < layers; ++layer) {
+    const bool slides = family.window_rule == WindowRule::kAlternating
+                            ? layer < boundary && layer % 2 == 0
+                            : layer >= boundary;
+    if (window == 0 || !slides) types[layer] = kFullAttention;
   }
   return types;
 }

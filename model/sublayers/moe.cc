@@ -17,7 +17,7 @@ int CountExperts(const Family& family, const Config& config, int layers) {
   const std::string_view own_key =
       family.mlp_rule == MlpRule::kSharedAndRouted ? "n_routed_experts" : "num_experts";
   const std::optional<int> own = config.OptionalInteger(own_key, counts);
-  // transformers 5 accepts this name in every family.
+  // transformers 5 accepts this name in nearly every family.
   const int experts = config.OptionalInteger("num_local_experts", counts)
                           .value_or(own.value_or(family.defaults.experts));
   if (own.value_or(experts) != experts) {
@@ -100,6 +100,12 @@ MoeSpec ReadMoe(const Family& family, const Config& config, int layers) {
   } else {
     moe.routing.renormalizes = rule == MlpRule::kExperts || config.Flag("norm_topk_prob");
   }
+  if (family.defaults.gated_shared_width > 0) {
+    constexpr std::string_view kKey = "shared_expert_intermediate_size";
+    moe.shared_width = config.Integer(kKey, {0, kWidths.max}, family.defaults.gated_shared_width);
+    if (moe.shared_width == 0) config.Refuse(kKey, "a width above 0");
+    moe.gates_shared = true;
+  }
   return moe;
 }
 
@@ -169,6 +175,10 @@ void MoeSpec::Declare(const ModelBasics& model, TensorList& list) const {
   if (routes_by_token) {
     list.Add("router_table", TensorKind::kExpertNumbers, model.vocabulary_size, experts_per_token,
              {"ffn.gate.tid2eid", "mlp.gate.tid2eid"});
+  }
+  if (gates_shared) {
+    list.FloatMatrix("shared_gate", 1, model.hidden_size, {"mlp.shared_expert_gate"}).part =
+        "router";
   }
   if (shared_width > 0) {
     list.mlps.push_back(

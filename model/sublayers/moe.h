@@ -15,7 +15,8 @@ struct MoeSpec {
   int experts = 0;
   int experts_per_token = 0;
   int width = 0;
-  int shared_width = 0;  // of all shared experts together; 0 if there are none
+  int shared_width = 0;       // of all shared experts together; 0 if there are none
+  bool gates_shared = false;  // their output is weighed by the sigmoid of a logit of its own
   RoutingRule routing;
   bool has_router_bias = false;
   bool routes_by_token = false;  // a table gives each token's experts, and the router their weights

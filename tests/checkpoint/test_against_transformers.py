@@ -33,6 +33,7 @@ RECIPES = {
     **CASES,
     "mixtral-fused": Recipe("mixtral", "float16", CASES["mixtral"].settings, FUSED),
     "granite-fused": Recipe("granitemoe", "bfloat16", CASES["granite-moe"].settings, FUSED),
+    "qwen2-moe-fused": Recipe("qwen2_moe", "bfloat16", CASES["qwen2-moe"].settings, FUSED),
     "sparse-step": Recipe(
         "qwen3_moe",
         "float32",
@@ -102,6 +103,9 @@ def layer_weights(layer):
         if hasattr(attention, f"{name}_norm"):
             yield f"{name}_norm", getattr(attention, f"{name}_norm").weight
     yield from dense_weights(getattr(mlp, "shared_experts", mlp))
+    if hasattr(mlp, "shared_expert"):
+        yield from dense_weights(mlp.shared_expert)
+        yield "shared_gate", mlp.shared_expert_gate.weight
     if not hasattr(mlp, "experts"):
         return
     router = mlp.gate if hasattr(mlp, "gate") else mlp.router
@@ -142,6 +146,9 @@ def check_settings(described, model):
     for ours, layer in zip(described["layers"], decoder.layers, strict=True):
         attention = layer.self_attn
         window = getattr(attention, "sliding_window", getattr(config, "sliding_window", None))
+        if config.model_type == "qwen2_moe":
+            # Its full layers have no such attribute, whatever the config's window.
+            window = getattr(attention, "sliding_window", None)
         assert ours["window"] == (window or 0)
         assert ours["heads"] == config.num_attention_heads
         assert ours["kv_heads"] == config.num_key_value_heads
@@ -247,6 +254,13 @@ SPELLINGS = {
         "use_mrope": False,
         "tie_word_embeddings": True,
     },
+    "qwen2-moe-window": {
+        "model_type": "qwen2_moe",
+        "use_sliding_window": True,
+        "num_hidden_layers": 32,
+    },
+    "qwen2-moe-window-off": {"model_type": "qwen2_moe", "sliding_window": 0},
+    "qwen2-moe-sparse": {"model_type": "qwen2_moe", "decoder_sparse_step": 2, "qkv_bias": False},
     "gemma-version-4": {
         "model_type": "gemma3_text",
         "rope_theta": 2e5,
@@ -293,6 +307,7 @@ def test_spellings_match(probe, tmp_path, name):
     [
         ("qwen2", "dual_chunk_attention_config", {"chunk_size": 262144}),
         ("qwen2", "layer_types", ["full_attention", "chunked_attention"]),
+        ("qwen2_moe", "shared_expert_intermediate_size", 0),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(

@@ -48,6 +48,7 @@ def assert_close_to_transformers(model, found):
         ("mixtral", 2, EXACT_COUNTS),
         ("llama", 1, ()),
         ("glm4-moe", 2, ()),
+        ("qwen2-moe", 2, ()),
         ("gemma3-text", 1, ()),
         ("deepseek-v4-fused", 2, ()),
         pytest.param("deepseek-v2", 1, (), marks=pytest.mark.full),
@@ -83,6 +84,12 @@ def test_deterministic_answers_are_the_same_to_the_bit(conclave, tiny_model, alo
         conclave, tiny_model("qwen3-moe-aligned"), "--deterministic", *flags, ranks=ranks
     )
     assert answers(server, together=True) == alone
+
+
+def test_padding_does_not_move_a_gated_shared_experts_rows(conclave, tiny_model):
+    model = tiny_model("qwen2-moe")
+    unpadded = answers(serve(conclave, model, "--deterministic", "--enforce-eager"), together=False)
+    assert answers(serve(conclave, model, "--deterministic", ranks=2), together=True) == unpadded
 
 
 @pytest.mark.full

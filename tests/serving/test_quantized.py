@@ -30,11 +30,22 @@ RECIPE = tiny_models.Recipe(
         "moe_intermediate_size": 64,
     },
 )
+GATED_SHARED = tiny_models.Recipe(
+    "qwen2_moe",
+    "float32",
+    {
+        **RECIPE.settings,
+        "hidden_size": 256,
+        "num_experts": 7,
+        "shared_expert_intermediate_size": 128,
+    },
+)
 
 
 @pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    return tiny_models.build_recipe(RECIPE, tmp_path_factory.mktemp("original"))
+def original(request, tmp_path_factory):
+    recipe = getattr(request, "param", RECIPE)
+    return tiny_models.build_recipe(recipe, tmp_path_factory.mktemp("original"))
 
 
 @pytest.fixture
@@ -47,8 +58,8 @@ def quantize(original, tmp_path):
         edit(weights)
         packed = {}
         for name, weight in sorted(weights.items()):
-            module = name.removesuffix(".weight")
-            tensors = {"weight": weight}
+            module, ending = name.rsplit(".", 1)
+            tensors = {ending: weight}
             if weight.dim() == 2 and (packer := choose(module)):
                 tensors, weights[name] = packer(weight)
             packed |= {f"{module}.{suffix}": each for suffix, each in tensors.items()}
@@ -126,6 +137,29 @@ def test_a_quantized_router(conclave, quantize):
     labels = {"quant_method": "awq", "modules_to_not_convert": None}
     choose = lambda module: PACKERS["awq-gemm"] if ".layers." in module else None  # noqa: E731
     server = assert_same_answers(conclave, *quantize(choose, labels))
+    assert "believed" not in server.program.log()
+
+
+@pytest.mark.parametrize("original", [GATED_SHARED], ids=["qwen2-moe"], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "method", "packs_gate"),
+    [
+        ("awq-gemm", "awq", False),
+        ("gptq-4", "gptq", False),
+        ("fp8-deepseek", "fp8", False),
+        ("fp8-deepseek", "fp8", True),
+        ("fp8-channel", "compressed-tensors", True),
+        ("packed-4", "compressed-tensors", True),
+        ("nvfp4-modelopt", "modelopt", True),
+        ("nf4-nested", "bitsandbytes", True),
+    ],
+)
+def test_a_gate_of_one_row_may_be_packed_or_not(conclave, quantize, name, method, packs_gate):
+    def choose(module):
+        is_packed = packs_gate if module.endswith("expert_gate") else module.endswith("_proj")
+        return PACKERS[name] if is_packed else None
+
+    server = assert_same_answers(conclave, *quantize(choose, {"quant_method": method}))
     assert "believed" not in server.program.log()
 
 

@@ -17,6 +17,7 @@ class Moe final : public Sublayer {
         router_table_(parts.weights.TakeAs<int32_t>({"router_table", parts.layer})),
         shared_(spec.shared_width > 0 ? MakeSublayer(model::DenseMlpSpec{spec.shared_width}, parts)
                                       : nullptr),
+        shared_gate_{parts.Matrix("shared_gate")},
         experts_(parts.experts) {}
 
   absl::Status Queue(const PassContext& pass, Rows in, Output& out) const override {
@@ -29,7 +30,10 @@ class Moe final : public Sublayer {
                           .offsets = pass.expert_offsets[layer_]};
     RETURN_IF_ERROR(pass.exchange.Dispatch(call));
     // The shared experts run while the rows travel.
-    if (shared_ != nullptr) RETURN_IF_ERROR(shared_->Queue(pass, in, out));
+    if (shared_ != nullptr) {
+      RETURN_IF_ERROR(spec_.gates_shared ? QueueGatedShared(pass, in, out)
+                                         : shared_->Queue(pass, in, out));
+    }
     ASSIGN_OR_RETURN(const GroupedRows arrived, pass.exchange.Receive(call));
     return pass.exchange.Combine(call, RunOwnExperts(pass, arrived), out.scale(), out.sums());
   }
@@ -50,6 +54,33 @@ class Moe final : public Sublayer {
     return routing;
   }
 
+  // Adds sigmoid(gate x) * shared(x). That is what a router with one expert does, so the routing
+  // operations serve. Padding comes last and gets no slot, so each other row is its own slot.
+  absl::Status QueueGatedShared(const PassContext& pass, Rows in, Output& out) const {
+    kernels::ScratchStack& scratch = pass.scratch;
+    const kernels::ScratchStack::Scope scope(scratch);
+    const Rows outputs = pass.Activations("the shared expert's outputs", in.width);
+    Output ungated(pass.device, outputs, /*scale=*/1, /*holds_sum=*/false);
+    RETURN_IF_ERROR(shared_->Queue(pass, in, ungated));
+
+    const Rows logits = pass.Floats("the shared expert's logits", 1);
+    const kernels::Routing routing = {
+        .experts = scratch.Take<int32_t>("choices of the shared expert", pass.rows),
+        .weights = scratch.Take<float>("the shared expert's weights", pass.rows),
+        .per_row = 1,
+        .live_rows = pass.live_rows};
+    const kernels::ExpertGroups group = {
+        .experts = 1,
+        .offsets = scratch.Take<int32_t>("the shared expert's offsets", 2),
+        .source_rows = scratch.Take<int32_t>("the shared expert's rows", pass.rows),
+        .slots = scratch.Take<int32_t>("the shared expert's slots", pass.rows)};
+    pass.device.Project(in, std::array{shared_gate_.To(logits)});
+    pass.device.Route(logits, {.score = ExpertScore::kSigmoid}, /*bias=*/nullptr, routing);
+    pass.device.GroupByExpert(routing.experts, pass.rows, routing.per_row, group);
+    pass.device.CombineExperts(outputs, group.slots, routing, out.scale(), out.sums());
+    return absl::OkStatus();
+  }
+
   Rows RunOwnExperts(const PassContext& pass, GroupedRows arrived) const {
     const Rows hidden =
         pass.scratch.Activations("the experts' hidden rows", arrived.max_slots, spec_.width);
@@ -67,6 +98,7 @@ class Moe final : public Sublayer {
   const float* const router_bias_;
   const int32_t* const router_table_;
   const std::unique_ptr<const Sublayer> shared_;  // null if there are none
+  const Linear shared_gate_;
   const ExpertTables& experts_;
 };
 
