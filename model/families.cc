@@ -38,6 +38,9 @@ constexpr TensorNames kGlm4Names = {.attention_output_norm = {"post_self_attn_la
                                     .mlp_output_norm = {"post_mlp_layernorm"},
                                     .dense_mlp = kGlm4Mlps};
 
+constexpr FamilyDefaults kMistralDefaults = {
+    .kv_heads = 8, .dense_width = 14336, .max_positions = 131072, .window = 4096};
+
 // DeepSeek's own, and then transformers'.
 constexpr auto kDeepseekV4SharedExperts = std::to_array<MlpNames>({
     {"ffn.shared_experts.", "w1", "w3", "w2"},
@@ -132,6 +135,19 @@ constexpr auto kFamilies = std::to_array<Family>({
         .text_only = {"LlamaForCausalLM", "llama"},
         .defaults = {.dense_width = 11008},
         .bias_rule = BiasRule::kAllIfSet,
+    },
+    {
+        .name = "Mistral",
+        .text_only = {"MistralForCausalLM", "mistral"},
+        .defaults = kMistralDefaults,
+        .window_rule = WindowRule::kAllUnlessTyped,
+    },
+    {
+        // transformers loads a Mistral that has `layer_types` as this, and then saves it as this.
+        .name = "Ministral",
+        .text_only = {"MinistralForCausalLM", "ministral"},
+        .defaults = kMistralDefaults,
+        .window_rule = WindowRule::kAllUnlessTyped,
     },
     {
         .name = "Qwen2",

@@ -22,7 +22,7 @@ constexpr std::string_view kOtherModels =
     "hunyuanmoev1, hunyuanv1dense, hunyuanv1moe, hyperclovax, hyv3, hyv4, inkling, jais2, jamba, "
     "jetmoe, kimilinear, laguna, lfm2, lfm2moe, llama4, longcatflash, mamba, mamba2, marian, "
     "mbart, megatronbert, mellum, mimov2flash, minicpm, minicpm3, minimax, minimaxm2, "
-    "minimaxm3vl, ministral, ministral3, mistral, mistral3, mistral4, mllama, "
+    "minimaxm3vl, ministral3, mistral3, mistral4, mllama, "
     "modernbert, modernbertdecoder, "
     "moshi, mpt, musicgen, musicgenmelody, mvp, nanochat, nemotron, nemotronh, olmo, olmo2, "
     "olmo3, olmoe, olmohybrid, openaigpt, opt, pegasus, persimmon, phi, phi3, phi4multimodal, "

@@ -169,6 +169,13 @@ CASES = {
             },
         },
     ),
+    "mistral": Recipe("mistral", "bfloat16", {"sliding_window": 27}),
+    # transformers loads this one as Ministral.
+    "mistral-layer-types": Recipe(
+        "mistral",
+        "bfloat16",
+        {"sliding_window": 27, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "qwen2": Recipe(
         "qwen2",
         "bfloat16",

@@ -51,9 +51,10 @@ enum class AttentionKind : uint8_t {
 enum class WindowRule : uint8_t {
   kNoLayer,
   kEveryLayer,
-  kByLayerType,  // `layer_types`, or else all but the first `max_window_layers`
-  kByPattern,    // `layer_types`, or else all but every `sliding_window_pattern`th
-  kAlternating,  // `layer_types`, or else the even layers below `max_window_layers`
+  kByLayerType,     // `layer_types`, or else all but the first `max_window_layers`
+  kByPattern,       // `layer_types`, or else all but every `sliding_window_pattern`th
+  kAlternating,     // `layer_types`, or else the even layers below `max_window_layers`
+  kAllUnlessTyped,  // `layer_types`, or else all
 };
 
 // Which of attention's projections have biases.

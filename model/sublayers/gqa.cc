@@ -91,6 +91,7 @@ std::vector<int> ReadWindows(const Family& family, const Config& config, int lay
   }
 
   std::vector<std::string> types = config.Texts("layer_types");
+  if (types.empty() && family.window_rule == WindowRule::kAllUnlessTyped) return windows;
   if (types.empty()) types = ImpliedLayerTypes(family, config, layers, window);
   if (std::cmp_not_equal(types.size(), layers)) {
     config.Reject("layer_types", fmt::format("one type for each of {} layers", layers));

@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tests import tiny_models
 
 SERVED = {recipe.model_type for recipe in tiny_models.CASES.values()} & CLASSES.keys()
-SERVED |= {"deepseek_v2", "deepseek_v3", "deepseek_v4"}
+SERVED |= {"deepseek_v2", "deepseek_v3", "deepseek_v4", "ministral"}
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 
 
