@@ -25,7 +25,7 @@ constexpr std::string_view kOtherModels =
     "minimaxm3vl, ministral3, mistral3, mistral4, mllama, "
     "modernbert, modernbertdecoder, "
     "moshi, mpt, musicgen, musicgenmelody, mvp, nanochat, nemotron, nemotronh, olmo, olmo2, "
-    "olmo3, olmoe, olmohybrid, openaigpt, opt, pegasus, persimmon, phi, phi3, phi4multimodal, "
+    "olmo3, olmohybrid, openaigpt, opt, pegasus, persimmon, phi, phi3, phi4multimodal, "
     "phimoe, plbart, prophetnet, qwen35, qwen35moe, qwen3next, qwen4exp, "
     "recurrentgemma, reformer, rembert, roberta, robertaprelayernorm, rocbert, roformer, rwkv, "
     "seedoss, smollm3, solaropen, stablelm, starcoder2, trocr, vaultgemma, whisper, xglm, xlm, "

@@ -153,6 +153,19 @@ CASES = {
             "logits_scaling": 0.4,
         },
     ),
+    "olmoe": Recipe(
+        "olmoe",
+        "bfloat16",
+        {
+            # transformers sizes the norms as if the heads divided the hidden size.
+            "hidden_size": 132,
+            "intermediate_size": 37,
+            "num_experts": 7,
+            "num_experts_per_tok": 3,
+            "attention_bias": True,
+            "norm_topk_prob": True,
+        },
+    ),
     "llama": Recipe(
         "llama",
         "float32",

@@ -92,6 +92,8 @@ struct Family {
   bool window_needs_switch = false;  // `use_sliding_window`
   bool normalizes_heads = false;
   bool head_norm_needs_switch = false;  // `use_qk_norm`
+  bool normalizes_across_heads = false;
+  bool may_clip_qkv = false;  // `clip_qkv`, which is refused
   BiasRule bias_rule = BiasRule::kNone;
   std::string_view bias_key = "attention_bias";
   bool may_rotate_part = false;  // `partial_rotary_factor`
@@ -106,6 +108,7 @@ struct Family {
   bool limits_gate = false;         // `swiglu_limit`
   bool may_route_by_token = false;  // `num_hash_layers` or `mlp_layer_types`
   MlpRule mlp_rule = MlpRule::kDense;
+  bool renormalizing_needs_switch = false;  // `norm_topk_prob`, under MlpRule::kExperts
   PredictionBlock prediction_block = PredictionBlock::kNone;
 };
 

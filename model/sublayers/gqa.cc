@@ -47,6 +47,11 @@ GqaSpec ReadCommonGqa(const Family& family, const Config& config, int hidden_siz
     head_size = 2;
   }
 
+  // Even 0 is a bound to transformers.
+  if (family.may_clip_qkv && config.OptionalNumber("clip_qkv", {0, kPositive.max})) {
+    config.Refuse("clip_qkv", "null");
+  }
+
   const bool has_biases = HasBiases(family, config);
   return {.heads = heads,
           .kv_heads = kv_heads,
@@ -54,6 +59,7 @@ GqaSpec ReadCommonGqa(const Family& family, const Config& config, int hidden_siz
           .score_scale = static_cast<float>(ReadScoreScale(family, config, head_size)),
           .normalizes_heads = family.normalizes_heads &&
                               (!family.head_norm_needs_switch || config.Flag("use_qk_norm")),
+          .normalizes_across_heads = family.normalizes_across_heads,
           .has_biases = has_biases,
           .has_output_bias = has_biases && family.bias_rule == BiasRule::kAllIfSet};
 }
@@ -149,6 +155,9 @@ void GqaSpec::Declare(const ModelBasics& model, TensorList& list) const {
   if (normalizes_heads) {
     list.Norm("q_norm", head_size, {"self_attn.q_norm"});
     list.Norm("k_norm", head_size, {"self_attn.k_norm"});
+  } else if (normalizes_across_heads) {
+    list.Norm("q_norm", queries, {"self_attn.q_norm"});
+    list.Norm("k_norm", keys, {"self_attn.k_norm"});
   }
 }
 

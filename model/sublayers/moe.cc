@@ -98,7 +98,8 @@ MoeSpec ReadMoe(const Family& family, const Config& config, int layers) {
     moe.routing = ReadRouting(family.defaults.routing, config, moe);
     moe.has_router_bias = moe.routing.score != ExpertScore::kSoftmax;
   } else {
-    moe.routing.renormalizes = rule == MlpRule::kExperts || config.Flag("norm_topk_prob");
+    const bool always = rule == MlpRule::kExperts && !family.renormalizing_needs_switch;
+    moe.routing.renormalizes = always || config.Flag("norm_topk_prob");
   }
   if (family.defaults.gated_shared_width > 0) {
     constexpr std::string_view kKey = "shared_expert_intermediate_size";

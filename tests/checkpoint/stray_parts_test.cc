@@ -152,7 +152,7 @@ TEST(LabelsTest, RefusesARenamedModelThatHasItsOwnCode) {
 
 TEST(LabelsTest, RefusesOneThatMayBeTrue) {
   for (const auto& [settings, words] : std::initializer_list<std::pair<const char*, const char*>>{
-           {R"({"model_type": "olmoe"})", R"(found "olmoe". That is another model)"},
+           {R"({"model_type": "olmo2"})", R"(found "olmo2". That is another model)"},
            {R"({"architectures": ["FSDPQwen3NextForCausalLM"]})", "That is another model"},
            {R"({"text_config": {"model_type": "qwen3_5_moe_text"}})", "text_config.model_type"},
            {R"({"model_type": "new", "logits_scaling": 8})", "does not read logits_scaling"},

@@ -34,6 +34,7 @@ RECIPES = {
     "mixtral-fused": Recipe("mixtral", "float16", CASES["mixtral"].settings, FUSED),
     "granite-fused": Recipe("granitemoe", "bfloat16", CASES["granite-moe"].settings, FUSED),
     "qwen2-moe-fused": Recipe("qwen2_moe", "bfloat16", CASES["qwen2-moe"].settings, FUSED),
+    "olmoe-fused": Recipe("olmoe", "bfloat16", CASES["olmoe"].settings, FUSED),
     "ministral": Recipe("ministral", "bfloat16", CASES["mistral-layer-types"].settings),
     "sparse-step": Recipe(
         "qwen3_moe",
@@ -265,6 +266,7 @@ SPELLINGS = {
     "mistral-nulls": {"model_type": "mistral", "sliding_window": None, "head_dim": None},
     "mistral-with-a-key-of-qwen": {"model_type": "mistral", "max_window_layers": 3},
     "ministral-defaults": {"model_type": "ministral", "head_dim": 128},
+    "olmoe-nulls": {"model_type": "olmoe", "clip_qkv": None, "rope_scaling": None},
     "gemma-version-4": {
         "model_type": "gemma3_text",
         "rope_theta": 2e5,
@@ -313,6 +315,8 @@ def test_spellings_match(probe, tmp_path, name):
         ("qwen2", "layer_types", ["full_attention", "chunked_attention"]),
         ("qwen2_moe", "shared_expert_intermediate_size", 0),
         ("mistral", "layer_types", ["full_attention", "chunked_attention"]),
+        ("olmoe", "clip_qkv", 8.0),
+        ("olmoe", "clip_qkv", 0.0),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(

@@ -49,6 +49,7 @@ def assert_close_to_transformers(model, found):
         ("llama", 1, ()),
         ("glm4-moe", 2, ()),
         ("qwen2-moe", 2, ()),
+        ("olmoe", 1, ()),
         ("gemma3-text", 1, ()),
         ("deepseek-v4-fused", 2, ()),
         pytest.param("deepseek-v2", 1, (), marks=pytest.mark.full),

@@ -28,14 +28,13 @@ class Gqa final : public Sublayer {
 
   absl::Status Queue(const PassContext& pass, Rows in, Output& out) const override {
     kernels::Device& device = pass.device;
-    const Rows queries = pass.Activations("queries", spec_.heads * spec_.head_size);
-    const Rows keys = pass.Activations("keys", spec_.kv_heads * spec_.head_size);
+    Rows queries = pass.Activations("queries", spec_.heads * spec_.head_size);
+    Rows keys = pass.Activations("keys", spec_.kv_heads * spec_.head_size);
     const Rows values = pass.Activations("values", keys.width);
     device.Project(in, std::array{query_.To(queries), key_.To(keys), value_.To(values)});
 
-    const Rows factors = pass.rotary_factors[spec_.rope];
-    device.NormAndRotate(queries, spec_.head_size, query_norm_, factors, pairing_);
-    device.NormAndRotate(keys, spec_.head_size, key_norm_, factors, pairing_);
+    queries = NormAndRotate(pass, queries, query_norm_);
+    keys = NormAndRotate(pass, keys, key_norm_);
     device.StoreKeysAndValues(keys, values, pass.batch, cache_);
 
     const Rows attended = pass.Activations("attended values", queries.width);
@@ -49,6 +48,19 @@ class Gqa final : public Sublayer {
   }
 
  private:
+  // Returns the rows that hold the result. Device::RmsNorm cannot work in place.
+  Rows NormAndRotate(const PassContext& pass, Rows heads, kernels::Norm norm) const {
+    if (spec_.normalizes_across_heads) {
+      const Rows normed = pass.Activations("normed queries or keys", heads.width);
+      pass.device.RmsNorm(heads, norm, normed);
+      heads = normed;
+      norm = {};
+    }
+    pass.device.NormAndRotate(heads, spec_.head_size, norm, pass.rotary_factors[spec_.rope],
+                              pairing_);
+    return heads;
+  }
+
   const model::GqaSpec spec_;
   const RotaryPairing pairing_;
   const Linear query_;
