@@ -117,9 +117,9 @@ TEST_F(QuantizationTest, ExclusionsAreOnlyCrossChecked) {
     EXPECT_EQ(Warnings(), "") << list;
   }
   exclude(R"("self_attn.qkv_proj", "o_proj")");
-  EXPECT_TRUE(WarnsOnlyOf("q_proj is stored as bfloat16, though config.json does not exclude it"));
+  EXPECT_TRUE(WarnsOnlyOf("k_proj is stored as bfloat16, though config.json does not exclude it"));
   exclude(R"("self_attn", "experts.2")");
-  EXPECT_TRUE(WarnsOnlyOf("experts.2.gate_proj is stored as compressed-tensors, though"));
+  EXPECT_TRUE(WarnsOnlyOf("experts.2.down_proj is stored as compressed-tensors, though"));
 }
 
 TEST_F(QuantizationTest, LabelsAreFoundBesideTheConfig) {
