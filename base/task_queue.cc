@@ -8,7 +8,7 @@
 namespace conclave {
 
 void TaskQueue::Post(size_t size, std::function<void()> task) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   by_size_.emplace(size, arrivals_);
   by_arrival_.emplace(arrivals_++, Waiting{size, std::move(task)});
   if (closing_) return;
@@ -23,13 +23,13 @@ void TaskQueue::Post(size_t size, std::function<void()> task) {
 }
 
 bool TaskQueue::crowded() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return running_ + by_arrival_.size() > threads_.size();
 }
 
 void TaskQueue::Close() {
   {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     closing_ = true;
   }
   changed_.notify_all();
@@ -61,9 +61,11 @@ std::function<void()> TaskQueue::TakeNext() {
 
 void TaskQueue::Work() {
   setpriority(PRIO_PROCESS, gettid(), getpriority(PRIO_PROCESS, gettid()) + niceness_);
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   while (true) {
-    changed_.wait(lock, [&] { return closing_ || !by_arrival_.empty(); });
+    changed_.wait(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return closing_ || !by_arrival_.empty();
+    });
     if (closing_) return;
     std::function<void()> task = TakeNext();
     ++running_;

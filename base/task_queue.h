@@ -5,11 +5,12 @@
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <mutex>
 #include <set>
 #include <thread>
 #include <utility>
 #include <vector>
+
+#include "base/mutex.h"
 
 namespace conclave {
 
@@ -38,19 +39,21 @@ class TaskQueue {
   };
 
   void Work();
-  std::function<void()> TakeNext();
+  std::function<void()> TakeNext() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const size_t max_threads_;
   const int niceness_;
-  mutable std::mutex mutex_;  // guards the fields below
+  mutable Mutex mutex_;
   std::condition_variable changed_;
-  std::map<uint64_t, Waiting> by_arrival_;
-  std::set<std::pair<size_t, uint64_t>> by_size_;  // with the keys of `by_arrival_`
-  uint64_t arrivals_ = 0;
-  Turn turn_ = Turn::kSmallest;
+  std::map<uint64_t, Waiting> by_arrival_ ABSL_GUARDED_BY(mutex_);
+  std::set<std::pair<size_t, uint64_t>> by_size_
+      ABSL_GUARDED_BY(mutex_);  // with the keys of `by_arrival_`
+  uint64_t arrivals_ ABSL_GUARDED_BY(mutex_) = 0;
+  Turn turn_ ABSL_GUARDED_BY(mutex_) = Turn::kSmallest;
+  // It grows under the lock, until `closing_`. Close then joins them without it.
   std::vector<std::thread> threads_;
-  size_t running_ = 0;
-  bool closing_ = false;
+  size_t running_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace conclave

@@ -128,7 +128,7 @@ ChildLauncher::~ChildLauncher() {
 }
 
 absl::Status ChildLauncher::Start() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (launcher_socket_ >= 0) {
     // A launcher never writes.
     if (!Await(launcher_socket_, {})) return absl::OkStatus();
@@ -149,7 +149,7 @@ absl::StatusOr<std::string> ChildLauncher::Ask(std::string_view question,
   // The child may have been killed for no fault of the question's, or with its launcher.
   if (absl::IsUnavailable(answer.status())) {
     // A launcher that is dying closes its sockets one at a time.
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     if (launcher_socket_ >= 0) Await(launcher_socket_, kLaunchersDeath);
   } else if (!absl::IsAborted(answer.status())) {
     return answer;
@@ -167,7 +167,7 @@ absl::StatusOr<std::string> ChildLauncher::AskOnce(std::string_view question,
   const absl::Cleanup closing = [&] { close(ends[0]); };
   {
     const absl::Cleanup closing_childs = [&] { close(ends[1]); };
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     RETURN_IF_ERROR(HandOver(ends[1], launcher_socket_));
   }
   const child_protocol::Question header{limits_, getpriority(PRIO_PROCESS, gettid()),

@@ -4,12 +4,12 @@
 #include <chrono>
 #include <cstddef>
 #include <functional>
-#include <mutex>
 #include <string>
 #include <string_view>
 
 #include <absl/status/statusor.h>
 
+#include "base/mutex.h"
 #include "base/tiered_queue.h"
 
 namespace conclave::grammar {
@@ -50,8 +50,8 @@ class ChildLauncher {
 
   const std::string subcommand_;
   const ChildLimits limits_;
-  std::mutex mutex_;  // guards the socket
-  int launcher_socket_ = -1;
+  Mutex mutex_;
+  int launcher_socket_ ABSL_GUARDED_BY(mutex_) = -1;
 };
 
 }  // namespace conclave::grammar

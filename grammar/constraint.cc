@@ -2,10 +2,10 @@
 
 #include <atomic>
 #include <charconv>
-#include <mutex>
 #include <string_view>
 #include <utility>
 
+#include "base/mutex.h"
 #include "base/printable.h"
 #include "base/status.h"
 #include "conclave/v1/inference.pb.h"
@@ -27,8 +27,8 @@ std::atomic<bool> program_can_convert = false;
 
 struct Shared {
   ChildLauncher launcher{kSubcommand, kConversionLimits};
-  std::mutex mutex;  // guards the cache
-  RecentValues<absl::StatusOr<std::string>> recent{kCachedBytes};
+  Mutex mutex;
+  RecentValues<absl::StatusOr<std::string>> recent ABSL_GUARDED_BY(mutex){kCachedBytes};
 };
 
 // It is never destroyed, since other threads may outlive main.
@@ -110,7 +110,7 @@ std::optional<absl::StatusOr<std::string>> KnownGrammarSource(const v1::Constrai
                                                               const Surroundings& surroundings) {
   if (absl::Status refusal = CheckSize(constraint, surroundings); !refusal.ok()) return refusal;
   const std::string key = Packed(constraint, surroundings);
-  const std::lock_guard lock(TheShared().mutex);
+  const Lock lock(TheShared().mutex);
   return TheShared().recent.Find(key);
 }
 
@@ -133,7 +133,7 @@ absl::StatusOr<std::string> GrammarSource(const v1::Constraint& constraint,
   }
   if (!source.ok()) source = Naming(constraint, surroundings, source.status());
   if (!is_final) return source;
-  const std::lock_guard lock(shared.mutex);
+  const Lock lock(shared.mutex);
   shared.recent.Add(std::move(packed), source,
                     source.ok() ? source->size() : Message(source.status()).size());
   return source;

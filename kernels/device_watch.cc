@@ -5,12 +5,12 @@
 namespace conclave::kernels {
 
 void DeviceWatch::Attach(uint32_t* mark) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   mark_ = mark;
 }
 
 DeviceWatch::Activity DeviceWatch::Look() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   const bool in_call = open_calls_ > 0;
   const uint64_t calls = returned_calls_;
   const uint32_t mark = mark_ == nullptr ? seen_mark_ : std::atomic_ref(*mark_).load();

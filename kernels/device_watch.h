@@ -3,7 +3,8 @@
 
 #include <atomic>
 #include <cstdint>
-#include <mutex>
+
+#include "base/mutex.h"
 
 namespace conclave::kernels {
 
@@ -46,10 +47,10 @@ class DeviceWatch {
   std::atomic<uint64_t> returned_calls_ = 0;
   std::atomic<bool> waits_for_peers_ = false;
 
-  std::mutex mutex_;  // guards the rest
-  uint32_t* mark_ = nullptr;
-  uint32_t seen_mark_ = 0;
-  uint64_t seen_calls_ = 0;
+  Mutex mutex_;
+  uint32_t* mark_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  uint32_t seen_mark_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t seen_calls_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace conclave::kernels

@@ -30,7 +30,7 @@ void Preloader::Begin(const control::Preload& preload) {
 void Preloader::Resume() {
   if (!engine_.experts().has_chores()) return;
   resting_since_ = std::chrono::steady_clock::now();
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   wants_turn_ = true;
   changed_.notify_one();
 }
@@ -54,8 +54,10 @@ void Preloader::Answer(const absl::Status& outcome) {
 }
 
 void Preloader::OfferTurns(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  while (changed_.wait(lock, stop, [this] { return std::exchange(wants_turn_, false); })) {
+  Lock lock(mutex_);
+  while (changed_.wait(lock, stop, [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return std::exchange(wants_turn_, false);
+  })) {
     lock.unlock();
     std::this_thread::sleep_for(kRest);
     inbox_.OfferTurn();

@@ -4,10 +4,10 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
-#include <mutex>
 #include <optional>
 #include <thread>
 
+#include "base/mutex.h"
 #include "conclave/control/control.pb.h"
 #include "worker/engine.h"
 #include "worker/link/coordinator_link.h"
@@ -41,9 +41,9 @@ class Preloader {
   std::optional<uint64_t> pending_;
   std::chrono::steady_clock::time_point resting_since_;
 
-  std::mutex mutex_;  // guards `wants_turn_`
+  Mutex mutex_;
   std::condition_variable_any changed_;
-  bool wants_turn_ = false;
+  bool wants_turn_ ABSL_GUARDED_BY(mutex_) = false;
   std::jthread alarm_;
 };
 

@@ -62,7 +62,7 @@ absl::Status Worker::Run() {
 }
 
 std::chrono::milliseconds Worker::Drain() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   state_->vitals.draining = true;
   if (link_ == nullptr) return {};
   control::WorkerMessage message;
@@ -72,7 +72,7 @@ std::chrono::milliseconds Worker::Drain() {
 }
 
 bool Worker::Attach(CoordinatorLink* link) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (link != nullptr && state_->vitals.draining) return false;
   link_ = link;
   return true;

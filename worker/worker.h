@@ -3,10 +3,10 @@
 
 #include <chrono>
 #include <memory>
-#include <mutex>
 
 #include <absl/status/status.h>
 
+#include "base/mutex.h"
 #include "worker/health/vitals.h"
 #include "worker/worker_options.h"
 
@@ -36,8 +36,8 @@ class Worker {
 
   WorkerOptions options_;
   const std::unique_ptr<WorkerState> state_;
-  std::mutex mutex_;  // guards `link_`
-  CoordinatorLink* link_ = nullptr;
+  Mutex mutex_;
+  CoordinatorLink* link_ ABSL_GUARDED_BY(mutex_) = nullptr;
 };
 
 }  // namespace conclave::worker

@@ -5,11 +5,11 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
-#include <mutex>
 #include <thread>
 
 #include <spdlog/spdlog.h>
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "cli/commands/commands.h"
 #include "cli/flags/credentials.h"
@@ -51,14 +51,14 @@ class Signals {
 // would fail in the same way.
 absl::Status SuperviseLocalRanks(const WorkerFlags& flags, const std::string& token,
                                  VitalsBoard& board, const Signals& signals) {
-  std::mutex mutex;  // guards `failure`
+  Mutex mutex;  // guards `failure`
   absl::Status failure;
   Supervisor supervisor(flags, token, board, /*pin_ranks=*/false, [&](const WorkerExit& exit) {
     if (exit.status.value_or(0) == 0 || board.workers()[exit.index].has_loaded) {
       spdlog::warn("worker {} {}; starting it again", exit.index, exit.description);
       return true;
     }
-    const std::lock_guard lock(mutex);
+    const Lock lock(mutex);
     failure.Update(FailedPrecondition("worker {} {}", exit.index, exit.description));
     Signals::Wake();
     return false;
@@ -67,7 +67,7 @@ absl::Status SuperviseLocalRanks(const WorkerFlags& flags, const std::string& to
     const int signal = signals.Await();
     if (signal == SIGINT || (signal == SIGTERM && std::exchange(draining, true))) break;
     signal == SIGTERM ? supervisor.Drain() : supervisor.KillFrozen();
-    const std::lock_guard lock(mutex);
+    const Lock lock(mutex);
     RETURN_IF_ERROR(failure);
   }
   return absl::OkStatus();

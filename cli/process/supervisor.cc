@@ -124,14 +124,14 @@ Supervisor::Supervisor(const WorkerFlags& flags, const std::string& token, Vital
 Supervisor::~Supervisor() { Stop(); }
 
 void Supervisor::KillLost(int pid) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   const auto found = std::ranges::find(pids_, pid);
   if (pid <= 0 || found == pids_.end()) return;
   if (!board_.workers()[found - pids_.begin()].delayed.exchange(false)) kill(pid, SIGKILL);
 }
 
 void Supervisor::KillFrozen() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   for (size_t index = 0; index < pids_.size(); ++index) {
     if (pids_[index] == 0 || ++board_.workers()[index].silent_seconds != kSecondsUntilFrozen) {
       continue;
@@ -144,14 +144,14 @@ void Supervisor::KillFrozen() {
 void Supervisor::Drain() { StopWith(SIGTERM); }
 
 bool Supervisor::has_workers() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return std::ranges::max(pids_) > 0;
 }
 
 void Supervisor::Stop() { StopWith(SIGKILL); }
 
 void Supervisor::StopWith(int signal) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   stopping_ = true;
   stopped_.notify_all();
   for (const int pid : pids_) {
@@ -167,15 +167,16 @@ void Supervisor::Keep(int index, const std::vector<std::string>& arguments) {
     if (!exit || !on_exit_(*exit)) return;
     if (std::chrono::steady_clock::now() - start > kLongestRestartDelay) delay = kFirstRestartDelay;
 
-    std::unique_lock lock(mutex_);
-    stopped_.wait_for(lock, delay, [&] { return stopping_; });
+    Lock lock(mutex_);
+    stopped_.wait_for(lock, delay,
+                      [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return stopping_; });
     delay = std::min(2 * delay, kLongestRestartDelay);
   }
 }
 
 std::optional<WorkerExit> Supervisor::RunOnce(int index,
                                               const std::vector<std::string>& arguments) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   if (stopping_) return std::nullopt;
   worker::Vitals& vitals = board_.workers()[index];
   vitals.draining = false;

@@ -3,12 +3,12 @@
 
 #include <condition_variable>
 #include <functional>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "base/mutex.h"
 #include "cli/flags/worker_flags.h"
 #include "cli/process/vitals_board.h"
 
@@ -59,10 +59,11 @@ class Supervisor {
   const ExitHandler on_exit_;
   VitalsBoard& board_;
   const std::vector<std::string> environment_;
-  mutable std::mutex mutex_;  // guards `pids_` and `stopping_`
+  mutable Mutex mutex_;
   std::condition_variable stopped_;
-  std::vector<int> pids_;  // 0 where none runs; a listed process has not been reaped
-  bool stopping_ = false;
+  std::vector<int> pids_
+      ABSL_GUARDED_BY(mutex_);  // 0 where none runs; a listed process has not been reaped
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<std::jthread> keepers_;
 };
 

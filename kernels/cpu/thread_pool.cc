@@ -40,7 +40,7 @@ ThreadPool::ThreadPool(int threads) : shares_(std::max(threads, 1)) {
 
 ThreadPool::~ThreadPool() {
   {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     stopping_ = true;
   }
   tasks_posted_.notify_all();
@@ -89,7 +89,7 @@ void ThreadPool::Run(int tasks, absl::FunctionRef<void(int)> body) {
   // A sleeper announces itself and then looks for tasks, while this posts tasks and then looks for
   // sleepers, so one of them sees the other. The lock waits out a sleeper between look and sleep.
   if (sleeping_helpers_ > 0) {
-    std::unique_lock{mutex_}.unlock();
+    Lock{mutex_}.unlock();
     tasks_posted_.notify_all();
   }
   RunUnclaimedTasks(0);
@@ -97,7 +97,7 @@ void ThreadPool::Run(int tasks, absl::FunctionRef<void(int)> body) {
   const auto finished = [this] { return unfinished_ == 0; };
   // Yielding here could give away a whole time slice while the step waits.
   if (SpinUntil(finished, [] {})) return;
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   caller_sleeps_ = true;
   tasks_finished_.wait(lock, finished);
   caller_sleeps_ = false;
@@ -115,7 +115,7 @@ void ThreadPool::RunUnclaimedTasks(int own_share) {
     }
   }
   if (finished > 0 && unfinished_.fetch_sub(finished) == finished && caller_sleeps_) {
-    std::unique_lock{mutex_}.unlock();
+    Lock{mutex_}.unlock();
     tasks_finished_.notify_one();
   }
 }
@@ -127,7 +127,7 @@ bool ThreadPool::AwaitTasks(uint64_t& seen) {
   };
   // Yielding lets another rank have the core when there are too few to go round.
   if (SpinUntil(posted, std::this_thread::yield)) return true;
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   ++sleeping_helpers_;
   // Even a wake that comes too late for its tasks returns to spinning, as more will follow.
   if (!stopping_ && !posted()) tasks_posted_.wait(lock);

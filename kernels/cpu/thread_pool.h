@@ -4,13 +4,13 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include <absl/functional/function_ref.h>
 
 #include "base/arithmetic.h"
+#include "base/mutex.h"
 
 namespace conclave::kernels::cpu {
 
@@ -62,12 +62,12 @@ class ThreadPool {
   alignas(64) std::atomic<uint64_t> round_ = 0;
   alignas(64) std::atomic<int> unfinished_ = 0;
 
-  // These three change only under `mutex_`.
+  // These two change only under `mutex_`.
   alignas(64) std::atomic<int> sleeping_helpers_ = 0;
   std::atomic<bool> caller_sleeps_ = false;
-  bool stopping_ = false;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable tasks_posted_;
   std::condition_variable tasks_finished_;
   std::vector<std::thread> helpers_;

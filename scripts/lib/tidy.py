@@ -21,7 +21,7 @@ from pathlib import Path
 from tidy_batches import Unit, make_batches
 
 # The commands are GCC's. Clang does not know all of its warnings, and has others of its own.
-EXTRA_FLAGS = ["-Wno-error", "-Wno-unknown-warning-option"]
+EXTRA_FLAGS = ["-Wno-error", "-Wno-unknown-warning-option", "-Wthread-safety"]
 TIDY = ["clang-tidy-19", "--quiet", *(f"--extra-arg={flag}" for flag in EXTRA_FLAGS)]
 SCAN = ["clang-scan-deps-19", "-format=experimental-full"]
 

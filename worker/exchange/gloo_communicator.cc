@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
-#include <mutex>
 #include <stdexcept>
 #include <thread>
 #include <vector>
@@ -16,6 +15,7 @@
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
 
+#include "base/mutex.h"
 #include "base/printable.h"
 #include "base/status.h"
 #include "worker/exchange/communicator.h"
@@ -130,7 +130,7 @@ class GlooCommunicator final : public Communicator {
 
   absl::Status BeginAllToAll(std::span<const Transfer> transfers) override {
     return Guarded([&] {
-      const std::lock_guard lock(mutex_);
+      const Lock lock(mutex_);
       for (const int peer : peers_) {
         const auto [send, receive] = transfers[peer];
         if (!receive.empty()) Wrap(receive, receives_).recv(peer, kDataSlot);
@@ -148,7 +148,7 @@ class GlooCommunicator final : public Communicator {
       for (const std::unique_ptr<Buffer>& buffer : sends_) {
         if (!AwaitSend(*buffer, deadline)) return;
       }
-      const std::lock_guard lock(mutex_);
+      const Lock lock(mutex_);
       receives_.clear();
       sends_.clear();
     });
@@ -158,7 +158,7 @@ class GlooCommunicator final : public Communicator {
   void Wake() override {
     own_header_->abortWaitSend();
     peer_headers_->abortWaitRecv();
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     for (const std::unique_ptr<Buffer>& buffer : receives_) buffer->abortWaitRecv();
     for (const std::unique_ptr<Buffer>& buffer : sends_) buffer->abortWaitSend();
   }
@@ -246,7 +246,7 @@ class GlooCommunicator final : public Communicator {
   std::atomic<bool> connecting_ = false;
   std::atomic<bool> cancelled_ = false;
   // Held by Wake to read the two lists, and by the owning thread to change them.
-  std::mutex mutex_;
+  Mutex mutex_;
   std::vector<std::unique_ptr<Buffer>> receives_;
   std::vector<std::unique_ptr<Buffer>> sends_;
 };

@@ -1,7 +1,7 @@
 #include <condition_variable>
-#include <mutex>
 #include <utility>
 
+#include "base/mutex.h"
 #include "base/status.h"
 #include "worker/exchange/communicator.h"
 
@@ -16,8 +16,10 @@ class SoloCommunicator final : public Communicator {
   absl::Status Connect(std::span<const std::string> /*rendezvous*/) override { return {}; }
 
   absl::StatusOr<bool> Sleep() override {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return cancelled_ || std::exchange(woken_, false); });
+    Lock lock(mutex_);
+    changed_.wait(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return cancelled_ || std::exchange(woken_, false);
+    });
     if (cancelled_) return Cancelled("the epoch ended");
     return false;
   }
@@ -35,16 +37,16 @@ class SoloCommunicator final : public Communicator {
 
  private:
   void Raise(bool& flag) {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     flag = true;
     changed_.notify_one();
   }
 
   StepHeader header_;
-  std::mutex mutex_;  // guards the flags
+  Mutex mutex_;
   std::condition_variable changed_;
-  bool woken_ = false;
-  bool cancelled_ = false;
+  bool woken_ ABSL_GUARDED_BY(mutex_) = false;
+  bool cancelled_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace

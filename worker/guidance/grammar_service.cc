@@ -27,7 +27,7 @@ std::shared_ptr<Guide> GrammarService::GuideFor(const control::Submit& submit) {
   if (!submit.decoding().has_grammar()) return nullptr;
   const std::string& source = submit.decoding().grammar().source();
   auto guide = std::make_shared<Guide>(submit, mask_queues_, wake_);
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (const auto grammar = compiled_.Find(source)) {
     guide->Start(*grammar);
     return guide;
@@ -50,13 +50,13 @@ bool GrammarService::Compile(const std::string& source, const Waiters& waiters,
   const std::chrono::nanoseconds start = grammar::ProcessorTimeOfThread();
   const auto must_stop = [&] {
     if (must_yield(grammar::ProcessorTimeOfThread() - start)) return true;
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     return is_unwanted();
   };
   const absl::StatusOr<grammar::CompiledGrammar> compiled =
       must_stop() ? absl::CancelledError() : ready_compiler.Compile(source, must_stop);
 
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   if (absl::IsCancelled(compiled.status())) {
     // It had to yield, or a request arrived just after it was given up.
     if (!is_unwanted()) return false;

@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/mutex.h"
 #include "base/tiered_queue.h"
 #include "conclave/control/control.pb.h"
 #include "grammar/compiler.h"
@@ -42,9 +43,9 @@ class GrammarService {
   std::once_flag compiler_made_;
   std::optional<grammar::GrammarCompiler> compiler_;
 
-  std::mutex mutex_;  // guards the two below
-  grammar::RecentValues<absl::StatusOr<SharedGrammar>> compiled_;
-  std::unordered_map<std::string, Waiters> compiling_;
+  Mutex mutex_;
+  grammar::RecentValues<absl::StatusOr<SharedGrammar>> compiled_ ABSL_GUARDED_BY(mutex_);
+  std::unordered_map<std::string, Waiters> compiling_ ABSL_GUARDED_BY(mutex_);
 
   // These are last, so that their threads end first. A compile posts to the masks' queues.
   MaskQueues mask_queues_;

@@ -45,7 +45,7 @@ void Guide::Advance(std::span<const int32_t> tokens, std::span<const int32_t> dr
 
 void Guide::Queue() {
   {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     busy_ = true;
     awaited_until_ = std::chrono::steady_clock::now() + kPatience;
   }
@@ -69,7 +69,7 @@ void Guide::Work(const TaskQueue& queue) {
 }
 
 void Guide::Finish(const absl::Status& status) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   busy_ = false;
   status_ = WithContext(status, "the output's grammar cannot be followed");
   const bool missed = std::exchange(missed_, false);
@@ -79,18 +79,19 @@ void Guide::Finish(const absl::Status& status) {
 }
 
 void Guide::AwaitBriefly() {
-  std::unique_lock lock(mutex_);
-  finished_.wait_until(lock, awaited_until_, [&] { return !busy_; });
+  Lock lock(mutex_);
+  finished_.wait_until(lock, awaited_until_,
+                       [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !busy_; });
 }
 
 bool Guide::ready() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   missed_ = busy_;
   return !busy_ && status_.ok();
 }
 
 absl::Status Guide::status() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return status_;
 }
 

@@ -8,7 +8,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <vector>
@@ -16,6 +15,7 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
+#include "base/mutex.h"
 #include "base/task_queue.h"
 #include "conclave/control/control.pb.h"
 #include "grammar/cursor.h"
@@ -76,12 +76,12 @@ class Guide : public std::enable_shared_from_this<Guide> {
   bool was_costly_ = false;
   std::shared_ptr<std::atomic<bool>> grammar_is_costly_;
 
-  mutable std::mutex mutex_;  // guards the fields below
+  mutable Mutex mutex_;
   std::condition_variable finished_;
-  std::chrono::steady_clock::time_point awaited_until_;
-  bool busy_ = true;
-  bool missed_ = false;
-  absl::Status status_;
+  std::chrono::steady_clock::time_point awaited_until_ ABSL_GUARDED_BY(mutex_);
+  bool busy_ ABSL_GUARDED_BY(mutex_) = true;
+  bool missed_ ABSL_GUARDED_BY(mutex_) = false;
+  absl::Status status_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace conclave::worker

@@ -55,7 +55,7 @@ Monitor::Monitor(const control::Welcome& welcome, std::unique_ptr<PeerProbe> pro
 }
 
 void Monitor::SetPeers(const control::Peers& peers) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   probe_->SetPeers({peers.probe_addresses().begin(), peers.probe_addresses().end()});
 }
 
@@ -63,7 +63,7 @@ void Monitor::Run(const std::stop_token& stop) {
   const int64_t ticks_per_beat =
       DivideRoundingUp(beat_period_.count(), kLongestStatisticsPeriod.count());
   std::condition_variable_any stopped;
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   for (int64_t tick = 1;; ++tick) {
     stopped.wait_for(lock, stop, beat_period_ / ticks_per_beat, [] { return false; });
     if (stop.stop_requested()) return;

@@ -6,13 +6,13 @@
 #include <ctime>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <thread>
 
 #include <absl/status/statusor.h>
 
+#include "base/mutex.h"
 #include "conclave/control/control.pb.h"
 #include "worker/health/peer_probe.h"
 #include "worker/health/step_tally.h"
@@ -57,8 +57,8 @@ class Monitor {
   StallDetector stalls_;
   control::GpuActivity gpu_ = control::GPU_ACTIVITY_IDLE;
   std::vector<std::string> unreachable_;
-  std::mutex mutex_;  // guards `probe_`
-  const std::unique_ptr<PeerProbe> probe_;
+  Mutex mutex_;
+  const std::unique_ptr<PeerProbe> probe_ ABSL_PT_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 

@@ -10,17 +10,17 @@ StepTally::StepTally() {
 }
 
 void StepTally::AddStep(std::chrono::nanoseconds duration) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   step_seconds_.push_back(std::chrono::duration<float>(duration).count());
 }
 
 void StepTally::AddWait(std::chrono::nanoseconds duration) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   waited_ += duration;
 }
 
 void StepTally::AddExpertRows(int layer, std::span<const int32_t> offsets) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (layer >= std::ssize(rows_)) rows_.resize(layer + 1);
   std::vector<int64_t>& rows = rows_[layer];
   rows.resize(offsets.size() - 1);
@@ -30,13 +30,13 @@ void StepTally::AddExpertRows(int layer, std::span<const int32_t> offsets) {
 }
 
 bool StepTally::has_steps() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return !step_seconds_.empty();
 }
 
 control::StepStatistics StepTally::Take() {
   control::StepStatistics statistics;
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (step_seconds_.empty()) return statistics;
   statistics.mutable_step_seconds()->Add(step_seconds_.begin(), step_seconds_.end());
   step_seconds_.clear();

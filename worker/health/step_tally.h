@@ -3,10 +3,10 @@
 
 #include <chrono>
 #include <cstdint>
-#include <mutex>
 #include <span>
 #include <vector>
 
+#include "base/mutex.h"
 #include "conclave/control/control.pb.h"
 #include "kernels/device_watch.h"
 #include "worker/health/pulse.h"
@@ -27,10 +27,10 @@ class StepTally {
   control::StepStatistics Take();
 
  private:
-  mutable std::mutex mutex_;  // guards every field
-  std::vector<float> step_seconds_;
-  std::chrono::duration<double> waited_{};
-  std::vector<std::vector<int64_t>> rows_;  // by layer and expert
+  mutable Mutex mutex_;
+  std::vector<float> step_seconds_ ABSL_GUARDED_BY(mutex_);
+  std::chrono::duration<double> waited_ ABSL_GUARDED_BY(mutex_){};
+  std::vector<std::vector<int64_t>> rows_ ABSL_GUARDED_BY(mutex_);  // by layer and expert
 };
 
 // All that the thread that steps tells the one that watches it.

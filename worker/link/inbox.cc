@@ -12,21 +12,21 @@ bool EndsEpoch(const control::CoordinatorMessage& message) {
 }  // namespace
 
 void Inbox::Push(control::CoordinatorMessage message) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (EndsEpoch(message)) ++epoch_endings_;
   messages_.push_back(std::move(message));
   Notify();
 }
 
 void Inbox::Close() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   closed_ = true;
   messages_.clear();
   Notify();
 }
 
 std::optional<control::CoordinatorMessage> Inbox::Pop() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (messages_.empty()) return std::nullopt;
   control::CoordinatorMessage message = std::move(messages_.front());
   messages_.pop_front();
@@ -35,44 +35,46 @@ std::optional<control::CoordinatorMessage> Inbox::Pop() {
 }
 
 void Inbox::Wait() {
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return std::exchange(nudged_, false) || HasNews(); });
+  Lock lock(mutex_);
+  changed_.wait(lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return std::exchange(nudged_, false) || HasNews();
+  });
 }
 
 void Inbox::Nudge() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   nudged_ = true;
   Notify();
 }
 
 void Inbox::OfferTurn() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   offers_turn_ = true;
   Notify();
 }
 
 bool Inbox::TakeTurn() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return std::exchange(offers_turn_, false);
 }
 
 bool Inbox::closed() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return closed_;
 }
 
 bool Inbox::has_news() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return HasNews();
 }
 
 bool Inbox::epoch_ended() const {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   return closed_ || epoch_endings_ > 0;
 }
 
 void Inbox::Attach(Communicator* communicator, ExpertExchange* exchange) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   communicator_ = communicator;
   exchange_ = exchange;
   // The epoch may have ended while its communicator was being made.

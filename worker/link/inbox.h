@@ -3,9 +3,9 @@
 
 #include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <optional>
 
+#include "base/mutex.h"
 #include "conclave/control/control.pb.h"
 #include "worker/exchange/communicator.h"
 #include "worker/exchange/expert_exchange.h"
@@ -40,19 +40,20 @@ class Inbox {
   void Attach(Communicator* communicator, ExpertExchange* exchange = nullptr);
 
  private:
-  // These two with `mutex_` held.
-  bool HasNews() const { return closed_ || offers_turn_ || !messages_.empty(); }
-  void Notify();
+  bool HasNews() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return closed_ || offers_turn_ || !messages_.empty();
+  }
+  void Notify() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
-  mutable std::mutex mutex_;  // guards every field
+  mutable Mutex mutex_;
   std::condition_variable changed_;
-  std::deque<control::CoordinatorMessage> messages_;
-  int epoch_endings_ = 0;  // among `messages_`
-  bool closed_ = false;
-  bool nudged_ = false;
-  bool offers_turn_ = false;
-  Communicator* communicator_ = nullptr;
-  ExpertExchange* exchange_ = nullptr;
+  std::deque<control::CoordinatorMessage> messages_ ABSL_GUARDED_BY(mutex_);
+  int epoch_endings_ ABSL_GUARDED_BY(mutex_) = 0;  // among `messages_`
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
+  bool nudged_ ABSL_GUARDED_BY(mutex_) = false;
+  bool offers_turn_ ABSL_GUARDED_BY(mutex_) = false;
+  Communicator* communicator_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  ExpertExchange* exchange_ ABSL_GUARDED_BY(mutex_) = nullptr;
 };
 
 }  // namespace conclave::worker

@@ -3,10 +3,10 @@
 
 #include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <optional>
 #include <utility>
 
+#include "base/mutex.h"
 #include "conclave/control/control.pb.h"
 
 namespace conclave::worker {
@@ -15,15 +15,16 @@ namespace conclave::worker {
 class Outbox {
  public:
   void Push(control::WorkerMessage message) {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     queued_.push_back(std::move(message));
     changed_.notify_one();
   }
 
   // Waits for the oldest message. Gives none once the outbox is closed and empty.
   std::optional<control::WorkerMessage> Pop() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return closed_ || !queued_.empty(); });
+    Lock lock(mutex_);
+    changed_.wait(
+        lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return closed_ || !queued_.empty(); });
     if (queued_.empty()) return std::nullopt;
     control::WorkerMessage oldest = std::move(queued_.front());
     queued_.pop_front();
@@ -31,16 +32,16 @@ class Outbox {
   }
 
   void Close() {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     closed_ = true;
     changed_.notify_one();
   }
 
  private:
-  std::mutex mutex_;  // guards every field
+  Mutex mutex_;
   std::condition_variable changed_;
-  std::deque<control::WorkerMessage> queued_;
-  bool closed_ = false;
+  std::deque<control::WorkerMessage> queued_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace conclave::worker

@@ -23,7 +23,7 @@ MatrixReader::MatrixReader(size_t count, Read read) : count_(count), read_(std::
 
 MatrixReader::~MatrixReader() {
   {
-    const std::scoped_lock lock(mutex_);
+    const Lock lock(mutex_);
     stopping_ = true;
   }
   for (Lane& lane : lanes_) {
@@ -37,7 +37,7 @@ MatrixReader::~MatrixReader() {
 
 absl::StatusOr<const HostMatrix*> MatrixReader::Next() {
   CONCLAVE_CHECK(given_ < count_);
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   TakeBackGiven();
   lent_ = &lanes_[given_++ % kLanes];
   lent_->changed.wait(lock, [&] { return lent_->is_filled; });
@@ -46,14 +46,14 @@ absl::StatusOr<const HostMatrix*> MatrixReader::Next() {
 }
 
 bool MatrixReader::AwaitNext(std::chrono::steady_clock::time_point until) {
-  std::unique_lock lock(mutex_);
+  Lock lock(mutex_);
   TakeBackGiven();
   Lane& lane = lanes_[given_ % kLanes];
   return lane.changed.wait_until(lock, until, [&] { return lane.is_filled; });
 }
 
 bool MatrixReader::IsFull() {
-  const std::scoped_lock lock(mutex_);
+  const Lock lock(mutex_);
   const size_t filled = std::ranges::count_if(lanes_, &Lane::is_filled);
   return filled >= std::min(kLanes, count_ - given_);
 }
@@ -68,10 +68,11 @@ void MatrixReader::Fill(size_t first) {
   Lane& lane = lanes_[first];
   for (size_t index = first; index < count_; index += kLanes) {
     lane.status = read_(index, lane.matrix);
-    std::unique_lock lock(mutex_);
+    Lock lock(mutex_);
     lane.is_filled = true;
     lane.changed.notify_one();
-    lane.changed.wait(lock, [&] { return !lane.is_filled || stopping_; });
+    lane.changed.wait(
+        lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !lane.is_filled || stopping_; });
     if (stopping_) return;
   }
 }

@@ -7,13 +7,13 @@
 #include <condition_variable>
 #include <cstddef>
 #include <functional>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
+#include "base/mutex.h"
 #include "checkpoint/checkpoint.h"
 
 namespace conclave::worker {
@@ -49,15 +49,14 @@ class MatrixReader {
   };
 
   void Fill(size_t first);
-  // With `mutex_` held.
-  void TakeBackGiven();
+  void TakeBackGiven() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const size_t count_;
   const Read read_;
   size_t given_ = 0;
   Lane* lent_ = nullptr;  // the one whose matrix the caller may be using
-  std::mutex mutex_;      // guards `stopping_` and each `is_filled`
-  bool stopping_ = false;
+  Mutex mutex_;           // also guards each `is_filled`
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::array<Lane, kLanes> lanes_;
 };
 

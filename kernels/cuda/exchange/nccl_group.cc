@@ -6,10 +6,10 @@
 #include <atomic>
 #include <cstring>
 #include <future>
-#include <mutex>
 #include <thread>
 #include <utility>
 
+#include "base/mutex.h"
 #include "base/printable.h"
 #include "base/status.h"
 #include "kernels/cuda/runtime/dynamic_library.h"
@@ -114,8 +114,8 @@ struct NcclGroup::Handle {
   std::promise<void> abort_returns;
   const std::future<void> abort_returned = abort_returns.get_future();
   // NCCL lets one thread at a time use a communicator. No call made under this waits for a peer.
-  std::mutex mutex;
-  ncclComm* communicator = nullptr;
+  Mutex mutex;
+  ncclComm* communicator ABSL_GUARDED_BY(mutex) = nullptr;
 };
 
 NcclGroup::NcclGroup(Watchdog watchdog)
@@ -127,7 +127,7 @@ NcclGroup::NcclGroup(Watchdog watchdog)
     // since by then a blocked launch may be holding the driver's lock.
     cudaSetDevice(device);
     handle->aborted.wait(false);
-    std::unique_lock lock(handle->mutex);
+    Lock lock(handle->mutex);
     ncclComm* const communicator = handle->communicator;
     lock.unlock();
     if (communicator != nullptr) Nccl()->abort(communicator);
@@ -172,7 +172,7 @@ bool NcclGroup::AwaitAborted(std::chrono::milliseconds patience) const {
 }
 
 absl::Status NcclGroup::Use(absl::FunctionRef<absl::Status(ncclComm*&)> calls) const {
-  const std::lock_guard lock(handle_->mutex);
+  const Lock lock(handle_->mutex);
   return handle_->aborted ? Cancelled("the epoch ended") : calls(handle_->communicator);
 }
 
