@@ -25,7 +25,9 @@ conclave_library(worker HEADERS server
   PUBLIC
     absl::flat_hash_map absl::hash conclave_base conclave_checkpoint conclave_grammar conclave_kernels
     conclave_proto
-  PRIVATE conclave_rpc ${CMAKE_DL_LIBS} ${GLOO_LIBRARY} OpenSSL::Crypto spdlog::spdlog Threads::Threads)
+  PRIVATE
+    absl::strings Boost::headers conclave_rpc ${CMAKE_DL_LIBS} ${GLOO_LIBRARY}
+    OpenSSL::Crypto spdlog::spdlog Threads::Threads)
 
 if(CONCLAVE_HAS_CUDA)
   target_sources(conclave_worker PRIVATE

@@ -1,7 +1,8 @@
-// A gRPC port. It accepts connections, ends their TLS, and passes what a CallScreen lets through to
-// gRPC over a pair of sockets. It reads from one side only when the other has taken the last read,
-// so back-pressure reaches gRPC as before. Each has a thread of its own, so that a flood on one
-// port holds up neither the other nor the event loop.
+// A gRPC port. gRPC 1.51 bounds neither headers nor connections, so this stands before it. It
+// accepts connections, ends their TLS, and passes what a CallScreen lets through to gRPC over a
+// pair of sockets. It reads from one side only when the other has taken the last read, so
+// back-pressure reaches gRPC as before. Each has a thread of its own, so that a flood on one port
+// holds up neither the other nor the event loop.
 #pragma once
 
 #include <functional>

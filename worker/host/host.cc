@@ -1,6 +1,7 @@
 #include "worker/host/host.h"
 
 #include <ifaddrs.h>
+#include <netdb.h>
 #include <sched.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -11,12 +12,24 @@
 #include <cstdlib>
 #include <thread>
 
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/udp.hpp>
+
 #include "base/printable.h"
 #include "base/status.h"
 #include "worker/host/cgroup.h"
 
 namespace conclave::worker {
 namespace {
+
+using boost::asio::ip::udp;
+
+// Empty if the name is unknown.
+udp::resolver::results_type Resolve(boost::asio::io_context& context, const std::string& host,
+                                    const std::string& port) {
+  boost::system::error_code unknown;
+  return udp::resolver(context).resolve(host, port, unknown);
+}
 
 // Empty unless it is an internet address.
 std::string InNumbers(const sockaddr* address) {
@@ -49,30 +62,17 @@ int HostCores() {
   return static_cast<int>(std::max<uint64_t>(std::min(cores, quota), 1));
 }
 
-AddressList Resolve(const std::string& host, const std::string& port, int flags) {
-  const addrinfo hints{.ai_flags = flags, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  getaddrinfo(host.c_str(), port.c_str(), &hints, &found);
-  return {found, freeaddrinfo};
-}
-
 absl::StatusOr<std::string> LocalAddressTowards(const std::string& host_and_port) {
   const size_t colon = host_and_port.rfind(':');
   std::string host = host_and_port.substr(0, colon);
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
 
-  const AddressList found = Resolve(host, host_and_port.substr(colon + 1));
-  for (const addrinfo* remote = found.get(); remote != nullptr; remote = remote->ai_next) {
+  boost::asio::io_context context;
+  for (const udp::endpoint remote : Resolve(context, host, host_and_port.substr(colon + 1))) {
     // Connecting a datagram socket only looks the route up.
-    const int probe = socket(remote->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    if (probe < 0) continue;
-    sockaddr_storage storage{};
-    auto* local = reinterpret_cast<sockaddr*>(&storage);
-    socklen_t length = sizeof(storage);
-    const bool routed = connect(probe, remote->ai_addr, remote->ai_addrlen) == 0 &&
-                        getsockname(probe, local, &length) == 0;
-    close(probe);
-    if (routed) return InNumbers(local);
+    udp::socket probe(context);
+    boost::system::error_code error;
+    if (!probe.connect(remote, error)) return probe.local_endpoint().address().to_string();
   }
   return FailedPrecondition("cannot tell which local address reaches {}; set --advertise-address",
                             Printable(host_and_port));
@@ -82,10 +82,10 @@ std::optional<std::string> InterfaceWithAddress(const std::string& address) {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) return std::nullopt;
   const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> interfaces(first, freeifaddrs);
-  const AddressList found = Resolve(address, "0");
-  for (const addrinfo* wanted = found.get(); wanted != nullptr; wanted = wanted->ai_next) {
+  boost::asio::io_context context;
+  for (const udp::endpoint wanted : Resolve(context, address, "0")) {
     for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
-      if (each->ifa_addr != nullptr && InNumbers(each->ifa_addr) == InNumbers(wanted->ai_addr)) {
+      if (each->ifa_addr != nullptr && InNumbers(each->ifa_addr) == InNumbers(wanted.data())) {
         return each->ifa_name;
       }
     }

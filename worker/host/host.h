@@ -1,10 +1,7 @@
 // What a worker needs from its machine.
 #pragma once
 
-#include <netdb.h>
-
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <string>
 
@@ -17,11 +14,6 @@ std::string HostName();
 // The memory and the cores that this process may use, within the limits of its container.
 uint64_t HostMemoryBytes();
 int HostCores();
-
-using AddressList = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
-
-// Null if the name is unknown. `flags` are getaddrinfo's.
-AddressList Resolve(const std::string& host, const std::string& port, int flags = 0);
 
 // The address of this machine from which HOST:PORT is reached. Nothing is sent.
 absl::StatusOr<std::string> LocalAddressTowards(const std::string& host_and_port);

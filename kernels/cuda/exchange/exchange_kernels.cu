@@ -3,14 +3,13 @@
 #include <algorithm>
 
 #include "kernels/cuda/exchange/exchange_kernels.h"
+#include "kernels/cuda/runtime/collectives.h"
 #include "kernels/cuda/runtime/launch.h"
 #include "kernels/cuda/runtime/ptx.h"
 
 namespace conclave::kernels::cuda {
 namespace {
 
-constexpr int kWarpThreads = 32;
-constexpr unsigned kWholeWarp = 0xFFFFFFFF;
 constexpr int kPlanThreads = 128;
 constexpr int kRowThreads = 256;
 
@@ -34,23 +33,8 @@ __device__ int CountOwned(const ExchangeLayout& layout, const int32_t* choices, 
 
 // The sum of `value` over the block's earlier threads. `total` gets the sum over all of them.
 __device__ int SumOfEarlier(int value, int& total) {
-  int* const warp_sums = SharedMemory<int>();
-  const int lane = threadIdx.x % kWarpThreads;
-  const int warp = threadIdx.x / kWarpThreads;
-  int sum = value;
-  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
-    const int earlier = __shfl_up_sync(kWholeWarp, sum, distance);
-    if (lane >= distance) sum += earlier;
-  }
-  if (lane == kWarpThreads - 1) warp_sums[warp] = sum;
-  __syncthreads();
-  total = 0;
-  for (int other = 0; other < kPlanThreads / kWarpThreads; ++other) {
-    if (other < warp) sum += warp_sums[other];
-    total += warp_sums[other];
-  }
-  __syncthreads();
-  return sum - value;
+  total = BlockReduce(value, Sum());
+  return BlockRunningSum(value) - value;
 }
 
 // A block for each rank.
@@ -173,9 +157,8 @@ __global__ void LocateKernel(ExchangeLayout layout, int row_count, const int32_t
 void PackDispatch(cudaStream_t stream, const ExchangeLayout& layout, Rows rows,
                   const int32_t* experts, const float* weights, DispatchPlan plan,
                   std::byte* messages) {
-  Launch(PlanKernel,
-         {dim3(layout.group_size), dim3(kPlanThreads), sizeof(int) * kPlanThreads / kWarpThreads},
-         stream, layout, rows.count, experts, plan, messages);
+  Launch(PlanKernel, {dim3(layout.group_size), dim3(kPlanThreads), kCollectiveBytes}, stream,
+         layout, rows.count, experts, plan, messages);
   Launch(PackKernel, {dim3(rows.count, layout.group_size), dim3(kRowThreads)}, stream, layout, rows,
          experts, weights, plan, messages);
 }

@@ -1,5 +1,8 @@
 // What the threads of a warp or a block compute together. All of them must make each call. Blocks
 // are one-dimensional and made of whole warps.
+//
+// CUB has these too, but does not promise an order of summation, on which batch invariance rests.
+// Its inline PTX could not run in the tests' emulator either.
 #pragma once
 
 #include <algorithm>
