@@ -92,7 +92,10 @@ std::optional<Scales> Explain(const Tensor& tensor, const Slice& slice, const Fo
   }
   if (table.rows == 1 && table.columns == 1) return InBlocks(table, slice, everything, 0);
   if (table.rows == slice.all_rows()) {
-    const int hinted = hints.block_rows == 1 ? hints.block_columns : hints.group_size;
+    // In a matrix of one row, blocks of any height are groups.
+    const bool blocks_are_groups =
+        hints.block_rows == 1 || (hints.block_rows > 1 && table.rows == 1);
+    const int hinted = blocks_are_groups ? hints.block_columns : hints.group_size;
     const bool hint_fits = Cuts(hinted, slice.columns, table.columns);
     const std::optional<int> even = FindEvenGroupSize(slice.columns, table.columns);
     const std::optional<int> size =

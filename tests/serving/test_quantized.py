@@ -35,7 +35,6 @@ GATED_SHARED = tiny_models.Recipe(
     "float32",
     {
         **RECIPE.settings,
-        "hidden_size": 256,
         "num_experts": 7,
         "shared_expert_intermediate_size": 128,
     },
@@ -150,6 +149,8 @@ def test_a_quantized_router(conclave, quantize):
         ("fp8-deepseek", "fp8", True),
         ("fp8-channel", "compressed-tensors", True),
         ("packed-4", "compressed-tensors", True),
+        ("packed-4-asymmetric", "compressed-tensors", True),
+        ("packed-8-channel", "compressed-tensors", True),
         ("nvfp4-modelopt", "modelopt", True),
         ("nf4-nested", "bitsandbytes", True),
     ],
@@ -159,7 +160,10 @@ def test_a_gate_of_one_row_may_be_packed_or_not(conclave, quantize, name, method
         is_packed = packs_gate if module.endswith("expert_gate") else module.endswith("_proj")
         return PACKERS[name] if is_packed else None
 
-    server = assert_same_answers(conclave, *quantize(choose, {"quant_method": method}))
+    labels = {"quant_method": method} | (
+        {"weight_block_size": [128, 128]} if method == "fp8" else {}
+    )
+    server = assert_same_answers(conclave, *quantize(choose, labels))
     assert "believed" not in server.program.log()
 
 
