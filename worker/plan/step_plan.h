@@ -59,6 +59,22 @@ struct StepPlan {
   int64_t prefill_work = 0;  // see PrefillWork
 
   bool empty() const { return tokens.empty(); }
+
+  // Keeps the arrays' capacity, since page tables and edits run to megabytes.
+  void Clear() {
+    for (auto* array :
+         {&tokens, &positions, &sampled.rows, &masked_draws, &prompt.rows, &prompt_targets}) {
+      array->clear();
+    }
+    for (std::vector<int32_t>& table : page_tables) table.clear();
+    sequences.clear();
+    draws.clear();
+    sampling.clear();
+    edits.clear();
+    masks.clear();
+    prefill_work = 0;
+    sampled.top = prompt.top = LogitRows::kUnscored;
+  }
 };
 
 struct StepResult {

@@ -55,10 +55,9 @@ kernels::SequenceRows AddRows(const Sequence& sequence, int first_position, int 
 }  // namespace
 
 Scheduler::Scheduler(CacheManager cache, SchedulerLimits limits)
-    : limits_(std::move(limits)), batch_(std::move(cache), limits_.scheduling.policy()) {}
-
-StepPlan Scheduler::EmptyPlan() const {
-  return {.page_tables = std::vector<std::vector<int32_t>>(cache_.pool_count())};
+    : limits_(std::move(limits)), batch_(std::move(cache), limits_.scheduling.policy()) {
+  plan_.page_tables.resize(cache_.pool_count());
+  ahead_.page_tables.resize(cache_.pool_count());
 }
 
 void Scheduler::Add(const control::Submit& submit, std::shared_ptr<Guide> guide) {
@@ -89,7 +88,7 @@ void Scheduler::AwaitGuides() {
 }
 
 const StepPlan& Scheduler::Plan() {
-  plan_ = EmptyPlan();
+  plan_.Clear();
   planned_.clear();
   divider_.Divide();
   for (const std::unique_ptr<Entry>& entry : batch_.running()) {
@@ -122,7 +121,7 @@ bool Scheduler::IsSteady() const {
 
 const StepPlan* Scheduler::PlanAhead() {
   if (!IsSteady()) return nullptr;
-  ahead_ = EmptyPlan();
+  ahead_.Clear();
   for (Sequence* sequence : planned_) {
     if (!cache_.Reserve(sequence->length() + 1, sequence->cache)) return nullptr;
     AddRows(*sequence, sequence->length(), 1, ahead_);
@@ -143,7 +142,7 @@ bool Scheduler::ResolveAhead(const StepResult& result) {
 // The draws are planned only now, because penalties depend on the tokens just committed.
 void Scheduler::AdoptAhead() {
   CONCLAVE_CHECK(batch_.running().size() == planned_.size());
-  plan_ = std::move(ahead_);
+  std::swap(plan_, ahead_);
   for (size_t index = 0; index < planned_.size(); ++index) {
     PlanOutputs(*planned_[index], plan_.sequences[index], /*may_draft=*/false);
   }
@@ -211,7 +210,7 @@ void Scheduler::Commit(const StepResult& result, Drafts drafts) {
     return false;
   });
   report().set_computed_tokens(report().computed_tokens() + std::ssize(plan_.tokens));
-  plan_ = EmptyPlan();
+  plan_.Clear();
   if (std::exchange(ahead_is_resolved_, false)) AdoptAhead();
 }
 

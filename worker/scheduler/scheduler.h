@@ -70,7 +70,6 @@ class Scheduler {
  private:
   // Adds the rows that the sequence was granted to the plan.
   void Schedule(Entry& entry);
-  StepPlan EmptyPlan() const;
   bool IsSteady() const;
   void AdoptAhead();
   void PlanOutputs(const Sequence& sequence, const kernels::SequenceRows& rows, bool may_draft);
