@@ -21,7 +21,7 @@ if(NOT CONCLAVE_CUDA MATCHES "^(AUTO|ON|OFF)$")
   message(FATAL_ERROR "CONCLAVE_CUDA is '${CONCLAVE_CUDA}', and must be AUTO, ON or OFF")
 endif()
 set(CONCLAVE_CUDA_ARCHITECTURES native CACHE STRING
-  "GPUs to compile for: native, all, or a list such as 80;90a. Later cards run the first's PTX.")
+  "GPUs to compile for: native, all, or a list such as 80;90a. Other cards run sm_80's PTX.")
 
 set(CONCLAVE_HAS_CUDA OFF)
 if(CONCLAVE_CUDA STREQUAL "OFF")
@@ -60,8 +60,6 @@ if(cuda_missing)
 endif()
 set(CONCLAVE_HAS_CUDA ON)
 
-# Each architecture takes about as long to compile as a fifth of the C++. sm_80 is always there,
-# since every later card can run its PTX.
 if(CONCLAVE_CUDA_ARCHITECTURES STREQUAL "all")
   set(CONCLAVE_CUDA_ARCHITECTURES 80 90a 100 120)
 elseif(CONCLAVE_CUDA_ARCHITECTURES STREQUAL "native")
@@ -72,11 +70,11 @@ elseif(CONCLAVE_CUDA_ARCHITECTURES STREQUAL "native")
     # A machine without cards builds for others, and those are most often Hopper.
     set(capabilities 9.0)
   endif()
-  list(FILTER capabilities INCLUDE REGEX "^(9|10|12)\\.")
+  list(FILTER capabilities INCLUDE REGEX "^(8|9|10|12)\\.")
   list(TRANSFORM capabilities REPLACE "\\.[0-9]$" 0)
   list(TRANSFORM capabilities REPLACE "^90$" 90a)
   list(REMOVE_DUPLICATES capabilities)
-  set(CONCLAVE_CUDA_ARCHITECTURES 80 ${capabilities})
+  set(CONCLAVE_CUDA_ARCHITECTURES ${capabilities})
 endif()
 message(STATUS "Building with CUDA ${CUDAToolkit_VERSION} for ${CONCLAVE_CUDA_ARCHITECTURES}")
 
@@ -106,6 +104,25 @@ else()
   message(STATUS "Building without the experts' FP8 multiply, which needs CUTLASS 4.2 and sm_90a")
 endif()
 
+# conclave_gencode_flags(SOURCE) sets gencode_flags. Making PTX takes most of nvcc's time, so all
+# cards' code comes from sm_80's, unless the source has the property CONCLAVE_PTX_FOR_EACH_CARD.
+function(conclave_gencode_flags source)
+  get_source_file_property(for_each_card ${source} CONCLAVE_PTX_FOR_EACH_CARD)
+  set(gencode_flags "")
+  set(from_common_ptx compute_80)
+  foreach(architecture IN LISTS CONCLAVE_CUDA_ARCHITECTURES)
+    if(for_each_card AND NOT architecture STREQUAL "80")
+      list(APPEND gencode_flags -gencode=arch=compute_${architecture},code=sm_${architecture})
+    else()
+      # A suffix asks for instructions that only this card has.
+      string(REGEX REPLACE "[af]$" "" architecture ${architecture})
+      string(APPEND from_common_ptx ,sm_${architecture})
+    endif()
+  endforeach()
+  list(APPEND gencode_flags "-gencode=arch=compute_80,code=[${from_common_ptx}]")
+  return(PROPAGATE gencode_flags)
+endfunction()
+
 # conclave_compile_kernels(SOURCE OBJECT [FLAG...]) also keeps ptxas's report, as OBJECT.log.
 # Flags replace the usual ones for rounding and architectures.
 function(conclave_compile_kernels source object)
@@ -122,11 +139,8 @@ function(conclave_compile_kernels source object)
     list(REMOVE_ITEM flags --fmad=false)
     list(APPEND flags ${ARGN})
   else()
-    list(GET CONCLAVE_CUDA_ARCHITECTURES 0 oldest)
-    list(APPEND flags -gencode=arch=compute_${oldest},code=compute_${oldest})
-    foreach(architecture IN LISTS CONCLAVE_CUDA_ARCHITECTURES)
-      list(APPEND flags -gencode=arch=compute_${architecture},code=sm_${architecture})
-    endforeach()
+    conclave_gencode_flags(${source})
+    list(APPEND flags ${gencode_flags})
   endif()
 
   file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR} ${source})

@@ -20,6 +20,8 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # GCC 12 reports these inside std::string and std::optional, wrongly.
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized)
+  # Its garbage collector would start at 128 MB, and take a tenth of a batch's time.
+  add_compile_options(--param=ggc-min-heapsize=786432)
   # It takes a source file of a unity build for a header.
   add_compile_options(-Wno-subobject-linkage)
 endif()

@@ -5,3 +5,4 @@ conclave_library(coordinator HEADERS server
     cluster/placement.cc cluster/roster.cc
   PUBLIC conclave_frontend conclave_model
   PRIVATE conclave_rpc prometheus-cpp::core spdlog::spdlog)
+target_compile_options(conclave_coordinator PRIVATE -O1)

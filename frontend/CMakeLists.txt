@@ -17,3 +17,4 @@ conclave_library(frontend HEADERS server
   PRIVATE
     absl::cord absl::hash absl::strings absl::time conclave_grammar conclave_rpc conclave_vllm_rpc
     gRPC::grpc++_reflection prometheus-cpp::core spdlog::spdlog)
+target_compile_options(conclave_frontend PRIVATE -O1)

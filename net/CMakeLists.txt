@@ -8,3 +8,4 @@ conclave_library(net HEADERS server
   PRIVATE
     absl::flat_hash_map absl::flat_hash_set absl::strings absl::time Boost::headers conclave_rpc
     CURL::libcurl OpenSSL::SSL PkgConfig::NGHTTP2 spdlog::spdlog Threads::Threads ZLIB::ZLIB)
+target_compile_options(conclave_net PRIVATE -O1)

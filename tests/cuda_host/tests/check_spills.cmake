@@ -2,12 +2,13 @@
 # Fails if, by ptxas's reports, a kernel spills registers or an architecture was not compiled. The
 # kernels are sized for Ampere and Hopper, so a spill on a later card is only shown.
 
-set(unseen ${ARCHITECTURES})
+# Most kernels use no instruction that a suffix stands for, and are compiled without it.
+string(REGEX REPLACE "[af]" "" unseen "${ARCHITECTURES}")
 set(kernels 0)
 foreach(log IN LISTS LOGS)
   file(STRINGS ${log} lines)
   foreach(line IN LISTS lines)
-    if(line MATCHES "Compiling entry function '.*' for 'sm_(.*)'")
+    if(line MATCHES "Compiling entry function '.*' for 'sm_([0-9]+)")
       set(architecture ${CMAKE_MATCH_1})
       math(EXPR kernels "${kernels} + 1")
     elseif(line MATCHES "Function properties for (.*)")
