@@ -1,4 +1,4 @@
-conclave_library(base HEADERS common
+conclave_library(base HEADERS product
   SOURCES
     digest.cc file.cc findings.cc json.cc json_text.cc log_context.cc memory_budget.cc printable.cc
     status.cc task_queue.cc tiered_queue.cc unicode.cc version.cc

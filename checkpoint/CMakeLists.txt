@@ -1,4 +1,4 @@
-conclave_library(checkpoint HEADERS common
+conclave_library(checkpoint HEADERS product
   SOURCES
     checkpoint.cc dummy_checkpoint.cc dummy_matrices.cc end_tokens.cc fingerprint.cc
     format_estimate.cc format_summary.cc weight_samples.cc

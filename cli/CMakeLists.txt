@@ -1,5 +1,5 @@
 # The tests link the same objects with the CUDA host harness.
-conclave_library(cli OBJECT HEADERS server
+conclave_library(cli OBJECT HEADERS product
   SOURCES
     command_line.cc main.cc subcommands.cc
     bench/bench_command.cc bench/http_pool.cc bench/load.cc bench/openai_protocol.cc bench/report.cc
@@ -18,9 +18,6 @@ conclave_library(cli OBJECT HEADERS server
     CLI11::CLI11 conclave_coordinator conclave_grammar conclave_rpc conclave_worker CURL::libcurl
     OpenSSL::Crypto PkgConfig::YAML_CPP spdlog::spdlog)
 
-# CLI11 is slow to optimise, and runs once. But at -O0 these files' copies of std::string's inline
-# functions would be linked in for the whole program, and make all parsing several times slower.
-target_compile_options(conclave_cli PRIVATE -O1)
 
 add_executable(conclave)
 target_link_libraries(conclave PRIVATE conclave_cli conclave_worker conclave_cuda)

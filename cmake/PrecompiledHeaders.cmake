@@ -25,11 +25,7 @@ set(common_headers
   <fmt/format.h> <nlohmann/json.hpp>)
 set(common_libraries
   absl::flat_hash_map absl::flat_hash_set absl::statusor fmt::fmt nlohmann_json::nlohmann_json)
-conclave_headers(common HEADERS ${common_headers} LIBRARIES ${common_libraries})
-
-# For the targets that log, and that use messages.
-set(server_headers ${common_headers}
-  <google/protobuf/map_entry.h> <google/protobuf/map_field_inl.h> <google/protobuf/message.h>
-  <spdlog/spdlog.h>)
-set(server_libraries ${common_libraries} protobuf::libprotobuf spdlog::spdlog)
-conclave_headers(server HEADERS ${server_headers} LIBRARIES ${server_libraries})
+conclave_headers(product
+  HEADERS ${common_headers} <google/protobuf/map_entry.h> <google/protobuf/map_field_inl.h>
+    <google/protobuf/message.h> <spdlog/spdlog.h>
+  LIBRARIES ${common_libraries} protobuf::libprotobuf spdlog::spdlog)

@@ -1,4 +1,4 @@
-conclave_library(frontend HEADERS server
+conclave_library(frontend HEADERS product
   SOURCES
     front_end.cc
     api/field_error.cc api/json_field.cc api/random.cc
@@ -17,4 +17,3 @@ conclave_library(frontend HEADERS server
   PRIVATE
     absl::cord absl::hash absl::strings absl::time conclave_grammar conclave_rpc conclave_vllm_rpc
     gRPC::grpc++_reflection prometheus-cpp::core spdlog::spdlog)
-target_compile_options(conclave_frontend PRIVATE -O1)

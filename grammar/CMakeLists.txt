@@ -1,4 +1,4 @@
-conclave_library(grammar HEADERS common
+conclave_library(grammar HEADERS product
   SOURCES
     child_process.cc child_serving.cc compiler.cc constraint.cc conversion.cc cursor.cc
     structural_tags.cc work_limit.cc

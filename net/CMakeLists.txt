@@ -1,4 +1,4 @@
-conclave_library(net HEADERS server
+conclave_library(net HEADERS product
   SOURCES
     acceptor.cc bearer.cc detour.cc event_loop.cc transport.cc uploads.cc
     http/cors.cc http/http_server.cc http/request_reader.cc
@@ -8,4 +8,3 @@ conclave_library(net HEADERS server
   PRIVATE
     absl::flat_hash_map absl::flat_hash_set absl::strings absl::time Boost::headers conclave_rpc
     CURL::libcurl OpenSSL::SSL PkgConfig::NGHTTP2 spdlog::spdlog Threads::Threads ZLIB::ZLIB)
-target_compile_options(conclave_net PRIVATE -O1)

@@ -36,10 +36,6 @@ conclave_protoc(vllm/engine)
 conclave_library(vllm_rpc SOURCES ${message_sources} ${service_sources}
   PUBLIC conclave_proto gRPC::grpc++)
 
-# Stubs and translations, which are slow to optimise and gain nothing by it.
-target_compile_options(conclave_rpc PRIVATE -O1)
-target_compile_options(conclave_vllm_rpc PRIVATE -O1)
-
 # For tools that read the sources without building them.
 get_property(headers DIRECTORY PROPERTY generated_headers)
 add_custom_target(conclave_generated DEPENDS ${headers})

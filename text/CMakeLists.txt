@@ -1,4 +1,4 @@
-conclave_library(text HEADERS common
+conclave_library(text HEADERS product
   SOURCES
     detokenizer.cc stop_filter.cc tokenizer.cc tokenizer_settings.cc
     bpe/added_tokens.cc bpe/byte_alphabet.cc bpe/declared_tokens.cc bpe/decoder.cc bpe/model.cc

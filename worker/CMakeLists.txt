@@ -1,5 +1,5 @@
 # A program that uses this also links conclave_cuda, or the harness's build of the same sources.
-conclave_library(worker HEADERS server
+conclave_library(worker HEADERS product
   SOURCES
     engine.cc group_member.cc preloader.cc session.cc step_loop.cc worker.cc
     backend/backend.cc backend/cpu_backend.cc backend/memory_rules.cc backend/nvidia_driver.cc
