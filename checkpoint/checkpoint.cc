@@ -136,9 +136,10 @@ class FolderCheckpoint final : public Checkpoint {
 
   std::vector<Encoding> matrix_encodings() const override {
     std::set<Encoding> encodings;
+    const model::ModelTensors tensors(model_, ties_head());
     for (const auto& [id, matrix] : manifest_) {
-      // A vector is kept as one row, and is widened when it is read.
-      if (matrix->format().rows > 1) encodings.insert(matrix->format().encoding);
+      if (tensors.Find(id).kind == model::TensorKind::kMatrix)
+        encodings.insert(matrix->format().encoding);
     }
     return {encodings.begin(), encodings.end()};
   }

@@ -29,7 +29,7 @@ struct OpenOptions {
   std::string quantization;
   // The files hold true headers but no data, so nothing is concluded from a tensor's values.
   bool headers_only = false;
-  // Include the multi-token prediction block. If there is none, a notice says so.
+  // Include the multi-token prediction (MTP) block. If there is none, a notice says so.
   bool prediction_block = false;
 };
 

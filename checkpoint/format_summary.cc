@@ -36,8 +36,9 @@ std::vector<FormatUse> SummarizeFormats(const Manifest& manifest,
                                         const model::ModelTensors& tensors) {
   std::vector<FormatUse> uses;
   for (const auto& [id, matrix] : manifest) {
-    if (matrix->format().rows == 1) continue;  // a norm or a bias
-    FormatUse next = {.kind = std::string(tensors.Find(id).part), .format = Describe(*matrix)};
+    const model::TensorSpec& spec = tensors.Find(id);
+    if (spec.kind != model::TensorKind::kMatrix) continue;
+    FormatUse next = {.kind = std::string(spec.part), .format = Describe(*matrix)};
     auto use = std::ranges::find_if(uses, [&](const FormatUse& known) {
       return known.kind == next.kind && known.format == next.format;
     });

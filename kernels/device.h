@@ -40,6 +40,9 @@ class Device {
   // For people, such as "AVX2, 2 threads".
   virtual std::string_view description() const = 0;
 
+  // Whether every operation takes Rows of this type, beside float32 ones.
+  virtual bool TakesActivations(Encoding type) const { return type == Encoding::kFloat32; }
+
   // ---- Memory
 
   enum class Usage : uint8_t {

@@ -10,8 +10,8 @@
 
 namespace conclave::kernels {
 
-// Activations: `count` contiguous rows of `width` values. A device is given float32, and whichever
-// other type its back end asks for.
+// Activations: `count` contiguous rows of `width` values. A device is given only the types that
+// Device::TakesActivations admits.
 struct Rows {
   void* data = nullptr;
   int count = 0;
@@ -83,7 +83,7 @@ struct SequenceBatch {
   int count = 0;
 };
 
-// One layer's keys and values. Position p of a sequence is in page
+// One layer's paged KV cache. Position p of a sequence is in page
 // page_table[table_offset + p / page_tokens]; entries that lie wholly before every row's window are
 // never read. A page takes page_tokens * GroupedRowBytes (base/cache_rows.h), in a layout of the
 // device's choice. Its unwritten positions may hold anything, NaN included.
@@ -98,7 +98,7 @@ struct PagedCache {
 
 inline constexpr int kPageTokenMultiple = 16;
 
-// Causal attention. Query head h reads key head h / (heads / kv_heads).
+// Causal grouped-query attention (GQA). Query head h reads key head h / (heads / kv_heads).
 struct AttentionParams {
   float score_scale = 1;
   int window = 0;  // position p sees (p - window, p]; 0 means everything up to p

@@ -8,7 +8,7 @@
 namespace conclave::model {
 
 // The result means nothing if `config` has reported a fault. Its narrow_type is left for the
-// tensors to decide. `with_block` adds the family's prediction block.
+// tensors to decide. `with_block` adds the family's MTP block.
 ModelDescription DescribeModel(const Family& family, const Config& config, bool with_block = false);
 
 // Whether the config lets the embedding serve as the head.

@@ -47,7 +47,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(
         Printable(settings.model()));
   }
   if (!FindEncoding(settings.cache_type())) {
-    return Unimplemented("unknown cache type {}", Printable(settings.cache_type()));
+    return Unimplemented("unknown KV cache type {}", Printable(settings.cache_type()));
   }
 
   const MemoryPlanner planner(*checkpoint);
@@ -63,12 +63,14 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(
   RETURN_IF_ERROR(plan.cache_tokens.status());
   if (IsCramped(planner, plan, settings, rules)) spdlog::warn("{}", advise().ForCrampedPlan());
   if (plan.step.max_rows < WantedStepTokens(settings, rules)) {
-    spdlog::warn("--max-num-batched-tokens is lowered to {}, to leave room for the cache",
+    spdlog::warn("--max-num-batched-tokens is lowered to {}, to leave room for the KV cache",
                  plan.step.max_rows);
   }
   if (plan.max_sequences < settings.max_num_seqs()) {
-    spdlog::warn("--max-num-seqs is lowered to {}, since the fixed state of more does not fit",
-                 plan.max_sequences);
+    spdlog::warn(
+        "--max-num-seqs is lowered to {}, since the KV cache has no room for the sliding windows "
+        "and compressor state of more",
+        plan.max_sequences);
   }
 
   std::unique_ptr<Engine> engine(

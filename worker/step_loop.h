@@ -56,8 +56,7 @@ class StepLoop {
   std::span<const StepHeader> headers_;
   Clock::time_point begun_at_;
   Clock::time_point agreed_at_;
-  // Of the latest that ran. A download may still be on its way to it after an error.
-  StepResult result_;
+  StepResult result_;  // of the latest that ran
 };
 
 }  // namespace conclave::worker

@@ -67,6 +67,12 @@ std::optional<Scales> FindBlocks(const Table& table, const Slice& slice, const F
   return std::nullopt;
 }
 
+// In a matrix of one row, blocks of any height are groups.
+int HintedGroupSize(const FormatHints& hints, int64_t rows) {
+  const bool blocks_are_groups = hints.block_rows == 1 || (hints.block_rows > 1 && rows == 1);
+  return blocks_are_groups ? hints.block_columns : hints.group_size;
+}
+
 std::optional<Scales> Explain(const Tensor& tensor, const Slice& slice, const FormatHints& hints) {
   const Extent everything = {slice.all_rows(), static_cast<uint64_t>(slice.columns)};
   std::span<const uint64_t> shape = tensor.shape;
@@ -92,10 +98,7 @@ std::optional<Scales> Explain(const Tensor& tensor, const Slice& slice, const Fo
   }
   if (table.rows == 1 && table.columns == 1) return InBlocks(table, slice, everything, 0);
   if (table.rows == slice.all_rows()) {
-    // In a matrix of one row, blocks of any height are groups.
-    const bool blocks_are_groups =
-        hints.block_rows == 1 || (hints.block_rows > 1 && table.rows == 1);
-    const int hinted = blocks_are_groups ? hints.block_columns : hints.group_size;
+    const int hinted = HintedGroupSize(hints, table.rows);
     const bool hint_fits = Cuts(hinted, slice.columns, table.columns);
     const std::optional<int> even = FindEvenGroupSize(slice.columns, table.columns);
     const std::optional<int> size =

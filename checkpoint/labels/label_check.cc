@@ -29,7 +29,7 @@ class LabelCheck {
       : labels_(labels), exclusions_(labels.exclusions), findings_(findings) {}
 
   void CheckFloats(const model::TensorSpec& spec, const StoredMatrix& matrix) {
-    if (labels_.covers_all_others && matrix.format().rows > 1 && spec.is_usually_quantized &&
+    if (labels_.covers_all_others && spec.is_usually_quantized &&
         !exclusions_.MayCover(matrix.module_name())) {
       Warn("unlisted floats", "does not exclude it from quantization", matrix,
            EncodingName(matrix.format().encoding));

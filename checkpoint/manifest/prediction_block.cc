@@ -36,7 +36,7 @@ bool FindPredictionBlock(const model::Family& family, const TensorsByName* tenso
   if (reason) {
     findings.AddNotice(
         "no prediction block",
-        fmt::format(R"(serving without speculation: {}. The method "ngram" needs no block)",
+        fmt::format(R"(serving without speculation: {}. The method "ngram" needs no MTP block)",
                     *reason));
   }
   return !reason;

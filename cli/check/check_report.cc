@@ -95,7 +95,7 @@ std::string ShareSection(const RankShare& share) {
   }
   const std::string cache = fmt::format(
       "{} a token, in {}", PrintableBytes(share.cache_bytes_per_token), share.cache_type);
-  return Section(title, "<<", {{"weights", weights}, {"cache", cache}});
+  return Section(title, "<<", {{"weights", weights}, {"KV cache", cache}});
 }
 
 Row DeviceRow(const DeviceFit& fit) {
@@ -127,7 +127,7 @@ Row DeviceRow(const DeviceFit& fit) {
 }
 
 std::string DeviceSection(const std::vector<DeviceFit>& devices) {
-  std::vector<Row> rows = {{"device", "usable", "activations", "cache tokens", "context",
+  std::vector<Row> rows = {{"device", "usable", "activations", "KV cache tokens", "context",
                             "requests at once", "survives", "fits"}};
   for (const DeviceFit& fit : devices) rows.push_back(DeviceRow(fit));
   return Section("Memory of a rank", "<>>>><<<", rows);

@@ -10,10 +10,6 @@
 
 #include "cli/flags/shared_flags.h"
 
-namespace CLI {
-class App;
-}  // namespace CLI
-
 namespace conclave::cli {
 
 // docs/flags.md describes these.

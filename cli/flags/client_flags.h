@@ -7,10 +7,6 @@
 
 #include "cli/flags/shared_flags.h"
 
-namespace CLI {
-class App;
-}  // namespace CLI
-
 namespace conclave::cli {
 
 struct ClientFlags {

@@ -157,9 +157,10 @@ void AddEngineFlags(CLI::App& app, CoordinatorFlags& flags) {
       ->transform(CLI::Validator(NameCacheType, ""))
       ->check(CLI::IsMember({"auto", "fp8", "bfloat16", "float16", "float32"}))
       ->capture_default_str();
-  AddCount(app, "--block-size", flags.block_size, 4096, "Tokens in a cache page; a multiple of 16")
+  AddCount(app, "--block-size", flags.block_size, 4096,
+           "Tokens in a KV cache page; a multiple of 16")
       ->capture_default_str();
-  app.add_option("--kv-cache-tokens", flags.kv_cache_tokens, "The cache of each rank, or auto")
+  app.add_option("--kv-cache-tokens", flags.kv_cache_tokens, "The KV cache of each rank, or auto")
       ->transform(token_count);
   app.add_option("--max-model-len", flags.max_model_len, "The longest context, or auto")
       ->transform(token_count);
@@ -169,7 +170,7 @@ void AddEngineFlags(CLI::App& app, CoordinatorFlags& flags) {
            "Tokens in a rank's step; by default 512 on a CPU and up to 4096 on a GPU")
       ->transform(token_count);
   app.add_flag("--enable-prefix-caching", flags.prefix_caching,
-               "On by default; --no-enable-prefix-caching never reuses the cache");
+               "On by default; --no-enable-prefix-caching never reuses the KV cache");
 }
 
 void AddSchedulingFlags(CLI::App& app, CoordinatorFlags& flags) {

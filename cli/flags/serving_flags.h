@@ -8,10 +8,6 @@
 
 #include "cli/flags/shared_flags.h"
 
-namespace CLI {
-class App;
-}  // namespace CLI
-
 namespace conclave::cli {
 
 struct ModelFlags {

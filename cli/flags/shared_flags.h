@@ -4,7 +4,8 @@
 #include <optional>
 #include <string>
 
-namespace CLI {
+// CLI11 is slow to compile, so only the files that declare flags include it.
+namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;
 class Option;
 }  // namespace CLI

@@ -6,10 +6,6 @@
 
 #include "cli/flags/shared_flags.h"
 
-namespace CLI {
-class App;
-}  // namespace CLI
-
 namespace conclave::cli {
 
 struct WorkerFlags {

@@ -66,7 +66,7 @@ constexpr PeerFlags kRefused[] = {
     {"--skip-tokenizer-init --tokens-only", "the tokenizer is always loaded"},
     {"--quantization-config= --quantization-param-path= --quantize-and-serve --modelopt-*= "
      "--torchao-config= --kv-cache-dtype-skip-layers...",
-     "weights are served as they are stored, and all layers have one type of cache"},
+     "weights are served as they are stored, and all layers have one type of KV cache"},
     {"--task= --runner= --convert=", kOnlyGeneration, "auto generate none"},
     {"--is-embedding --pooler-config= --enable-prompt-embeds --enable-mm-embeds --encoder-only "
      "--mm-encoder-only --diffusion-config= -dc= --dllm-*...",
@@ -158,13 +158,13 @@ constexpr PeerFlags kIgnored[] = {
      "--radix-eviction-policy= --disable-chunked-prefix-cache --prefix-cache-retention-interval= "
      "--prefix-match-unit= --kv-sharing-fast-prefill --enable-cumem-allocator --*replayssm*... "
      "--*swa-bounded-replay --*mamba*...",
-     "the cache has only a size and a type: --kv-cache-tokens and --kv-cache-dtype"},
+     "the KV cache has only a size and a type: --kv-cache-tokens and --kv-cache-dtype"},
     {"--swap-space= --cpu-offload-*... --offload-*... --kv-offloading-size= "
      "--enable-hierarchical-cache --enable-hicache --hicache-*= --enable-lmcache "
      "--lmcache-config-file= --*hisparse*... --*flexkv*... --*paged-experts*... --kt-*= "
      "--enable-*-cpu-backup --num-reserved-decode-tokens= --enable-memory-saver "
      "--disaggregation-*...",
-     "weights and cache stay in the device's memory"},
+     "weights and KV cache stay in the device's memory"},
     {"--model-loader-extra-config= --safetensors-*= --weight-loader-*... --ignore-patterns... "
      "--max-parallel-loading-workers= --use-tqdm-on-load --shuffle-safetensors-files "
      "--weight-cache-*= --pt-load-map-location=",

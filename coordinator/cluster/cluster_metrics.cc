@@ -49,7 +49,7 @@ struct RankSeries {
   Gauge& running = make.Gauges("rank_running_requests", "Requests in its batch.").Add(labels);
   Gauge& waiting = make.Gauges("rank_waiting_requests", "Requests in its queue.").Add(labels);
   Gauge& cache_usage =
-      make.Gauges("rank_kv_cache_usage_ratio", "Share of its cache in use.").Add(labels);
+      make.Gauges("rank_kv_cache_usage_ratio", "Share of its KV cache in use.").Add(labels);
   Gauge& expert_bytes = make.Gauges("rank_expert_bytes", "The experts that it holds.").Add(labels);
   Gauge& imbalance =
       make_routing

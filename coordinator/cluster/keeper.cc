@@ -139,7 +139,8 @@ void ClusterKeeper::Shutdown() {
 
 absl::Status ClusterKeeper::Health() const {
   RETURN_IF_ERROR(Admission());
-  if (!membership_.serving()) return Unavailable("no group of ranks is ready: {}", last_fault_);
+  if (!membership_.serving())
+    return Unavailable("no expert-parallel group is ready: {}", last_fault_);
   return absl::OkStatus();
 }
 
@@ -336,7 +337,7 @@ void ClusterKeeper::RecordGroup(int index) {
 void ClusterKeeper::AnnounceContext() {
   const int context = membership_.max_model_len();
   if (options_.engine.max_model_len() > 0 || context >= announced_context_) return;
-  spdlog::warn("the cache limits the context to {} of {} {} tokens", context,
+  spdlog::warn("the KV cache limits the context to {} of {} {} tokens", context,
                announced_ ? "the former" : "the model's", announced_context_);
   announced_context_ = context;
 }

@@ -108,7 +108,7 @@ void Membership::StopAwaiting() {
 absl::Status Membership::OnPrepared(int rank, const control::Prepared& prepared) {
   // One that began to load before the context was settled has not been told the length.
   if (started_ && prepared.kv_cache_tokens() < settings_.max_model_len()) {
-    return FailedPrecondition("its cache holds {} tokens, and the cluster's context is {}",
+    return FailedPrecondition("its KV cache holds {} tokens, and the cluster's context is {}",
                               prepared.kv_cache_tokens(), max_model_len_);
   }
   MutableGroupOf(rank).OnPrepared(SeatIndex(rank), prepared);

@@ -100,14 +100,15 @@ struct RequestMetrics::Series {
   Gauge& waiting_for_room = waiting_by_reason.Add({{"reason", "capacity"}});
   Gauge& deferred = waiting_by_reason.Add({{"reason", "deferred"}});
   Gauge& cache_usage =
-      make.Gauges("kv_cache_usage_perc", "Share of the cache in use, from 0 to 1.").Add({});
+      make.Gauges("kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.").Add({});
   prometheus::Family<Gauge>& cache_config =
-      make.Gauges("cache_config_info", "The cache's settings, as labels.");
+      make.Gauges("cache_config_info", "The KV cache's settings, as labels.");
   Gauge* cache_config_series = nullptr;
 
   Counter& prompt_tokens = make.Counters("prompt_tokens_total", "Prompt tokens.").Add({});
   Counter& cached_tokens =
-      make.Counters("prompt_tokens_cached_total", "Prompt tokens taken from the cache.").Add({});
+      make.Counters("prompt_tokens_cached_total", "Prompt tokens taken from the prefix cache.")
+          .Add({});
   prometheus::Family<Counter>& by_source =
       make.Counters("prompt_tokens_by_source_total", "Prompt tokens, by where they came from.");
   Counter& computed_here = by_source.Add({{"source", "local_compute"}});
@@ -116,11 +117,11 @@ struct RequestMetrics::Series {
   Counter& generation_tokens =
       make.Counters("generation_tokens_total", "Generated tokens.").Add({});
   Counter& preemptions =
-      make.Counters("num_preemptions_total", "Times a request gave up its cache.").Add({});
+      make.Counters("num_preemptions_total", "Times a request gave up its KV cache.").Add({});
   Counter& prefix_queries =
-      make.Counters("prefix_cache_queries_total", "Tokens looked up in the cache.").Add({});
+      make.Counters("prefix_cache_queries_total", "Tokens looked up in the prefix cache.").Add({});
   Counter& prefix_hits =
-      make.Counters("prefix_cache_hits_total", "Tokens found in the cache.").Add({});
+      make.Counters("prefix_cache_hits_total", "Tokens found in the prefix cache.").Add({});
   prometheus::Family<Counter>& ended =
       make.Counters("request_success_total", "Requests that have ended, by reason.");
   Counter& stopped = ended.Add({{"finished_reason", "stop"}});

@@ -201,7 +201,8 @@ void RequestTable::Reassign(Clock::time_point now, std::string_view obstacle) {
       expired.push_back(id);
   }
   for (const RequestId id : expired) {
-    Abandon(id, Abandonment::kTimeout, Unavailable("no group of ranks is ready: {}", obstacle));
+    Abandon(id, Abandonment::kTimeout,
+            Unavailable("no expert-parallel group is ready: {}", obstacle));
   }
   ContinueTrial();
   Rebalance(Router::Wait::kForRoomOrPrefill);

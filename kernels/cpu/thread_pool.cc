@@ -89,7 +89,9 @@ void ThreadPool::Run(int tasks, absl::FunctionRef<void(int)> body) {
   // A sleeper announces itself and then looks for tasks, while this posts tasks and then looks for
   // sleepers, so one of them sees the other. The lock waits out a sleeper between look and sleep.
   if (sleeping_helpers_ > 0) {
-    Lock{mutex_}.unlock();
+    {
+      const Lock lock(mutex_);
+    }
     tasks_posted_.notify_all();
   }
   RunUnclaimedTasks(0);
@@ -115,7 +117,9 @@ void ThreadPool::RunUnclaimedTasks(int own_share) {
     }
   }
   if (finished > 0 && unfinished_.fetch_sub(finished) == finished && caller_sleeps_) {
-    Lock{mutex_}.unlock();
+    {
+      const Lock lock(mutex_);
+    }
     tasks_finished_.notify_one();
   }
 }

@@ -205,7 +205,8 @@ TEST(RequestTableTest, ARequestFailsAtTheRecoveryDeadline) {
   scene.Wait(Scene::kPatience - seconds(1));
   EXPECT_TRUE(IsOk(scene.status));
   scene.Wait(seconds(1));
-  EXPECT_EQ(scene.status, absl::UnavailableError("no group of ranks is ready: the obstacle"));
+  EXPECT_EQ(scene.status,
+            absl::UnavailableError("no expert-parallel group is ready: the obstacle"));
   EXPECT_TRUE(scene.cluster.last(0).has_abort());
 }
 

@@ -24,7 +24,7 @@ def test_a_model_that_cannot_fit_is_refused_with_a_rank_count(conclave, tiny_mod
     program = start(conclave, model, "--load-format", "dummy", *SMALL)
     assert program.exit_status() == 1
     assert "the weights take 1.50 GiB" in program.log()
-    assert "a group of 3 ranks" in program.log()
+    assert "an EP group of 3 ranks" in program.log()
 
 
 def test_float32_is_refused(conclave, tiny_model):

@@ -51,7 +51,7 @@ TEST_P(CudaLatentTest, LatentOperationsRefuseWhatTheyHaveNoKernelFor) {
     failing->latent().SelectEntries({{}, {.width = heads}, keys, count}, {}, nullptr);
     return failing->Synchronize();
   };
-  EXPECT_TRUE(FailsWith(attend({Encoding::kFloat32, 8}), "FP8 cache, found float32"));
+  EXPECT_TRUE(FailsWith(attend({Encoding::kFloat32, 8}), "FP8 KV cache, found float32"));
   EXPECT_TRUE(FailsWith(attend({Encoding::kBfloat16, 577}), "at most 576 channels"));
   EXPECT_TRUE(FailsWith(select(193, 1, 1), "at most 192 channels"));
   EXPECT_TRUE(FailsWith(select(1, 129, 1), "at most 128 heads"));

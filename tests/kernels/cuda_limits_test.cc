@@ -25,7 +25,7 @@ TEST_P(DeviceTest, AttentionRefusesWhatItHasNoKernelFor) {
     failing->Attend(rows, batch, cache, {}, out);
     return failing->Synchronize();
   };
-  EXPECT_TRUE(FailsWith(attend(Encoding::kFloat32, 64), "float16 cache, found float32"));
+  EXPECT_TRUE(FailsWith(attend(Encoding::kFloat32, 64), "float16 KV cache, found float32"));
   EXPECT_TRUE(FailsWith(attend(Encoding::kBfloat16, 258), "at most 256, found 258"));
   EXPECT_TRUE(FailsWith(attend(Encoding::kFloat16, 7), "even head size"));
 }

@@ -26,6 +26,8 @@ def faults_of(root, files):
     ("first", "second", "name"),
     [
         ("struct Request {\n};", "class Request final : public Base {\n};", "Request"),
+        ("struct [[nodiscard]] Reply {", "class Reply\n    : public Base {", "Reply"),
+        ("template <typename T>\nT Twice(T a) {", "template <class T>\nT Twice(T b) {", "Twice(T)"),
         ("enum class Kind : uint8_t { kA };", "struct Kind {};", "Kind"),
         ("inline constexpr int kMost = 1;", "inline constexpr size_t kMost{2};", "kMost"),
         ("inline int Half(int a) { return 0; }", "constexpr int Half(int b) {\n}", "Half(int)"),
@@ -36,8 +38,9 @@ def test_a_name_that_two_files_define_is_a_fault(tmp_path, first, second, name):
         "net/a.h": inside("conclave::net", first),
         "net/b/b.cc": inside("conclave::net", second),
     }
+    line = 3 if first.startswith("template") else 2
     assert faults_of(tmp_path, files) == [
-        f"conclave::net::{name} is defined in net/a.h:2 and net/b/b.cc:2"
+        f"conclave::net::{name} is defined in net/a.h:{line} and net/b/b.cc:{line}"
     ]
 
 
@@ -54,9 +57,11 @@ def test_a_name_may_repeat_in_another_namespace_or_as_an_overload(tmp_path):
     assert faults_of(tmp_path, files) == []
 
 
-def test_a_type_outside_its_folders_namespace_is_a_fault(tmp_path):
+def test_code_outside_its_folders_namespace_is_a_fault(tmp_path):
     files = {"net/a.h": inside("conclave", "struct A {};"), "base/b.h": "struct B {};"}
+    files["net/c.cc"] = inside("conclave::worker", "class Engine;\nvoid Run() {}")
     assert faults_of(tmp_path, files) == [
-        "base/b.h:1: B is outside the namespace conclave",
-        "net/a.h:2: A is outside the namespace conclave::net",
+        "base/b.h:1: this is outside the namespace conclave",
+        "net/a.h:2: this is outside the namespace conclave::net",
+        "net/c.cc:3: this is outside the namespace conclave::net",
     ]

@@ -137,7 +137,7 @@ def test_advises_the_smallest_rank_count_that_fits(check, large, flags, words):
     count = report["devices"][0]["ranks_that_fit"]
     (fault,) = report["faults"]
     assert words in fault
-    assert f"a group of {count} ranks" in fault
+    assert f"an EP group of {count} ranks" in fault
     assert on_ranks(count)["loadable"]
     assert not on_ranks(count - 1)["loadable"]
 
@@ -165,7 +165,7 @@ def test_advises_the_cheapest_change_and_it_fits(check, large, flags, advice):
     (followed,) = check(large, *flags.split(), *advice.split())["devices"]
     assert followed["max_model_len"] >= 4096
     cache, step = followed["kv_cache_tokens"], followed["max_num_batched_tokens"]
-    assert f"(a cache of {cache} tokens, in steps of {step})" in report["faults"][0]
+    assert f"(a KV cache of {cache} tokens, in steps of {step})" in report["faults"][0]
 
 
 @pytest.mark.parametrize(

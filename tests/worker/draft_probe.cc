@@ -1,4 +1,4 @@
-// Shows what a prediction block computes, which no API does. It serves each prompt in turn on one
+// Shows what an MTP block computes, which no API does. It serves each prompt in turn on one
 // CPU rank in float32, and prints a line of JSON for each.
 //
 //   draft_probe FOLDER DEPTH STEP_TOKENS MAX_TOKENS TEMPERATURE TOKEN,TOKEN,... ...

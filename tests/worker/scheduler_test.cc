@@ -1,6 +1,6 @@
 // The scheduler and the cache, against a model that is only a hash. Each layer writes a row's state
 // to a cell and then mixes in every cell that the row can see, so one wrong page changes the
-// output. With a prediction block the last pool is the block's, and the drafts are checked too.
+// output. With an MTP block the last pool is the block's, and the drafts are checked too.
 
 #include "worker/scheduler/scheduler.h"
 

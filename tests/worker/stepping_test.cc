@@ -411,7 +411,7 @@ class RunnerTest : public testing::TestWithParam<const char*> {
     rank_.engine->scheduler().AbortAll();
   }
 
-  std::vector<float> Logprobs(const StepPlan& plan, ExpertExchange& exchange) {
+  std::vector<float> Logprobs(const StepPlan& plan, ExpertExchange& exchange) const {
     Engine& engine = *rank_.engine;
     StepGraphs graphs(engine.backend(), exchange, engine.max_step_tokens());
     const StepHeader header{.token_count = std::ssize(plan.tokens)};
@@ -446,6 +446,16 @@ TEST_P(RunnerTest, RowsAreRotatedByTheirPositionsAndNotByTheirPlacesInTheCache) 
   StepPlan stretched = plan_;
   for (int32_t& position : stretched.positions) position *= 3;
   EXPECT_NE(Logprobs(stretched, *local_), Logprobs(plan_, *local_));
+}
+
+TEST(ActivationTypeTest, OneThatTheKernelsDoNotTakeIsRefused) {
+  checkpoint::DraftCheckpoint files;
+  files.Write();
+  const auto dummy = checkpoint::Checkpoint::OpenDummy(files.folder.path()).value();
+  const std::unique_ptr<Backend> cpu = MakeCpuBackend({.threads = 1}, {}).value();
+  Pulse pulse;
+  EXPECT_TRUE(FailsWith(Runner::Load(*dummy, *cpu, pulse, {{16, 1, Encoding::kBfloat16}, {}}),
+                        "the cpu kernels take no bfloat16 activations"));
 }
 
 TEST_P(RunnerTest, TheScratchFollowsTheTypeOfTheActivations) {

@@ -42,7 +42,7 @@ absl::StatusOr<int64_t> ChooseCacheTokens(const control::EngineSettings& setting
   }
   if (tokens > room) {
     return ResourceExhausted(
-        "a cache of {} tokens takes {}, but the weights leave {} of {}; lower {} to at most {}",
+        "a KV cache of {} tokens takes {}, but the weights leave {} of {}; lower {} to at most {}",
         tokens, PrintableBytes(tokens * memory.bytes_per_token), PrintableBytes(left),
         PrintableBytes(memory.share_bytes),
         settings.kv_cache_tokens() > 0 ? "--kv-cache-tokens" : "--max-model-len", room);

@@ -1,4 +1,4 @@
-// How large a rank's cache should be.
+// How large a rank's KV cache should be.
 #pragma once
 
 #include <cstdint>

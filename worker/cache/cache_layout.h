@@ -40,7 +40,7 @@ struct StoreLayout {
 struct CacheLayout {
   Encoding encoding = Encoding::kBfloat16;
   int block_tokens = 0;
-  // How many tokens past its own position a row depends on: 1 with a prediction block.
+  // How many tokens past its own position a row depends on: 1 with an MTP block.
   int lookahead = 0;
   std::vector<PoolLayout> pools;  // the first has one page for each block
   std::vector<StoreLayout> stores;

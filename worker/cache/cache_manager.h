@@ -1,4 +1,4 @@
-// Decides which pages hold each sequence's tokens, across all pools.
+// The paged KV cache's books: which pages hold each sequence's tokens, and prefix caching.
 #pragma once
 
 #include <array>

@@ -1,4 +1,4 @@
-// The bookkeeping of one pool's pages. It never touches the pages themselves.
+// The bookkeeping of one pool of KV cache pages. It never touches the pages themselves.
 #pragma once
 
 #include <cstdint>

@@ -16,8 +16,9 @@ NcclExchangeOptions NcclOptionsOf(const control::EngineSettings& settings) {
 
 absl::Status CheckNcclGroupSize(int group_size) {
   if (group_size <= kernels::cuda::kMaxGroupSize) return absl::OkStatus();
-  return InvalidArgument("a group of GPUs may have {} ranks; lower --expert-parallel-size",
-                         kernels::cuda::kMaxGroupSize);
+  return InvalidArgument(
+      "an expert-parallel group of GPUs may have {} ranks; lower --expert-parallel-size",
+      kernels::cuda::kMaxGroupSize);
 }
 
 absl::StatusOr<NcclBuffers> TakeNcclBuffers(const ExchangeLimits& limits,

@@ -32,16 +32,18 @@ class SoloCommunicator final : public Communicator {
   absl::Status BeginAllToAll(std::span<const Transfer> /*transfers*/) override { return {}; }
   absl::Status FinishAllToAll() override { return {}; }
 
-  void Wake() override { Raise(woken_); }
-  void Cancel() override { Raise(cancelled_); }
-
- private:
-  void Raise(bool& flag) {
+  void Wake() override {
     const Lock lock(mutex_);
-    flag = true;
+    woken_ = true;
+    changed_.notify_one();
+  }
+  void Cancel() override {
+    const Lock lock(mutex_);
+    cancelled_ = true;
     changed_.notify_one();
   }
 
+ private:
   StepHeader header_;
   Mutex mutex_;
   std::condition_variable changed_;

@@ -47,7 +47,7 @@ class Monitor {
           Surroundings surroundings);
   void Run(const std::stop_token& stop);
   std::optional<std::string> LookForStall();
-  void SendHeartbeat();
+  void SendHeartbeat() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReportStall(const std::string& reason) const;
   std::chrono::nanoseconds WatchedProcessorTime() const;
 

@@ -131,7 +131,7 @@ class Adviser {
 };
 
 std::string GroupThatFits(int size) {
-  return fmt::format("a group of {} ranks with that much each would fit", size);
+  return fmt::format("an EP group of {} ranks with that much each would fit", size);
 }
 
 std::string Describe(const MemoryAdvice::Change& change) {
@@ -140,7 +140,7 @@ std::string Describe(const MemoryAdvice::Change& change) {
     text += fmt::format(" in groups of {}", *change.group_size);
   }
   if (!change.flags.empty()) text += fmt::format(" with {}", fmt::join(change.flags, " "));
-  return fmt::format("{} (a cache of {} tokens, in steps of {})", text, change.cache_tokens,
+  return fmt::format("{} (a KV cache of {} tokens, in steps of {})", text, change.cache_tokens,
                      change.step_tokens);
 }
 

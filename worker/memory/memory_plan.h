@@ -1,5 +1,5 @@
-// How a rank divides its memory among weights, activations and cache. A worker follows the plan and
-// `check` prints it, so the two cannot disagree.
+// How a rank divides its memory among weights, activations and KV cache. A worker follows the plan
+// and `check` prints it, so the two cannot disagree.
 #pragma once
 
 #include <cstdint>

@@ -56,7 +56,7 @@ class OutputHead {
                        StepResult& result);
   Rows ComputeLogits(Pass pass, const LayerStack& layers, Rows residual,
                      std::span<const int32_t> rows);
-  // Scores `tokens_`. The logits are those of the rows from `first` on.
+  // Scores the buffers' tokens. The logits are those of the rows from `first` on.
   void Score(Rows logits, int top, size_t first, std::vector<kernels::TokenScore>& scores);
 
   const model::ModelDescription& model_;

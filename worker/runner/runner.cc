@@ -18,12 +18,16 @@ Runner::Runner(const checkpoint::Checkpoint& checkpoint, Backend& backend, Pulse
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(const checkpoint::Checkpoint& checkpoint,
                                                      Backend& backend, Pulse& pulse,
                                                      const Sizes& sizes) {
+  kernels::Device& device = backend.device();
+  if (const Encoding type = sizes.workspace.activation_type; !device.TakesActivations(type)) {
+    return Unimplemented("the {} kernels take no {} activations", device.kind(),
+                         EncodingName(type));
+  }
   kernels::SelfCheckShapes shapes = {.weight_encodings = checkpoint.matrix_encodings(),
                                      .cache_encoding = sizes.cache.encoding};
   LayerStack::ForDryRun(checkpoint).AddShapes(shapes);
   RETURN_IF_ERROR(backend.Verify(checkpoint, shapes));
 
-  kernels::Device& device = backend.device();
   ASSIGN_OR_RETURN(CacheStorage cache,
                    CacheStorage::Allocate(sizes.cache, sizes.table_blocks, device));
   ASSIGN_OR_RETURN(ReplicatedWeights weights,

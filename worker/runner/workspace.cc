@@ -36,7 +36,7 @@ absl::Status RunDry(const LayerStack& layers, WorkspaceLimits limits, Workspace&
                                  kernels::DryDevice(), [] {}));
   }
   if (!space.scratch.had_too_many_rows()) return absl::OkStatus();
-  return InvalidArgument("--max-num-batched-tokens {} is too large for a group of {} ranks",
+  return InvalidArgument("--max-num-batched-tokens {} is too large for an EP group of {} ranks",
                          limits.max_rows, limits.group_size);
 }
 

@@ -238,7 +238,7 @@ bool Scheduler::CommitRows(size_t index, const StepResult& result, size_t& promp
   if (!finite || !CommitTokens(index, result, progress)) {
     progress.set_error(
         "the model's logits are not finite; its weights may be corrupt, or its keys and values "
-        "may have overflowed a float16 cache (try --kv-cache-dtype bfloat16)");
+        "may have overflowed a float16 KV cache (try --kv-cache-dtype bfloat16)");
     return true;
   }
   const int computed = std::min(rows.first_position + rows.row_count, sequence.length() - 1);

@@ -1,4 +1,4 @@
-// Continuous batching for one rank. It touches no device and no socket.
+// Continuous batching with chunked prefill, for one rank. It touches no device and no socket.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-// What one row's latent attention reads, and what each segment of those keys leaves behind.
+// What one row's MLA reads, and what each segment of those keys leaves behind.
 #pragma once
 
 #include <algorithm>

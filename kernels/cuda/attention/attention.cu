@@ -131,7 +131,8 @@ absl::Status Attend(cudaStream_t stream, Scratch scratch, Rows queries, Sequence
                   std::to_string(cache.head_size));
   }
   if (cache.encoding == Encoding::kFloat32) {
-    return Refuse("an FP8, bfloat16 or float16 cache", std::string(EncodingName(cache.encoding)));
+    return Refuse("an FP8, bfloat16 or float16 KV cache",
+                  std::string(EncodingName(cache.encoding)));
   }
   const AttentionJob job{
       .queries = queries,

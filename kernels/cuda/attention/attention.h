@@ -1,4 +1,4 @@
-// Paged attention on tensor cores. The operations' contracts are in device.h.
+// Paged GQA on tensor cores. The operations' contracts are in device.h.
 #pragma once
 
 #include <cuda_runtime_api.h>

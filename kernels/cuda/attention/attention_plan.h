@@ -1,4 +1,4 @@
-// How a step's grouped attention is cut into tasks. Splits start at multiples of kSplitTokens.
+// How a step's GQA is cut into tasks. Splits start at multiples of kSplitTokens.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// How keys and values lie in a 16-bit cache, and how they reach the tensor cores.
+// How keys and values lie in a 16-bit KV cache, and how they reach the tensor cores.
 //
 // A page is [kv_heads][keys, then values][page_tokens][head_size]. An encoding is a codec: a class
 // with the members of Bfloat16Cache. Attention sees only the 16-bit operands that it decodes to.

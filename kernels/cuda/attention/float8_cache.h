@@ -1,4 +1,4 @@
-// How keys and values lie in an FP8 cache.
+// How keys and values lie in an FP8 KV cache.
 //
 // A page is a run of blocks, one for each head of each kBlockTokens positions. A block holds
 // codes[keys, then values][kBlockTokens][head_size], then a bfloat16 scale for each of those rows.

@@ -1,5 +1,5 @@
-// Brings the tiles of an FP8 cache to the tensor cores. Blocks are copied to shared memory as they
-// are, several tiles ahead, and a tile is decoded to bfloat16 when its turn comes.
+// Brings the tiles of an FP8 KV cache to the tensor cores. Blocks are copied to shared memory as
+// they are, several tiles ahead, and a tile is decoded to bfloat16 when its turn comes.
 #pragma once
 
 #include <cuda_bf16.h>

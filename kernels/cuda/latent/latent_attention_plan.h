@@ -1,4 +1,4 @@
-// How a step's latent attention is cut into tasks.
+// How a step's MLA is cut into tasks.
 //
 // All heads of a row see the same cached rows, so a task is some heads of one row, over one split
 // or over all. What a row sees is a list of items: its recent rows in order, then its compressed

@@ -1,4 +1,4 @@
-// The arithmetic of latent attention, for one warp.
+// The arithmetic of MLA and compressed attention, for one warp.
 //
 // The sums of 16 heads would not fit one warp's registers, so kSlices warps share those heads. Of
 // each turn of 64 channels a warp has 16, both of the queries and of the sums. The warps add up

@@ -1,4 +1,4 @@
-// How latent rows lie in the cache, and how they reach the tensor cores.
+// How MLA's latent rows lie in the KV cache, and how they reach the tensor cores.
 //
 // A page is its rows end to end. A row of plain floats is padded with zeros. An FP8 row has its
 // wide channels, then its codes, and at its very end the scales.

@@ -18,7 +18,7 @@ absl::Status CheckAtMost(int found, int limit, std::string_view what) {
 absl::Status CheckOperands(LatentRowFormat format, int max_width) {
   if (format.encoding == Encoding::kFloat32) {
     return Unimplemented(
-        "CUDA needs a 16-bit or FP8 cache, found float32; --device cpu has no such limit");
+        "CUDA needs a 16-bit or FP8 KV cache, found float32; --device cpu has no such limit");
   }
   return CheckAtMost(format.width, max_width, "channels in a cached row");
 }
