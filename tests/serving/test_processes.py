@@ -44,7 +44,8 @@ def test_a_worker_that_fails_at_start_up_is_reported_with_its_reason(conclave, m
 def test_a_worker_that_is_killed_at_start_up_is_reported_by_rank(conclave, model):
     def kill_a_starting_worker():
         program = conclave.start_serving(model, ranks=5)
-        victim = wait_until(program.process.children)[-1]
+        # The server's first child, which lives for a moment, is not a worker.
+        victim = wait_until(lambda: workers_of(program))[-1]
         victim.kill()
         # Now and then the server wins the race, and replaces the worker instead.
         outcome = program.wait_for_log("error: |serving ")[0]
