@@ -4,10 +4,9 @@
 
 #include <cerrno>
 #include <string>
-#include <vector>
 
+#include <boost/asio/ssl/context.hpp>
 #include <openssl/err.h>
-#include <openssl/pem.h>
 #include <openssl/ssl.h>
 
 #include "base/status.h"
@@ -15,6 +14,9 @@
 namespace conclave::net {
 namespace {
 
+namespace ssl = boost::asio::ssl;
+using boost::asio::buffer;
+using boost::system::error_code;
 using Outcome = Transfer::Outcome;
 
 class PlainTransport final : public Transport {
@@ -83,29 +85,6 @@ class TlsTransport final : public Transport {
   bool broken_ = false;  // OpenSSL forbids any use of a session after a fatal error
 };
 
-std::shared_ptr<BIO> InputOf(const std::string& text) {
-  return {BIO_new_mem_buf(text.data(), static_cast<int>(text.size())), BIO_free};
-}
-
-int NoPassword(char* /*out*/, int /*size*/, int /*writing*/, void* /*data*/) { return -1; }
-
-std::vector<std::shared_ptr<X509>> CertificatesIn(const std::string& pem) {
-  const std::shared_ptr<BIO> input = InputOf(pem);
-  std::vector<std::shared_ptr<X509>> certificates;
-  while (X509* next = PEM_read_bio_X509(input.get(), nullptr, NoPassword, nullptr)) {
-    certificates.emplace_back(next, X509_free);
-  }
-  ERR_clear_error();
-  return certificates;
-}
-
-absl::Status Check(bool accepted, std::string_view flag) {
-  if (accepted) return absl::OkStatus();
-  const char* const reason = ERR_reason_error_string(ERR_get_error());
-  ERR_clear_error();
-  return InvalidArgument("{} cannot be used: {}", flag, reason ? reason : "it holds no PEM data");
-}
-
 struct FlagNames {
   std::string_view certificate;
   std::string_view key;
@@ -127,36 +106,31 @@ int ChooseHttp2(SSL* /*session*/, const unsigned char** chosen, unsigned char* c
   return outcome == OPENSSL_NPN_NEGOTIATED ? SSL_TLSEXT_ERR_OK : SSL_TLSEXT_ERR_NOACK;
 }
 
-absl::Status SetIdentity(const TlsIdentity& identity, const FlagNames& flags, SSL_CTX* context) {
-  const auto chain = CertificatesIn(identity.certificate);
-  bool accepted = !chain.empty() && SSL_CTX_use_certificate(context, chain.front().get()) == 1;
-  for (size_t link = 1; accepted && link < chain.size(); ++link) {
-    accepted = SSL_CTX_add1_chain_cert(context, chain[link].get()) == 1;
-  }
-  RETURN_IF_ERROR(Check(accepted, flags.certificate));
-  const std::shared_ptr<EVP_PKEY> key(
-      PEM_read_bio_PrivateKey(InputOf(identity.key).get(), nullptr, NoPassword, nullptr),
-      EVP_PKEY_free);
-  return Check(key && SSL_CTX_use_PrivateKey(context, key.get()) == 1 &&
-                   SSL_CTX_check_private_key(context) == 1,
-               flags.key);
+absl::Status Check(const error_code& error, std::string_view flag) {
+  if (!error) return absl::OkStatus();
+  return InvalidArgument("{} cannot be used: {}", flag, error.message());
+}
+
+absl::Status SetIdentity(const TlsIdentity& identity, const FlagNames& flags,
+                         ssl::context& context) {
+  error_code error;
+  context.use_certificate_chain(buffer(identity.certificate), error);
+  RETURN_IF_ERROR(Check(error, flags.certificate));
+  context.use_private_key(buffer(identity.key), ssl::context::pem, error);
+  return Check(error, flags.key);
 }
 
 absl::Status SetClientVerification(const ListenerTls& tls, const FlagNames& flags,
-                                   SSL_CTX* context) {
+                                   ssl::context& context) {
   if (tls.client_certificate == ListenerTls::ClientCertificate::kNotAsked) return absl::OkStatus();
-  const auto authorities = CertificatesIn(tls.identity.authorities);
-  bool accepted = !authorities.empty();
-  for (const std::shared_ptr<X509>& authority : authorities) {
-    accepted &= X509_STORE_add_cert(SSL_CTX_get_cert_store(context), authority.get()) == 1;
-  }
   const bool required = tls.client_certificate == ListenerTls::ClientCertificate::kRequired;
-  SSL_CTX_set_verify(context, SSL_VERIFY_PEER | (required ? SSL_VERIFY_FAIL_IF_NO_PEER_CERT : 0),
-                     nullptr);
+  context.set_verify_mode(ssl::verify_peer | (required ? ssl::verify_fail_if_no_peer_cert : 0));
   // Without a name for its sessions, OpenSSL fails a verified client that tries to resume one.
   constexpr unsigned char kName[] = "conclave";
-  SSL_CTX_set_session_id_context(context, kName, sizeof(kName));
-  return Check(accepted, flags.authorities);
+  SSL_CTX_set_session_id_context(context.native_handle(), kName, sizeof(kName));
+  error_code error;
+  context.add_certificate_authority(buffer(tls.identity.authorities), error);
+  return Check(error, flags.authorities);
 }
 
 }  // namespace
@@ -168,18 +142,18 @@ std::unique_ptr<Transport> MakePlainTransport(int socket) {
 absl::StatusOr<TransportFactory> MakeTransportFactory(const std::optional<ListenerTls>& tls,
                                                       PortKind port) {
   if (!tls) return TransportFactory(MakePlainTransport);
-  const std::shared_ptr<SSL_CTX> context(SSL_CTX_new(TLS_server_method()), SSL_CTX_free);
-  CONCLAVE_CHECK(context != nullptr);
-  SSL_CTX_set_min_proto_version(context.get(), TLS1_2_VERSION);
-  SSL_CTX_set_options(context.get(), SSL_OP_NO_RENEGOTIATION | SSL_OP_IGNORE_UNEXPECTED_EOF);
-  SSL_CTX_set_mode(context.get(), SSL_MODE_ENABLE_PARTIAL_WRITE |
-                                      SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER |
-                                      SSL_MODE_RELEASE_BUFFERS);
-  if (port != PortKind::kHttp) SSL_CTX_set_alpn_select_cb(context.get(), ChooseHttp2, nullptr);
-  RETURN_IF_ERROR(SetIdentity(tls->identity, FlagsOf(port), context.get()));
-  RETURN_IF_ERROR(SetClientVerification(*tls, FlagsOf(port), context.get()));
-  return TransportFactory(
-      [context](int socket) { return std::make_unique<TlsTransport>(context.get(), socket); });
+  const auto context = std::make_shared<ssl::context>(ssl::context::tls_server);
+  SSL_CTX* const native = context->native_handle();
+  SSL_CTX_set_min_proto_version(native, TLS1_2_VERSION);
+  SSL_CTX_set_options(native, SSL_OP_NO_RENEGOTIATION | SSL_OP_IGNORE_UNEXPECTED_EOF);
+  SSL_CTX_set_mode(native, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER |
+                               SSL_MODE_RELEASE_BUFFERS);
+  if (port != PortKind::kHttp) SSL_CTX_set_alpn_select_cb(native, ChooseHttp2, nullptr);
+  RETURN_IF_ERROR(SetIdentity(tls->identity, FlagsOf(port), *context));
+  RETURN_IF_ERROR(SetClientVerification(*tls, FlagsOf(port), *context));
+  return TransportFactory([context](int socket) {
+    return std::make_unique<TlsTransport>(context->native_handle(), socket);
+  });
 }
 
 }  // namespace conclave::net

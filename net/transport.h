@@ -1,4 +1,6 @@
 // The bytes of one connection, in the clear or through TLS. Nothing here blocks.
+//
+// asio::ssl::stream would do the same, but holds some 70 KB of buffers for each idle connection.
 #pragma once
 
 #include <cstddef>

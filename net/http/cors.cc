@@ -93,17 +93,11 @@ std::optional<HttpRefusal> PagePolicy::Screen(const IncomingRequest& incoming,
                        Printable(incoming.host, 100))};
 }
 
-std::string PagePolicy::CorsFields(const IncomingRequest& incoming) const {
-  if (incoming.origin.empty() || !Allows(incoming.origin)) return "";
-  std::string fields = fmt::format("Access-Control-Allow-Origin: {}\r\nVary: Origin\r\n",
-                                   allows_all_ ? "*" : incoming.origin);
-  if (IsPreflight(incoming)) {
-    fields += fmt::format(
-        "Access-Control-Allow-Methods: GET, POST\r\nAccess-Control-Allow-Headers: {}\r\n"
-        "Access-Control-Max-Age: 600\r\n",
-        incoming.intended_headers);
-  }
-  return fields;
+CorsGrant PagePolicy::Grant(const IncomingRequest& incoming) const {
+  if (incoming.origin.empty() || !Allows(incoming.origin)) return {};
+  CorsGrant grant{.origin = allows_all_ ? "*" : incoming.origin};
+  if (IsPreflight(incoming)) grant.preflight_headers = incoming.intended_headers;
+  return grant;
 }
 
 bool PagePolicy::Allows(std::string_view origin) const {

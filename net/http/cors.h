@@ -1,4 +1,4 @@
-// Which web pages may call the server from a browser, and the header fields that let them.
+// Which web pages may call the server from a browser.
 #pragma once
 
 #include <optional>
@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "net/http/request_reader.h"
+#include "net/http/response_head.h"
 #include "net/listener_options.h"
 
 namespace conclave::net {
@@ -19,11 +20,11 @@ class PagePolicy {
   PagePolicy(const ListenerOptions& options, const Endpoint& own);
 
   // Judges a request by its header. A browser sends some requests without asking first, so merely
-  // withholding the fields below would still let a page put the server to work. `unguarded` is
+  // withholding a grant would still let a page put the server to work. `unguarded` is
   // what HttpHandler::IsUnguarded says.
   std::optional<HttpRefusal> Screen(const IncomingRequest& incoming, bool unguarded) const;
-  // Whole lines. There are none if the request has no origin, or one that is not allowed.
-  std::string CorsFields(const IncomingRequest& incoming) const;
+  // Empty if the request has no origin, or one that is not allowed.
+  CorsGrant Grant(const IncomingRequest& incoming) const;
 
  private:
   bool Allows(std::string_view origin) const;

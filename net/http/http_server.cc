@@ -17,6 +17,7 @@
 #include "net/http/cors.h"
 #include "net/http/output_queue.h"
 #include "net/http/request_reader.h"
+#include "net/http/response_head.h"
 #include "net/socket.h"
 #include "net/uploads.h"
 
@@ -72,7 +73,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   }
 
   void Respond(int status, std::string_view content_type, std::string body) override {
-    SendHead(status, content_type, fmt::format("Content-Length: {}\r\n", body.size()));
+    SendHead(status, content_type, body.size());
     response_.ending.outcome = status;
     Complete(response_.head_only ? "" : std::move(body));
   }
@@ -80,9 +81,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   void BeginStream(std::string_view content_type) override {
     // An HTTP/1.0 client learns of the end only by the connection closing.
     response_.keep_alive &= response_.chunked;
-    SendHead(200, content_type,
-             fmt::format("Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n{}",
-                         response_.chunked ? "Transfer-Encoding: chunked\r\n" : ""));
+    SendHead(200, content_type, /*body_bytes=*/std::nullopt);
   }
 
   void Stream(std::string data) override {
@@ -128,7 +127,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     bool head_only = false;
     bool complete = false;
     bool interrupts_upload = false;
-    std::string cors_fields;
+    CorsGrant cors;
     HttpEnding ending;
     MemoryCharge memory;
     size_t request_bytes = 0;  // of `memory`, those that are in no buffer
@@ -273,7 +272,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
         incoming.progress == Progress::kWhole && incoming.keep_alive && !surplus_;
     response_.chunked = incoming.takes_chunks;
     response_.head_only = incoming.request.method == "HEAD";
-    response_.cors_fields = site_.pages->CorsFields(incoming);
+    response_.cors = site_.pages->Grant(incoming);
     response_.ending = {.route = site_.handler->RouteOf(incoming.request),
                         .method = incoming.request.method,
                         .outcome = HttpEnding::kClientLeft};
@@ -301,7 +300,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
   // Other requests are answered at once, and must be even when the budget is full.
   absl::Status Charge(HttpRequest& request) {
     response_.memory = MemoryCharge(site_.memory);
-    response_.request_bytes = kBytesOfARequest + response_.cors_fields.size();
+    response_.request_bytes = kBytesOfARequest + response_.cors.held_bytes();
     const size_t body_bytes = request.body.capacity() + request.request_id.size();
     RETURN_IF_ERROR(response_.memory.Take(response_.request_bytes + body_bytes));
     request.memory = response_.memory.Split(body_bytes);
@@ -309,13 +308,14 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     return absl::OkStatus();
   }
 
-  void SendHead(int status, std::string_view content_type, std::string_view other_fields) {
+  void SendHead(int status, std::string_view content_type, std::optional<size_t> body_bytes) {
     response_.ending.status = status;
-    Send(fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\nConnection: {}\r\n{}{}{}\r\n", status,
-                     ReasonPhrase(status), content_type,
-                     response_.keep_alive ? "keep-alive" : "close",
-                     status == 429 || status == 503 ? "Retry-After: 1\r\n" : "",
-                     response_.cors_fields, other_fields));
+    Send(Serialize({.status = status,
+                    .content_type = content_type,
+                    .body_bytes = body_bytes,
+                    .chunks_streams = response_.chunked,
+                    .keep_alive = response_.keep_alive,
+                    .cors = response_.cors}));
   }
 
   void Complete(std::string last_bytes) {

@@ -1,9 +1,8 @@
 // HTTP/1.1 with keep-alive, streamed responses, TLS and CORS, on the event loop. It knows no
 // routes.
 //
-// Beast parses, but a connection writes its own socket: Beast's serializer and asio::ssl allow one
-// write at a time, each with buffers of its own, and here all the tokens of a turn of the loop go
-// out in one system call, with every byte charged to the memory budget.
+// Beast parses requests and serializes heads. A connection writes its own socket, so that all the
+// tokens of a turn of the loop go out in one system call, with every byte charged to the budget.
 #pragma once
 
 #include <chrono>

@@ -5,7 +5,6 @@
 
 #include <boost/beast/core/flat_buffer.hpp>
 #include <boost/beast/http/basic_parser.hpp>
-#include <boost/beast/http/status.hpp>
 #include <fmt/core.h>
 
 #include "base/printable.h"
@@ -170,11 +169,6 @@ class BeastReader final : public RequestReader {
 
 std::unique_ptr<RequestReader> RequestReader::Create(SizeLimit largest_body) {
   return std::make_unique<BeastReader>(largest_body);
-}
-
-std::string_view ReasonPhrase(int status) {
-  const string_view phrase = http::obsolete_reason(http::int_to_status(status));
-  return {phrase.data(), phrase.size()};
 }
 
 }  // namespace conclave::net

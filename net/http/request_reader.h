@@ -48,7 +48,4 @@ class RequestReader {
   virtual void Next() = 0;
 };
 
-// Such as "Not Found".
-std::string_view ReasonPhrase(int status);
-
 }  // namespace conclave::net

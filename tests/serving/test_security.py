@@ -212,6 +212,10 @@ def test_only_allowed_origins_may_read_a_response(guarded):
     status, headers = cors_reply(guarded, "OPTIONS", {"Origin": PAGE, **intent})
     assert (status, headers[allowed]) == (200, PAGE)
     assert headers["Access-Control-Allow-Headers"] == "x-a, x-b"
+    # Nearly as long as a request's header may be.
+    longest = {**intent, "Access-Control-Request-Headers": "x" * 65_300}
+    status, headers = cors_reply(guarded, "OPTIONS", {"Origin": PAGE, **longest})
+    assert (status, headers["Access-Control-Allow-Headers"]) == (200, "x" * 65_300)
     status, headers = cors_reply(guarded, "GET", {"Origin": PAGE})
     assert (status, headers[allowed]) == (401, PAGE)
 
