@@ -27,7 +27,7 @@ add_subdirectory(worker)
 # These spend their time in libraries and system calls, or run once, and -O1 compiles them in two
 # thirds of the time. At -O0 their copies of std::string's inline functions would be linked in for
 # the whole program, and make all parsing several times slower.
-foreach(name cli coordinator frontend model net proto rpc vllm_rpc)
+foreach(name cli coordinator frontend grammar model net proto rpc vllm_rpc)
   target_compile_options(conclave_${name} PRIVATE $<$<CONFIG:Release>:-O1>)
 endforeach()
 

@@ -6,12 +6,6 @@
 #include "grammar/xgrammar/xgrammar_prelude.h"
 
 #include <compiled_grammar.cc>
-#include <converter_ext/cohere.cc>
-#include <converter_ext/deepseek.cc>
-#include <converter_ext/glm.cc>
-#include <converter_ext/kimi_k3.cc>
-#include <converter_ext/minimax.cc>
-#include <converter_ext/qwen.cc>
 #include <earley_parser.cc>
 #include <fsm.cc>
 #include <fsm_builder.cc>
@@ -29,10 +23,6 @@
 #include <support/recursion_guard.cc>
 #include <testing.cc>
 #include <tokenizer_info.cc>
-
-// Another file has a private constant of this name.
-#define kStringCacheKey kMiniMaxStringCacheKey
-#include <converter_ext/minimax_m3.cc>
 
 namespace xgrammar {
 
@@ -58,6 +48,19 @@ std::optional<std::string> PatternOfFormat(const std::string& format) {
     using JSONSchemaConverter::JSONFormatToRegexPattern;
   };
   return Access::JSONFormatToRegexPattern(format);
+}
+
+// cmake/xgrammar.patch leaves these out: every schema is EBNF by the time XGrammar sees it.
+std::optional<JSONFormat> JSONFormatFromString(const std::string& /*style*/) {
+  return std::nullopt;
+}
+
+Grammar JSONSchemaToGrammar(const std::string& /*schema*/, bool /*any_whitespace*/,
+                            std::optional<int> /*indent*/,
+                            std::optional<std::pair<std::string, std::string>> /*separators*/,
+                            bool /*strict*/, std::optional<int> /*max_spaces*/, bool /*any_order*/,
+                            JSONFormat /*style*/, std::vector<std::string> /*excludes*/) {
+  throw std::logic_error("a JSON Schema was not converted");
 }
 
 // Conclave takes no Lark, which saves compiling its converter.
