@@ -8,6 +8,7 @@
 
 #include <gtest/gtest.h>
 
+#include "conclave/control/control.pb.h"
 #include "tests/checkpoint/draft_checkpoint.h"
 #include "tests/status_expectations.h"
 
@@ -19,6 +20,13 @@ namespace fs = std::filesystem;
 constexpr const char* kIndexFile = "model.safetensors.index.json";
 
 std::string UsualFingerprint() { return DraftCheckpoint().WriteAndOpen().value()->fingerprint(); }
+
+// Otherwise a worker of another version would be told that its checkpoint differs.
+TEST(Fingerprint, ChangesOnlyWithTheProtocol) {
+  EXPECT_EQ(fmt::format("{} in protocol {}", UsualFingerprint(), int{control::PROTOCOL_VERSION}),
+            "4e60d4c07e42721d in protocol 8")
+      << "if the fingerprint has changed, raise PROTOCOL_VERSION in control.proto";
+}
 
 // Expects the usual model, with one warning.
 void ExpectWarning(const absl::StatusOr<std::unique_ptr<Checkpoint>>& checkpoint,
