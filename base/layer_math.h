@@ -18,15 +18,15 @@ enum class RotaryPairing : uint8_t {
 };
 
 enum class ExpertScore : uint8_t {
-  kSoftmax,         // over all experts. A group has the merit of its best expert
-  kSigmoid,         // of each logit. A group has the summed merit of its best two
+  kSoftmax,         // over all experts. A group is ranked by its best expert
+  kSigmoid,         // of each logit. A group is ranked by the sum of its best two
   kRootOfSoftplus,  // sqrt(log(1 + exp(logit))), with groups as for kSigmoid
 };
 
 inline constexpr int kMaxRoutingGroups = 32;
 
-// An expert's merit is its score, plus a bias if the router has one. The experts of greatest merit
-// in the groups of greatest merit are chosen, and each weighs `scale` times its score.
+// An expert's selection score is its score, plus a bias if the router has one. By it, the best
+// experts of the best groups are chosen, and each weighs `scale` times its score.
 struct RoutingRule {
   ExpertScore score = ExpertScore::kSoftmax;
   bool renormalizes = false;  // whether the chosen scores are first divided by their sum

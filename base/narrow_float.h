@@ -37,12 +37,6 @@ inline uint16_t FloatToFloat16(float value) {
 // E4M3, which has no infinity.
 inline constexpr float kLargestFloat8 = 448;
 
-inline float Float8ToFloat(uint8_t bits) {
-  if ((bits & 0x7F) == 0x7F) return NAN;
-  // The exponent biases differ by 8.
-  return Float16ToFloat(((bits & 0x80) << 8) | ((bits & 0x7F) << 7)) * 0x1p8F;
-}
-
 // Saturates at kLargestFloat8.
 inline uint8_t FloatToFloat8(float value) {
   const uint32_t sign = (std::bit_cast<uint32_t>(value) >> 24) & 0x80;

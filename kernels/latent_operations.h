@@ -87,8 +87,8 @@ struct Compressor {
   int rotary_pairs = 0;
 };
 
-// The merit of compressed row j is the sum over the heads h of weights[h] * max(0, query h . key
-// j).
+// The indexer's score of compressed row j is the sum over the heads h of
+// weights[h] * max(0, query h . key j).
 struct EntrySearch {
   Rows queries;  // [rows, heads * keys.format.width]
   Rows weights;  // [rows, heads]
@@ -137,8 +137,8 @@ class LatentOperations {
   // `values` and `gates`, so the past needs pages only for what a later step will read.
   virtual void Compress(Rows values, Rows gates, SequenceBatch batch,
                         const Compressor& compressor) = 0;
-  // Fills out[rows, search.count] with the visible rows of greatest merit, in ascending order, and
-  // then kNoEntry. Even NaN merits give distinct, visible rows.
+  // Fills out[rows, search.count] with the visible rows of greatest index score, in ascending
+  // order, and then kNoEntry. Even NaN index scores give distinct, visible rows.
   virtual void SelectEntries(const EntrySearch& search, SequenceBatch batch, int32_t* out) = 0;
 
   // out = the sum of pre[i] * stream i. Unless `returns.data` is null, as for the output head, its

@@ -28,19 +28,19 @@ struct RouterRow {
   }
 
   // Under softmax the logit stands in for the score, since it gives the same order. Never NaN.
-  CONCLAVE_HOST_DEVICE float Merit(int expert) const {
-    float merit = is_softmax() ? logits[expert] : OwnScore(logits[expert]);
-    if (bias != nullptr) merit += bias[expert];
-    return fmaxf(merit, kLeast);
+  CONCLAVE_HOST_DEVICE float SelectionScore(int expert) const {
+    float selection_score = is_softmax() ? logits[expert] : OwnScore(logits[expert]);
+    if (bias != nullptr) selection_score += bias[expert];
+    return fmaxf(selection_score, kLeast);
   }
 
-  CONCLAVE_HOST_DEVICE float GroupMerit(int group) const {
+  CONCLAVE_HOST_DEVICE float GroupSelectionScore(int group) const {
     float best = kLeast;
     float second = kLeast;
     for (int expert = group * group_size(); expert < (group + 1) * group_size(); ++expert) {
-      const float merit = Merit(expert);
-      second = fmaxf(second, fminf(best, merit));
-      best = fmaxf(best, merit);
+      const float selection_score = SelectionScore(expert);
+      second = fmaxf(second, fminf(best, selection_score));
+      best = fmaxf(best, selection_score);
     }
     return is_softmax() ? best : fmaxf(best + second, kLeast);
   }

@@ -112,8 +112,9 @@ bool IsDormant(const Family& family, std::string_view key) {
          (family.window_rule == WindowRule::kByPattern && key == "sliding_window_pattern") ||
          (family.mlp_rule != MlpRule::kDense && key == "intermediate_size") ||
          (family.mlp_rule == MlpRule::kSharedAndRouted && IsListed(key, "n_group, topk_group")) ||
-         (family.normalizes_heads && key == "use_qk_norm") ||
-         (family.attention != AttentionKind::kGqa &&
+         (family.qk_norm == QkNorm::kEachHead && key == "use_qk_norm") ||
+         ((family.attention == AttentionKind::kMla ||
+           family.attention == AttentionKind::kCompressed) &&
           IsListed(key, "head_dim, qk_head_dim, num_key_value_heads"));
 }
 

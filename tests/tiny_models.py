@@ -292,7 +292,7 @@ COMPRESSED = {
     "o_lora_rank": 17,
     "compress_ratios": [0, 4, 128, 0],
     "sliding_window": 21,
-    # With few heads, many entries would tie at a merit of zero.
+    # With few heads, many entries would tie at an index score of zero.
     "index_n_heads": 25,
     "index_head_dim": 14,
     "index_topk": 9,

@@ -11,32 +11,32 @@
 namespace conclave::kernels::cpu {
 namespace {
 
-// Keeps in `best` the indices of the greatest merits that it is offered, best first. Among equals
-// the earlier offer wins. A thread may have only one at a time.
+// Keeps in `best` the indices of the greatest selection scores that it is offered, best first.
+// Among equals the earlier offer wins. A thread may have only one at a time.
 class Ranking {
  public:
   explicit Ranking(std::span<int32_t> best) : best_(best) {
     thread_local std::vector<float> scratch;
-    merits_ = Room(scratch, best.size());
+    selection_scores_ = Room(scratch, best.size());
   }
 
-  void Offer(int32_t index, float merit) {
+  void Offer(int32_t index, float selection_score) {
     size_t place = std::min(offers_++, best_.size());
-    for (; place > 0 && merit > merits_[place - 1]; --place) {
-      Put(place, best_[place - 1], merits_[place - 1]);
+    for (; place > 0 && selection_score > selection_scores_[place - 1]; --place) {
+      Put(place, best_[place - 1], selection_scores_[place - 1]);
     }
-    Put(place, index, merit);
+    Put(place, index, selection_score);
   }
 
  private:
-  void Put(size_t place, int32_t index, float merit) {
+  void Put(size_t place, int32_t index, float selection_score) {
     if (place == best_.size()) return;
     best_[place] = index;
-    merits_[place] = merit;
+    selection_scores_[place] = selection_score;
   }
 
   std::span<int32_t> best_;
-  std::span<float> merits_;
+  std::span<float> selection_scores_;
   size_t offers_ = 0;
 };
 
@@ -47,14 +47,14 @@ void Choose(const RouterRow& row, std::span<int32_t> chosen) {
   if (row.drops_groups()) {
     Ranking ranking(kept);
     for (int group = 0; group < row.rule.groups; ++group) {
-      ranking.Offer(group, row.GroupMerit(group));
+      ranking.Offer(group, row.GroupSelectionScore(group));
     }
     std::ranges::sort(kept);
   }
   Ranking ranking(chosen);
   for (const int32_t group : kept) {
     for (int expert = group * row.group_size(); expert < (group + 1) * row.group_size(); ++expert) {
-      ranking.Offer(expert, row.Merit(expert));
+      ranking.Offer(expert, row.SelectionScore(expert));
     }
   }
 }

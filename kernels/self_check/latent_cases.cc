@@ -134,7 +134,7 @@ void RunCompress(Probe& probe, const LatentGeometry& geometry, LatentRowFormat f
   probe.Observe(out);
 }
 
-// Merits of such values are exact, so every device must rank them alike.
+// Index scores of such values are exact, so every device must rank them alike.
 Rows SmallIntegers(Probe& probe, int count, int width) {
   std::vector<float> values(static_cast<size_t>(count) * width);
   for (float& value : values) value = static_cast<float>(probe.RandomBelow(5) - 2);

@@ -57,6 +57,13 @@ enum class WindowRule : uint8_t {
   kAllUnlessTyped,  // `layer_types`, or else all
 };
 
+// An RMS norm on the queries, and one on the keys.
+enum class QkNorm : uint8_t {
+  kNone,
+  kEachHead,
+  kAcrossHeads,
+};
+
 // Which of attention's projections have biases.
 enum class BiasRule : uint8_t {
   kNone,
@@ -90,19 +97,18 @@ struct Family {
   AttentionKind attention = AttentionKind::kGqa;
   WindowRule window_rule = WindowRule::kNoLayer;
   bool window_needs_switch = false;  // `use_sliding_window`
-  bool normalizes_heads = false;
-  bool head_norm_needs_switch = false;  // `use_qk_norm`
-  bool normalizes_across_heads = false;
-  bool may_clip_qkv = false;  // `clip_qkv`, which is refused
+  QkNorm qk_norm = QkNorm::kNone;
+  bool qk_norm_needs_switch = false;  // `use_qk_norm`
+  bool may_clip_qkv = false;          // `clip_qkv`, which is refused
   BiasRule bias_rule = BiasRule::kNone;
   std::string_view bias_key = "attention_bias";
-  bool may_rotate_part = false;  // `partial_rotary_factor`
-  RotaryPairing pairing = RotaryPairing::kHalves;
+  bool may_rotate_part = false;                    // `partial_rotary_factor`
+  RotaryPairing pairing = RotaryPairing::kHalves;  // RoPE's: NeoX style, or interleaved
 
   bool has_multipliers = false;   // on the embedding, the scores, the residual and the logits
   bool scales_embedding = false;  // by the square root of its width
-  float norm_offset = 0;
-  bool has_streams = false;  // hyper-connections
+  float norm_offset = 0;          // is added to every norm's stored weight
+  bool has_streams = false;       // hyper-connections
 
   std::string_view activation_key = "hidden_act";
   bool limits_gate = false;         // `swiglu_limit`

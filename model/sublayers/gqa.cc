@@ -52,14 +52,13 @@ GqaSpec ReadCommonGqa(const Family& family, const Config& config, int hidden_siz
     config.Refuse("clip_qkv", "null");
   }
 
+  const bool has_qk_norm = !family.qk_norm_needs_switch || config.Flag("use_qk_norm");
   const bool has_biases = HasBiases(family, config);
   return {.heads = heads,
           .kv_heads = kv_heads,
           .head_size = head_size,
           .score_scale = static_cast<float>(ReadScoreScale(family, config, head_size)),
-          .normalizes_heads = family.normalizes_heads &&
-                              (!family.head_norm_needs_switch || config.Flag("use_qk_norm")),
-          .normalizes_across_heads = family.normalizes_across_heads,
+          .qk_norm = has_qk_norm ? family.qk_norm : QkNorm::kNone,
           .has_biases = has_biases,
           .has_output_bias = has_biases && family.bias_rule == BiasRule::kAllIfSet};
 }
@@ -152,12 +151,10 @@ void GqaSpec::Declare(const ModelBasics& model, TensorList& list) const {
     list.Vector("v_bias", keys, {"self_attn.v_proj.bias"});
   }
   if (has_output_bias) list.Vector("o_bias", hidden, {"self_attn.o_proj.bias"});
-  if (normalizes_heads) {
-    list.Norm("q_norm", head_size, {"self_attn.q_norm"});
-    list.Norm("k_norm", head_size, {"self_attn.k_norm"});
-  } else if (normalizes_across_heads) {
-    list.Norm("q_norm", queries, {"self_attn.q_norm"});
-    list.Norm("k_norm", keys, {"self_attn.k_norm"});
+  if (qk_norm != QkNorm::kNone) {
+    const bool for_each_head = qk_norm == QkNorm::kEachHead;
+    list.Norm("q_norm", for_each_head ? head_size : queries, {"self_attn.q_norm"});
+    list.Norm("k_norm", for_each_head ? head_size : keys, {"self_attn.k_norm"});
   }
 }
 

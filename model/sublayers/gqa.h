@@ -15,11 +15,10 @@ struct GqaSpec {
   int kv_heads = 0;
   int head_size = 0;
   float score_scale = 1;
-  int window = 0;                 // how many positions a token sees, itself included; 0 means all
-  int rope = 0;                   // an index into ModelBasics::ropes
-  bool normalizes_heads = false;  // QK-norm: an RMS norm on each query and key head
-  bool normalizes_across_heads = false;  // instead one on all queries, and one on all keys
-  bool has_biases = false;               // on the queries, keys and values
+  int window = 0;  // how many positions a token sees, itself included; 0 means all
+  int rope = 0;    // an index into ModelBasics::ropes
+  QkNorm qk_norm = QkNorm::kNone;
+  bool has_biases = false;  // on the queries, keys and values
   bool has_output_bias = false;
 
   // One for each layer. It adds their ropes to `model`, and sets its context.

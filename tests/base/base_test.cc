@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "base/narrow_float.h"
 #include "base/printable.h"
+#include "tests/decoded_matrix.h"
 #include "tests/status_expectations.h"
 #include "tests/temporary_folder.h"
 
@@ -37,17 +38,17 @@ TEST(NarrowFloat, TiesRoundToEven) {
 
 TEST(NarrowFloat, Float8RoundsToNearestEvenAndSaturates) {
   for (uint8_t bits = 0; bits < 0x7E; ++bits) {
-    const float value = Float8ToFloat(bits);
-    const float tie = (value + Float8ToFloat(bits + 1)) / 2;
+    const float value = kernels::reference::E4M3(bits);
+    const float tie = (value + kernels::reference::E4M3(bits + 1)) / 2;
     ASSERT_EQ(FloatToFloat8(value), bits);
     ASSERT_EQ(FloatToFloat8(-value), bits | 0x80);
     ASSERT_EQ(FloatToFloat8(std::nextafter(tie, 0.0F)), bits);
     ASSERT_EQ(FloatToFloat8(tie), bits + (bits & 1));
     ASSERT_EQ(FloatToFloat8(std::nextafter(tie, INFINITY)), bits + 1);
   }
-  EXPECT_EQ(Float8ToFloat(FloatToFloat8(2000)), 448);
-  EXPECT_EQ(Float8ToFloat(FloatToFloat8(-INFINITY)), -448);
-  EXPECT_TRUE(std::isnan(Float8ToFloat(FloatToFloat8(NAN))));
+  EXPECT_EQ(kernels::reference::E4M3(FloatToFloat8(2000)), 448);
+  EXPECT_EQ(kernels::reference::E4M3(FloatToFloat8(-INFINITY)), -448);
+  EXPECT_EQ(FloatToFloat8(NAN), 0x7F);
 }
 
 TEST(Printable, EscapesControlsAndBrokenBytes) {

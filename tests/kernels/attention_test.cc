@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "base/narrow_float.h"
+#include "tests/decoded_matrix.h"
 #include "tests/kernels/attender.h"
 #include "tests/kernels/device_fixture.h"
 
@@ -23,7 +24,7 @@ void RoundToFloat8(std::span<float> head) {
   int exponent = 0;
   const float fraction = std::frexp(largest / 448, &exponent);
   const float scale = std::ldexp(std::ceil(fraction * 256), exponent - 8);
-  for (float& channel : head) channel = Float8ToFloat(FloatToFloat8(channel / scale)) * scale;
+  for (float& channel : head) channel = reference::E4M3(FloatToFloat8(channel / scale)) * scale;
 }
 
 void RoundAsCached(const Layer& layer, Encoding operands, std::span<float> heads) {

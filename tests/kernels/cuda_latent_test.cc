@@ -90,7 +90,7 @@ TEST_P(CudaLatentTest, LatentAttentionDoesNotDependOnTheScratch) {
   }
 }
 
-// All merits tie but those of three pages.
+// All index scores tie but those of three pages.
 TEST_P(CudaLatentTest, SelectEntriesNeedsNoScratchForAMillionTokens) {
   constexpr int kEntries = 262'144;
   constexpr int kCount = 4 * kPageRows;

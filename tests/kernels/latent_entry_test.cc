@@ -173,8 +173,8 @@ TEST_P(LatentTest, SelectEntriesKeepsTheBestAndAmongEqualsTheEarliest) {
   }
 }
 
-// Equal keys must get equal merits wherever they lie, although their sums are inexact.
-TEST_P(LatentTest, SelectEntriesSeesTiesBetweenInexactMerits) {
+// Equal keys must get equal index scores wherever they lie, although their sums are inexact.
+TEST_P(LatentTest, SelectEntriesSeesTiesBetweenInexactIndexScores) {
   constexpr int kWidth = 24;
   Search search{{kBfloat16, kWidth}, 11, 1, 150, {420}, 4};
   search.Draw([&](int count) { return RandomFloats(count); });
@@ -183,7 +183,7 @@ TEST_P(LatentTest, SelectEntriesSeesTiesBetweenInexactMerits) {
   EXPECT_EQ(search.RunEveryWay(*this)[0], search.Expected(0));
 }
 
-TEST_P(LatentTest, SelectEntriesGivesDistinctVisibleRowsForBrokenMerits) {
+TEST_P(LatentTest, SelectEntriesGivesDistinctVisibleRowsForBrokenIndexScores) {
   constexpr int kLength = 40;
   for (const float broken : {kNan, kInfinity}) {
     for (const auto table : {&Search::queries, &Search::weights, &Search::keys}) {

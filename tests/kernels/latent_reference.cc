@@ -169,17 +169,17 @@ std::vector<Expected> CompressEntry(Floats values, Floats gates, int token_width
 
 std::vector<int32_t> SelectEntries(Floats query, Floats weights, Floats keys, int count) {
   const size_t width = query.size() / weights.size();
-  std::vector<float> merits;
+  std::vector<float> index_scores;
   for (size_t first = 0; first < keys.size(); first += width) {
-    double merit = 0;
+    double index_score = 0;
     for (size_t head = 0; head < weights.size(); ++head) {
       const double score =
           Dot(query.subspan(head * width, width), keys.subspan(first, width)).value;
-      merit += weights[head] * std::max(0.0, score);
+      index_score += weights[head] * std::max(0.0, score);
     }
-    merits.push_back(static_cast<float>(merit));
+    index_scores.push_back(static_cast<float>(index_score));
   }
-  std::vector<int32_t> best = Ranking(merits);
+  std::vector<int32_t> best = Ranking(index_scores);
   best.resize(std::min<size_t>(best.size(), count));
   std::ranges::sort(best);
   best.resize(count, kNoEntry);

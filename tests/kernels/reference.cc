@@ -183,26 +183,28 @@ double OwnScore(ExpertScore score, double logit) {
 Choice Route(Floats logits, RoutingRule rule, Floats bias, int per_row) {
   const bool is_softmax = rule.score == ExpertScore::kSoftmax;
   std::vector<double> scores = LogSoftmax(logits);
-  std::vector<float> merits;
+  std::vector<float> selection_scores;
   for (size_t expert = 0; expert < scores.size(); ++expert) {
     const double logit = logits[expert];
     scores[expert] = is_softmax ? std::exp(scores[expert]) : OwnScore(rule.score, logit);
-    merits.push_back(static_cast<float>(scores[expert] + (bias.empty() ? 0 : bias[expert])));
+    selection_scores.push_back(
+        static_cast<float>(scores[expert] + (bias.empty() ? 0 : bias[expert])));
   }
 
-  const size_t size = merits.size() / rule.groups;
-  std::vector<float> group_merits;
-  for (size_t first = 0; first < merits.size(); first += size) {
-    const Floats group = Floats(merits).subspan(first, size);
+  const size_t size = selection_scores.size() / rule.groups;
+  std::vector<float> group_selection_scores;
+  for (size_t first = 0; first < selection_scores.size(); first += size) {
+    const Floats group = Floats(selection_scores).subspan(first, size);
     const std::vector<int32_t> order = Ranking(group);
-    group_merits.push_back(group[order[0]] + (is_softmax || size == 1 ? 0 : group[order[1]]));
+    group_selection_scores.push_back(group[order[0]] +
+                                     (is_softmax || size == 1 ? 0 : group[order[1]]));
   }
-  const std::vector<int32_t> groups = Ranking(group_merits);
+  const std::vector<int32_t> groups = Ranking(group_selection_scores);
   for (const int32_t dropped : std::span(groups).subspan(rule.kept_groups)) {
-    std::fill_n(&merits[dropped * size], size, -INFINITY);
+    std::fill_n(&selection_scores[dropped * size], size, -INFINITY);
   }
 
-  Choice choice{Ranking(merits)};
+  Choice choice{Ranking(selection_scores)};
   choice.experts.resize(per_row);
   double total = 0;
   for (const int32_t expert : choice.experts) total += scores[expert];

@@ -183,7 +183,7 @@ TEST_P(DeviceTest, RouteKeepsToTheBestGroups) {
       ExpectRouting(*this, logits, experts, per_row, rule);
       rule.score = ExpertScore::kSigmoid;
       ExpectRouting(*this, std::vector<float>(experts), experts, per_row, rule);
-      // Every merit is negative, so a dropped group must count for less than zero.
+      // Every selection score is negative, so a dropped group must count for less than zero.
       std::vector<float> bias = RandomFloats(experts, 0.3F);
       for (float& value : bias) value -= 3;
       ExpectRouting(*this, logits, experts, per_row, rule, bias);

@@ -56,6 +56,9 @@ struct GroupedRows {
 
 // In every MoE layer each rank of the group calls Dispatch, Receive and Combine, even with no rows.
 // How rows are grouped, and where outputs are weighed and summed, is the exchange's own affair.
+//
+// The scratch is sized with MakeDryExchange, so `max_slots` may not exceed the group's rows times
+// `per_row`, and an exchange may take two int32 for each of those. It must own any other memory.
 class ExpertExchange {
  public:
   virtual ~ExpertExchange() = default;

@@ -50,7 +50,7 @@ class Gqa final : public Sublayer {
  private:
   // Returns the rows that hold the result. Device::RmsNorm cannot work in place.
   Rows NormAndRotate(const PassContext& pass, Rows heads, kernels::Norm norm) const {
-    if (spec_.normalizes_across_heads) {
+    if (spec_.qk_norm == model::QkNorm::kAcrossHeads) {
       const Rows normed = pass.Activations("normed queries or keys", heads.width);
       pass.device.RmsNorm(heads, norm, normed);
       heads = normed;

@@ -95,9 +95,10 @@ class Output {
     device_.Project(in, {&projection, 1});
   }
 
-  // For an operation that can only add, by scale(). Something must be there to add to.
+  // For an operation that can only add, by scale(). Something must be there to add to: under an
+  // output norm or hyper-connections, that is only so after Add.
   Rows sums() const {
-    CONCLAVE_CHECK(holds_sum_);
+    CONCLAVE_CHECK(holds_sum_ && "an MoE has a residual or a shared expert to add to");
     return rows_;
   }
   float scale() const { return scale_; }

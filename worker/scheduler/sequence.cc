@@ -50,26 +50,26 @@ Sequence::Sequence(const control::Submit& submit)
   next_scored = decoding_.has_prompt_logprobs() ? 1 : prompt_length_;
   const auto output = submit.tokens().begin() + std::min(prompt_length_, submit.tokens_size());
   tokens_.assign(submit.tokens().begin(), output);
-  TabulateNotables(submit);
+  TabulateEditedTokens(submit);
   std::for_each(output, submit.tokens().end(), [this](int32_t token) { Record(token); });
 }
 
-Sequence::~Sequence() { NoteFreed(submit_bytes_ + notable_.size() * sizeof(Notable)); }
+Sequence::~Sequence() { NoteFreed(submit_bytes_ + edited_tokens_.size() * sizeof(EditedToken)); }
 
-void Sequence::TabulateNotables(const control::Submit& submit) {
-  absl::flat_hash_map<int32_t, Notable> by_token;
+void Sequence::TabulateEditedTokens(const control::Submit& submit) {
+  absl::flat_hash_map<int32_t, EditedToken> by_token;
   for (const auto& [token, bias] : submit.decoding().logit_bias()) by_token[token].bias = bias;
   // No other penalty looks at the prompt.
   if (decoding_.repetition_penalty() != 1) {
     for (const int32_t token : tokens_) by_token[token].seen = 1;
   }
-  notable_.reserve(by_token.size());
-  for (const auto& [token, notable] : by_token) notable_.emplace_back(notable).token = token;
-  std::ranges::sort(notable_, {}, &Notable::token);
+  edited_tokens_.reserve(by_token.size());
+  for (const auto& [token, edited] : by_token) edited_tokens_.emplace_back(edited).token = token;
+  std::ranges::sort(edited_tokens_, {}, &EditedToken::token);
 }
 
-bool Sequence::IsNotable(int32_t token) const {
-  return std::ranges::binary_search(notable_, token, {}, &Notable::token);
+bool Sequence::IsEdited(int32_t token) const {
+  return std::ranges::binary_search(edited_tokens_, token, {}, &EditedToken::token);
 }
 
 kernels::SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed,
@@ -78,11 +78,11 @@ kernels::SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed,
   const size_t first_edit = edits.size();
   const int position = length() + static_cast<int>(assumed.size());
   const bool may_stop = is_masked || position - prompt_length_ >= decoding_.min_tokens();
-  const auto add_edit = [&](const Notable& notable) {
-    const int32_t token = notable.token;
-    const auto count = notable.generated_count + std::ranges::count(assumed, token);
-    kernels::LogitEdit edit{.token = token, .bias = notable.bias};
-    if (notable.seen != 0 || count > 0) edit.repetition = decoding_.repetition_penalty();
+  const auto add_edit = [&](const EditedToken& edited) {
+    const int32_t token = edited.token;
+    const auto count = edited.generated_count + std::ranges::count(assumed, token);
+    kernels::LogitEdit edit{.token = token, .bias = edited.bias};
+    if (edited.seen != 0 || count > 0) edit.repetition = decoding_.repetition_penalty();
     if (count > 0) {
       edit.offset -=
           decoding_.presence_penalty() + decoding_.frequency_penalty() * static_cast<float>(count);
@@ -90,14 +90,14 @@ kernels::SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed,
     if (!may_stop && StopsAt(token)) edit.offset = -std::numeric_limits<float>::infinity();
     if (edit.repetition != 1 || edit.offset != 0 || edit.bias != 0) edits.push_back(edit);
   };
-  std::ranges::for_each(notable_, add_edit);
+  std::ranges::for_each(edited_tokens_, add_edit);
   for (auto token = assumed.begin(); token != assumed.end(); ++token) {
     const bool is_first = std::ranges::find(assumed, *token) == token;
-    if (is_first && !IsNotable(*token)) add_edit({.token = *token});
+    if (is_first && !IsEdited(*token)) add_edit({.token = *token});
   }
   if (!may_stop) {
     for (const int32_t token : decoding_.stop_tokens()) {
-      if (!IsNotable(token) && std::ranges::count(assumed, token) == 0) add_edit({.token = token});
+      if (!IsEdited(token) && std::ranges::count(assumed, token) == 0) add_edit({.token = token});
     }
   }
   return {.seed = decoding_.seed(),
@@ -126,9 +126,9 @@ void Sequence::Record(int32_t token) {
   const bool penalized = decoding_.repetition_penalty() != 1 || decoding_.presence_penalty() != 0 ||
                          decoding_.frequency_penalty() != 0;
   if (!penalized) return;
-  auto place = std::ranges::lower_bound(notable_, token, {}, &Notable::token);
-  if (place == notable_.end() || place->token != token)
-    place = notable_.insert(place, {.token = token});
+  auto place = std::ranges::lower_bound(edited_tokens_, token, {}, &EditedToken::token);
+  if (place == edited_tokens_.end() || place->token != token)
+    place = edited_tokens_.insert(place, {.token = token});
   place->seen = 1;
   ++place->generated_count;
 }

@@ -51,8 +51,8 @@ class Sequence {
   bool started = false;
 
  private:
-  // A token that has a bias, or may be penalized.
-  struct Notable {
+  // A token that has a `logit_bias`, or may be penalized.
+  struct EditedToken {
     int32_t token = 0;
     float bias = 0;
     int32_t generated_count : 31 = 0;
@@ -60,8 +60,8 @@ class Sequence {
   };
 
   int generated() const { return length() - prompt_length_; }
-  void TabulateNotables(const control::Submit& submit);
-  bool IsNotable(int32_t token) const;
+  void TabulateEditedTokens(const control::Submit& submit);
+  bool IsEdited(int32_t token) const;
   void Record(int32_t token);
 
   control::AttemptId id_;
@@ -69,7 +69,8 @@ class Sequence {
   int prompt_length_;
   size_t submit_bytes_;  // roughly
   std::vector<int32_t> tokens_;
-  std::vector<Notable> notable_;  // sorted by token. Every waiting choice has one, so it is dense
+  // Sorted by token. Every waiting choice has one, so it is dense.
+  std::vector<EditedToken> edited_tokens_;
 };
 
 }  // namespace conclave::worker

@@ -19,14 +19,14 @@ HWY_BEFORE_NAMESPACE();
 namespace conclave::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-// A NaN merit becomes the least, so that the merits have an order.
-void MeasureMerits(const EntrySearch& search, const KeySegment& segment) {
+// A NaN index score becomes the least, so that the index scores have an order.
+void MeasureIndexScores(const EntrySearch& search, const KeySegment& segment) {
   const int heads = search.weights.width;
   thread_local std::vector<float> weights;
   weights.assign(RoundUp(heads, kLanes), 0);
   std::copy_n(search.weights.row(segment.row.index), heads, weights.begin());
   LatentScorer scorer(search.queries.row(segment.row.index), heads, search.keys.format);
-  float* merits = segment.results;
+  float* index_scores = segment.results;
   for (int first = segment.begin; first < segment.end; first += kSpanKeys) {
     const int keys = std::min(kSpanKeys, segment.end - first);
     scorer.Score({first, first + keys},
@@ -36,8 +36,8 @@ void MeasureMerits(const EntrySearch& search, const KeySegment& segment) {
       for (int head = 0; head < heads; head += kLanes) {
         sums = hn::MulAdd(Load(&weights[head]), hn::Max(Splat(0), scorer.Scores(key, head)), sums);
       }
-      const float merit = SumOf(sums);
-      *merits++ = std::isnan(merit) ? -kInfinity : merit;
+      const float index_score = SumOf(sums);
+      *index_scores++ = std::isnan(index_score) ? -kInfinity : index_score;
     }
   }
 }
@@ -50,20 +50,21 @@ HWY_AFTER_NAMESPACE();
 namespace conclave::kernels::cpu {
 namespace {
 
-HWY_EXPORT(MeasureMerits);
+HWY_EXPORT(MeasureIndexScores);
 
-// There are more merits than places.
-void KeepBest(std::span<const float> merits, std::span<int32_t> best) {
+// There are more index scores than places.
+void KeepBest(std::span<const float> index_scores, std::span<int32_t> best) {
   thread_local std::vector<float> scratch;
-  const std::span<float> ranked = Room(scratch, merits.size());
-  std::ranges::copy(merits, ranked.begin());
+  const std::span<float> ranked = Room(scratch, index_scores.size());
+  std::ranges::copy(index_scores, ranked.begin());
   const auto end = ranked.begin() + std::ssize(best);
   std::nth_element(ranked.begin(), end - 1, ranked.end(), std::greater());
   const float least = end[-1];
   ptrdiff_t ties_left = std::count(ranked.begin(), end, least);
   auto place = best.begin();
   for (int32_t entry = 0; place != best.end(); ++entry) {
-    if (merits[entry] > least || (merits[entry] == least && ties_left-- > 0)) *place++ = entry;
+    if (index_scores[entry] > least || (index_scores[entry] == least && ties_left-- > 0))
+      *place++ = entry;
   }
 }
 
@@ -72,18 +73,19 @@ void KeepBest(std::span<const float> merits, std::span<int32_t> best) {
 void CpuDevice::SelectEntries(const EntrySearch& search, SequenceBatch batch, int32_t* out) {
   if (search.count == 0) return;
   std::fill_n(out, ptrdiff_t{search.queries.count} * search.count, kNoEntry);
-  // While every visible entry has a place, none needs a merit.
+  // While every visible entry has a place, none needs an index score.
   const auto count_keys = [&](const LiveRow& row) {
     const int visible = CountVisible(search.keys, row.position);
     return visible > search.count ? visible : 0;
   };
   const auto measure = [&](const KeySegment& segment) {
-    HWY_DYNAMIC_DISPATCH(MeasureMerits)(search, segment);
+    HWY_DYNAMIC_DISPATCH(MeasureIndexScores)(search, segment);
   };
-  const auto select = [&](const LiveRow& row, std::span<const float> merits) {
+  const auto select = [&](const LiveRow& row, std::span<const float> index_scores) {
     int32_t* best = out + ptrdiff_t{row.index} * search.count;
-    if (merits.empty()) return std::iota(best, best + CountVisible(search.keys, row.position), 0);
-    KeepBest(merits, {best, best + search.count});
+    if (index_scores.empty())
+      return std::iota(best, best + CountVisible(search.keys, row.position), 0);
+    KeepBest(index_scores, {best, best + search.count});
   };
   RunInSegments(pool_, batch,
                 {.count_keys = count_keys,

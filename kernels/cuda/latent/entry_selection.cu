@@ -1,7 +1,7 @@
-// Merits go straight from the tensor cores into a shortlist, so no context needs more memory than
-// another. In a step of few rows, several blocks each search a part of a row's entries, and one
-// more picks among their finalists. The result is the same, since merit and index order entries
-// totally.
+// Index scores go straight from the tensor cores into a shortlist, so no context needs more memory
+// than another. In a step of few rows, several blocks each search a part of a row's entries, and
+// one more picks among their finalists. The result is the same, since index score and index order
+// entries totally.
 #include <algorithm>
 #include <cmath>
 
@@ -89,20 +89,20 @@ class Scorer {
   }
 
   // Called by a whole warp, each lane with a key of its own or null. Never NaN.
-  __device__ float Merit(const std::byte* own_key) const {
+  __device__ float IndexScore(const std::byte* own_key) const {
     // Four neighbouring lanes work together on their four keys.
     const std::byte* keys[4];
-    float merits[4] = {};
+    float index_scores[4] = {};
 #pragma unroll
     for (int key = 0; key < 4; ++key) keys[key] = AddressOfLane(own_key, 4 * FragmentRow() + key);
     for (int first = 0; first < job_.fragments(); first += kPassFragments) {
-      AddPass(keys, first, merits);
+      AddPass(keys, first, index_scores);
     }
     float own = 0;
 #pragma unroll
     for (int key = 0; key < 4; ++key) {
-      const float merit = WarpReduce<4>(merits[key], Sum());
-      if (key == FragmentRun()) own = merit;
+      const float index_score = WarpReduce<4>(index_scores[key], Sum());
+      if (key == FragmentRun()) own = index_score;
     }
     return fmaxf(own, -kInfinity);
   }
@@ -120,7 +120,8 @@ class Scorer {
   }
 
   // Adds this lane's heads among the fragments from `first` on.
-  __device__ void AddPass(const std::byte* const (&keys)[4], int first, float (&merits)[4]) const {
+  __device__ void AddPass(const std::byte* const (&keys)[4], int first,
+                          float (&index_scores)[4]) const {
     float products[kPassFragments][2][4] = {};
 #pragma unroll 1
     for (int turn = 0; turn < job_.turns(); ++turn) {
@@ -143,7 +144,8 @@ class Scorer {
 #pragma unroll
       for (int index = 0; index < 8; ++index) {
         const float product = products[fragment][index / 4][index % 4];
-        merits[index / 2] = fmaf(weights[index % 2], fmaxf(product, 0), merits[index / 2]);
+        index_scores[index / 2] =
+            fmaf(weights[index % 2], fmaxf(product, 0), index_scores[index / 2]);
       }
     }
   }
@@ -179,7 +181,7 @@ __global__ void __launch_bounds__(kThreads, 3) SearchKernel(SearchJob job) {
     const int entry = first + ThreadIndex();
     const std::byte* key =
         entry < end ? FindRow(job.search.keys, search.table_offset, entry).address() : nullptr;
-    shortlist.Offer({scorer.Merit(key), entry < end ? entry : kNoEntry});
+    shortlist.Offer({scorer.IndexScore(key), entry < end ? entry : kNoEntry});
   }
   if (search.parts == 1) return search.WriteResult(shortlist);
   shortlist.Finish(

@@ -12,12 +12,12 @@
 namespace conclave::kernels::cuda {
 
 struct Candidate {
-  float merit = 0;  // never NaN
+  float index_score = 0;  // never NaN
   int32_t entry = kNoEntry;
 };
 
 // All kThreads of a block make each call. Entries must be offered in ascending order, by call and
-// then by thread, and they stay in that order. Among equal merits the earlier entry wins.
+// then by thread, and they stay in that order. Among equal index scores the earlier entry wins.
 class Shortlist {
  public:
   static constexpr int kThreads = 128;
@@ -32,7 +32,8 @@ class Shortlist {
   // kNoEntry is ignored.
   __device__ void Offer(Candidate candidate) {
     if (size_ + kThreads > Capacity(count_)) Prune();
-    const bool kept = candidate.entry != kNoEntry && (!has_floor_ || candidate.merit > floor_);
+    const bool kept =
+        candidate.entry != kNoEntry && (!has_floor_ || candidate.index_score > floor_);
     const Tally tally = CountInBlock(kept ? 1 : 0);
     if (kept) Put(size_ + tally.before, candidate);
     size_ += tally.total;
@@ -62,34 +63,35 @@ class Shortlist {
             __shfl_sync(kAllLanes, running, kLanes - 1)};
   }
 
-  __device__ static float* merits() {
+  __device__ static float* index_scores() {
     return reinterpret_cast<float*>(SharedMemory<std::byte>() + SearchSharedBytes(kThreads));
   }
   __device__ int32_t* entries() const {
-    return reinterpret_cast<int32_t*>(merits() + Capacity(count_));
+    return reinterpret_cast<int32_t*>(index_scores() + Capacity(count_));
   }
   __device__ Candidate Get(int index) const {
-    return index < size_ ? Candidate{merits()[index], entries()[index]} : Candidate{};
+    return index < size_ ? Candidate{index_scores()[index], entries()[index]} : Candidate{};
   }
   __device__ void Put(int index, Candidate candidate) const {
-    merits()[index] = candidate.merit;
+    index_scores()[index] = candidate.index_score;
     entries()[index] = candidate.entry;
   }
 
   // Leaves the best count_. A candidate moves only towards the front, over ones already read.
   __device__ void Prune() {
-    // One tally counts the merits above the floor, and in its upper half those that equal it.
+    // One tally counts the index scores above the floor, and in its upper half those that equal it.
     constexpr int kTie = 1 << 16;
-    const Threshold threshold = FindThreshold({merits(), size_, nullptr}, -kInfinity, kInfinity,
-                                              count_, [](float /*merit*/) { return uint64_t{1}; });
+    const Threshold threshold =
+        FindThreshold({index_scores(), size_, nullptr}, -kInfinity, kInfinity, count_,
+                      [](float /*index_score*/) { return uint64_t{1}; });
     const int kept_ties = static_cast<int>(threshold.from_ties);
     floor_ = threshold.logit;
     has_floor_ = true;
     int so_far = 0;
     for (int first = 0; first < size_; first += kThreads) {
       const Candidate own = Get(first + ThreadIndex());
-      const bool above = own.entry != kNoEntry && own.merit > floor_;
-      const bool ties = own.entry != kNoEntry && own.merit == floor_;
+      const bool above = own.entry != kNoEntry && own.index_score > floor_;
+      const bool ties = own.entry != kNoEntry && own.index_score == floor_;
       const Tally tally = CountInBlock((above ? 1 : 0) + (ties ? kTie : 0));
       const int before = so_far + tally.before;
       if (above || (ties && before / kTie < kept_ties)) {

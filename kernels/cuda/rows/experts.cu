@@ -8,16 +8,16 @@
 namespace conclave::kernels::cuda {
 namespace {
 
-// Orders by merit, and among equals puts the lower index above.
-__device__ uint64_t Rank(float merit, int index) {
-  return uint64_t{OrderedKey(merit)} << 32 | ~static_cast<uint32_t>(index);
+// Orders by selection score, and among equals puts the lower index above.
+__device__ uint64_t Rank(float selection_score, int index) {
+  return uint64_t{OrderedKey(selection_score)} << 32 | ~static_cast<uint32_t>(index);
 }
 
 // A bit for each group that may be chosen from. A lane takes a group.
 __device__ unsigned KeptGroups(const RouterRow& row) {
   static_assert(kMaxRoutingGroups <= kLanes);
   const int group = LaneIndex();
-  const uint64_t own = group < row.rule.groups ? Rank(row.GroupMerit(group), group) : 0;
+  const uint64_t own = group < row.rule.groups ? Rank(row.GroupSelectionScore(group), group) : 0;
   int better = 0;
   for (int other = 0; other < row.rule.groups; ++other) {
     better += __shfl_sync(kAllLanes, own, other) > own ? 1 : 0;
@@ -37,7 +37,7 @@ __device__ int Choose(const RouterRow& row, int32_t* chosen, int count) {
 #pragma unroll 4
     for (int expert = LaneIndex(); expert < row.experts; expert += kLanes) {
       if (row.drops_groups() && (kept >> expert / group_size & 1) == 0) continue;
-      const uint64_t rank = Rank(row.Merit(expert), expert);
+      const uint64_t rank = Rank(row.SelectionScore(expert), expert);
       if (rank < last && rank > best) best = rank;
     }
     last = WarpReduce(best, Largest());
