@@ -1,5 +1,5 @@
-# Other projects' headers, compiled once for all the targets that use them. None of our own is here,
-# so that no change to one compiles everything again.
+# Other projects' headers, compiled once for all the targets that use them. None of our code is here,
+# so that no change to it compiles everything again.
 
 # conclave_headers(SET HEADERS ... LIBRARIES ...) takes the directory's compiler flags, which the
 # targets that use the set must have too.
@@ -22,7 +22,7 @@ set(common_headers
   <algorithm> <chrono> <condition_variable> <filesystem> <functional> <map> <memory> <mutex>
   <optional> <random> <ranges> <set> <span> <string> <thread> <variant> <vector>
   <absl/container/flat_hash_map.h> <absl/container/flat_hash_set.h> <absl/status/statusor.h>
-  <fmt/format.h> <nlohmann/json.hpp>)
+  <nlohmann/json.hpp> ${CMAKE_CURRENT_LIST_DIR}/fmt_instances.h)
 set(common_libraries
   absl::flat_hash_map absl::flat_hash_set absl::statusor fmt::fmt nlohmann_json::nlohmann_json)
 conclave_headers(product
