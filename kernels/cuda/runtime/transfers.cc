@@ -4,6 +4,7 @@
 
 #include "base/arithmetic.h"
 #include "base/status.h"
+#include "kernels/device.h"
 
 namespace conclave::kernels::cuda {
 namespace {
