@@ -64,6 +64,7 @@ struct FormatHints {
   int block_columns = 0;
   int gptq_version = 1;  // version 1 stores zero points less one; 0 if nothing tells
   bool written_by_gptqmodel = false;
+  bool has_unpacked_zero_points = false;
   bool saved_uncompressed = false;      // whether a float weight beside a scale is whole as it is
   const TensorStore* values = nullptr;  // null when only the headers are at hand
 };

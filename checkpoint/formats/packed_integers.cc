@@ -72,9 +72,9 @@ Recognized RecognizePackedIntegers(const Module& module, const Slice& slice,
   // The model gives the shape already.
   parts.Skip("weight_shape");
   // Zero points are packed only beside a scale for each row or group, and only by later releases.
-  // With one row the shapes are the same either way, and a later release is assumed.
+  // With one row the shapes are the same either way, so the other matrices tell.
   if (module.Has(kZeroPoint, "I32") && convert.scales.block_rows == 1 &&
-      (rows == 1 || ExtentOf(module, kZeroPoint).rows != rows)) {
+      (rows == 1 ? !hints.has_unpacked_zero_points : ExtentOf(module, kZeroPoint).rows != rows)) {
     ASSIGN_OR_RETURN(const Table zeros,
                      parts.Take(kZeroPoint, "I32",
                                 {DivideRoundingUp(rows * bits, 32), convert.scales.table.columns}));

@@ -1,7 +1,9 @@
 #include "checkpoint/formats/zero_points.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <cstring>
+#include <string_view>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -67,6 +69,18 @@ absl::Status SignedZeroPoints::Read(const TensorStore& store, HostMatrix& out) c
     if (out.format.group.has_zero_points) out.zero_points[group] = zero + middle;
   }
   return absl::OkStatus();
+}
+
+bool HasUnpackedZeroPoints(const TensorsByName& tensors) {
+  constexpr std::string_view kSuffix = ".weight_zero_point";
+  return std::ranges::any_of(tensors, [&](const auto& entry) {
+    const auto& [name, zeros] = entry;
+    if (zeros.type != "I32" || !name.ends_with(kSuffix) || zeros.shape.size() != 2) return false;
+    const auto codes =
+        tensors.find(name.substr(0, name.size() - kSuffix.size()) + ".weight_packed");
+    return zeros.shape[0] > 1 && codes != tensors.end() && codes->second.shape.size() == 2 &&
+           codes->second.shape[0] == zeros.shape[0];
+  });
 }
 
 }  // namespace conclave::checkpoint

@@ -36,4 +36,8 @@ struct SignedZeroPoints {
   absl::Status Read(const TensorStore& store, HostMatrix& out) const;
 };
 
+// Whether compressed-tensors' writer left INT32 zero points unpacked beside packed codes. Only a
+// matrix of several rows shows it: with one, the shapes are the same either way.
+bool HasUnpackedZeroPoints(const TensorsByName& tensors);
+
 }  // namespace conclave::checkpoint

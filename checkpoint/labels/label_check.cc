@@ -10,6 +10,7 @@
 #include "base/status.h"
 #include "base/word_list.h"
 #include "checkpoint/formats/gptq.h"
+#include "checkpoint/formats/zero_points.h"
 #include "checkpoint/labels/exclusions.h"
 
 namespace conclave::checkpoint {
@@ -148,6 +149,7 @@ FormatHints MakeHints(const QuantizationLabels& labels, const TensorStore* value
       .block_rows = labels.block.empty() ? 0 : labels.block.front(),
       .block_columns = labels.block.empty() ? 0 : labels.block.back(),
       .written_by_gptqmodel = labels.written_by_gptqmodel,
+      .has_unpacked_zero_points = values != nullptr && HasUnpackedZeroPoints(values->tensors()),
       .saved_uncompressed = labels.saved_uncompressed,
       .values = values};
   // Without the values, they must be assumed to settle what the labels do not.

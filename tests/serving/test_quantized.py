@@ -167,6 +167,22 @@ def test_a_gate_of_one_row_may_be_packed_or_not(conclave, quantize, name, method
     assert "believed" not in server.program.log()
 
 
+@pytest.mark.parametrize("original", [GATED_SHARED], ids=["qwen2-moe"], indirect=True)
+def test_a_gate_of_one_row_has_unpacked_zero_points_if_the_others_do(conclave, quantize):
+    """The gate's own have the same shape and type either way."""
+    helpers = quantizers.library("compressed_tensors.compressors.pack_quantized.helpers")
+
+    def pack(weight):
+        tensors, expected = PACKERS["packed-4-asymmetric"](weight)
+        zeros = helpers.unpack_from_int32(
+            tensors["weight_zero_point"], 4, tensors["weight_scale"].shape, packed_dim=0
+        )
+        return {**tensors, "weight_zero_point": zeros.int()}, expected
+
+    choose = lambda module: pack if module.endswith(("_proj", "expert_gate")) else None  # noqa: E731
+    assert_same_answers(conclave, *quantize(choose))
+
+
 @pytest.mark.parametrize("name", ["gptq-4-act-order", "packed-4-asymmetric", "fp8-deepseek"])
 def test_experts_are_whole_on_any_number_of_ranks(conclave, quantize, name):
     """Their groups are shuffled, their zero points vary, or their blocks exceed a rank's share."""
