@@ -71,7 +71,7 @@ struct Norm {
 struct SequenceRows {
   int32_t first_row = 0;
   int32_t row_count = 0;
-  int32_t first_position = 0;  // of `first_row` within the sequence
+  int32_t first_position = 0;  // of `first_row` in the sequence's KV cache; RoPE's may differ
   int32_t table_offset = 0;    // where the sequence's pages start in PagedCache::page_table
 };
 

@@ -9,6 +9,7 @@
 #include <gtest/gtest.h>
 
 #include "worker/scheduler/scheduler.h"
+#include "worker/speculation/block_drafts.h"
 #include "worker/speculation/drafter.h"
 #include "worker/speculation/ngram.h"
 
@@ -98,6 +99,25 @@ TEST(SequenceTest, AssumedTokensAreDrawnAfterAsRealOnesAre) {
     real.Append(tokens[count]);
     EXPECT_EQ(draw(behind, std::span(tokens).subspan(1, count)), draw(real, {})) << count;
   }
+}
+
+TEST(BlockDraftsTest, RopePositionsCountOnFromThePlansAndNotFromTheCache) {
+  Sequence sequence(Request(99));
+  sequence.Append(4);
+  const StepPlan plan = {.tokens = {9, 4},
+                         .positions = {30, 40},
+                         .sequences = {{.row_count = 2}},
+                         .draws = {{.count = 1, .may_draft = true}},
+                         .sampled = {.rows = {1}}};
+  const StepResult result = {.sampled_tokens = {5}};
+  std::vector<std::pair<int, Tokens>> passes;
+  const auto run = [&](const StepPlan& pass, StepResult& drawn) {
+    passes.emplace_back(pass.sequences.front().first_position, pass.positions);
+    drawn.sampled_tokens = {6};
+    return absl::OkStatus();
+  };
+  ASSERT_TRUE(DraftWithBlock({plan, result, {&sequence}}, /*depth=*/3, run).ok());
+  EXPECT_EQ(passes, decltype(passes)({{0, {30, 40}}, {2, {41}}, {3, {42}}}));
 }
 
 // The second step of a request, in which the model draws `drawn` against `drafts`.

@@ -35,7 +35,7 @@ struct SequenceDraws {
 struct StepPlan {
   Pass pass = Pass::kModel;
   // One of each for each row. A position is RoPE's; `sequences` say where a row is in the KV cache.
-  // Compressed rows, and MTP's later drafts, are rotated by their place in the cache instead.
+  // V4's compressed entries are rotated by their place in the cache instead.
   std::vector<int32_t> tokens;
   std::vector<int32_t> positions;
   std::vector<kernels::SequenceRows> sequences;

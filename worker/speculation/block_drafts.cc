@@ -59,16 +59,21 @@ StepPlan LaterPass(const FinishedStep& step, std::span<Chain> chains) {
   StepPlan pass{.pass = Pass::kLaterDraft};
   for (Chain& chain : chains) {
     const Sequence& sequence = *step.sequences[chain.index];
-    const int position = sequence.length() + static_cast<int>(chain.tokens.size()) - 2;
+    const int wanted_index = sequence.length() + static_cast<int>(chain.tokens.size()) - 2;
     pass.state_rows.push_back(chain.row);
     chain.row = static_cast<int32_t>(pass.tokens.size());
     pass.tokens.push_back(chain.tokens.back());
     // A chain that outruns its sequence stays on the last position, which no real row ever has.
+    const int cache_index = std::min(wanted_index, sequence.max_length() - 1);
+    const kernels::SequenceRows& planned = step.plan.sequences[chain.index];
     pass.sequences.push_back({.first_row = chain.row,
                               .row_count = 1,
-                              .first_position = std::min(position, sequence.max_length() - 1),
-                              .table_offset = step.plan.sequences[chain.index].table_offset});
-    pass.positions.push_back(pass.sequences.back().first_position);
+                              .first_position = cache_index,
+                              .table_offset = planned.table_offset});
+    // RoPE's positions count on from that of the sequence's last row.
+    const int last = planned.row_count - 1;
+    pass.positions.push_back(step.plan.positions[planned.first_row + last] + cache_index -
+                             (planned.first_position + last));
   }
   return pass;
 }
