@@ -78,6 +78,7 @@ ModelDescription DescribeTextModel(const Family& family, const Config& config, b
            static_cast<float>(config.Number("rms_norm_eps", {0, 1}, defaults.norm_epsilon)),
        .norm_offset = family.norm_offset,
        .activation = ReadActivation(family, config),
+       .has_outlier_keys = family.has_outlier_keys,
        .names = family.names}};
   if (family.scales_embedding) {
     model.embedding_scale = static_cast<float>(std::sqrt(model.hidden_size));

@@ -38,9 +38,6 @@ constexpr TensorNames kGlm4Names = {.attention_output_norm = {"post_self_attn_la
                                     .mlp_output_norm = {"post_mlp_layernorm"},
                                     .dense_mlp = kGlm4Mlps};
 
-constexpr FamilyDefaults kMistralDefaults = {
-    .kv_heads = 8, .dense_width = 14336, .max_positions = 131072, .window = 4096};
-
 // DeepSeek's own, and then transformers'.
 constexpr auto kDeepseekV4SharedExperts = std::to_array<MlpNames>({
     {"ffn.shared_experts.", "w1", "w3", "w2"},
@@ -105,6 +102,7 @@ constexpr auto kFamilies = std::to_array<Family>({
         .window_needs_switch = true,
         .bias_rule = BiasRule::kInputsIfSet,
         .bias_key = "qkv_bias",
+        .has_outlier_keys = true,
         .mlp_rule = MlpRule::kMixed,
     },
     {
@@ -157,14 +155,9 @@ constexpr auto kFamilies = std::to_array<Family>({
     {
         .name = "Mistral",
         .text_only = {"MistralForCausalLM", "mistral"},
-        .defaults = kMistralDefaults,
-        .window_rule = WindowRule::kAllUnlessTyped,
-    },
-    {
         // transformers loads a Mistral that has `layer_types` as this, and then saves it as this.
-        .name = "Ministral",
-        .text_only = {"MinistralForCausalLM", "ministral"},
-        .defaults = kMistralDefaults,
+        .derived = {"MinistralForCausalLM", "ministral"},
+        .defaults = {.kv_heads = 8, .dense_width = 14336, .max_positions = 131072, .window = 4096},
         .window_rule = WindowRule::kAllUnlessTyped,
     },
     {
@@ -179,6 +172,7 @@ constexpr auto kFamilies = std::to_array<Family>({
         .window_rule = WindowRule::kByLayerType,
         .window_needs_switch = true,
         .bias_rule = BiasRule::kInputs,
+        .has_outlier_keys = true,
     },
     {
         .name = "Qwen3",
@@ -313,7 +307,7 @@ constexpr auto kFamilies = std::to_array<Family>({
         .name = "DeepSeek V3",
         .text_only = {"DeepseekV3ForCausalLM", "deepseek_v3"},
         .multimodal = {"KimiK25ForConditionalGeneration", "kimi_k25"},
-        .derived_model_type = "kimi_k2",
+        .derived = {.model_type = "kimi_k2"},
         .defaults = {.vocabulary_size = 129280,
                      .hidden_size = 7168,
                      .layers = 61,

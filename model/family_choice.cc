@@ -31,16 +31,16 @@ std::vector<std::string_view> Labels(std::span<const Family> families,
                                      std::string_view FamilyLabel::* field) {
   std::vector<std::string_view> labels;
   for (const Family& family : families) {
-    labels.insert(labels.end(), {family.text_only.*field, family.multimodal.*field});
+    labels.insert(labels.end(),
+                  {family.text_only.*field, family.multimodal.*field, family.derived.*field});
   }
   std::erase(labels, "");
   return labels;
 }
 
 bool HasLabel(const Family& family, std::string_view FamilyLabel::* field, std::string_view label) {
-  const bool is_derived = field == &FamilyLabel::model_type && family.derived_model_type == label;
-  return !label.empty() &&
-         (family.text_only.*field == label || family.multimodal.*field == label || is_derived);
+  return !label.empty() && (family.text_only.*field == label || family.multimodal.*field == label ||
+                            family.derived.*field == label);
 }
 
 const Family* ByModelType(std::span<const Family> families, const Config& config) {

@@ -22,14 +22,13 @@ constexpr std::string_view kOtherModels =
     "hunyuanmoev1, hunyuanv1dense, hunyuanv1moe, hyperclovax, hyv3, hyv4, inkling, jais2, jamba, "
     "jetmoe, kimilinear, laguna, lfm2, lfm2moe, llama4, longcatflash, mamba, mamba2, marian, "
     "mbart, megatronbert, mellum, mimov2flash, minicpm, minicpm3, minimax, minimaxm2, "
-    "minimaxm3vl, ministral3, mistral3, mistral4, mllama, "
-    "modernbert, modernbertdecoder, "
-    "moshi, mpt, musicgen, musicgenmelody, mvp, nanochat, nemotron, nemotronh, olmo, olmo2, "
-    "olmo3, olmohybrid, openaigpt, opt, pegasus, persimmon, phi, phi3, phi4multimodal, "
-    "phimoe, plbart, prophetnet, qwen35, qwen35moe, qwen3next, qwen4exp, "
-    "recurrentgemma, reformer, rembert, roberta, robertaprelayernorm, rocbert, roformer, rwkv, "
-    "seedoss, smollm3, solaropen, stablelm, starcoder2, trocr, vaultgemma, whisper, xglm, xlm, "
-    "xlmroberta, xlmrobertaxl, xlnet, xlstm, xmod, youtu, zamba, zamba2, zaya";
+    "minimaxm3vl, ministral3, mistral3, mistral4, mllama, modernbert, modernbertdecoder, moshi, "
+    "mpt, musicgen, musicgenmelody, mvp, nanochat, nemotron, nemotronh, olmo, olmo2, olmo3, "
+    "olmohybrid, openaigpt, opt, pegasus, persimmon, phi, phi3, phi4multimodal, phimoe, plbart, "
+    "prophetnet, qwen35, qwen35moe, qwen3next, qwen4exp, recurrentgemma, reformer, rembert, "
+    "roberta, robertaprelayernorm, rocbert, roformer, rwkv, seedoss, smollm3, solaropen, "
+    "stablelm, starcoder2, trocr, vaultgemma, whisper, xglm, xlm, xlmroberta, xlmrobertaxl, "
+    "xlnet, xlstm, xmod, youtu, zamba, zamba2, zaya";
 
 }  // namespace
 

@@ -74,9 +74,8 @@ absl::Status Check(const CoordinatorFlags& flags, const CheckFlags& own, CheckRe
 
   ASSIGN_OR_RETURN(const control::EngineSettings settings,
                    EngineSettingsFor(flags, checkpoint.model()));
-  if (const auto notice = BlockSizeNotice(flags, settings)) {
-    report.diagnosis.notices.push_back(*notice);
-  }
+  std::ranges::copy(SettingsNotices(flags, checkpoint.model(), settings),
+                    std::back_inserter(report.diagnosis.notices));
   WeighRanks(checkpoint, flags, settings, own, report);
   const DeviceFit& fit = report.devices.front();
   if (own.gpu.empty() || !fit.obstacle) return absl::OkStatus();

@@ -74,12 +74,23 @@ absl::StatusOr<control::EngineSettings> EngineSettingsFor(const CoordinatorFlags
   return settings;
 }
 
-std::optional<std::string> BlockSizeNotice(const CoordinatorFlags& flags,
-                                           const control::EngineSettings& settings) {
-  if (settings.block_size() == flags.block_size) return std::nullopt;
-  return fmt::format(
-      "--block-size is raised from {} to {}, so that a block holds whole compressed entries",
-      flags.block_size, settings.block_size());
+std::vector<std::string> SettingsNotices(const CoordinatorFlags& flags,
+                                         const model::ModelDescription& model,
+                                         const control::EngineSettings& settings) {
+  std::vector<std::string> notices;
+  if (settings.block_size() != flags.block_size) {
+    notices.push_back(fmt::format(
+        "--block-size is raised from {} to {}, so that a block holds whole compressed entries",
+        flags.block_size, settings.block_size()));
+  }
+  if (settings.cache_type() == "fp8" && model.has_outlier_keys) {
+    notices.push_back(
+        fmt::format("--kv-cache-dtype fp8 may garble the output, since the keys of {} models have "
+                    "large biases. "
+                    "Compare some replies with those under --kv-cache-dtype auto",
+                    model.family));
+  }
+  return notices;
 }
 
 }  // namespace conclave::cli

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <optional>
 #include <string>
+#include <vector>
 
 #include <absl/status/statusor.h>
 
@@ -15,8 +15,9 @@ namespace conclave::cli {
 absl::StatusOr<control::EngineSettings> EngineSettingsFor(const CoordinatorFlags& flags,
                                                           const model::ModelDescription& model);
 
-// Says so if the settings have a larger block than the flags asked for.
-std::optional<std::string> BlockSizeNotice(const CoordinatorFlags& flags,
-                                           const control::EngineSettings& settings);
+// Where the settings differ from what the flags asked for, or suit the model badly.
+std::vector<std::string> SettingsNotices(const CoordinatorFlags& flags,
+                                         const model::ModelDescription& model,
+                                         const control::EngineSettings& settings);
 
 }  // namespace conclave::cli

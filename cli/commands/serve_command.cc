@@ -26,7 +26,9 @@ absl::StatusOr<control::EngineSettings> SettingsFor(const CoordinatorFlags& flag
                                                     const OpenedModel& opened) {
   ASSIGN_OR_RETURN(control::EngineSettings settings,
                    EngineSettingsFor(flags, opened.model.description));
-  if (const auto notice = BlockSizeNotice(flags, settings)) spdlog::warn("{}", *notice);
+  for (const std::string& notice : SettingsNotices(flags, opened.model.description, settings)) {
+    spdlog::warn("{}", notice);
+  }
   const bool from_hub = !opened.location.commit.empty();
   settings.set_model(from_hub ? flags.model.model : opened.location.folder.string());
   settings.set_revision(opened.location.commit);

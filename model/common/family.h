@@ -90,7 +90,7 @@ struct Family {
   std::string_view name;
   FamilyLabel text_only;
   FamilyLabel multimodal;
-  std::string_view derived_model_type;  // of a model that keeps this family's architecture
+  FamilyLabel derived;  // of a text-only model that computes the same
   FamilyDefaults defaults;
   TensorNames names;
 
@@ -102,6 +102,7 @@ struct Family {
   bool may_clip_qkv = false;          // `clip_qkv`, which is refused
   BiasRule bias_rule = BiasRule::kNone;
   std::string_view bias_key = "attention_bias";
+  bool has_outlier_keys = false;                   // see ModelBasics
   bool may_rotate_part = false;                    // `partial_rotary_factor`
   RotaryPairing pairing = RotaryPairing::kHalves;  // RoPE's: NeoX style, or interleaved
 

@@ -83,6 +83,9 @@ struct ModelBasics {
   float logit_scale = 1;
   // The 16-bit type that the model's activations are known to fit in.
   Encoding narrow_type = Encoding::kBfloat16;
+  // Trained keys have biases that dwarf the rest of them, which FP8's three mantissa bits then lose
+  // at any scale.
+  bool has_outlier_keys = false;
   std::vector<RopeSpec> ropes;
   TensorNames names;
   // If there is one, it is the last of the layers.

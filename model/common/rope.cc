@@ -231,7 +231,7 @@ Rope ReadRope(const Family& family, const Config& config, const RopeContext& con
       .base = base_holder.Number(
           is_local && &base_holder == &config ? "rope_local_base_freq" : "rope_theta", kBases,
           is_local ? family.defaults.local_rope_base : family.defaults.rope_base),
-      .scales_scores = family.attention == AttentionKind::kMla};
+      .scales_scores = context.scales_scores};
 
   // Gemma's reader joins the two, as this one does.
   if (!version_4.empty() && family.defaults.local_rope_base == 0) {

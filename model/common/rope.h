@@ -16,6 +16,7 @@ struct RopeContext {
   std::string_view layer_type;  // one of those two, which may have settings of its own
   int head_size = 0;
   int max_positions = 0;
+  bool scales_scores = false;  // whether the sublayer applies Rope::score_gain
 };
 
 struct Rope {

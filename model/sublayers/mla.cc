@@ -20,7 +20,10 @@ std::vector<MlaSpec> MlaSpec::Read(const Family& family, const Config& config, i
       .key_size = config.Integer("qk_nope_head_dim", kHeadSizes, 128),
       .value_size = config.Integer("v_head_dim", kHeadSizes, 128)};
   Rope rope = ReadRope(family, config,
-                       {kFullAttention, spec.rotary_size, ReadMaxPositions(family, config)});
+                       {.layer_type = kFullAttention,
+                        .head_size = spec.rotary_size,
+                        .max_positions = ReadMaxPositions(family, config),
+                        .scales_scores = true});
   if (!config.Flag("rope_interleave", true)) rope.spec.pairing = RotaryPairing::kHalves;
   spec.score_scale = static_cast<float>(rope.score_gain / std::sqrt(spec.query_size()));
   spec.rope = AddRope(rope, model);

@@ -207,6 +207,18 @@ def test_labels_of_two_families_that_both_fit_are_refused(probe, tmp_path):
     assert "the tensors would suit either family" in refusal.stderr
 
 
+@pytest.mark.parametrize(
+    "label", [{"model_type": "ministral"}, {"architectures": ["MinistralForCausalLM"]}]
+)
+def test_mistrals_and_ministrals_labels_may_be_mixed(probe, tmp_path, label):
+    config = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "head_dim": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check_full_sized_config(probe, tmp_path)
+    unmixed = describe(probe, tmp_path, "open")
+    (tmp_path / "config.json").write_text(json.dumps(config | label))
+    assert describe(probe, tmp_path, "open") == unmixed
+
+
 def empty_model(folder):
     config = AutoConfig.from_pretrained(folder)
     with torch.device("meta"):

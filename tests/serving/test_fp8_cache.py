@@ -102,6 +102,17 @@ def test_check_gives_the_bytes_that_the_server_uses(conclave, tiny_model):
     assert rank["kv_bytes_per_token"] <= 0.6 * checked()[1]
 
 
+@pytest.mark.parametrize(("model_type", "suits_fp8"), [("llama", True), ("qwen2", False)])
+def test_is_advised_only_where_the_keys_suit_it(check, tmp_path, model_type, suits_fp8):
+    # 12.6 GiB of weights, and 16 GiB for the context's 16-bit cache.
+    sizes = {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 32768}
+    (tmp_path / "config.json").write_text(json.dumps(sizes | {"model_type": model_type}))
+    flags = (tmp_path, "--gpu", 28, "--gpu-memory-utilization", 0.95, "--max-model-len", "32K")
+    advice = check(*flags)["devices"][0]["advice"]
+    assert advice == (list(FP8) if suits_fp8 else ["--max-model-len", "auto"])
+    assert any("may garble" in line for line in check(*flags, *FP8)["notices"]) != suits_fp8
+
+
 def test_e5m2_is_refused_by_name(conclave, tiny_model):
     result = conclave.run("serve", tiny_model("qwen3-moe"), "--kv-cache-dtype", "fp8_e5m2")
     assert result.returncode == 2

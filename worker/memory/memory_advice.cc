@@ -32,7 +32,8 @@ bool HasUsefulCache(const MemoryPlanner& planner, const MemoryPlan& plan,
 }
 
 // Those that would change anything, from the cheapest.
-std::vector<Concession> ConcessionsFor(const Settings& settings, const MemoryRules& rules) {
+std::vector<Concession> ConcessionsFor(const model::ModelDescription& model,
+                                       const Settings& settings, const MemoryRules& rules) {
   std::vector<Concession> all;
   if (rules.card_bytes > 0 && settings.gpu_memory_utilization() < kHighestUtilization) {
     all.push_back({"--gpu-memory-utilization", fmt::to_string(kHighestUtilization),
@@ -42,7 +43,7 @@ std::vector<Concession> ConcessionsFor(const Settings& settings, const MemoryRul
   if (settings.kv_cache_tokens() > 0) {
     all.push_back({"--kv-cache-tokens", "auto", &Settings::clear_kv_cache_tokens});
   }
-  if (settings.cache_type() != "fp8") {
+  if (settings.cache_type() != "fp8" && !model.has_outlier_keys) {
     all.push_back(
         {"--kv-cache-dtype", "fp8", [](Settings& some) { some.set_cache_type("fp8"); }, false});
   }
@@ -63,7 +64,7 @@ class Adviser {
       : planner_(planner),
         settings_(settings),
         rules_(rules),
-        concessions_(ConcessionsFor(settings, rules)) {}
+        concessions_(ConcessionsFor(planner.model(), settings, rules)) {}
 
   // A set of concessions has a bit for each, so that a lower number is a cheaper set.
   unsigned every_concession() const { return (1U << concessions_.size()) - 1; }
