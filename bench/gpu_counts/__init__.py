@@ -1,0 +1,1 @@
+"""Counts of what a GPU step does, taken without a GPU."""
