@@ -18,6 +18,7 @@
 #include "bench/model_shapes.h"
 #include "kernels/block_float8.h"
 #include "kernels/latent_operations.h"
+#include "kernels/sampling_operations.h"
 
 namespace conclave::kernels {
 namespace {
@@ -245,7 +246,8 @@ Case Sample(GpuWorkbench& bench, const Model& model, int rows, SamplingRow row) 
   const Rows logits = bench.RandomRows(rows, model.vocabulary, 4);
   const SamplingRow* settings = bench.Upload(std::vector(rows, row));
   auto* tokens = bench.Allocate<int32_t>(rows);
-  return {[=, &bench](int /*turn*/) { bench->Sample(logits, settings, nullptr, tokens); }};
+  return {
+      [=, &bench](int /*turn*/) { bench->sampling().Sample(logits, settings, nullptr, tokens); }};
 }
 
 Case Score(GpuWorkbench& bench, const Model& model) {
@@ -253,7 +255,7 @@ Case Score(GpuWorkbench& bench, const Model& model) {
   const Rows logits = bench.RandomRows(1, model.vocabulary, 4);
   const int32_t* token = bench.Upload<int32_t>({0});
   auto* scores = bench.Allocate<TokenScore>(1 + kTop);
-  return {[=, &bench](int /*turn*/) { bench->Score(logits, token, kTop, scores); }};
+  return {[=, &bench](int /*turn*/) { bench->sampling().Score(logits, token, kTop, scores); }};
 }
 
 class GpuSuite {

@@ -13,6 +13,7 @@
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/hyper_connection_row.h"
 #include "kernels/latent_operations.h"
+#include "kernels/sampling_operations.h"
 #include "kernels/self_check/random_matrix.h"
 
 namespace conclave::kernels {
@@ -252,7 +253,7 @@ void Sample(State& state, SamplingRow row) {
   Workbench bench(state);
   const Rows logits = bench.RandomRows(1, kQwen3.vocabulary, 4);
   for (int32_t token = 0; state.KeepRunning(); ++row.position) {
-    bench->Sample(logits, &row, nullptr, &token);
+    bench->sampling().Sample(logits, &row, nullptr, &token);
   }
 }
 
@@ -262,9 +263,9 @@ void Score(State& state) {
   const Rows logits = bench.RandomRows(1, kQwen3.vocabulary, 4);
   int32_t token = 0;
   const SamplingRow greedy;
-  bench->Sample(logits, &greedy, nullptr, &token);
+  bench->sampling().Sample(logits, &greedy, nullptr, &token);
   auto* scores = bench.Allocate<TokenScore>(1 + kTop);
-  while (state.KeepRunning()) bench->Score(logits, &token, kTop, scores);
+  while (state.KeepRunning()) bench->sampling().Score(logits, &token, kTop, scores);
 }
 
 // Into fresh memory, as at start-up, so page faults count.

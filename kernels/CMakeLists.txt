@@ -12,7 +12,7 @@ endif()
 
 conclave_library(kernels
   SOURCES
-    device_watch.cc dry_run.cc scratch_stack.cc
+    device_watch.cc dry_run.cc dry_sampling.cc scratch_stack.cc
     cpu/cpu_device.cc cpu/hyper_connections.cc cpu/routing.cc cpu/row_operations.cc cpu/sampling.cc
     cpu/thread_pool.cc
     cpu/attention/attention.cc cpu/attention/cache_writing.cc cpu/attention/compression.cc
@@ -21,7 +21,7 @@ conclave_library(kernels
     cpu/multiply/multiply.cc cpu/multiply/packing.cc cpu/multiply/stream_fetch.cc
     self_check/attention_cases.cc self_check/compare.cc self_check/latent_cases.cc
     self_check/multiply_cases.cc self_check/probe.cc self_check/random_matrix.cc
-    self_check/row_cases.cc
+    self_check/row_cases.cc self_check/sampling_cases.cc
   PUBLIC conclave_base
   PRIVATE conclave_highway Threads::Threads)
 

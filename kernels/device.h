@@ -17,6 +17,7 @@
 namespace conclave::kernels {
 
 class LatentOperations;
+class SamplingOperations;
 
 // Owns device memory. It must not outlive the device that allocated it.
 using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
@@ -54,10 +55,15 @@ class Device {
 
   // `from` may be reused as soon as the call returns.
   virtual void Upload(std::span<const std::byte> from, std::byte* to) = 0;
-  // `to` is valid after the next Synchronize.
+  // `to` is valid after the next Synchronize, or once a later fence has been awaited.
   virtual void Download(const std::byte* from, std::span<std::byte> to) = 0;
   // Waits for everything queued, and reports the first failure among it.
   virtual absl::Status Synchronize() = 0;
+  // A fence stands behind all that was queued before it. Await is Synchronize for that work alone,
+  // so the device need not run dry. After an error of either, no pending download will arrive.
+  using Fence = uint64_t;
+  virtual Fence PlaceFence() { return 0; }
+  virtual absl::Status Await(Fence /*fence*/) { return Synchronize(); }
   // Follows each layer. A device that works on its own shows a watcher that it has come this far,
   // so that a long step is not taken for a hang.
   virtual void EndLayer() {}
@@ -122,13 +128,8 @@ class Device {
 
   // ---- Sampling
 
-  // Draws one token for each row of logits, or kNoToken. The logits are left as they are.
-  virtual void Sample(Rows logits, const SamplingRow* rows, const LogitEdit* edits,
-                      int32_t* tokens) = 0;
-  // Fills out[rows, 1 + top] from the log-softmax of each row: first the score of tokens[row], then
-  // the `top` <= logits.width likeliest tokens in order. A row whose token is kNoToken, or whose
-  // logits hold NaN or +infinity, gets kNoToken in its first score.
-  virtual void Score(Rows logits, const int32_t* tokens, int top, TokenScore* out) = 0;
+  // Those of kernels/sampling_operations.h.
+  virtual SamplingOperations& sampling() = 0;
 };
 
 }  // namespace conclave::kernels

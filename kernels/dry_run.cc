@@ -1,6 +1,7 @@
 #include "kernels/dry_run.h"
 
 #include "kernels/latent_operations.h"
+#include "kernels/sampling_operations.h"
 
 namespace conclave::kernels {
 namespace {
@@ -17,6 +18,7 @@ class IdleDevice final : public Device, public LatentOperations {
   size_t PackedBytes(const MatrixFormat& format) const override { return format.bytes(); }
   Matrix PackMatrix(const HostMatrix& from, std::byte* to) override { return {from.format, to}; }
   LatentOperations& latent() override { return *this; }
+  SamplingOperations& sampling() override { return DrySampling(); }
 
   void Upload(std::span<const std::byte>, std::byte*) override {}
   void Download(const std::byte*, std::span<std::byte>) override {}
@@ -35,8 +37,6 @@ class IdleDevice final : public Device, public LatentOperations {
   void ProjectGatedGroups(Rows, const GatedMatrix*, ExpertGroups, Rows) override {}
   void ProjectGroups(Rows, const Matrix*, ExpertGroups, Rows) override {}
   void CombineExperts(Rows, const int32_t*, Routing, float, Rows) override {}
-  void Sample(Rows, const SamplingRow*, const LogitEdit*, int32_t*) override {}
-  void Score(Rows, const int32_t*, int, TokenScore*) override {}
   void CopyRuns(Runs, RunCounts, Runs) override {}
   void NormAndRotateTail(Rows, TailRotation, Rows) override {}
   void StoreLatents(Rows, SequenceBatch, const LatentCache&) override {}

@@ -134,39 +134,4 @@ struct ExpertGroups {
   int absent_assignments = 0;     // of the step's rows that went only to other ranks
 };
 
-// ---- Sampling
-
-// Changes one logit to (x > 0 ? x / repetition : x * repetition) + offset, where x is the logit
-// plus the bias. Penalties and bans (an offset of -infinity) are all of this form.
-struct LogitEdit {
-  int32_t token = 0;
-  float repetition = 1;
-  float offset = 0;
-  float bias = 0;
-};
-
-// How to draw one row's token. The steps apply in vLLM's order: the mask, edits, temperature,
-// min-p, top-k, top-p. Tokens that tie with the last one kept are kept too.
-struct SamplingRow {
-  uint64_t seed = 0;
-  int32_t position = 0;   // of the token being drawn; with `seed`, it alone decides the noise
-  float temperature = 0;  // 0 takes the largest logit
-  float min_p = 0;
-  int32_t top_k = 0;  // 0 keeps every token
-  float top_p = 1;
-  int32_t first_edit = 0;  // this row's range in the edits, which name a token at most once
-  int32_t edit_count = 0;
-  // If not null, token t may be drawn only if bit t % 32 of word t / 32 is set.
-  const uint32_t* allowed = nullptr;
-};
-
-// In place of a token: the logits held NaN or +infinity, or the mask and edits banned every token.
-inline constexpr int32_t kNoToken = -1;
-
-struct TokenScore {
-  int32_t token = 0;
-  int32_t rank = 0;  // 1 for the likeliest; among equals the lower token ranks first
-  float logprob = 0;
-};
-
 }  // namespace conclave::kernels

@@ -10,6 +10,7 @@
 
 #include "base/status.h"
 #include "kernels/cpu/operations.h"
+#include "kernels/cpu/sampling.h"
 
 namespace conclave::kernels {
 namespace cpu {
@@ -58,9 +59,12 @@ std::string_view InstructionSetName() {
 
 CpuDevice::CpuDevice(int threads, Activations activations)
     : pool_(threads),
+      sampling_(std::make_unique<CpuSampling>(pool_)),
       activations_(activations),
       description_(fmt::format("{}, {} thread{}", InstructionSetName(), pool_.threads(),
                                pool_.threads() == 1 ? "" : "s")) {}
+
+CpuDevice::~CpuDevice() = default;
 
 absl::StatusOr<DeviceMemory> CpuDevice::Allocate(size_t bytes, Usage usage) {
   if (bytes <= kLargestAllocation) {

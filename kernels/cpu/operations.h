@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -18,6 +19,7 @@ namespace conclave::kernels::cpu {
 class CpuDevice final : public Device, public LatentOperations {
  public:
   CpuDevice(int threads, Activations activations);
+  ~CpuDevice() override;
 
   // cpu_device.cc
   std::string_view kind() const override { return "cpu"; }
@@ -27,6 +29,7 @@ class CpuDevice final : public Device, public LatentOperations {
   void Download(const std::byte* from, std::span<std::byte> to) override;
   absl::Status Synchronize() override { return absl::OkStatus(); }
   LatentOperations& latent() override { return *this; }
+  SamplingOperations& sampling() override { return *sampling_; }
 
   // packing.cc
   size_t PackedBytes(const MatrixFormat& format) const override;
@@ -76,16 +79,12 @@ class CpuDevice final : public Device, public LatentOperations {
   void Route(Rows logits, RoutingRule rule, const float* bias, Routing out) override;
   void GroupByExpert(const int32_t* experts, int rows, int per_row, ExpertGroups out) override;
 
-  // sampling.cc
-  void Sample(Rows logits, const SamplingRow* rows, const LogitEdit* edits,
-              int32_t* tokens) override;
-  void Score(Rows logits, const int32_t* tokens, int top, TokenScore* out) override;
-
  private:
   // Runs `multiplies_`, which all read `in`, and leaves the list empty.
   void RunMultiplies(Rows in);
 
   ThreadPool pool_;
+  std::unique_ptr<SamplingOperations> sampling_;
   Activations activations_;
   std::string description_;
   std::vector<MultiplyJob> multiplies_;

@@ -1,13 +1,15 @@
 // Draws and scores tokens. Nothing sorts the vocabulary: each filter becomes a threshold.
+#include "kernels/cpu/sampling.h"
+
 #include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
 #include <functional>
+#include <span>
 #include <utility>
 #include <vector>
 
-#include "kernels/cpu/operations.h"
 #include "kernels/sampling_noise.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -254,15 +256,15 @@ namespace conclave::kernels::cpu {
 HWY_EXPORT(SampleRow);
 HWY_EXPORT(ScoreRow);
 
-void CpuDevice::Sample(Rows logits, const SamplingRow* rows, const LogitEdit* edits,
-                       int32_t* tokens) {
+void CpuSampling::Sample(Rows logits, const SamplingRow* rows, const LogitEdit* edits,
+                         int32_t* tokens) {
   pool_.ForEach(logits.count, logits.width, [&](int row) {
     const std::span<const float> values(logits.row(row), logits.width);
     tokens[row] = HWY_DYNAMIC_DISPATCH(SampleRow)(values, rows[row], edits);
   });
 }
 
-void CpuDevice::Score(Rows logits, const int32_t* tokens, int top, TokenScore* out) {
+void CpuSampling::Score(Rows logits, const int32_t* tokens, int top, TokenScore* out) {
   pool_.ForEach(logits.count, logits.width, [&](int row) {
     const std::span<const float> values(logits.row(row), logits.width);
     const std::span<TokenScore> scores(out + ptrdiff_t{row} * (1 + top), 1 + top);

@@ -18,7 +18,7 @@
 #include "kernels/cuda/runtime/progress_mark.h"
 #include "kernels/cuda/runtime/stream.h"
 #include "kernels/cuda/runtime/transfers.h"
-#include "kernels/cuda/sampling/sampling.h"
+#include "kernels/cuda/sampling/sampling_gpu.h"
 
 namespace conclave::kernels {
 namespace cuda {
@@ -43,6 +43,7 @@ class Gpu final : public CudaDevice {
     ASSIGN_OR_RETURN(transfers_, Transfers::Create(*stream_));
     ASSIGN_OR_RETURN(scratch_, AllocateScratch(kScratchBytes));
     latent_ = MakeLatentOperations(*stream_, scratch_, multiprocessors_);
+    sampling_ = MakeSamplingOperations(*stream_, scratch_);
     card_ = fmt::format("{}, sm_{}{}", card.name, card.major, card.minor);
     if (!deterministic) {
       ASSIGN_OR_RETURN(const Scratch staging, AllocateScratch(LibraryMultiplies::kStagingBytes));
@@ -109,6 +110,14 @@ class Gpu final : public CudaDevice {
     const DeviceWatch::Call call(watch_);
     transfers_->Finish();
     if (stream_->ok()) allocator_.ReleaseEmptySlabs();
+    return stream_->TakeStatus();
+  }
+
+  Fence PlaceFence() override { return transfers_->PlaceFence(); }
+
+  absl::Status Await(Fence fence) override {
+    const DeviceWatch::Call call(watch_);
+    transfers_->FinishUpTo(fence);
     return stream_->TakeStatus();
   }
 
@@ -224,14 +233,7 @@ class Gpu final : public CudaDevice {
     Queue("CombineExperts", cuda::CombineExperts, outputs, slots, routing, scale, out);
   }
 
-  void Sample(Rows logits, const SamplingRow* rows, const LogitEdit* edits,
-              int32_t* tokens) override {
-    Queue("Sample", cuda::Sample, scratch_, logits, rows, edits, tokens);
-  }
-
-  void Score(Rows logits, const int32_t* tokens, int top, TokenScore* out) override {
-    Queue("Score", cuda::Score, scratch_, logits, tokens, top, out);
-  }
+  SamplingOperations& sampling() override { return *sampling_; }
 
  private:
   absl::Status ShowProgress() {
@@ -276,6 +278,7 @@ class Gpu final : public CudaDevice {
   Scratch scratch_;
   int multiprocessors_ = 0;
   std::unique_ptr<LatentOperations> latent_;
+  std::unique_ptr<SamplingOperations> sampling_;
   std::optional<LibraryMultiplies> libraries_;
   std::string card_;
   // All that were given out, so that views of them stay valid.

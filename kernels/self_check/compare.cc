@@ -61,6 +61,7 @@ absl::Status RunCases(const std::vector<Case>& cases, Device& device, std::strin
 absl::Status CompareWithCpu(Device& device, const SelfCheckShapes& shapes) {
   std::vector<self_check::Case> cases;
   self_check::AddRowCases(cases);
+  self_check::AddSamplingCases(cases);
   for (const Encoding encoding : self_check::Distinct(shapes.weight_encodings)) {
     self_check::AddMultiplyCases(encoding, cases);
   }

@@ -9,6 +9,7 @@
 
 #include "kernels/device.h"
 #include "kernels/latent_operations.h"
+#include "kernels/sampling_operations.h"
 #include "kernels/self_check/self_check.h"
 
 namespace conclave::kernels::self_check {
@@ -45,6 +46,12 @@ class Probe {
   void Run(void (LatentOperations::*operation)(Params...),
            std::type_identity_t<Params>... arguments) {
     if (status_.ok()) (device_.latent().*operation)(arguments...);
+  }
+
+  template <typename... Params>
+  void Run(void (SamplingOperations::*operation)(Params...),
+           std::type_identity_t<Params>... arguments) {
+    if (status_.ok()) (device_.sampling().*operation)(arguments...);
   }
 
   // Floats must be near the CPU's, and integers equal to them.
@@ -84,5 +91,6 @@ void AddLatentCases(const LatentGeometry& geometry, Encoding cache, std::vector<
 void AddStreamCases(int streams, std::vector<Case>& cases);
 // Those that are the same for every model.
 void AddRowCases(std::vector<Case>& cases);
+void AddSamplingCases(std::vector<Case>& cases);
 
 }  // namespace conclave::kernels::self_check

@@ -13,7 +13,6 @@ constexpr int kRows = 3;
 constexpr int kWidth = 300;
 constexpr int kExperts = 40;
 constexpr int kChoices = 9;
-constexpr int kVocabulary = 5003;
 
 Rows RandomLogits(Probe& probe, int count, int width) {
   return {probe.Upload(probe.FineValues(static_cast<size_t>(count) * width, 8)), count, width};
@@ -85,30 +84,6 @@ void RunCombineExperts(Probe& probe) {
   probe.Observe(out);
 }
 
-void RunSample(Probe& probe) {
-  const uint32_t* allowed = probe.Upload(std::vector<uint32_t>(kVocabulary / 32 + 1, 0x10010204));
-  const std::vector<SamplingRow> rows{{},
-                                      {.allowed = allowed},
-                                      {.first_edit = 0, .edit_count = 2},
-                                      {.seed = 1, .position = 7, .temperature = 1},
-                                      {.seed = 2, .temperature = 2, .top_k = 5},
-                                      {.seed = 3, .temperature = 1, .min_p = 0.2F, .top_p = 0.3F}};
-  const Rows logits = RandomLogits(probe, static_cast<int>(rows.size()), kVocabulary);
-  const LogitEdit* edits = probe.Upload<LogitEdit>({{3, 2, -1}, {kVocabulary - 1, 1, 20}});
-  int32_t* tokens = UnwrittenIntegers(probe, rows.size());
-  probe.Run(&Device::Sample, logits, probe.Upload(rows), edits, tokens);
-  probe.Observe(tokens, rows.size());
-}
-
-void RunScore(Probe& probe) {
-  constexpr int kTop = 3;
-  const std::vector<TokenScore> blank(2 * (1 + kTop));
-  TokenScore* scores = probe.Upload(blank);
-  const Rows logits = RandomLogits(probe, 2, kVocabulary);
-  probe.Run(&Device::Score, logits, probe.Upload<int32_t>({0, kVocabulary - 1}), kTop, scores);
-  probe.Observe(scores, blank.size());
-}
-
 }  // namespace
 
 void AddRowCases(std::vector<Case>& cases) {
@@ -117,9 +92,7 @@ void AddRowCases(std::vector<Case>& cases) {
                              {"AddRmsNorm", kRowTolerance, RunNorm<&Device::AddRmsNorm>},
                              {"Route", kRowTolerance, RunRoute},
                              {"GroupByExpert", 0, RunGroupByExpert},
-                             {"CombineExperts", kRowTolerance, RunCombineExperts},
-                             {"Sample", 0, RunSample},
-                             {"Score", kRowTolerance, RunScore}});
+                             {"CombineExperts", kRowTolerance, RunCombineExperts}});
 }
 
 }  // namespace conclave::kernels::self_check

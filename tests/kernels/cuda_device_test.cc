@@ -130,6 +130,26 @@ TEST_P(CudaDeviceTest, TransfersMayExceedThePinnedBuffers) {
   EXPECT_TRUE(Download(copy, values.size()) == values);
 }
 
+TEST_P(CudaDeviceTest, AFenceHandsOverTheDownloadsBeforeItAndNoOthers) {
+  // Two are always pending, so they go round the pinned buffer.
+  constexpr size_t kCount = 3 * kMiB / 2 / sizeof(int32_t) + 1;
+  int32_t* values = Upload(std::vector<int32_t>(kCount));
+  std::vector<std::vector<int32_t>> arrived(7, std::vector<int32_t>(kCount, -1));
+  Device::Fence previous = 0;
+  for (int turn = 0; turn < std::ssize(arrived); ++turn) {
+    Overwrite(std::vector<int32_t>(kCount, turn), values);
+    gpu().Download(reinterpret_cast<const std::byte*>(values),
+                   std::as_writable_bytes(std::span(arrived[turn])));
+    const Device::Fence fence = std::exchange(previous, gpu().PlaceFence());
+    if (turn == 0) continue;
+    ASSERT_TRUE(IsOk(gpu().Await(fence)));
+    EXPECT_TRUE(arrived[turn - 1] == std::vector<int32_t>(kCount, turn - 1));
+    EXPECT_EQ(arrived[turn].front(), -1);
+  }
+  ASSERT_TRUE(IsOk(gpu().Synchronize()));
+  EXPECT_TRUE(arrived.back() == std::vector<int32_t>(kCount, 6));
+}
+
 TEST_P(CudaDeviceTest, APaddedWeightMayStraddlePinnedBuffers) {
   // Rows of 4,100 bytes are padded to 4,352, and a buffer ends inside row 963.
   std::vector<float> values(size_t{1000} * 1025);

@@ -8,6 +8,7 @@
 
 #include "base/matrix_format.h"
 #include "kernels/operands.h"
+#include "kernels/sampling_operations.h"
 #include "tests/decoded_matrix.h"
 
 namespace conclave::kernels::reference {

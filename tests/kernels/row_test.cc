@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/sampling_operations.h"
 #include "tests/kernels/device_fixture.h"
 #include "tests/status_expectations.h"
 
@@ -54,8 +55,8 @@ TEST_P(DeviceTest, EveryOperationAcceptsZeroRows) {
   device().ProjectGatedGroups(none, nullptr, groups, none);
   device().ProjectGroups(none, nullptr, groups, none);
   device().CombineExperts(none, no_integers, routing, 1, none);
-  device().Sample(none, nullptr, nullptr, no_integers);
-  device().Score(none, no_integers, 2, nullptr);
+  device().sampling().Sample(none, nullptr, nullptr, no_integers);
+  device().sampling().Score(none, no_integers, 2, nullptr);
   EXPECT_EQ(Download(groups.offsets, 4), std::vector<int32_t>(4, 0));
 }
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "kernels/sampling_noise.h"
+#include "kernels/sampling_operations.h"
 #include "tests/kernels/device_fixture.h"
 
 namespace conclave::kernels {
@@ -18,7 +19,7 @@ std::vector<int32_t> DrawMany(DeviceTest& test, const std::vector<float>& logits
   }
   const Rows uploaded = test.UploadRows(repeated, static_cast<int>(logits.size()));
   auto* tokens = test.Allocate<int32_t>(count);
-  test.device().Sample(uploaded, test.Upload(rows), test.Upload(edits), tokens);
+  test.device().sampling().Sample(uploaded, test.Upload(rows), test.Upload(edits), tokens);
   EXPECT_TRUE(HasSameBits(test.Download(uploaded.slice(0, 1)), logits));
   return test.Download(tokens, count);
 }
@@ -35,8 +36,8 @@ std::vector<TokenScore> ScoreOne(DeviceTest& test, const std::vector<float>& log
   std::vector<float> rows(logits.size());
   rows.insert(rows.end(), logits.begin(), logits.end());
   auto* out = test.Allocate<TokenScore>(size_t{2} * (1 + top));
-  test.device().Score(test.UploadRows(rows, static_cast<int>(logits.size())),
-                      test.Upload<int32_t>({0, token}), top, out);
+  test.device().sampling().Score(test.UploadRows(rows, static_cast<int>(logits.size())),
+                                 test.Upload<int32_t>({0, token}), top, out);
   return test.Download(out + 1 + top, 1 + top);
 }
 
@@ -103,7 +104,7 @@ TEST_P(DeviceTest, SampleTreatsEachRowOfARealVocabularyOnItsOwn) {
                            : reference::Draw(reference::SamplingDistribution(edited, row), row));
   }
   auto* tokens = Allocate<int32_t>(rows.size());
-  device().Sample(UploadRows(logits, kVocabulary), Upload(rows), Upload(edits), tokens);
+  device().sampling().Sample(UploadRows(logits, kVocabulary), Upload(rows), Upload(edits), tokens);
   EXPECT_EQ(Download(tokens, rows.size()), expected);
 }
 

@@ -3,6 +3,7 @@
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/latent_operations.h"
 #include "tests/kernels/device_fixture.h"
+#include "tests/kernels/faulty_sampling.h"
 
 namespace conclave::kernels {
 namespace {
@@ -101,15 +102,7 @@ class FaultyDevice final : public Device, public LatentOperations {
     cpu_->CombineExperts(outputs, slots, routing, scale, out);
     Damage("CombineExperts", out);
   }
-  void Sample(Rows logits, const SamplingRow* rows, const LogitEdit* edits,
-              int32_t* tokens) override {
-    cpu_->Sample(logits, rows, edits, tokens);
-    if (Strikes("Sample")) ++tokens[logits.count - 1];
-  }
-  void Score(Rows logits, const int32_t* tokens, int top, TokenScore* out) override {
-    cpu_->Score(logits, tokens, top, out);
-    if (Strikes("Score")) out[top].logprob += 0.1F;
-  }
+  SamplingOperations& sampling() override { return sampling_; }
 
   LatentOperations& latent() override { return *this; }
   void CopyRuns(Runs from, RunCounts counts, Runs to) override {
@@ -159,6 +152,7 @@ class FaultyDevice final : public Device, public LatentOperations {
   std::unique_ptr<Device> cpu_ = MakeCpuDevice(1);
   std::string_view operation_;
   int calls_left_;
+  FaultySampling sampling_{cpu_->sampling(), [this](auto operation) { return Strikes(operation); }};
 };
 
 const SelfCheckShapes kSmallShapes{{Encoding::kBfloat16}, Encoding::kFloat16, {{4, 2, 16, 512}}};

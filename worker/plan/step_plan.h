@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/operands.h"
+#include "kernels/sampling_operations.h"
 
 namespace conclave::worker {
 

@@ -69,7 +69,7 @@ void OutputHead::SampleRows(const StepPlan& plan, const LayerStack& layers, Rows
   for (size_t first = 0; first < sampled.rows.size(); first += kSliceRows) {
     UploadDraws(plan, first);
     const Rows logits = ComputeLogits(plan.pass, layers, residual, SliceFrom(first, sampled.rows));
-    device_.Sample(logits, buffers_.sampling, buffers_.edits, buffers_.tokens);
+    device_.sampling().Sample(logits, buffers_.sampling, buffers_.edits, buffers_.tokens);
     kernels::Download(device_, buffers_.tokens, SliceFrom(first, result.sampled_tokens));
     if (sampled.top != LogitRows::kUnscored) {
       Score(logits, sampled.top, first, result.sampled_scores);
@@ -129,7 +129,7 @@ void OutputHead::Score(Rows logits, int top, size_t first,
                        std::vector<kernels::TokenScore>& scores) {
   CONCLAVE_CHECK(top <= control::LIMIT_TOP_LOGPROBS);
   const size_t per_row = 1 + top;
-  device_.Score(logits, buffers_.tokens, top, buffers_.scores);
+  device_.sampling().Score(logits, buffers_.tokens, top, buffers_.scores);
   kernels::Download(device_, buffers_.scores,
                     std::span(scores).subspan(first * per_row, logits.count * per_row));
 }

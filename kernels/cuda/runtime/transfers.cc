@@ -23,6 +23,9 @@ absl::StatusOr<std::unique_ptr<Transfers>> Transfers::Create(Stream& stream) {
   for (Event& event : transfers->slot_copied_) {
     ASSIGN_OR_RETURN(event, CreateEvent());
   }
+  for (Event& event : transfers->fence_reached_) {
+    ASSIGN_OR_RETURN(event, CreateEvent());
+  }
   return transfers;
 }
 
@@ -79,33 +82,49 @@ void Transfers::MoveToNextSlot() {
 
 void Transfers::Download(const std::byte* from, std::span<std::byte> to) {
   while (!to.empty() && stream_.AllowsHostAccess("Download")) {
-    if (downloads_used_ == kDownloadBytes) {
+    const size_t room = std::min(kDownloadBytes - (downloads_end_ - downloads_begin_),
+                                 kDownloadBytes - downloads_end_ % kDownloadBytes);
+    if (room == 0) {
       Finish();
       continue;
     }
-    const size_t bytes = std::min(to.size(), kDownloadBytes - downloads_used_);
+    const size_t bytes = std::min(to.size(), room);
     stream_.Queue("Download", [&] {
-      cudaMemcpyAsync(downloads() + downloads_used_, from, bytes, cudaMemcpyDeviceToHost,
+      cudaMemcpyAsync(DownloadAt(downloads_end_), from, bytes, cudaMemcpyDeviceToHost,
                       stream_.get());
     });
-    destinations_.push_back(to.first(bytes));
-    downloads_used_ += Aligned(bytes);
+    downloads_.push_back({to.first(bytes), next_fence_});
+    downloads_end_ += Aligned(bytes);
     from += bytes;
     to = to.subspan(bytes);
   }
 }
 
 void Transfers::Finish() {
-  if (stream_.WaitUntilIdle()) {
-    const std::byte* from = downloads();
-    for (const std::span<std::byte> destination : destinations_) {
-      std::copy_n(from, destination.size(), destination.data());
-      from += Aligned(destination.size());
-    }
-    slot_used_ = 0;
+  const bool is_idle = stream_.WaitUntilIdle();
+  HandOver(next_fence_, is_idle);
+  if (is_idle) slot_used_ = 0;
+}
+
+uint64_t Transfers::PlaceFence() {
+  if (stream_.AllowsHostAccess("PlaceFence")) {
+    stream_.Queue("PlaceFence", [&] { cudaEventRecord(EventOf(next_fence_), stream_.get()); });
   }
-  destinations_.clear();
-  downloads_used_ = 0;
+  return next_fence_++;
+}
+
+void Transfers::FinishUpTo(uint64_t fence) {
+  HandOver(fence, stream_.AllowsHostAccess("Await") && stream_.WaitFor(EventOf(fence)));
+}
+
+void Transfers::HandOver(uint64_t fence, bool have_arrived) {
+  if (!have_arrived) downloads_.clear();
+  for (; !downloads_.empty() && downloads_.front().fence <= fence; downloads_.pop_front()) {
+    const std::span<std::byte> to = downloads_.front().to;
+    std::copy_n(DownloadAt(downloads_begin_), to.size(), to.data());
+    downloads_begin_ += Aligned(to.size());
+  }
+  if (downloads_.empty()) downloads_begin_ = downloads_end_ = 0;
 }
 
 }  // namespace conclave::kernels::cuda

@@ -1,4 +1,5 @@
-// Draws and scores tokens, from rows of up to 2^23 logits. The contracts are in device.h.
+// Draws and scores tokens, from rows of up to 2^23 logits. The contracts are in
+// kernels/sampling_operations.h.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -6,7 +7,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/runtime/scratch.h"
-#include "kernels/operands.h"
+#include "kernels/sampling_operations.h"
 
 namespace conclave::kernels::cuda {
 

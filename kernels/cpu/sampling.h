@@ -1,0 +1,22 @@
+// SamplingOperations on the CPU, private to this folder.
+#pragma once
+
+#include "kernels/cpu/thread_pool.h"
+#include "kernels/sampling_operations.h"
+
+namespace conclave::kernels::cpu {
+
+class CpuSampling final : public SamplingOperations {
+ public:
+  explicit CpuSampling(ThreadPool& pool) : pool_(pool) {}
+
+  // sampling.cc
+  void Sample(Rows logits, const SamplingRow* rows, const LogitEdit* edits,
+              int32_t* tokens) override;
+  void Score(Rows logits, const int32_t* tokens, int top, TokenScore* out) override;
+
+ private:
+  ThreadPool& pool_;
+};
+
+}  // namespace conclave::kernels::cpu
