@@ -9,6 +9,11 @@ void DeviceWatch::Attach(uint32_t* mark) {
   mark_ = mark;
 }
 
+uint32_t DeviceWatch::mark() {
+  const Lock lock(mutex_);
+  return mark_ == nullptr ? 0 : std::atomic_ref(*mark_).load();
+}
+
 DeviceWatch::Activity DeviceWatch::Look() {
   const Lock lock(mutex_);
   const bool in_call = open_calls_ > 0;

@@ -35,6 +35,9 @@ class DeviceWatch {
   // `mark` is host memory that the card changes as it works. Null detaches it.
   void Attach(uint32_t* mark);
 
+  // The mark's value now. It is 0 if there is none.
+  uint32_t mark();
+
   // While this is set, the card may be stuck through no fault of its own.
   void set_waits_for_peers(bool waits) { waits_for_peers_ = waits; }
   bool waits_for_peers() const { return waits_for_peers_; }

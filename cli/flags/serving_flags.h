@@ -68,7 +68,7 @@ struct CoordinatorFlags {
   bool deterministic = false;
   bool enforce_eager = false;
   double gpu_memory_utilization = 0.9;
-  int max_padded_exchange_mib = 64;
+  int max_padded_exchange_mib = 256;
   int exchange_timeout_seconds = 300;
   int recovery_timeout_seconds = 120;
   int heartbeat_timeout_seconds = 5;

@@ -22,6 +22,7 @@ set(libraries conclave_kernels ${CMAKE_DL_LIBS})
 # These round to FP8, for which cards after sm_80 have an instruction.
 set_source_files_properties(
   attention/cache_writing.cu latent/latent_writing.cu libraries/float8_operands.cu
+  exchange/exchange_kernels.cu
   PROPERTIES CONCLAVE_PTX_FOR_EACH_CARD ON)
 
 conclave_cuda_library(cuda SOURCES ${sources} PUBLIC ${libraries})

@@ -19,7 +19,8 @@ target_compile_options(conclave_cuda_emulator PRIVATE -ftls-model=initial-exec)
 target_link_libraries(conclave_cuda_emulator PRIVATE Boost::context)
 
 # These have the real libraries' file names, so the product's own dlopen finds them.
-conclave_stand_in(conclave_nccl_stand_in nccl.cc nccl_group.cc nccl_mesh.cc nccl_proxy.cc)
+conclave_stand_in(conclave_nccl_stand_in
+  nccl.cc nccl_group.cc nccl_mesh.cc nccl_proxy.cc nccl_ring.cc)
 set_target_properties(conclave_nccl_stand_in PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
 conclave_stand_in(conclave_cublas_stand_in cublas_lt.cc)
 set_target_properties(conclave_cublas_stand_in PROPERTIES OUTPUT_NAME cublasLt

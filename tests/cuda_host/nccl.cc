@@ -1,4 +1,4 @@
-// The stand-in for libnccl: communicators, and groups of sends and receives.
+// The stand-in for libnccl: communicators, groups of sends and receives, and two collectives.
 
 #include <nccl.h>
 
@@ -20,6 +20,7 @@
 #include "tests/cuda_host/memory.h"
 #include "tests/cuda_host/nccl_group.h"
 #include "tests/cuda_host/nccl_proxy.h"
+#include "tests/cuda_host/nccl_ring.h"
 #include "tests/cuda_host/stream.h"
 #include "tests/cuda_host/violation.h"
 
@@ -30,6 +31,9 @@ constexpr std::string_view kIdPrefix = "conclave-nccl-";
 // A transfer over the network takes an entry of the proxy's pool for each of its channels.
 constexpr int kProxyPoolOperations = 2048;
 constexpr int kChannelsPerRemotePeer = 2;
+// A collective may use all of a communicator's channels, and this rank may be where each of them
+// enters and leaves the machine.
+constexpr int kMostChannels = 64;
 
 std::string Variable(const char* name) {
   const char* value = std::getenv(name);
@@ -53,19 +57,23 @@ struct Group {
   ncclComm_t communicator = nullptr;
   cudaStream_t stream = nullptr;
   std::vector<Transfer> transfers;
+  std::optional<Collective> collective;  // in their place
 };
 
 // Used by one thread at a time, as NCCL requires.
 class Communicator {
  public:
-  Communicator(const std::string& name, int rank, int size, bool blocking)
+  Communicator(const std::string& name, int rank, int size, const ncclConfig_t& config)
       : mesh_(std::make_shared<Mesh>(name, rank, size)),
         proxy_mesh_(std::make_unique<Mesh>(name + "-proxy", rank, size)),
-        blocking_(blocking) {}
+        blocking_(config.blocking != 0),
+        channels_(config.maxCTAs > 0 ? std::min(config.maxCTAs, kMostChannels) : kMostChannels) {}
 
   ncclResult_t Start() {
     std::string host = Variable("NCCL_HOSTID");
-    if (Setting("CONCLAVE_CUDA_HOST_APART", 0) != 0) host += std::to_string(device_);
+    if (const uint64_t together = Setting("CONCLAVE_CUDA_HOST_APART", 0); together != 0) {
+      host += std::to_string(device_ / together);
+    }
     connector_ = std::thread([this, host = std::move(host), reachable = UsesReachableInterface()] {
       connected_ = reachable ? Connect(host) : ncclSystemError;
     });
@@ -91,12 +99,13 @@ class Communicator {
     return state_ = ncclSuccess;
   }
 
+  void Check(const Collective& collective) const {
+    CheckReady();
+    collective.Check(mesh_->rank(), mesh_->size());
+  }
+
   void Check(const Transfer& transfer) const {
-    CheckAlive();
-    if (state_ != ncclSuccess) {
-      Violation("a communicator must wait for ncclCommGetAsyncError to succeed: its state is {}",
-                ncclGetErrorString(state_));
-    }
+    CheckReady();
     if (transfer.peer < 0 || transfer.peer >= mesh_->size()) {
       Violation("a peer is one of the {} ranks: found {}", mesh_->size(), transfer.peer);
     }
@@ -109,6 +118,16 @@ class Communicator {
       if (transfer.peer == mesh_->rank()) continue;
       connects |= used_.emplace(transfer.peer, transfer.sends).second;
     }
+    if (group.collective) {
+      // Each algorithm connects separately, and any new size may choose another.
+      const Collective& call = *group.collective;
+      const bool has_one_algorithm = Variable("NCCL_ALGO") == "Ring";
+      connects =
+          algorithms_
+              .emplace(has_one_algorithm ? ""
+                                         : fmt::format("{} {}", call.name(), call.part_bytes()))
+              .second;
+    }
     if (connects && IsCapturing(group.stream)) {
       Violation("peers connect on first use, which cannot be during a capture");
     }
@@ -118,7 +137,7 @@ class Communicator {
     }
     // Callers must cope with both answers, so they get both.
     if (blocking_ || (!connects && !registration_.valid() && ++groups_ % 2 == 0)) {
-      Queue(std::move(group));
+      Queue(group);
       return ncclSuccess;
     }
     SetAwaitingNccl(group.stream, true);
@@ -154,6 +173,14 @@ class Communicator {
     if (aborted_) Violation("a communicator cannot be used after it is aborted");
   }
 
+  void CheckReady() const {
+    CheckAlive();
+    if (state_ != ncclSuccess) {
+      Violation("a communicator must wait for ncclCommGetAsyncError to succeed: its state is {}",
+                ncclGetErrorString(state_));
+    }
+  }
+
   ncclResult_t Connect(const std::string& host) {
     if (!mesh_->Connect() || !proxy_mesh_->Connect()) return ncclInternalError;
     const std::string of_host = fmt::format(" of host '{}'", host);
@@ -164,7 +191,9 @@ class Communicator {
     if (!cards) return ncclInternalError;
     std::map<std::string, int> owners;
     std::vector<int> local_peers;
+    std::map<std::string, std::vector<int>> machines;
     for (const auto& [peer, peer_card] : *cards) {
+      machines[peer_card.substr(peer_card.find(" of host"))].push_back(peer);
       if (!peer_card.ends_with(of_host)) {
         remote_peers_.insert(peer);
       } else if (peer != mesh_->rank()) {
@@ -176,28 +205,40 @@ class Communicator {
                                 peer, peer_card);
       return ncclInvalidUsage;
     }
+    // As NCCL's rings do, it passes through all of one machine before it goes on to the next.
+    for (const auto& [name, ranks] : machines)
+      ring_.insert(ring_.end(), ranks.begin(), ranks.end());
     proxy_.emplace(*proxy_mesh_, std::move(local_peers));
     return ncclSuccess;
   }
 
-  void Queue(Group group) {
+  int64_t ProxyOperations(const Group& group) const {
+    if (group.collective) return remote_peers_.empty() ? 0 : 2 * channels_;
+    return kChannelsPerRemotePeer *
+           std::ranges::count_if(group.transfers, [&](const Transfer& each) {
+             return remote_peers_.contains(each.peer);
+           });
+  }
+
+  void Queue(const Group& group) {
     const bool captured = IsCapturing(group.stream);
     if (captured) KeepWithGraph(group.stream, graph_token_);
     // NCCL selects the communicator's device itself.
     const int callers_device = CurrentDevice();
     cudaSetDevice(device_);
-    const auto operations =
-        kChannelsPerRemotePeer * std::ranges::count_if(group.transfers, [&](const Transfer& each) {
-          return remote_peers_.contains(each.peer);
-        });
-    Enqueue(group.stream,
-            [this, mesh = mesh_, transfers = std::move(group.transfers), captured, operations] {
-              RunGroup(*mesh, transfers, captured);
-              // After an abort nothing empties the pool, and a post to a full one ignores the
-              // abort.
-              if (mesh->aborted()) stranded_operations_ += operations;
-              if (stranded_operations_ > kProxyPoolOperations) HangForEver();
-            });
+    const int64_t operations = ProxyOperations(group);
+    Enqueue(group.stream, [this, mesh = mesh_, group, captured, operations] {
+      const Links links{*mesh, remote_peers_};
+      if (group.collective) {
+        RunCollective(links, ring_, *group.collective, captured);
+      } else {
+        RunGroup(links, group.transfers, captured);
+      }
+      // After an abort nothing empties the pool, and a post to a full one ignores the
+      // abort.
+      if (mesh->aborted()) stranded_operations_ += operations;
+      if (stranded_operations_ > kProxyPoolOperations) HangForEver();
+    });
     cudaSetDevice(callers_device);
   }
 
@@ -205,9 +246,11 @@ class Communicator {
   std::unique_ptr<Mesh> proxy_mesh_;
   std::optional<Proxy> proxy_;
   std::set<int> remote_peers_;
+  std::vector<int> ring_;
   std::atomic<int64_t> stranded_operations_ = 0;
   std::atomic<bool> aborted_ = false;
   const bool blocking_;
+  const int channels_;
   const int device_ = CurrentDevice();
   // The last state that the caller was told.
   ncclResult_t state_ = ncclInProgress;
@@ -218,6 +261,7 @@ class Communicator {
 
   // Each direction to each peer connects separately.
   std::set<std::pair<int, bool>> used_;
+  std::set<std::string> algorithms_;
   std::optional<Group> pending_;
   std::future<void> registration_;  // of the pending group's buffers
   bool polled_ = false;
@@ -245,6 +289,12 @@ ncclResult_t Add(const Transfer& transfer, ncclComm_t communicator, cudaStream_t
   open_group.stream = stream;
   open_group.transfers.push_back(transfer);
   return ncclGroupEnd();
+}
+
+ncclResult_t Add(const Collective& collective, ncclComm_t communicator, cudaStream_t stream) {
+  if (group_depth > 0) Violation("the harness has no collectives in groups");
+  Of(communicator).Check(collective);
+  return Of(communicator).Submit({communicator, stream, {}, collective});
 }
 
 }  // namespace
@@ -296,7 +346,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* communicator, int ranks, ncclUni
   }
   std::unique_lock lock(communicators_mutex);
   Communicator& created =
-      communicators.emplace_back(name, rank, ranks, config == nullptr || config->blocking != 0);
+      communicators.emplace_back(name, rank, ranks, config == nullptr ? defaults : *config);
   lock.unlock();
   *communicator = reinterpret_cast<ncclComm_t>(&created);
   return created.Start();
@@ -326,12 +376,24 @@ ncclResult_t ncclGroupEnd() {
 
 ncclResult_t ncclSend(const void* buffer, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t communicator, cudaStream_t stream) {
-  return Add({true, peer, const_cast<void*>(buffer), count, type}, communicator, stream);
+  return Add(Transfer{true, peer, const_cast<void*>(buffer), count, type}, communicator, stream);
 }
 
 ncclResult_t ncclRecv(void* buffer, size_t count, ncclDataType_t type, int peer,
                       ncclComm_t communicator, cudaStream_t stream) {
-  return Add({false, peer, buffer, count, type}, communicator, stream);
+  return Add(Transfer{false, peer, buffer, count, type}, communicator, stream);
+}
+
+ncclResult_t ncclAllGather(const void* send, void* receive, size_t count, ncclDataType_t type,
+                           ncclComm_t communicator, cudaStream_t stream) {
+  return Add(Collective{true, send, receive, count, type}, communicator, stream);
+}
+
+ncclResult_t ncclReduceScatter(const void* send, void* receive, size_t count, ncclDataType_t type,
+                               ncclRedOp_t operation, ncclComm_t communicator,
+                               cudaStream_t stream) {
+  if (operation != ncclSum) Violation("the harness reduces only by ncclSum");
+  return Add(Collective{false, send, receive, count, type}, communicator, stream);
 }
 
 }  // extern "C"

@@ -1,19 +1,25 @@
 #include "tests/cuda_host/nccl_group.h"
 
+#include <atomic>
 #include <cstring>
 #include <string_view>
 
+#include "tests/cuda_host/nccl_traffic.h"
 #include "tests/cuda_host/violation.h"
 
 namespace conclave::kernels::cuda_host {
 namespace {
+
+std::atomic<uint64_t> sent_bytes = 0;
+std::atomic<uint64_t> network_bytes = 0;
 
 // Lists one direction's transfers with a peer. The peer's list for the other must be the same.
 std::string Describe(const std::vector<Transfer>& transfers, int peer, bool sends) {
   std::string text;
   for (const Transfer& transfer : transfers) {
     if (transfer.peer != peer || transfer.sends != sends) continue;
-    text += fmt::format("[{} of type {}]", transfer.count, static_cast<int>(transfer.type));
+    text += fmt::format("{}[{} of type {}]", transfer.collective, transfer.count,
+                        static_cast<int>(transfer.type));
   }
   return text.empty() ? "nothing" : text;
 }
@@ -48,33 +54,41 @@ void CheckMatch(int sender, std::string_view sent, int receiver, std::string_vie
 
 }  // namespace
 
-size_t Transfer::bytes() const {
+NcclTraffic TakeNcclTraffic() { return {sent_bytes.exchange(0), network_bytes.exchange(0)}; }
+
+size_t BytesOf(ncclDataType_t type) {
   switch (type) {
     case ncclInt8:
     case ncclUint8:
-      return count;
+      return 1;
     case ncclFloat16:
     case ncclBfloat16:
-      return count * 2;
+      return 2;
     case ncclInt32:
     case ncclUint32:
     case ncclFloat32:
-      return count * 4;
+      return 4;
     case ncclInt64:
     case ncclUint64:
     case ncclFloat64:
-      return count * 8;
+      return 8;
     default:
       Violation("the harness has no NCCL type {}", static_cast<int>(type));
   }
 }
 
-void RunGroup(Mesh& mesh, const std::vector<Transfer>& transfers, bool captured) {
+bool RunGroup(Links links, const std::vector<Transfer>& transfers, bool captured) {
+  Mesh& mesh = links.mesh;
   Mesh::Messages messages;
-  for (const Transfer& transfer : transfers) messages[transfer.peer];
+  for (const Transfer& transfer : transfers) {
+    messages[transfer.peer];
+    if (!transfer.sends || transfer.peer == mesh.rank()) continue;
+    sent_bytes += transfer.bytes();
+    if (links.remote_peers.contains(transfer.peer)) network_bytes += transfer.bytes();
+  }
   for (auto& [peer, message] : messages) message = Compose(transfers, peer, captured);
   const std::optional<Mesh::Messages> replies = mesh.Swap(messages);
-  if (!replies) return;
+  if (!replies) return false;
 
   for (const auto& [peer, reply] : *replies) {
     std::string_view rest = reply;
@@ -90,6 +104,7 @@ void RunGroup(Mesh& mesh, const std::vector<Transfer>& transfers, bool captured)
       rest.remove_prefix(transfer.bytes());
     }
   }
+  return true;
 }
 
 }  // namespace conclave::kernels::cuda_host

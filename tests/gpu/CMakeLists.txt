@@ -2,6 +2,9 @@
 
 conclave_test(nccl_exchange SOURCES nccl_exchange_test.cc
   LIBRARIES conclave_worker conclave_cuda_host)
+add_executable(exchange_probe exchange_probe.cc)
+target_link_libraries(exchange_probe PRIVATE
+  conclave_worker conclave_cuda_host conclave_nccl_stand_in GTest::gtest)
 
 add_executable(conclave_emulated)
 target_link_libraries(conclave_emulated PRIVATE conclave_cli conclave_worker conclave_cuda_host)

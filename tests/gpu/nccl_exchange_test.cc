@@ -1,234 +1,250 @@
-// Each rank is a thread with an emulated GPU of its own.
-
-#include "worker/exchange/nccl_exchange.h"
-
-#include <barrier>
-#include <cstdlib>
 #include <latch>
 #include <random>
 
-#include "kernels/arena.h"
-#include "tests/worker/loopback_group.h"
-#include "worker/exchange/nccl_environment.h"
+#include "tests/gpu/exchange_group.h"
 
 namespace conclave::worker {
 namespace {
 
-constexpr int kRanks = 3;
 constexpr int kExperts = 8;
 constexpr int kPerRow = 3;
-constexpr int kWidth = 11;
-constexpr int kMaxRows = 150;  // more than the planning kernel takes at once
+constexpr int kMaxRows = 150;  // more than a warp sorts at once
+constexpr uint64_t kAlwaysPadded = 1 << 30;
+// A fault in a test that has this shows as one that never ends.
+constexpr std::chrono::hours kNoDeadline{1};
 
 // In the second layer the last rank has no expert.
-Placement TwoLayers() { return {{0, 0, 0, 1, 1, 2, 2, 2}, {1, 0, 1, 0, 1, 0, 1, 1}}; }
+GroupSpec ThreeRanks(NcclExchangeOptions options = {.max_padded_bytes = kAlwaysPadded}) {
+  return {.limits = {3, kMaxRows, kPerRow, /*width=*/11},
+          .placement = {{0, 0, 0, 1, 1, 2, 2, 2}, {1, 0, 1, 0, 1, 0, 1, 1}},
+          .options = std::move(options)};
+}
 
-// Small whole numbers, so that bfloat16 and sums in any order are exact. A row may name one
-// expert twice, as a routing table can.
-struct Tokens {
-  Tokens(int count, int padding, std::minstd_rand& random) {
-    for (int row = 0; row < count + padding; ++row) {
-      for (int column = 0; column < kWidth; ++column) values.push_back(random() % 200);
-      for (int choice = 0; choice < kPerRow; ++choice) {
-        experts.push_back(row < count ? static_cast<int32_t>(random() % kExperts)
-                                      : kernels::kElsewhere);
-        weights.push_back(1 + random() % 4);
-      }
+GroupSpec ThreeMachinesOfTwo(NcclExchangeOptions options = {.max_padded_bytes = kAlwaysPadded}) {
+  return {.limits = {6, kMaxRows, kPerRow, /*width=*/16},
+          .placement = {{5, 4, 3, 2, 1, 0, 3, 4}, {1, 0, 1, 5, 1, 2, 2, 3}},
+          .options = std::move(options),
+          .machines = 3};
+}
+
+GroupSpec Apart(GroupSpec spec) {
+  spec.machines = spec.limits.group_size;
+  return spec;
+}
+
+// Small whole numbers, so that bfloat16 and sums in any order are exact. A row may name one expert
+// twice, as a routing table can.
+Tokens RandomTokens(const GroupSpec& spec, int count, int padding, std::minstd_rand& random,
+                    int experts = kExperts) {
+  Tokens tokens;
+  for (int row = 0; row < count + padding; ++row) {
+    for (int column = 0; column < spec.limits.width; ++column) {
+      tokens.values.push_back(random() % 6);
+    }
+    for (int choice = 0; choice < kPerRow; ++choice) {
+      tokens.experts.push_back(row < count ? static_cast<int32_t>(random() % experts)
+                                           : kernels::kElsewhere);
+      tokens.weights.push_back(1 + random() % 2);
     }
   }
+  return tokens;
+}
 
-  // Expert e multiplies its input by e + 1.
-  std::vector<float> Combined() const {
-    std::vector<float> sums(values.size());
-    for (size_t index = 0; index < experts.size(); ++index) {
-      const size_t first = index / kPerRow * kWidth;
-      const float factor = weights[index] * static_cast<float>(experts[index] + 1);
-      for (size_t at = first; at < first + kWidth; ++at) sums[at] += factor * values[at];
+std::vector<float> Combined(const Tokens& tokens) {
+  std::vector<float> sums(tokens.values.size());
+  for (size_t index = 0; index < tokens.experts.size(); ++index) {
+    const size_t width = sums.size() * kPerRow / tokens.experts.size();
+    const size_t first = index / kPerRow * width;
+    const float factor = tokens.weights[index] * static_cast<float>(tokens.experts[index] + 1);
+    for (size_t at = first; at < first + width; ++at) sums[at] += factor * tokens.values[at];
+  }
+  return sums;
+}
+
+void BeginStep(Rank& rank, Communicator& own, int rows) {
+  rank.exchange->BeginStep(own.ExchangeHeaders({.token_count = rows}).value());
+}
+
+// Records layers of one row that chooses no expert, so that they do nothing but exchange.
+absl::StatusOr<std::unique_ptr<kernels::CudaGraph>> RecordLayers(
+    const GroupSpec& spec, Rank& rank, int count, const std::function<void()>& before_each = [] {},
+    int layer = 0) {
+  std::minstd_rand random(1);
+  const MoeCall call = rank.Prepare(layer, RandomTokens(spec, 0, 1, random));
+  const kernels::Rows sums = rank.Zeros(1);
+  return rank.device().Capture([&]() -> absl::Status {
+    for (int done = 0; done < count; ++done) {
+      before_each();
+      RETURN_IF_ERROR(rank.exchange->Dispatch(call));
+      RETURN_IF_ERROR(rank.exchange->Receive(call).status());
+      RETURN_IF_ERROR(rank.exchange->Combine(call, call.rows, 1, sums));
     }
-    return sums;
-  }
-
-  std::vector<float> values;
-  std::vector<int32_t> experts;
-  std::vector<float> weights;
-};
-
-class Rank {
- public:
-  Rank(Communicator& communicator, const NcclExchangeOptions& options,
-       std::chrono::milliseconds timeout)
-      : device_(kernels::MakeCudaDevice({.ordinal = communicator.rank()}).value()),
-        memory_(*device_, kernels::Device::Usage::kGrowing) {
-    const ExchangeSetup setup{
-        communicator, TwoLayers(), {kRanks, kMaxRows, kPerRow, kWidth}, timeout};
-    exchange = MakeNcclExchange(setup, options, *device_).value();
-  }
-
-  // Records layers of one row that chooses no expert, so that they do nothing but exchange.
-  absl::StatusOr<std::unique_ptr<kernels::CudaGraph>> RecordLayers(
-      int count, const std::function<void()>& before_each = [] {}) {
-    const kernels::Rows row{Put(std::vector<float>(kWidth)), 1, kWidth};
-    const int32_t* nowhere =
-        Put(std::vector<int32_t>(size_t{kRanks} * kPerRow, kernels::kElsewhere));
-    const float* weights = Put(std::vector<float>(kPerRow));
-    return device_->Capture([&]() -> absl::Status {
-      for (int layer = 0; layer < count; ++layer) {
-        before_each();
-        RETURN_IF_ERROR(exchange->BeginDispatch(0, {row, nowhere, kPerRow, weights}));
-        RETURN_IF_ERROR(exchange->FinishDispatch().status());
-        RETURN_IF_ERROR(exchange->BeginCombine({row, nowhere}));
-        RETURN_IF_ERROR(exchange->FinishCombine().status());
-      }
-      return absl::OkStatus();
-    });
-  }
-
-  absl::StatusOr<std::vector<float>> RunLayer(
-      int layer, const Tokens& tokens, const std::function<void()>& during_dispatch = [] {}) {
-    const int count = static_cast<int>(tokens.values.size() / kWidth);
-    kernels::Routing routing{Put(tokens.experts), Put(tokens.weights), kPerRow};
-    RETURN_IF_ERROR(exchange->BeginDispatch(
-        layer, {{Put(tokens.values), count, kWidth}, routing.experts, kPerRow, routing.weights}));
-    during_dispatch();
-    ASSIGN_OR_RETURN(const RoutedRows arrived, exchange->FinishDispatch());
-    ASSIGN_OR_RETURN(const ExpertOutputs computed, RunExperts(arrived));
-    RETURN_IF_ERROR(exchange->BeginCombine(computed));
-    ASSIGN_OR_RETURN(const ExpertOutputs returned, exchange->FinishCombine());
-
-    if (returned.weights != nullptr) routing.weights = returned.weights;
-    const kernels::Rows sums{Put(std::vector<float>(tokens.values.size())), count, kWidth};
-    device_->CombineExperts(returned.rows, returned.slots, routing, 1, sums);
-    return Get(sums.floats(), tokens.values.size());
-  }
-
-  absl::StatusOr<std::vector<float>> RoundTrip(const std::vector<float>& values) {
-    return Get<float>(Put(values), values.size());
-  }
-
-  absl::Status Synchronize() { return device_->Synchronize(); }
-
-  // A number on the device: how to read it, and how to queue adding one to it.
-  std::pair<std::function<float()>, std::function<void()>> MakeCounter() {
-    float* const sum = Put(std::vector<float>{0});
-    float* const one = Put(std::vector<float>{1});
-    int32_t* const first = Put(std::vector<int32_t>{0});
-    return {[=, this] { return Get<float>(sum, 1).value().front(); },
-            [=, this] {
-              device_->CombineExperts({one, 1, 1}, first, {first, one, 1}, 1, {sum, 1, 1});
-            }};
-  }
-
- private:
-  template <typename Value>
-  Value* Put(const std::vector<Value>& values) {
-    return const_cast<Value*>(memory_.Copy(values).value());
-  }
-
-  template <typename Value>
-  absl::StatusOr<std::vector<Value>> Get(const Value* from, size_t count) {
-    // A download that a failed wait leaves behind still needs its destination.
-    std::vector<std::byte>& bytes = downloads_.emplace_back(count * sizeof(Value));
-    device_->Download(reinterpret_cast<const std::byte*>(from), bytes);
-    RETURN_IF_ERROR(device_->Synchronize());
-    const auto* values = reinterpret_cast<const Value*>(bytes.data());
-    return std::vector(values, values + count);
-  }
-
-  absl::StatusOr<ExpertOutputs> RunExperts(const RoutedRows& arrived) {
-    const size_t count = arrived.rows.count;
-    ASSIGN_OR_RETURN(const std::vector<int32_t> experts, Get(arrived.experts, count * kPerRow));
-    ASSIGN_OR_RETURN(const std::vector<float> values,
-                     Get<float>(arrived.rows.floats(), count * kWidth));
-    std::vector<int32_t> slots(experts.size(), kernels::kElsewhere);
-    std::vector<float> outputs;
-    for (size_t index = 0; index < experts.size(); ++index) {
-      if (experts[index] == kernels::kElsewhere) continue;
-      slots[index] = static_cast<int32_t>(outputs.size() / kWidth);
-      for (const float value : std::span(values).subspan(index / kPerRow * kWidth, kWidth)) {
-        outputs.push_back(value * static_cast<float>(experts[index] + 1));
-      }
-    }
-    return ExpertOutputs{{Put(outputs), static_cast<int>(outputs.size() / kWidth), kWidth},
-                         Put(slots)};
-  }
-
-  std::unique_ptr<kernels::CudaDevice> device_;
-  kernels::Arena memory_;
-  std::vector<std::vector<std::byte>> downloads_;
-
- public:
-  std::unique_ptr<RowExchange> exchange;
-};
+    return absl::OkStatus();
+  });
+}
 
 class NcclExchangeTest : public testing::Test {
  protected:
   NcclExchangeTest() {
-    setenv("CONCLAVE_CUDA_HOST_DEVICES", "3", 1);
-    setenv("CONCLAVE_CUDA_HOST_APART", "0", 1);
     setenv("CONCLAVE_CUDA_HOST_BLOCKING_LAUNCHES", "0", 1);
     setenv("CONCLAVE_CUDA_HOST_FROZEN_PROXIES", "1", 1);
-    PrepareNcclEnvironment(/*shares_card=*/false);
   }
+};
 
-  void PutEachRankOnItsOwnMachine() {
-    setenv("CONCLAVE_CUDA_HOST_APART", "1", 1);
-    apart_ = true;
-  }
+void ExpectDirectResults(const GroupSpec& spec) {
+  OnEveryRank(spec, [&](Rank& rank, Communicator& own) {
+    std::minstd_rand random(1 + own.rank());
+    // Every set of idle ranks among three comes up.
+    for (int step = 0; step < 8; ++step) {
+      const bool idle = (step >> own.rank() % 3 & 1) != 0;
+      const int count = idle ? 0 : (step == 3 ? kMaxRows - 2 : 1 + static_cast<int>(random() % 5));
+      const int padding = step == 1 || step == 4 ? 2 : 0;
+      BeginStep(rank, own, count + padding);
+      EXPECT_EQ(rank.exchange->waits_for_device(), spec.options.max_padded_bytes == 0 && step < 7);
+      const Tokens tokens = RandomTokens(spec, count, padding, random);
+      EXPECT_EQ(rank.RunLayer(step % 2, tokens).value(), Combined(tokens));
+    }
+  });
+}
 
-  // Runs `work` on every rank of a connected group. No rank leaves before all are done.
-  void OnEveryRank(const NcclExchangeOptions& options, std::chrono::milliseconds timeout,
-                   const std::function<void(Rank&, Communicator&)>& work) const {
-    LoopbackGroup group(kRanks);
-    group.Connect();
-    std::barrier together(kRanks);
-    std::string id;
-    group.OnEveryRank([&](Communicator& communicator) {
-      NcclExchangeOptions own = options;
-      if (apart_) own.host = std::to_string(communicator.rank());
-      Rank rank(communicator, own, timeout);
-      if (communicator.rank() == 0) id = rank.exchange->rendezvous();
-      together.arrive_and_wait();
-      EXPECT_TRUE(IsOk(rank.exchange->Connect(id)));
-      together.arrive_and_wait();
-      work(rank, communicator);
-      together.arrive_and_wait();
+TEST_F(NcclExchangeTest, PaddedAndSummed) { ExpectDirectResults(ThreeRanks()); }
+TEST_F(NcclExchangeTest, PaddedOneByOne) { ExpectDirectResults(ThreeRanks({true, kAlwaysPadded})); }
+TEST_F(NcclExchangeTest, ExactAndSummed) { ExpectDirectResults(ThreeRanks({false, 0})); }
+TEST_F(NcclExchangeTest, ExactOneByOne) { ExpectDirectResults(ThreeRanks({true, 0})); }
+TEST_F(NcclExchangeTest, SummedInTwoStages) { ExpectDirectResults(ThreeMachinesOfTwo()); }
+TEST_F(NcclExchangeTest, OneByOneInTwoStages) {
+  ExpectDirectResults(ThreeMachinesOfTwo({true, kAlwaysPadded}));
+}
+
+TEST_F(NcclExchangeTest, UnequalMachinesShareOneRing) {
+  GroupSpec spec = ThreeMachinesOfTwo();
+  spec.machines = 4;
+  ExpectDirectResults(spec);
+}
+
+// Rank 0 holds the first three experts.
+TEST_F(NcclExchangeTest, OnlySkewedRoutingTakesASecondSlice) {
+  constexpr int kRows = 300;
+  for (const bool deterministic : {false, true}) {
+    GroupSpec spec = ThreeRanks({deterministic, kAlwaysPadded});
+    spec.limits.max_rows = kRows;
+    OnEveryRank(spec, [&](Rank& rank, Communicator& own) {
+      std::minstd_rand random(1 + own.rank());
+      for (const int experts : {kExperts, 3}) {
+        BeginStep(rank, own, kRows);
+        const Tokens tokens = RandomTokens(spec, kRows, 0, random, experts);
+        EXPECT_EQ(rank.RunLayer(0, tokens).value(), Combined(tokens));
+        EXPECT_EQ(rank.slice_slots.size(), experts == 3 && own.rank() == 0 ? 2 : 1);
+        EXPECT_LE(std::ranges::max(rank.slice_slots), RowsInASlice(3, kRows) * kPerRow);
+      }
+      EXPECT_EQ(rank.offsets[3], own.rank() == 0 ? 3 * kRows * kPerRow : 0);
     });
   }
+}
 
-  void ExpectDirectResults(const NcclExchangeOptions& options) const {
-    OnEveryRank(options, std::chrono::seconds(120), [&](Rank& rank, Communicator& communicator) {
-      std::minstd_rand random(1 + communicator.rank());
-      // Every set of idle ranks but the full one comes up.
-      for (int step = 0; step < 7; ++step) {
-        const bool idle = (step >> communicator.rank() & 1) != 0;
-        const int count =
-            idle ? 0 : (step == 3 ? kMaxRows - 2 : 1 + static_cast<int>(random() % 5));
-        const int padding = step % 3 == 1 ? 2 : 0;
-        rank.exchange->BeginStep(
-            communicator.ExchangeHeaders({.token_count = count + padding}).value());
-        EXPECT_EQ(rank.exchange->waits_for_device(), options.max_padded_bytes == 0);
-        const Tokens tokens(count, padding, random);
-        EXPECT_EQ(rank.RunLayer(step % 2, tokens).value(), tokens.Combined());
+// E4M3 has 4 significant bits, bfloat16 8, and all the terms are positive.
+TEST_F(NcclExchangeTest, OnlyBlockFloat8ExpertsAreSentFloat8AndNeverWhenDeterministic) {
+  const NcclExchangeOptions all_options[] = {
+      {false, kAlwaysPadded}, {false, 0}, {true, kAlwaysPadded}};
+  for (const NcclExchangeOptions& options : all_options) {
+    GroupSpec spec = ThreeRanks(options);
+    spec.limits.width = 9 * kernels::kScaleBlock;  // more than a block packs
+    spec.options.float8_layers = {false, true};
+    OnEveryRank(spec, [&](Rank& rank, Communicator& own) {
+      std::minstd_rand random(1 + own.rank());
+      BeginStep(rank, own, 2);
+      Tokens tokens = RandomTokens(spec, 2, 0, random);
+      // One scale for the row would lose the small blocks.
+      for (size_t at = 0; at < tokens.values.size(); ++at) {
+        tokens.values[at] *= at / kernels::kScaleBlock % 2 == 0 ? 0x1p-20F : 0x1p20F;
+      }
+      const std::vector<float> exact = Combined(tokens);
+      EXPECT_EQ(rank.RunLayer(0, tokens).value(), exact);
+      const std::vector<float> found = rank.RunLayer(1, tokens).value();
+      EXPECT_EQ(found == exact, options.deterministic);
+      for (size_t at = 0; at < exact.size(); ++at) {
+        EXPECT_NEAR(found[at], exact[at], exact[at] * (0x1p-4 + 4 * 0x1p-8));
       }
     });
   }
+}
 
-  // The last rank agrees to a step and then hangs: it neither takes part nor leaves the group,
-  // until the others have done both `wait` and that.
-  void WhileAPeerHangs(std::chrono::milliseconds timeout,
-                       const std::function<void(Rank&)>& wait) const {
-    OnEveryRank({.max_padded_bytes = 1 << 20}, timeout, [&](Rank& rank, Communicator& own) {
-      rank.exchange->BeginStep(own.ExchangeHeaders({.token_count = 1}).value());
-      if (own.rank() == kRanks - 1) return;
-      wait(rank);
-      rank.exchange.reset();
-      EXPECT_TRUE(IsOk(rank.Synchronize()));
-    });
-  }
+// As after an abort, when the bytes are those of some earlier layer.
+TEST_F(NcclExchangeTest, RecordsWithMoreSlotsThanWereAnnouncedStayWithinThem) {
+  GroupSpec spec = ThreeRanks();
+  LoopbackGroup unconnected(3);
+  Rank rank(spec, unconnected[0], /*ordinal=*/0);
+  constexpr int kRecords = 40;
+  constexpr int kSlots = 64;
+  const kernels::cuda::RecordFormat format{kPerRow, spec.limits.width, kGpuActivationType};
+  kernels::Rows rows = rank.Zeros(kRecords);
+  rows.type = kGpuActivationType;
+  const auto numbers = [&](int count) { return rank.Put(std::vector<int32_t>(count)); };
+  const kernels::cuda::Arrivals arrivals{
+      {rank.Put(std::vector<std::byte>(kRecords * format.bytes())), kRecords, format},
+      rows,
+      {1, numbers(2), numbers(kSlots), numbers(kRecords * kPerRow)},
+      kSlots,
+      numbers(kRecords * kPerRow)};
+  const kernels::cuda::ExpertOwners owners{numbers(1), numbers(1), 1, 1, /*rank=*/0, 3};
+  kernels::cuda::UnpackRecords(rank.device().stream(), owners, arrivals);
+  EXPECT_EQ(rank.Get(arrivals.groups.offsets, 2).value(), (std::vector<int32_t>{0, kSlots}));
+  EXPECT_EQ(std::ranges::max(rank.Get(arrivals.groups.slots, kRecords * kPerRow).value()),
+            kSlots - 1);
+}
 
- private:
-  bool apart_ = false;
-};
+// The peers begin only once rank 0's device has done the work that was queued behind its dispatch.
+TEST_F(NcclExchangeTest, TheDeviceComputesWhileTheDispatchIsInFlight) {
+  std::latch computed(1);
+  const GroupSpec spec = ThreeRanks();
+  OnEveryRank(spec, [&](Rank& rank, Communicator& own) {
+    BeginStep(rank, own, 4);
+    std::minstd_rand random(1 + own.rank());
+    const Tokens tokens = RandomTokens(spec, 4, 0, random);
+    const std::vector<float> nothing;
+    if (own.rank() != 0) computed.wait();
+    const auto compute = [&] {
+      if (own.rank() != 0) return;
+      EXPECT_EQ(rank.Get(rank.Put(tokens.values), tokens.values.size()).value_or(nothing),
+                tokens.values);
+      computed.count_down();
+    };
+    EXPECT_EQ(rank.RunLayer(0, tokens, compute).value_or(nothing), Combined(tokens));
+    // Even if the dispatch failed before `compute`.
+    if (!computed.try_wait()) computed.count_down();
+  });
+}
+
+TEST_F(NcclExchangeTest, AReplayInSeveralLegsRunsEveryLayer) {
+  const GroupSpec spec = ThreeMachinesOfTwo();
+  OnEveryRank(spec, [&](Rank& rank, Communicator& own) {
+    BeginStep(rank, own, 1);
+    float* const sum = rank.Put(std::vector<float>{0});
+    float* const one = rank.Put(std::vector<float>{1});
+    int32_t* const first = rank.Put(std::vector<int32_t>{0});
+    const auto add_one = [&] {
+      rank.device().CombineExperts({one, 1, 1}, first, {first, one, 1}, 1, {sum, 1, 1});
+    };
+    const std::unique_ptr<kernels::CudaGraph> graph = RecordLayers(spec, rank, 30, add_one).value();
+    graph->Replay();
+    graph->Replay();
+    EXPECT_EQ(rank.Get(sum, 1).value().front(), 60);
+  });
+}
+
+// The last rank agrees to a step and then hangs: it neither takes part nor leaves the group, until
+// the others have done both `wait` and that.
+void WhileAPeerHangs(GroupSpec spec, std::chrono::milliseconds timeout,
+                     const std::function<void(const GroupSpec&, Rank&)>& wait) {
+  spec.timeout = timeout;
+  OnEveryRank(spec, [&](Rank& rank, Communicator& own) {
+    BeginStep(rank, own, 1);
+    if (own.rank() == own.size() - 1) return;
+    wait(spec, rank);
+    rank.exchange.reset();
+    EXPECT_TRUE(IsOk(rank.device().Synchronize()));
+  });
+}
 
 // As the thread that hears the coordinator does.
 std::jthread EndEpochSoon(Rank& rank) {
@@ -238,90 +254,66 @@ std::jthread EndEpochSoon(Rank& rank) {
   });
 }
 
-void ExpectLayerToFail(Rank& rank, std::string_view words) {
+void ExpectLayerToFail(const GroupSpec& spec, Rank& rank, std::string_view words) {
   std::minstd_rand random(1);
-  EXPECT_TRUE(FailsWith(rank.RunLayer(0, Tokens(1, 0, random)), words));
+  EXPECT_TRUE(FailsWith(rank.RunLayer(0, RandomTokens(spec, 1, 0, random)), words));
 }
 
-void ExpectReplayToBeCancelled(Rank& rank, int layers) {
-  const std::unique_ptr<kernels::CudaGraph> graph = rank.RecordLayers(layers).value();
-  const std::jthread coordinator = EndEpochSoon(rank);
-  graph->Replay();
-  rank.Synchronize().IgnoreError();
-  rank.exchange->Drain();
-  EXPECT_TRUE(IsOk(rank.Synchronize()));
+// Queues `steps` steps of so many layers without a wait, each with `drafts` passes of one more.
+auto ExpectStepsToBeCancelled(int layers, int steps = 1, int drafts = 0) {
+  return [=](const GroupSpec& spec, Rank& rank) {
+    const std::vector<StepHeader> headers(spec.limits.group_size, {.token_count = 1});
+    const std::unique_ptr<kernels::CudaGraph> model = RecordLayers(spec, rank, layers).value();
+    rank.exchange->BeginStep(headers);
+    const std::unique_ptr<kernels::CudaGraph> draft =
+        RecordLayers(spec, rank, 1, [] {}, /*layer=*/1).value();
+    const std::jthread coordinator = EndEpochSoon(rank);
+    for (int pass = 0; pass < steps * (1 + drafts); ++pass) {
+      rank.exchange->BeginStep(headers);
+      (pass % (1 + drafts) == 0 ? model : draft)->Replay();
+    }
+    rank.device().Synchronize().IgnoreError();
+    rank.exchange->Drain();
+    EXPECT_TRUE(IsOk(rank.device().Synchronize()));
+  };
 }
-
-TEST_F(NcclExchangeTest, PaddedAndSummed) { ExpectDirectResults({true, 1 << 20}); }
-TEST_F(NcclExchangeTest, PaddedOneByOne) { ExpectDirectResults({false, 1 << 20}); }
-TEST_F(NcclExchangeTest, ExactAndSummed) { ExpectDirectResults({true, 0}); }
-TEST_F(NcclExchangeTest, ExactOneByOne) { ExpectDirectResults({false, 0}); }
-
-// The peers begin only once rank 0's device has done the work that was queued behind its dispatch.
-TEST_F(NcclExchangeTest, TheDeviceComputesWhileTheDispatchIsInFlight) {
-  std::latch computed(1);
-  OnEveryRank({true, 1 << 20}, std::chrono::seconds(30), [&](Rank& rank, Communicator& own) {
-    rank.exchange->BeginStep(own.ExchangeHeaders({.token_count = 4}).value());
-    std::minstd_rand random(1 + own.rank());
-    const Tokens tokens(4, 0, random);
-    if (own.rank() != 0) computed.wait();
-    const auto compute = [&] {
-      if (own.rank() != 0) return;
-      EXPECT_EQ(rank.RoundTrip(tokens.values).value_or(std::vector<float>()), tokens.values);
-      computed.count_down();
-    };
-    EXPECT_EQ(rank.RunLayer(0, tokens, compute).value_or(std::vector<float>()), tokens.Combined());
-    // Even if the dispatch failed before `compute`.
-    if (!computed.try_wait()) computed.count_down();
-  });
-}
-
-// A fault in any of these shows as a test that never ends.
-constexpr std::chrono::hours kNoDeadline{1};
 
 TEST_F(NcclExchangeTest, ANewEpochEndsAWaitAndLeavesTheDeviceUsable) {
-  WhileAPeerHangs(kNoDeadline, [](Rank& rank) {
+  WhileAPeerHangs(ThreeRanks(), kNoDeadline, [](const GroupSpec& spec, Rank& rank) {
     const std::jthread coordinator = EndEpochSoon(rank);
-    ExpectLayerToFail(rank, "the epoch ended");
+    ExpectLayerToFail(spec, rank, "the epoch ended");
   });
 }
 
 TEST_F(NcclExchangeTest, AWaitForASilentPeerHasADeadline) {
-  WhileAPeerHangs(std::chrono::seconds(5),
-                  [](Rank& rank) { ExpectLayerToFail(rank, "did not finish"); });
+  WhileAPeerHangs(ThreeRanks(), std::chrono::seconds(5), [](const GroupSpec& spec, Rank& rank) {
+    ExpectLayerToFail(spec, rank, "did not finish");
+  });
 }
 
 TEST_F(NcclExchangeTest, ANewEpochReleasesALaunchThatTheDriverBlocks) {
   setenv("CONCLAVE_CUDA_HOST_BLOCKING_LAUNCHES", "1", 1);
-  WhileAPeerHangs(kNoDeadline, [](Rank& rank) { ExpectReplayToBeCancelled(rank, 2); });
+  WhileAPeerHangs(ThreeRanks(), kNoDeadline, ExpectStepsToBeCancelled(2));
 }
 
-// 300 layers with 2 remote peers are more than twice what NCCL's pool holds.
+// NCCL's pool holds 32 layers.
 TEST_F(NcclExchangeTest, ALongReplayAcrossMachinesDrainsAfterAnAbort) {
-  PutEachRankOnItsOwnMachine();
-  WhileAPeerHangs(kNoDeadline, [](Rank& rank) { ExpectReplayToBeCancelled(rank, 300); });
+  WhileAPeerHangs(ThreeMachinesOfTwo(), kNoDeadline, ExpectStepsToBeCancelled(70));
 }
 
-TEST_F(NcclExchangeTest, AReplayInSeveralLegsRunsEveryLayer) {
-  PutEachRankOnItsOwnMachine();
-  OnEveryRank({true, 1 << 20}, kNoDeadline, [](Rank& rank, Communicator& own) {
-    const std::span<const StepHeader> headers = own.ExchangeHeaders({.token_count = 1}).value();
-    rank.exchange->BeginStep(headers);
-    const auto [count, add_one] = rank.MakeCounter();
-    const std::unique_ptr<kernels::CudaGraph> graph = rank.RecordLayers(150, add_one).value();
-    graph->Replay();
-    graph->Replay();
-    EXPECT_EQ(count(), 300);
-  });
+TEST_F(NcclExchangeTest, SeveralStepsInFlightDrainAfterAnAbort) {
+  WhileAPeerHangs(Apart(ThreeRanks()), kNoDeadline,
+                  ExpectStepsToBeCancelled(/*layers=*/11, /*steps=*/4, /*drafts=*/4));
 }
 
 TEST_F(NcclExchangeTest, AnEpochThatEndsDuringACaptureLetsItFinishAndKeepsItFromRunning) {
-  WhileAPeerHangs(kNoDeadline, [](Rank& rank) {
+  WhileAPeerHangs(ThreeRanks(), kNoDeadline, [](const GroupSpec& spec, Rank& rank) {
     const auto end_epoch = [&] { rank.exchange->Cancel(); };
-    const std::unique_ptr<kernels::CudaGraph> graph = rank.RecordLayers(3, end_epoch).value();
+    const std::unique_ptr<kernels::CudaGraph> graph =
+        RecordLayers(spec, rank, 3, end_epoch).value();
     graph->Replay();
-    EXPECT_TRUE(FailsWith(rank.Synchronize(), "the epoch ended"));
-    EXPECT_TRUE(FailsWith(rank.RecordLayers(1), "the epoch ended"));
+    EXPECT_TRUE(FailsWith(rank.device().Synchronize(), "the epoch ended"));
+    EXPECT_TRUE(FailsWith(RecordLayers(spec, rank, 1), "the epoch ended"));
   });
 }
 

@@ -52,7 +52,7 @@ def test_accounts_for_all_of_v4_flash(check, tmp_path, expert_type, gigabytes):
 
 def test_steps_that_do_not_fit_beside_flash_base_are_lowered(check, tmp_path):
     write_hollow(tmp_path, {**V4_FLASH, "expert_dtype": "fp8"}, v4_flash_shards(is_base=True))
-    flags = "--kv-cache-dtype fp8 --block-size 256 --max-num-seqs 12 --max-num-batched-tokens 16384"
+    flags = "--kv-cache-dtype fp8 --block-size 256 --max-num-seqs 12 --max-num-batched-tokens 65536"
     report = check(tmp_path, "--data-parallel-size", 4, *flags.split())
     assert [notice for notice in report["notices"] if "lowered" in notice] == [
         "on h20, --max-num-batched-tokens is lowered to 4096"
@@ -65,7 +65,7 @@ def test_v3_fits_16_h800s_at_the_default_flags(check, tmp_path):
     flags = ("--gpu", "h800", "--data-parallel-size", 16)
     report = check(tmp_path, *flags)
     (h800,) = report["devices"]
-    assert "on h800, --max-num-batched-tokens is lowered to 512" in report["notices"]
+    assert h800["max_num_batched_tokens"] == 2048
     assert h800["max_model_len"] > 100_000
     cache = h800["kv_cache_tokens"] * 61 * 576 * 2
     assert report["rank"]["weight_bytes"] + h800["activation_bytes"] + cache <= h800["usable_bytes"]

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <random>
 
+#include "kernels/cpu/cpu_device.h"
 #include "tests/worker/loopback_group.h"
 #include "worker/exchange/row_exchange.h"
 
@@ -108,6 +109,66 @@ TEST(HostExchangeTest, ReturnsWhatADirectComputationGives) {
       for (int layer = 0; layer < std::ssize(placement); ++layer) {
         RunLayer(*exchange, own.rank(), placement, layer, RoutedTokens(count, random));
       }
+    }
+  });
+}
+
+// Returns how many slices it took.
+int CombineInSlices(ExpertExchange& exchange, const MoeCall& call, kernels::Rows sums) {
+  EXPECT_TRUE(IsOk(exchange.Dispatch(call)));
+  for (int slices = 1;; ++slices) {
+    const GroupedRows slice = exchange.Receive(call).value();
+    EXPECT_LE(slice.max_slots, RowsInASlice(3, call.rows.count) * kPerRow);
+    std::vector<float> outputs;
+    for (int32_t expert = 0; expert < call.experts; ++expert) {
+      for (int slot = slice.groups.offsets[expert]; slot < slice.groups.offsets[expert + 1];
+           ++slot) {
+        const RoutedRows one{slice.rows.slice(slice.groups.source_rows[slot], 1), &expert};
+        std::ranges::copy(Compute(one, 0), std::back_inserter(outputs));
+      }
+    }
+    const kernels::Rows rows{outputs.data(), static_cast<int>(slice.max_slots), kWidth};
+    EXPECT_TRUE(IsOk(exchange.Combine(call, rows, 1, sums)));
+    if (slice.is_last) return slices;
+  }
+}
+
+TEST(HostExchangeTest, OnlySkewedRoutingTakesASecondSlice) {
+  constexpr int kRows = 300;
+  constexpr int kAssignments = kRows * kPerRow;
+  const Placement placement = {{0, 0, 0, 1, 1, 2, 2}, {1, 1, 1, 1, 1, 1, 1}};
+  LoopbackGroup group(3);
+  group.Connect();
+  group.OnEveryRank([&](Communicator& own) {
+    const auto device = kernels::MakeCpuDevice(/*threads=*/1);
+    const auto exchange = MakeHostExchange(own, placement, kRows);
+    std::minstd_rand random(1 + own.rank());
+    exchange->BeginStep(own.ExchangeHeaders({.token_count = kRows}).value());
+    for (const int layer : {1, 0}) {
+      RoutedTokens tokens(kRows, random);
+      kernels::ScratchStack scratch(nullptr, 0, Encoding::kFloat32);
+      std::vector<float> weights(kAssignments, 1);
+      std::vector<int32_t> offsets(kPickedExperts + 1);
+      const MoeCall call{*device,
+                         scratch,
+                         layer,
+                         kPickedExperts,
+                         tokens.Routed().rows,
+                         {tokens.experts.data(), weights.data(), kPerRow},
+                         offsets.data()};
+      std::vector<float> sums(tokens.values.size());
+      const bool has_all = layer == 1 && own.rank() == 1;
+      EXPECT_EQ(CombineInSlices(*exchange, call, {sums.data(), kRows, kWidth}), has_all ? 2 : 1);
+      EXPECT_EQ(offsets.back() == 3 * kAssignments, has_all);
+
+      std::vector<float> expected(sums.size());
+      for (int assignment = 0; assignment < kAssignments; ++assignment) {
+        for (int at = assignment / kPerRow * kWidth;
+             const float value : Compute(tokens.Routed(), assignment)) {
+          expected[at++] += value;
+        }
+      }
+      EXPECT_EQ(sums, expected);
     }
   });
 }

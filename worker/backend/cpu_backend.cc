@@ -30,7 +30,7 @@ class CpuBackend final : public Backend {
 
   absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeExchange(
       const ExchangeSetup& setup) override {
-    return MakeHostExchange(setup.communicator, setup.placement);
+    return MakeHostExchange(setup.communicator, setup.placement, setup.limits.max_rows);
   }
 
   absl::StatusOr<std::function<void()>> Record(

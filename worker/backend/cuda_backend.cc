@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include <spdlog/spdlog.h>
 
@@ -27,6 +28,21 @@ bool HasBlockFloat8Experts(const checkpoint::Checkpoint& checkpoint) {
     if (kernels::IsBlockFloat8(checkpoint.Format({model::kUp, layer, 0}))) return true;
   }
   return false;
+}
+
+// It goes by all of a layer's experts, so every rank finds the same.
+std::vector<bool> LayersThatReadFloat8(const checkpoint::Checkpoint& checkpoint) {
+  std::vector<bool> found;
+  for (int layer = 0; const model::LayerSpec& spec : checkpoint.model().layers) {
+    bool all = spec.moe() != nullptr;
+    for (int expert = 0; all && expert < spec.moe()->experts; ++expert) {
+      all = kernels::IsBlockFloat8(checkpoint.Format({model::kGate, layer, expert})) &&
+            kernels::IsBlockFloat8(checkpoint.Format({model::kUp, layer, expert}));
+    }
+    found.push_back(all);
+    ++layer;
+  }
+  return found;
 }
 
 absl::StatusOr<MemoryRules> RulesOf(const kernels::CudaDevice& device, int ranks_on_card,
@@ -66,6 +82,7 @@ class CudaBackend final : public Backend {
       Admit(kernels::MultiplyKind::kDense);
     }
     if (HasBlockFloat8Experts(checkpoint)) Admit(kernels::MultiplyKind::kGrouped);
+    exchange_options_.float8_layers = LayersThatReadFloat8(checkpoint);
     return exchanges_ ? kernels::cuda::CheckExchangeKernels(*device_) : absl::OkStatus();
   }
 
@@ -95,7 +112,7 @@ class CudaBackend final : public Backend {
 
   const std::unique_ptr<kernels::CudaDevice> device_;
   const Traits traits_;
-  const NcclExchangeOptions exchange_options_;
+  NcclExchangeOptions exchange_options_;
   const bool exchanges_;
 };
 

@@ -4,6 +4,7 @@
 
 #include "base/encoding.h"
 #include "base/status.h"
+#include "kernels/cuda/exchange/nccl_group.h"
 #include "worker/exchange/nccl_buffers.h"
 #include "worker/host/host.h"
 
@@ -12,8 +13,8 @@ namespace {
 
 // For what is allocated out of sight: the context, scratch and the graphs.
 constexpr uint64_t kRuntimeReserveBytes = uint64_t{1} << 30;
-// NCCL connects up to 32 channels of 12 MiB to each peer that it reaches by NVLink.
-constexpr uint64_t kNcclBytesPerPeer = uint64_t{384} << 20;
+// Each of NCCL's channels takes 12 MiB for each peer that it reaches by NVLink, and for its ring.
+constexpr uint64_t kNcclBytesPerLink = kernels::cuda::kNcclChannels * (uint64_t{12} << 20);
 constexpr int kMostNvlinkPeers = 7;
 
 }  // namespace
@@ -41,13 +42,14 @@ absl::StatusOr<MemoryRules> GpuMemoryRules(uint64_t card_bytes,
   const auto exchange_bytes = [budget,
                                options = NcclOptionsOf(settings)](const ExchangeLimits& limits) {
     const uint64_t inside_nccl =
-        kNcclBytesPerPeer * std::min(limits.group_size - 1, kMostNvlinkPeers);
+        kNcclBytesPerLink * (std::min(limits.group_size - 1, kMostNvlinkPeers) + 1);
     return NcclExchangeBytes(limits, options) + std::min(inside_nccl, budget / 16);
   };
-  // Activations are sized for every rank's rows arriving at one.
+  // The exchange has room for every rank's rows arriving at one.
   const auto step_tokens = [](int group_size) { return std::clamp(32768 / group_size, 256, 4096); };
   return MemoryRules{.budget_bytes = budget,
                      .card_bytes = card_bytes,
+                     .activation_type = kGpuActivationType,
                      .largest_group = kernels::cuda::kMaxGroupSize,
                      .default_step_tokens = step_tokens,
                      .exchange_bytes = exchange_bytes};

@@ -2,6 +2,7 @@
 // parallelism's dispatch and combine.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 #include <memory>
@@ -25,6 +26,19 @@ struct ExchangeLimits {
   int per_row = 0;
   int width = 0;
 };
+
+// Between GPUs, steps of up to so many rows a rank are padded whenever the flags allow it.
+inline constexpr int kSmallStepRows = 256;
+
+// A rank's experts take at most so many rows' assignments at once, and any more in further slices.
+// Even routing brings a rank as many as it has itself, so one slice bears twice its share. The host
+// does not see a padded step's routing, so there it has to bear the worst.
+constexpr int64_t RowsInASlice(int group_size, int64_t max_rows) {
+  constexpr int kMostRanksInASlice = 32;
+  return std::max(
+      std::min(group_size, 2) * max_rows,
+      std::min(group_size, kMostRanksInASlice) * std::min<int64_t>(max_rows, kSmallStepRows));
+}
 
 struct ExchangeSetup {
   Communicator& communicator;
@@ -52,13 +66,16 @@ struct GroupedRows {
   kernels::Rows rows;
   kernels::ExpertGroups groups;
   int64_t max_slots = 0;  // the real count is in the groups, on the device
+  bool is_last = true;    // of the layer's slices
 };
 
-// In every MoE layer each rank of the group calls Dispatch, Receive and Combine, even with no rows.
-// How rows are grouped, and where outputs are weighed and summed, is the exchange's own affair.
+// In every MoE layer each rank of the group calls Dispatch, and then Receive and Combine for each
+// slice, even with no rows. How rows are grouped, and where outputs are weighed and summed, is the
+// exchange's own affair.
 //
-// The scratch is sized with MakeDryExchange, so `max_slots` may not exceed the group's rows times
-// `per_row`, and an exchange may take two int32 for each of those. It must own any other memory.
+// The scratch is sized with MakeDryExchange, so `max_slots` may not exceed RowsInASlice times
+// `per_row`, and an exchange may take two int32 for each of those. It must own
+// any other memory.
 class ExpertExchange {
  public:
   virtual ~ExpertExchange() = default;
@@ -68,7 +85,8 @@ class ExpertExchange {
   virtual std::string rendezvous() const { return {}; }
   virtual absl::Status Connect(const std::string& /*leader_rendezvous*/) { return {}; }
 
-  // Takes the group's agreement, which must stay valid throughout the step.
+  // Takes the group's agreement, which must stay valid while the step is queued. The device may
+  // still be running the step before.
   virtual void BeginStep(std::span<const StepHeader> headers) = 0;
   // Whether the calls of this step read device memory on the host, and so cannot be recorded. It is
   // the same on every rank.
@@ -77,8 +95,8 @@ class ExpertExchange {
   // Sends the rows on their way. What is queued before Receive runs while they travel.
   virtual absl::Status Dispatch(const MoeCall& call) = 0;
   virtual absl::StatusOr<GroupedRows> Receive(const MoeCall& call) = 0;
-  // `outputs` has a row for each slot of what Receive gave. For each of the call's rows,
-  // sums += scale * the weighted sum of its experts' outputs.
+  // `outputs` has a row for each slot of what Receive gave. With the last slice, for each of the
+  // call's rows, sums += scale * the weighted sum of its experts' outputs.
   virtual absl::Status Combine(const MoeCall& call, kernels::Rows outputs, float scale,
                                kernels::Rows sums) = 0;
 

@@ -41,9 +41,10 @@ class GrowingBuffer {
 
 class HostExchange final : public RowExchange {
  public:
-  HostExchange(Communicator& communicator, Placement placement)
+  HostExchange(Communicator& communicator, Placement placement, int max_rows)
       : communicator_(communicator),
         placement_(std::move(placement)),
+        rows_in_a_slice_(RowsInASlice(communicator.size(), max_rows)),
         peers_(communicator.size()),
         transfers_(communicator.size()) {}
 
@@ -53,6 +54,7 @@ class HostExchange final : public RowExchange {
   absl::Status BeginDispatch(int layer, const RoutedRows& own) override {
     layer_ = layer;
     own_ = own;
+    slots_done_ = 0;
     for (int rank = 0; rank < std::ssize(peers_); ++rank) {
       Peer& peer = peers_[rank];
       const size_t expected = rank == self() ? 0 : MessageWords(headers_[rank].token_count);
@@ -76,6 +78,7 @@ class HostExchange final : public RowExchange {
       total += count;
       most += limit;
     }
+    most_rows_ = static_cast<int>(most);
     const kernels::Rows rows{rows_.Room(most * width()).data(), static_cast<int>(total), width()};
     const std::span<int32_t> experts =
         experts_.Room(most * own_.per_row).first(total * own_.per_row);
@@ -92,6 +95,36 @@ class HostExchange final : public RowExchange {
       return Internal("a peer sent rows for an expert that layer {} does not have here", layer_);
     }
     return RoutedRows{rows, experts.data(), own_.per_row};
+  }
+
+  absl::StatusOr<GroupedRows> Receive(const MoeCall& call) override {
+    if (slots_done_ == 0) {
+      ASSIGN_OR_RETURN(const RoutedRows rows, FinishDispatch());
+      const size_t most = AssignmentsIn(most_rows_);
+      arrived_ = Group(call, rows, source_rows_.Room(most).data(), slots_.Room(most).data());
+    }
+    const int left = slot_count() - slots_done_;
+    GroupedRows slice = arrived_;
+    slice.max_slots = std::min<int64_t>(left, rows_in_a_slice_ * own_.per_row);
+    slice.is_last = slice.max_slots == left;
+    slice.groups.source_rows += slots_done_;
+    slice.groups.offsets = slice_offsets_.Room(call.experts + 1).data();
+    for (int expert = 0; expert <= call.experts; ++expert) {
+      slice.groups.offsets[expert] =
+          std::clamp(call.offsets[expert] - slots_done_, 0, static_cast<int>(slice.max_slots));
+    }
+    return slice;
+  }
+
+  absl::Status Combine(const MoeCall& call, kernels::Rows outputs, float scale,
+                       kernels::Rows sums) override {
+    if (outputs.count == slot_count()) return RowExchange::Combine(call, outputs, scale, sums);
+    const kernels::Rows all{all_outputs_.Room(static_cast<size_t>(slot_count()) * width()).data(),
+                            slot_count(), width()};
+    std::copy(outputs.row(0), outputs.row(outputs.count), all.row(slots_done_));
+    slots_done_ += outputs.count;
+    if (slots_done_ < all.count) return absl::OkStatus();
+    return RowExchange::Combine(call, all, scale, sums);
   }
 
   absl::Status BeginCombine(const ExpertOutputs& computed) override {
@@ -135,6 +168,7 @@ class HostExchange final : public RowExchange {
 
   int self() const { return communicator_.rank(); }
   int width() const { return own_.rows.width; }
+  int slot_count() const { return arrived_.groups.offsets[arrived_.groups.experts]; }
   size_t AssignmentsIn(int rows) const { return static_cast<size_t>(rows) * own_.per_row; }
   size_t RecordWords() const { return own_.per_row + width(); }
   size_t MessageWords(int64_t rows) const { return rows == 0 ? 0 : 1 + rows * RecordWords(); }
@@ -194,23 +228,32 @@ class HostExchange final : public RowExchange {
 
   Communicator& communicator_;
   const Placement placement_;
+  const int64_t rows_in_a_slice_;
   std::vector<Peer> peers_;
   std::vector<Transfer> transfers_;
 
   std::span<const StepHeader> headers_;
   int layer_ = 0;
   RoutedRows own_;
+  int most_rows_ = 0;  // that could have arrived
+  GroupedRows arrived_;
+  int slots_done_ = 0;  // in earlier slices
 
   GrowingBuffer<float> rows_;
   GrowingBuffer<int32_t> experts_;
+  GrowingBuffer<int32_t> source_rows_;
+  GrowingBuffer<int32_t> slots_;
+  GrowingBuffer<int32_t> slice_offsets_;
+  GrowingBuffer<float> all_outputs_;  // of a layer that takes several slices
   GrowingBuffer<float> returned_;
   GrowingBuffer<int32_t> returned_slots_;
 };
 
 }  // namespace
 
-std::unique_ptr<RowExchange> MakeHostExchange(Communicator& communicator, Placement placement) {
-  return std::make_unique<HostExchange>(communicator, std::move(placement));
+std::unique_ptr<RowExchange> MakeHostExchange(Communicator& communicator, Placement placement,
+                                              int max_rows) {
+  return std::make_unique<HostExchange>(communicator, std::move(placement), max_rows);
 }
 
 }  // namespace conclave::worker

@@ -4,12 +4,13 @@
 
 #include "base/status.h"
 #include "conclave/control/control.pb.h"
+#include "kernels/cuda/exchange/nccl_group.h"
 #include "worker/exchange/nccl_environment.h"
 
 namespace conclave::worker {
 
 NcclExchangeOptions NcclOptionsOf(const control::EngineSettings& settings) {
-  return {.sums_outputs = !settings.deterministic(),
+  return {.deterministic = settings.deterministic(),
           .max_padded_bytes = settings.max_padded_exchange_bytes(),
           .host = NcclHost()};
 }
@@ -26,28 +27,31 @@ absl::StatusOr<NcclBuffers> TakeNcclBuffers(const ExchangeLimits& limits,
                                             kernels::Arena& memory) {
   const size_t ranks = limits.group_size;
   const size_t rows = limits.max_rows;
-  const size_t assignments = rows * limits.per_row;
-  const size_t returns = ranks * (options.sums_outputs ? rows : assignments) * limits.width;
-  // With exact counts at most one row returns for each assignment. Without, the limit on what is
-  // sent also bounds what a rank keeps for itself.
-  const size_t returned = std::min<size_t>(
-      returns, std::max(assignments * limits.width, 2 * options.max_padded_bytes / sizeof(float)));
+  const size_t per_row = limits.per_row;
+  const size_t row_bytes = limits.width * BytesPerValue(kGpuActivationType);
+  // One of FP8 is smaller.
+  const size_t record_bytes =
+      kernels::cuda::RecordFormat{limits.per_row, limits.width, kGpuActivationType}.bytes();
+  const size_t visits = options.deterministic ? per_row : std::min(ranks, per_row);
 
-  NcclBuffers out{.message_stride =
-                      kernels::cuda::kMessageHeaderBytes +
-                      rows * kernels::cuda::RecordBytes(limits.per_row, limits.width)};
-  ASSIGN_OR_RETURN(out.plan.places, memory.Take<kernels::cuda::DispatchCounts>(ranks * rows));
+  NcclBuffers out;
+  ASSIGN_OR_RETURN(out.plan.records, memory.Take<int32_t>(rows * per_row));
+  ASSIGN_OR_RETURN(out.plan.slots, memory.Take<int32_t>(rows * per_row));
   ASSIGN_OR_RETURN(out.plan.totals, memory.Take<kernels::cuda::DispatchCounts>(ranks));
-  ASSIGN_OR_RETURN(out.outgoing, memory.Take<std::byte>(ranks * out.message_stride));
-  ASSIGN_OR_RETURN(out.incoming, memory.Take<std::byte>(ranks * out.message_stride));
-  ASSIGN_OR_RETURN(out.arrivals.rows.data, memory.Take<float>(ranks * rows * limits.width));
-  ASSIGN_OR_RETURN(out.arrivals.experts, memory.Take<int32_t>(ranks * assignments));
-  ASSIGN_OR_RETURN(out.arrivals.weights, memory.Take<float>(ranks * assignments));
-  ASSIGN_OR_RETURN(out.arrivals.return_rows, memory.Take<int32_t>(ranks * rows));
-  ASSIGN_OR_RETURN(out.returns, memory.Take<float>(returns));
-  ASSIGN_OR_RETURN(out.returned, memory.Take<float>(returned));
-  ASSIGN_OR_RETURN(out.returned_slots, memory.Take<int32_t>(assignments));
-  ASSIGN_OR_RETURN(out.ones, memory.Take<float>(assignments));
+  ASSIGN_OR_RETURN(out.outgoing, memory.Take<std::byte>(rows * visits * record_bytes));
+  ASSIGN_OR_RETURN(out.incoming, memory.Take<std::byte>(ranks * rows * record_bytes));
+  ASSIGN_OR_RETURN(out.arrived, memory.Take<std::byte>(ranks * rows * row_bytes));
+  out.returns = out.arrived;
+  if (options.deterministic) {
+    ASSIGN_OR_RETURN(out.returns, memory.Take<std::byte>(ranks * rows * per_row * row_bytes));
+  }
+  ASSIGN_OR_RETURN(
+      out.source_rows,
+      memory.Take<int32_t>(RowsInASlice(limits.group_size, limits.max_rows) * per_row));
+  ASSIGN_OR_RETURN(out.slots, memory.Take<int32_t>(ranks * rows * per_row));
+  ASSIGN_OR_RETURN(out.ordinals, memory.Take<int32_t>(ranks * rows * per_row));
+  ASSIGN_OR_RETURN(out.indices, memory.Take<int32_t>(rows * per_row));
+  ASSIGN_OR_RETURN(out.ones, memory.Take<float>(rows * per_row));
   return out;
 }
 

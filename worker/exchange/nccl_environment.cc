@@ -44,6 +44,12 @@ void PrepareNcclEnvironment(bool shares_card) {
     }
     setenv(name, "0", /*overwrite=*/1);
   }
+  // NCCL connects each algorithm when some size first chooses it, which may be during a capture,
+  // and each takes its own buffers and its own share of the proxy's pool.
+  if (Variable("NCCL_ALGO", "Ring") != "Ring") {
+    spdlog::warn("NCCL_ALGO is set to Ring, the one algorithm that the exchange has room for");
+  }
+  setenv("NCCL_ALGO", "Ring", /*overwrite=*/1);
   // Changing a variable moves no other, so it is safe beside threads where adding one is not.
   if (!ConfigFileNamesInterface()) setenv(kInterfaceVariable, "", /*overwrite=*/0);
   if (!shares_card) return;

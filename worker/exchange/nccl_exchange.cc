@@ -1,6 +1,7 @@
-// NCCL takes its sizes from the host, but routing happens on the device. A small step therefore
-// sends messages with room for all of a rank's rows, and never waits. A large one reads the real
-// counts back, trades them over the host's communicator, and sends exactly those.
+// NCCL takes its sizes from the host, but routing happens on the device. A small step is therefore
+// padded: every rank gathers every row, a reduce-scatter brings the outputs home, and nothing
+// waits. A large one reads the real counts back, trades them over the host's communicator, and
+// sends each row only to the ranks that need it.
 //
 // The dispatch has a stream of its own, so that the device computes while the rows travel.
 
@@ -9,8 +10,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
-#include <functional>
-#include <limits>
+#include <numeric>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -20,38 +20,46 @@
 #include "base/status.h"
 #include "kernels/arena.h"
 #include "kernels/cuda/exchange/exchange_kernels.h"
-#include "kernels/cuda/exchange/nccl_group.h"
+#include "worker/cache/cache_layout.h"
+#include "worker/exchange/nccl_links.h"
 #include "worker/exchange/side_stream.h"
 
 namespace conclave::worker {
 namespace {
 
+using kernels::Rows;
 using kernels::cuda::DispatchCounts;
-using kernels::cuda::RankRanges;
+using kernels::cuda::RecordFormat;
+using kernels::cuda::Records;
+using kernels::cuda::Returns;
 
-// NCCL posts each transfer over the network to a pool. An abort or a network error stops the thread
-// that empties it, and a post to a full pool then spins for ever, with the stream behind it. So no
-// more is ever queued than the pool can hold.
-constexpr int kProxyPoolOperations = 2048;
-// For a peer in a layer: a send and a receive, on two channels each, in dispatch and in combine.
-constexpr int kProxyOperationsPerPeer = 8;
 // An abort takes about a second, unless it is waiting for a peer.
 constexpr std::chrono::seconds kAbortPatience{2};
 
+// NCCL posts each transfer over the network to a pool. An abort or a network error stops the thread
+// that empties it, and a post to a full pool then spins for ever, with the stream behind it. So no
+// more is ever queued than the pool can hold: two legs of padded layers, the draft passes between
+// two steps, and the last combine of a step with exact counts, whose other layers have each waited.
 int LayersInALeg(int remote_peers) {
-  if (remote_peers == 0) return std::numeric_limits<int>::max();
-  return std::max(1, kProxyPoolOperations / 2 / (kProxyOperationsPerPeer * remote_peers));
+  constexpr int kPoolOperations = 2048;
+  // A send and a receive: on each channel of two collectives, or on two channels to a peer.
+  constexpr int kOperationsPerPaddedLayer = 4 * kernels::cuda::kNcclChannels;
+  constexpr int kOperationsPerPeer = 4;
+  constexpr int kMostDraftPasses = kMaxUncommittedTokens;
+  const int room = kPoolOperations - kOperationsPerPeer * remote_peers;
+  return (room / kOperationsPerPaddedLayer - kMostDraftPasses) / 2;
 }
 
-RankRanges RangesOf(const std::vector<DispatchCounts>& counts, int32_t DispatchCounts::* field) {
-  RankRanges ranges;
-  for (size_t rank = 0; rank < counts.size(); ++rank) {
-    ranges.first[rank + 1] = ranges.first[rank] + counts[rank].*field;
-  }
-  return ranges;
+std::span<std::byte> BytesOf(const Records& records) {
+  return {records.data, records.at(records.count)};
 }
 
-class NcclExchange final : public RowExchange {
+std::span<std::byte> BytesOf(Rows rows) {
+  return {static_cast<std::byte*>(rows.data),
+          static_cast<std::byte*>(rows.slice(rows.count, 0).data)};
+}
+
+class NcclExchange final : public ExpertExchange {
  public:
   NcclExchange(const ExchangeSetup& setup, const NcclExchangeOptions& options,
                kernels::CudaDevice& device)
@@ -61,16 +69,15 @@ class NcclExchange final : public RowExchange {
         memory_(device, kernels::Device::Usage::kGrowing),
         // NCCL's own thread adds to a graph that is being captured, so the capture must not end
         // before that wait does. With buffer registration off, it needs no peer.
-        group_([this] { return device_.capturing() ? absl::OkStatus() : CheckEpoch(); }),
+        links_([this] { return device_.capturing() ? absl::OkStatus() : CheckEpoch(); }),
         sent_(size()),
         received_(size()),
-        transfers_(size()),
-        host_transfers_(size()) {}
+        transfers_(size()) {}
 
   ~NcclExchange() override {
     Drain();
     // The next epoch's communicator has a use for this one's memory.
-    if (!group_.AwaitAborted(kAbortPatience)) {
+    if (!links_.AwaitAborted(kAbortPatience)) {
       spdlog::warn("NCCL keeps the last epoch's buffers until a hung peer exits; going on");
     }
     const kernels::DeviceWatch::Call call(device_.watch());
@@ -81,7 +88,7 @@ class NcclExchange final : public RowExchange {
     cancelled_ = true;
     device_.watch().set_waits_for_peers(false);
     // Nothing waits for a peer during a capture, and the watchdog keeps its graph from running.
-    if (!device_.capturing()) group_.Abort();
+    if (!device_.capturing()) links_.Abort();
   }
 
   // It has no deadline. A card that does not drain once it is released has hung, and the worker's
@@ -91,56 +98,61 @@ class NcclExchange final : public RowExchange {
     Cancel();
     device_.SetWatchdog(nullptr);
     // The abort begins by joining the thread that may yet queue that call.
-    if (group_.left_call_unfinished()) group_.AwaitAborted(kAbortPatience);
+    if (links_.left_call_unfinished()) links_.AwaitAborted(kAbortPatience);
     // What was queued behind an aborted transfer still runs, and uses the buffers. The first wait
     // may only hand over an earlier interruption. A broken device fails later waits too, so its
     // error is not lost.
     for (int wait = 0; wait < 2; ++wait) {
       const kernels::DeviceWatch::Call call(device_.watch());
-      if (dispatch_stream_) dispatch_stream_->Join().IgnoreError();
+      if (dispatch_stream_) dispatch_stream_->Join(device_.stream()).IgnoreError();
       device_.Synchronize().IgnoreError();
     }
   }
 
   absl::Status Allocate() {
     RETURN_IF_ERROR(kernels::cuda::LoadNccl());
-    if (setup_.communicator.rank() == 0) {
+    if (rank() == 0) {
       ASSIGN_OR_RETURN(id_, kernels::cuda::NewNcclId());
     }
     const kernels::DeviceWatch::Call call(device_.watch());
-    ASSIGN_OR_RETURN(dispatch_stream_, SideStream::Beside(device_.stream()));
+    ASSIGN_OR_RETURN(dispatch_stream_, SideStream::Create());
     ASSIGN_OR_RETURN(buffers_, TakeNcclBuffers(setup_.limits, options_, memory_));
-    for (const std::vector<int32_t>& owners : setup_.placement) {
-      ASSIGN_OR_RETURN(owners_.emplace_back(), memory_.Copy(owners));
+    size_t most_experts = 0;
+    for (const std::vector<int32_t>& ranks : setup_.placement) {
+      RETURN_IF_ERROR(AddLayer(ranks));
+      most_experts = std::max(most_experts, ranks.size());
     }
+    ASSIGN_OR_RETURN(slice_offsets_, memory_.Take<int32_t>(most_experts + 1));
+    std::vector<int32_t> indices(static_cast<size_t>(setup_.limits.max_rows) *
+                                 setup_.limits.per_row);
+    std::iota(indices.begin(), indices.end(), 0);
+    kernels::Upload(device_, indices, buffers_.indices);
+    kernels::Upload(device_, std::vector<float>(indices.size(), 1), buffers_.ones);
     return absl::OkStatus();
   }
 
   std::string rendezvous() const override { return id_; }
 
   absl::Status Connect(const std::string& leader_rendezvous) override {
-    const ExchangeLimits& limits = setup_.limits;
-    kernels::Upload(device_,
-                    std::vector<float>(static_cast<size_t>(limits.max_rows) * limits.per_row, 1),
-                    buffers_.ones);
     // A card that has hung shows it here, where no peer can be the cause.
     RETURN_IF_ERROR(device_.Synchronize());
     RestartClock();
-    ASSIGN_OR_RETURN(const int remote_peers, CountRemotePeers());
-    layers_in_leg_ = LayersInALeg(remote_peers);
-    RETURN_IF_ERROR(group_.Join(leader_rendezvous, setup_.communicator.rank(), size()));
+    RETURN_IF_ERROR(links_.Join(leader_rendezvous, options_.host, setup_.communicator));
     device_.watch().set_waits_for_peers(true);
     device_.SetWatchdog([this] {
       RETURN_IF_ERROR(CheckEpoch());
-      return group_.Health();
+      return links_.Health();
     });
-    // NCCL connects two ranks when they first exchange, which must not be during a capture. This
+    // NCCL connects two ranks, or a ring, on first use, which must not be during a capture. This
     // also finds an unreachable peer before any request does.
-    for (int rank = 0; rank < size(); ++rank) {
-      transfers_[rank] = {MessageIn(buffers_.outgoing, rank, kernels::cuda::kMessageHeaderBytes),
-                          MessageIn(buffers_.incoming, rank, kernels::cuda::kMessageHeaderBytes)};
+    constexpr size_t kGreetingBytes = 16;  // no record is shorter
+    const std::span greetings(buffers_.incoming, size() * kGreetingBytes);
+    for (int peer = 0; peer < size(); ++peer) {
+      transfers_[peer] = {{buffers_.outgoing, kGreetingBytes},
+                          greetings.subspan(peer * kGreetingBytes, kGreetingBytes)};
     }
-    RETURN_IF_ERROR(group_.AllToAll(transfers_, device_.stream()));
+    RETURN_IF_ERROR(links_.AllToAll(transfers_, device_.stream()));
+    RETURN_IF_ERROR(links_.AllGather(greetings, device_.stream()));
     return device_.Synchronize();
   }
 
@@ -148,160 +160,220 @@ class NcclExchange final : public RowExchange {
     headers_ = headers;
     layers_begun_ = 0;
     RestartClock();
+    padded_rows_ =
+        static_cast<int>(std::ranges::max(headers, {}, &StepHeader::token_count).token_count);
     const ExchangeLimits& limits = setup_.limits;
-    const uint64_t most_rows = std::ranges::max(headers, {}, &StepHeader::token_count).token_count;
-    const uint64_t row_bytes = kernels::cuda::RecordBytes(limits.per_row, limits.width) +
-                               ReturnsPerRow(limits.per_row) * sizeof(float) * limits.width;
-    exact_ = most_rows * row_bytes * (size() - 1) > options_.max_padded_bytes;
+    const uint64_t row_bytes = widest_record_bytes_ + BytesPerValue(kGpuActivationType) *
+                                                          limits.width *
+                                                          ReturnsPerRow(limits.per_row);
+    // Padding is not worth reading the experts' weights once more for a further slice.
+    const bool is_small =
+        padded_rows_ <= kSmallStepRows || int64_t{padded_rows_} * size() <= rows_in_a_slice();
+    exact_ = !is_small || padded_rows_ * row_bytes * (size() - 1) > options_.max_padded_bytes;
   }
 
   bool waits_for_device() const override { return exact_; }
 
-  absl::Status BeginDispatch(int layer, const RoutedRows& own) override {
-    const kernels::DeviceWatch::Call call(device_.watch());
-    if (layers_begun_ > 0 && layers_begun_ % layers_in_leg_ == 0) device_.EndLeg();
-    ++layers_begun_;
-    own_ = own;
-    layout_ = {.owners = owners_[layer],
-               .experts = static_cast<int>(setup_.placement[layer].size()),
-               .per_row = own.per_row,
-               .width = own.rows.width,
-               .rank = setup_.communicator.rank(),
-               .group_size = size(),
-               .sums_outputs = options_.sums_outputs,
-               .message_stride = buffers_.message_stride,
-               .values_offset = kernels::cuda::ValuesOffset(own.per_row),
-               .record_bytes = kernels::cuda::RecordBytes(own.per_row, own.rows.width)};
-    kernels::cuda::PackDispatch(device_.stream(), layout_, own.rows, own.experts, own.weights,
-                                buffers_.plan, buffers_.outgoing);
+  absl::Status Dispatch(const MoeCall& call) override {
+    CONCLAVE_CHECK(call.rows.type == kGpuActivationType);
+    const kernels::DeviceWatch::Call watched(device_.watch());
+    format_ = {call.routing.per_row, call.rows.width, layers_[call.layer].record_type};
+    done_ = {};
+    return exact_ ? DispatchExactly(call) : DispatchPadded(call);
+  }
+
+  // A slice is all that came from some neighbouring ranks, so no row is in two.
+  absl::StatusOr<GroupedRows> Receive(const MoeCall& call) override {
+    const kernels::DeviceWatch::Call watched(device_.watch());
+    const bool is_first = done_.senders == 0;
+    if (is_first) RETURN_IF_ERROR(dispatch_stream_->Join(device_.stream()));
+    const int64_t most_slots = rows_in_a_slice() * format_.per_row;
+    DispatchCounts taken;
+    int assignments = 0;
+    for (int& next = done_.senders; next < size(); ++next) {
+      if (taken.slots + received_[next].slots > most_slots) break;
+      taken.records += received_[next].records;
+      taken.slots += received_[next].slots;
+      assignments += exact_ ? TokensOf(next) * format_.per_row : received_[next].slots;
+    }
+    slice_ = {.records = Records{buffers_.incoming, 0, format_}.slice(done_.records, taken.records),
+              .rows = RowsAt(buffers_.arrived, 0).slice(done_.records, taken.records),
+              .groups = {.experts = call.experts,
+                         .offsets = is_first ? call.offsets : slice_offsets_,
+                         .source_rows = buffers_.source_rows,
+                         .slots = buffers_.slots,
+                         .absent_assignments = assignments - taken.slots},
+              .max_slots = taken.slots,
+              .ordinals = buffers_.ordinals,
+              .total_offsets = is_first ? nullptr : call.offsets};
+    done_.records += taken.records;
+    kernels::cuda::UnpackRecords(device_.stream(), layers_[call.layer].owners, slice_);
+    return GroupedRows{slice_.rows, slice_.groups, taken.slots, done_.senders == size()};
+  }
+
+  absl::Status Combine(const MoeCall& call, Rows outputs, float scale, Rows sums) override {
+    const kernels::DeviceWatch::Call watched(device_.watch());
+    const Returns one_by_one = exact_ ? Returns::kEachSlot : Returns::kEachAssignment;
+    const int added = ReturnsOf({slice_.records.count, slice_.max_slots});
+    const Rows returns = RowsAt(buffers_.returns, done_.returns + added);
+    kernels::cuda::PackReturns(device_.stream(), slice_, outputs,
+                               options_.deterministic ? one_by_one : Returns::kSumOfEachRecord,
+                               returns.slice(done_.returns, added));
+    done_.returns += added;
+    if (done_.senders < size()) return absl::OkStatus();
+
+    kernels::Routing routing = call.routing;
+    if (!options_.deterministic) routing.weights = buffers_.ones;
     if (exact_) {
-      RETURN_IF_ERROR(TradeCounts());
-    } else {
-      AssumeFullMessages();
+      ASSIGN_OR_RETURN(const Rows returned, ReturnExactly(returns));
+      const kernels::cuda::DispatchPlan& plan = buffers_.plan;
+      device_.CombineExperts(returned, options_.deterministic ? plan.slots : plan.records, routing,
+                             scale, sums);
+      return absl::OkStatus();
     }
-    const auto bytes = [&](const DispatchCounts& counts) {
-      return counts.records == 0
-                 ? 0
-                 : kernels::cuda::kMessageHeaderBytes + counts.records * layout_.record_bytes;
-    };
-    for (int rank = 0; rank < size(); ++rank) {
-      transfers_[rank] = {MessageIn(buffers_.outgoing, rank, bytes(sent_[rank])),
-                          MessageIn(buffers_.incoming, rank, bytes(received_[rank]))};
-    }
-    RETURN_IF_ERROR(dispatch_stream_->Fork());
-    return group_.AllToAll(transfers_, dispatch_stream_->get());
-  }
-
-  absl::StatusOr<RoutedRows> FinishDispatch() override {
-    const kernels::DeviceWatch::Call call(device_.watch());
-    RETURN_IF_ERROR(dispatch_stream_->Join());
-    const RankRanges records = RangesOf(received_, &DispatchCounts::records);
-    kernels::cuda::Arrivals& arrivals = buffers_.arrivals;
-    arrivals.rows = {arrivals.rows.data, records.first[size()], layout_.width};
-    kernels::cuda::UnpackDispatch(device_.stream(), layout_, buffers_.incoming, records,
-                                  RangesOf(received_, &DispatchCounts::returns), arrivals);
-    RoutedRows arrived{arrivals.rows, arrivals.experts, layout_.per_row, arrivals.weights};
-    if (exact_) {
-      arrived.absent_rows = -arrived.rows.count;
-      for (const StepHeader& header : headers_) {
-        arrived.absent_rows += static_cast<int>(header.token_count);
-      }
-    }
-    return arrived;
-  }
-
-  absl::Status BeginCombine(const ExpertOutputs& computed) override {
-    const kernels::DeviceWatch::Call call(device_.watch());
-    kernels::cuda::PackReturns(device_.stream(), layout_, buffers_.arrivals, computed.rows,
-                               computed.slots, buffers_.returns);
-    const RankRanges leaving = RangesOf(received_, &DispatchCounts::returns);
-    const RankRanges arriving = RangesOf(sent_, &DispatchCounts::returns);
-    for (int rank = 0; rank < size(); ++rank) {
-      transfers_[rank] = {RangeIn(buffers_.returns, leaving, rank),
-                          RangeIn(buffers_.returned, arriving, rank)};
-    }
-    return group_.AllToAll(transfers_, device_.stream());
-  }
-
-  absl::StatusOr<ExpertOutputs> FinishCombine() override {
-    const kernels::DeviceWatch::Call call(device_.watch());
-    const RankRanges returned = RangesOf(sent_, &DispatchCounts::returns);
-    kernels::cuda::LocateReturns(device_.stream(), layout_, own_.rows.count, own_.experts,
-                                 buffers_.plan, returned, buffers_.returned_slots);
-    return ExpertOutputs{.rows = {buffers_.returned, returned.first[size()], layout_.width},
-                         .slots = buffers_.returned_slots,
-                         .weights = options_.sums_outputs ? buffers_.ones : nullptr};
+    // An assignment has one output and otherwise zeros, so adding their bytes changes no bit.
+    RETURN_IF_ERROR(links_.ReduceScatter(
+        BytesOf(returns), options_.deterministic ? std::nullopt : std::optional(returns.type),
+        device_.stream()));
+    routing.per_row = ReturnsPerRow(routing.per_row);
+    const int own = padded_rows_ * routing.per_row;
+    device_.CombineExperts(returns.slice(links_.PartOf(rank()) * own, own), buffers_.indices,
+                           routing, scale, sums);
+    return absl::OkStatus();
   }
 
   // A rank that has aborted, or whose kernels failed, may still have sent something. Only one that
   // finished its step takes part in this round, whose contents do not matter.
-  absl::Status ConfirmStep() override { return TradeOnHost(sent_, received_); }
+  absl::Status ConfirmStep() override { return TradeCounts(); }
 
  private:
+  struct Layer {
+    kernels::cuda::ExpertOwners owners;
+    Encoding record_type = kGpuActivationType;
+    bool is_first = false;  // of those that have experts
+  };
+
+  // What a layer's slices have taken so far.
+  struct Progress {
+    int senders = 0;
+    int records = 0;
+    int returns = 0;
+  };
+
+  int rank() const { return setup_.communicator.rank(); }
   int size() const { return setup_.communicator.size(); }
-  int ReturnsPerRow(int per_row) const { return options_.sums_outputs ? 1 : per_row; }
+  int64_t rows_in_a_slice() const { return RowsInASlice(size(), setup_.limits.max_rows); }
+  int ReturnsPerRow(int per_row) const { return options_.deterministic ? per_row : 1; }
+  int TokensOf(int peer) const { return static_cast<int>(headers_[peer].token_count); }
 
-  std::span<std::byte> MessageIn(std::byte* messages, int rank, size_t bytes) const {
-    return {messages + rank * buffers_.message_stride, bytes};
+  Rows RowsAt(std::byte* data, int count) const {
+    return {data, count, format_.width, kGpuActivationType};
   }
 
-  std::span<std::byte> RangeIn(float* rows, const RankRanges& ranges, int rank) const {
-    const size_t width = layout_.width;
-    return std::as_writable_bytes(
-        std::span(rows + ranges.first[rank] * width, rows + ranges.first[rank + 1] * width));
+  // How many rows go back to the rank that sent this.
+  int ReturnsOf(DispatchCounts counts) const {
+    if (!options_.deterministic) return counts.records;
+    return exact_ ? counts.slots : counts.records * format_.per_row;
   }
 
-  DispatchCounts MostFrom(int rank) const {
-    const auto rows = static_cast<int32_t>(headers_[rank].token_count);
-    return {rows, rows * ReturnsPerRow(layout_.per_row)};
-  }
-
-  void AssumeFullMessages() {
-    for (int rank = 0; rank < size(); ++rank) {
-      sent_[rank] = MostFrom(layout_.rank);
-      received_[rank] = MostFrom(rank);
+  absl::Status AddLayer(const std::vector<int32_t>& ranks) {
+    const size_t index = layers_.size();
+    Layer& layer = layers_.emplace_back();
+    if (ranks.empty()) return absl::OkStatus();
+    std::vector<int32_t> held;
+    for (int expert = 0; expert < std::ssize(ranks); ++expert) {
+      if (ranks[expert] == rank()) held.push_back(expert);
     }
-  }
-
-  // Gives each rank its entry of `sent`, and fills `received`.
-  template <typename Value>
-  absl::Status TradeOnHost(const std::vector<Value>& sent, std::vector<Value>& received) {
-    for (int rank = 0; rank < size(); ++rank) {
-      host_transfers_[rank] = {std::as_bytes(std::span(&sent[rank], 1)),
-                               std::as_writable_bytes(std::span(&received[rank], 1))};
+    layer.owners = {.experts = static_cast<int>(ranks.size()),
+                    .held_count = static_cast<int>(held.size()),
+                    .rank = rank(),
+                    .group_size = size()};
+    ASSIGN_OR_RETURN(layer.owners.ranks, memory_.Copy(ranks));
+    ASSIGN_OR_RETURN(layer.owners.held, memory_.Copy(held));
+    if (!options_.deterministic && !options_.float8_layers.empty() &&
+        options_.float8_layers[index]) {
+      layer.record_type = Encoding::kFloat8;
     }
-    received[setup_.communicator.rank()] = sent[setup_.communicator.rank()];
-    RETURN_IF_ERROR(setup_.communicator.BeginAllToAll(host_transfers_));
-    return setup_.communicator.FinishAllToAll();
+    layer.is_first = widest_record_bytes_ == 0;
+    const RecordFormat format{setup_.limits.per_row, setup_.limits.width, layer.record_type};
+    widest_record_bytes_ = std::max(widest_record_bytes_, format.bytes());
+    return absl::OkStatus();
   }
 
-  absl::StatusOr<int> CountRemotePeers() {
-    const size_t own = std::hash<std::string>()(options_.host);
-    std::vector<size_t> hosts(size());
-    const std::vector<size_t> own_for_each(size(), own);
-    RETURN_IF_ERROR(TradeOnHost(own_for_each, hosts));
-    return size() - static_cast<int>(std::ranges::count(hosts, own));
+  // A step's first leg begins at its first layer, since the step before may be in flight. A draft
+  // pass begins none: it is so short that the host would lose its lead.
+  void KeepToLegs(const Layer& layer) {
+    const int before = layers_begun_++;
+    if (links_.remote_peers() == 0 || (before == 0 && !layer.is_first)) return;
+    if (before % LayersInALeg(links_.remote_peers()) == 0) device_.EndLeg();
+  }
+
+  absl::Status DispatchPadded(const MoeCall& call) {
+    KeepToLegs(layers_[call.layer]);
+    for (int peer = 0; peer < size(); ++peer) {
+      received_[links_.PartOf(peer)] = {padded_rows_, TokensOf(peer) * format_.per_row};
+    }
+    const Records all{buffers_.incoming, size() * padded_rows_, format_};
+    kernels::cuda::PackRecords(device_.stream(), call.rows, call.routing,
+                               all.slice(links_.PartOf(rank()) * padded_rows_, padded_rows_));
+    RETURN_IF_ERROR(dispatch_stream_->Fork(device_.stream()));
+    return links_.AllGather(BytesOf(all), dispatch_stream_->get());
+  }
+
+  absl::Status DispatchExactly(const MoeCall& call) {
+    const Records outgoing{.data = buffers_.outgoing, .format = format_};
+    const Records incoming{.data = buffers_.incoming, .format = format_};
+    kernels::cuda::PlanDispatch(device_.stream(), layers_[call.layer].owners, call.rows.count,
+                                call.routing, buffers_.plan);
+    kernels::Download(device_, buffers_.plan.totals, std::span(sent_));
+    RETURN_IF_ERROR(device_.Synchronize());
+    // It runs while the hosts trade.
+    kernels::cuda::PackPlannedRecords(device_.stream(), call.rows, call.routing,
+                                      buffers_.plan.records, outgoing);
+    RETURN_IF_ERROR(TradeCounts());
+    for (int peer = 0, sent = 0, received = 0; peer < size(); ++peer) {
+      const auto [records, slots] = received_[peer];
+      if (records < 0 || records > TokensOf(peer) || slots < records ||
+          slots > records * format_.per_row) {
+        return Internal("group rank {} announced {} rows in a step of {}", peer, records,
+                        TokensOf(peer));
+      }
+      transfers_[peer] = {BytesOf(outgoing.slice(sent, sent_[peer].records)),
+                          BytesOf(incoming.slice(received, records))};
+      sent += sent_[peer].records;
+      received += records;
+    }
+    RETURN_IF_ERROR(dispatch_stream_->Fork(device_.stream()));
+    return links_.AllToAll(transfers_, dispatch_stream_->get());
   }
 
   absl::Status TradeCounts() {
-    kernels::Download(device_, buffers_.plan.totals, std::span(sent_));
-    RETURN_IF_ERROR(device_.Synchronize());
-    RETURN_IF_ERROR(TradeOnHost(sent_, received_));
-    for (int rank = 0; rank < size(); ++rank) {
-      const auto [records, returns] = received_[rank];
-      if (records < 0 || records > MostFrom(rank).records || returns < records ||
-          returns > MostFrom(rank).returns) {
-        return Internal("group rank {} announced {} rows in a step of {}", rank, records,
-                        MostFrom(rank).records);
-      }
+    return TradeOnHost(setup_.communicator, std::as_bytes(std::span(sent_)),
+                       std::as_writable_bytes(std::span(received_)));
+  }
+
+  // Returns the rows that come back, in the order of the plan.
+  absl::StatusOr<Rows> ReturnExactly(Rows returns) {
+    Rows returned = RowsAt(buffers_.outgoing, 0);
+    for (int peer = 0, left = 0; peer < size(); ++peer) {
+      const Rows leaving = returns.slice(left, ReturnsOf(received_[peer]));
+      const Rows arriving = returned.slice(returned.count, ReturnsOf(sent_[peer]));
+      transfers_[peer] = {BytesOf(leaving), BytesOf(arriving)};
+      left += leaving.count;
+      returned.count += arriving.count;
     }
-    return absl::OkStatus();
+    RETURN_IF_ERROR(links_.AllToAll(transfers_, device_.stream()));
+    return returned;
   }
 
   void RestartClock() { deadline_ = std::chrono::steady_clock::now() + setup_.timeout; }
 
-  absl::Status CheckEpoch() const {
+  // A step may be queued behind another, whose time it must not be charged. So the clock also
+  // starts anew whenever the card has finished more layers.
+  absl::Status CheckEpoch() {
     if (cancelled_) return Cancelled("the epoch ended");
+    const uint32_t mark = device_.watch().mark();
+    if (std::exchange(seen_mark_, mark) != mark) RestartClock();
     if (std::chrono::steady_clock::now() < deadline_) return absl::OkStatus();
     return Unavailable("the exchange between GPUs did not finish within {} ms",
                        setup_.timeout.count());
@@ -312,33 +384,36 @@ class NcclExchange final : public RowExchange {
   kernels::CudaDevice& device_;
   kernels::Arena memory_;
   NcclBuffers buffers_;
-  std::vector<const int32_t*> owners_;
+  int32_t* slice_offsets_ = nullptr;  // of every slice but the first
+  std::vector<Layer> layers_;
+  size_t widest_record_bytes_ = 0;
   std::optional<SideStream> dispatch_stream_;
   std::string id_;
   std::atomic<bool> cancelled_ = false;
   bool drained_ = false;
-  kernels::cuda::NcclGroup group_;
-  int layers_in_leg_ = 1;
+  NcclLinks links_;
 
   std::span<const StepHeader> headers_;
   std::chrono::steady_clock::time_point deadline_;
+  uint32_t seen_mark_ = 0;
+  int padded_rows_ = 0;
   bool exact_ = false;
   int layers_begun_ = 0;
 
-  RoutedRows own_;
-  kernels::cuda::ExchangeLayout layout_;
-  // The room in each dispatch message, by rank.
+  RecordFormat format_;
+  Progress done_;
+  kernels::cuda::Arrivals slice_;
   std::vector<DispatchCounts> sent_;
+  // In the order of the incoming records. In a padded step, the most that they may hold.
   std::vector<DispatchCounts> received_;
   std::vector<kernels::cuda::DeviceTransfer> transfers_;
-  std::vector<Transfer> host_transfers_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RowExchange>> MakeNcclExchange(const ExchangeSetup& setup,
-                                                              const NcclExchangeOptions& options,
-                                                              kernels::CudaDevice& device) {
+absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeNcclExchange(const ExchangeSetup& setup,
+                                                                 const NcclExchangeOptions& options,
+                                                                 kernels::CudaDevice& device) {
   RETURN_IF_ERROR(CheckNcclGroupSize(setup.communicator.size()));
   auto exchange = std::make_unique<NcclExchange>(setup, options, device);
   RETURN_IF_ERROR(exchange->Allocate());

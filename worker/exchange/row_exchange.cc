@@ -1,5 +1,7 @@
 #include "worker/exchange/row_exchange.h"
 
+#include <utility>
+
 #include "base/status.h"
 
 namespace conclave::worker {
@@ -14,7 +16,11 @@ class LocalExchange final : public RowExchange {
 
   absl::Status BeginDispatch(int /*layer*/, const RoutedRows& own) override {
     dispatched_ = own;
-    dispatched_.rows.count *= senders_;
+    const int rows = own.rows.count;
+    // More assignments than can be indexed are left for the scratch to refuse.
+    const bool fits = std::in_range<int>(int64_t{rows} * senders_ * own.per_row);
+    dispatched_.rows.count =
+        fits ? static_cast<int>(RowsInASlice(senders_, rows)) : rows * senders_;
     return absl::OkStatus();
   }
   absl::StatusOr<RoutedRows> FinishDispatch() override { return dispatched_; }
@@ -35,30 +41,31 @@ class LocalExchange final : public RowExchange {
 
 absl::Status RowExchange::Dispatch(const MoeCall& call) {
   const kernels::Routing& routing = call.routing;
-  return BeginDispatch(call.layer, {call.rows, routing.experts, routing.per_row, routing.weights});
+  return BeginDispatch(call.layer, {call.rows, routing.experts, routing.per_row});
 }
 
 absl::StatusOr<GroupedRows> RowExchange::Receive(const MoeCall& call) {
   ASSIGN_OR_RETURN(const RoutedRows arrived, FinishDispatch());
   const int64_t assignments = int64_t{arrived.rows.count} * arrived.per_row;
+  int32_t* const source_rows = call.scratch.Take<int32_t>("the row of each slot", assignments);
+  return Group(call, arrived, source_rows,
+               call.scratch.Take<int32_t>("the slot of each assignment", assignments));
+}
+
+GroupedRows RowExchange::Group(const MoeCall& call, const RoutedRows& arrived, int32_t* source_rows,
+                               int32_t* slots) {
   const kernels::ExpertGroups groups = {
-      .experts = call.experts,
-      .offsets = call.offsets,
-      .source_rows = call.scratch.Take<int32_t>("the row of each slot", assignments),
-      .slots = call.scratch.Take<int32_t>("the slot of each assignment", assignments),
-      .absent_assignments = arrived.absent_rows * arrived.per_row};
+      .experts = call.experts, .offsets = call.offsets, .source_rows = source_rows, .slots = slots};
   call.device.GroupByExpert(arrived.experts, arrived.rows.count, arrived.per_row, groups);
-  slots_ = groups.slots;
-  return GroupedRows{arrived.rows, groups, assignments};
+  slots_ = slots;
+  return {arrived.rows, groups, int64_t{arrived.rows.count} * arrived.per_row};
 }
 
 absl::Status RowExchange::Combine(const MoeCall& call, kernels::Rows outputs, float scale,
                                   kernels::Rows sums) {
   RETURN_IF_ERROR(BeginCombine({outputs, slots_}));
   ASSIGN_OR_RETURN(const ExpertOutputs returned, FinishCombine());
-  kernels::Routing routing = call.routing;
-  if (returned.weights != nullptr) routing.weights = returned.weights;
-  call.device.CombineExperts(returned.rows, returned.slots, routing, scale, sums);
+  call.device.CombineExperts(returned.rows, returned.slots, call.routing, scale, sums);
   return absl::OkStatus();
 }
 

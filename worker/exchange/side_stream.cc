@@ -4,8 +4,8 @@
 
 namespace conclave::worker {
 
-absl::StatusOr<SideStream> SideStream::Beside(cudaStream_t main) {
-  SideStream side(main);
+absl::StatusOr<SideStream> SideStream::Create() {
+  SideStream side;
   cudaStream_t stream = nullptr;
   // The runtime clamps it to the highest that the card has.
   constexpr int kUrgent = -100;

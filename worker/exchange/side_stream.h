@@ -15,20 +15,19 @@ namespace conclave::worker {
 // fills the card does not hold up a transfer.
 class SideStream {
  public:
-  static absl::StatusOr<SideStream> Beside(cudaStream_t main);
+  static absl::StatusOr<SideStream> Create();
 
   cudaStream_t get() const { return side_.get(); }
 
   // What is queued here from now on runs after all that the main stream has been given.
-  absl::Status Fork() { return Order(main_, get(), forked_.get()); }
+  absl::Status Fork(cudaStream_t main) { return Order(main, get(), forked_.get()); }
   // And the other way round.
-  absl::Status Join() { return Order(get(), main_, joined_.get()); }
+  absl::Status Join(cudaStream_t main) { return Order(get(), main, joined_.get()); }
 
  private:
-  explicit SideStream(cudaStream_t main) : main_(main) {}
+  SideStream() = default;
   static absl::Status Order(cudaStream_t first, cudaStream_t second, cudaEvent_t event);
 
-  cudaStream_t main_;
   kernels::cuda::Owned<cudaStream_t, cudaStreamDestroy> side_;
   kernels::cuda::Event forked_;
   kernels::cuda::Event joined_;

@@ -34,8 +34,13 @@ class Moe final : public Sublayer {
       RETURN_IF_ERROR(spec_.gates_shared ? QueueGatedShared(pass, in, out)
                                          : shared_->Queue(pass, in, out));
     }
-    ASSIGN_OR_RETURN(const GroupedRows arrived, pass.exchange.Receive(call));
-    return pass.exchange.Combine(call, RunOwnExperts(pass, arrived), out.scale(), out.sums());
+    while (true) {
+      ASSIGN_OR_RETURN(const GroupedRows slice, pass.exchange.Receive(call));
+      const kernels::ScratchStack::Scope scope(pass.scratch);
+      RETURN_IF_ERROR(
+          pass.exchange.Combine(call, RunOwnExperts(pass, slice), out.scale(), out.sums()));
+      if (slice.is_last) return absl::OkStatus();
+    }
   }
 
  private:

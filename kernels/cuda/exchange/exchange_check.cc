@@ -1,122 +1,211 @@
 #include "kernels/cuda/exchange/exchange_check.h"
 
 #include <algorithm>
+#include <bit>
+#include <cstring>
 #include <vector>
 
+#include "base/narrow_float.h"
 #include "base/status.h"
 #include "kernels/cuda/exchange/exchange_kernels.h"
 
 namespace conclave::kernels::cuda {
 namespace {
 
-// More rows than the planning kernel takes at once.
-constexpr int kRows = 140;
-constexpr int kWidth = 9;
+// Enough assignments for several warps to sort.
+constexpr int kRows = 70;
 constexpr int kPerRow = 2;
 constexpr int kAssignments = kRows * kPerRow;
-constexpr int kValues = kRows * kWidth;
+constexpr int kMostWidth = 2 * kScaleBlock;
 constexpr int kRanks = 2;
 constexpr int kExperts = 5;
-constexpr size_t kMessageBytes = kMessageHeaderBytes + kRows * RecordBytes(kPerRow, kWidth);
+constexpr size_t kMostRowBytes = kMostWidth * sizeof(float);
+constexpr size_t kMostRecordBytes = RecordFormat{kPerRow, kMostWidth, Encoding::kFloat32}.bytes();
 
-// Everything in one allocation, so that one upload sets it all. The rank is 0, and the returns of
-// rank 1, to which nothing is sent, stay zero.
-struct Memory {
-  alignas(16) std::byte messages[kRanks * kMessageBytes];
-  int32_t owners[kExperts] = {0, 1, 0, 1, 1};
-  float values[kValues];
-  int32_t experts[kAssignments];
-  float weights[kAssignments];
-  DispatchCounts places[kRanks * kRows];
-  DispatchCounts totals[kRanks];
-  float arrived_values[kValues];
-  int32_t arrived_experts[kAssignments];
-  float arrived_weights[kAssignments];
-  int32_t return_rows[kRows];
-  int32_t slots[kAssignments];
-  float returns[kRanks * kAssignments * kWidth];
-  int32_t returned_slots[kAssignments];
+struct Trial {
+  bool planned = false;
+  Returns returns = Returns::kSumOfEachRecord;
+  int width = 0;
+  bool float8 = false;
 };
 
-// Small whole numbers, which bfloat16 and sums keep exactly. Every expert returns its input.
-void Fill(Memory& host) {
-  for (int index = 0; index < kValues; ++index)
-    host.values[index] = static_cast<float>(index % 251);
-  int record = 0;
-  std::ranges::fill(host.slots, kElsewhere);
-  for (int row = 0; row < kRows; ++row) {
-    bool sent = false;
-    for (int choice = 0; choice < kPerRow; ++choice) {
-      const int index = row * kPerRow + choice;
-      host.experts[index] = (row + 2 * choice) % kExperts;
-      host.weights[index] = static_cast<float>(1 + index % 3);
-      if (host.owners[host.experts[index]] != 0) continue;
-      host.slots[record * kPerRow + choice] = record;
-      sent = true;
+// Everything in one allocation, so that one upload sets it all. The rank is 0, so its records come
+// first, and it sends them to itself.
+struct Memory {
+  alignas(16) std::byte rows[kRows * kMostRowBytes];
+  alignas(16) std::byte records[kAssignments * kMostRecordBytes];
+  alignas(16) std::byte arrived[kRows * kMostRowBytes];
+  alignas(16) std::byte outputs[kAssignments * kMostRowBytes];
+  alignas(16) std::byte returns[kAssignments * kMostRowBytes];
+  int32_t owners[kExperts] = {0, 1, 0, 1, 1};
+  int32_t held[2] = {0, 2};
+  int32_t experts[kAssignments];
+  float weights[kAssignments];
+  int32_t planned_records[kAssignments];
+  int32_t planned_slots[kAssignments];
+  DispatchCounts totals[kRanks];
+  int32_t offsets[kExperts + 1];
+  int32_t source_rows[kAssignments];
+  int32_t slots[kAssignments];
+  int32_t ordinals[kAssignments];
+
+  bool IsHere(int assignment) const { return owners[experts[assignment]] == 0; }
+};
+
+// Up to 7 times a power of two, which differs between blocks. FP8, bfloat16 and the weighted sums
+// all keep these exactly.
+float ValueAt(int row, int column) {
+  return static_cast<float>((row + column) % 15 - 7) *
+         static_cast<float>(1 << column / kScaleBlock);
+}
+
+float OutputAt(int slot, int column) { return static_cast<float>((3 * slot + column) % 41); }
+
+void Write(Rows rows, float (*value_at)(int, int)) {
+  const size_t bytes = BytesPerValue(rows.type);
+  for (int index = 0; index < rows.count * rows.width; ++index) {
+    const auto bits = std::bit_cast<uint32_t>(value_at(index / rows.width, index % rows.width));
+    const uint32_t leading = bits >> (32 - 8 * bytes);
+    std::memcpy(rows.at(index), &leading, bytes);
+  }
+}
+
+float Read(Rows rows, int row, int column) {
+  const void* const value = rows.slice(row, 1).at(column);
+  return rows.type == Encoding::kFloat32 ? *static_cast<const float*>(value)
+                                         : Bfloat16ToFloat(*static_cast<const uint16_t*>(value));
+}
+
+class RoundTrip {
+ public:
+  explicit RoundTrip(const Trial& trial) : trial_(trial), memory_(1) {
+    Memory& host = memory_.front();
+    Write(RowsAt(host.rows, kRows), ValueAt);
+    Write(RowsAt(host.outputs, kAssignments), OutputAt);
+    for (int row = 0; row < kRows; ++row) {
+      bool needed = false;
+      for (int choice = 0; choice < kPerRow; ++choice) {
+        const int index = row * kPerRow + choice;
+        host.experts[index] = (row + 2 * choice) % kExperts;
+        host.weights[index] = static_cast<float>(1 + index % 3);
+        needed |= host.IsHere(index);
+        slot_count_ += host.IsHere(index) ? 1 : 0;
+      }
+      if (needed || !trial.planned) sent_rows_.push_back(row);
     }
-    if (sent) ++record;
   }
-}
 
-void QueueRoundTrip(CUstream_st* stream, bool sums_outputs, Memory* on_device) {
-  const ExchangeLayout layout{.owners = on_device->owners,
-                              .experts = kExperts,
-                              .per_row = kPerRow,
-                              .width = kWidth,
-                              .group_size = kRanks,
-                              .sums_outputs = sums_outputs,
-                              .message_stride = kMessageBytes,
-                              .values_offset = ValuesOffset(kPerRow),
-                              .record_bytes = RecordBytes(kPerRow, kWidth)};
-  const DispatchPlan plan{on_device->places, on_device->totals};
-  const Arrivals arrivals{{on_device->arrived_values, kRows, kWidth},
-                          on_device->arrived_experts,
-                          on_device->arrived_weights,
-                          on_device->return_rows};
-  const RankRanges returns{{0, kAssignments, 2 * kAssignments}};
-  PackDispatch(stream, layout, {on_device->values, kRows, kWidth}, on_device->experts,
-               on_device->weights, plan, on_device->messages);
-  UnpackDispatch(stream, layout, on_device->messages, {{0, kRows, kRows}}, returns, arrivals);
-  PackReturns(stream, layout, arrivals, arrivals.rows, on_device->slots, on_device->returns);
-  LocateReturns(stream, layout, kRows, on_device->experts, plan, returns,
-                on_device->returned_slots);
-}
-
-bool CameBack(const Memory& host, bool sums_outputs, int row, int column) {
-  float found = 0;
-  float expected = 0;
-  for (int index = row * kPerRow; index < (row + 1) * kPerRow; ++index) {
-    const float weight = host.weights[index];
-    if (host.owners[host.experts[index]] == 0)
-      expected += weight * host.values[row * kWidth + column];
-    const int32_t slot = host.returned_slots[index];
-    if (slot == kElsewhere) continue;
-    if (slot < 0 || slot >= kRanks * kAssignments) return false;
-    found += (sums_outputs ? 1 : weight) * host.returns[slot * kWidth + column];
+  absl::StatusOr<bool> Passes(CudaDevice& device, std::byte* on_device) {
+    device.Upload(std::as_bytes(std::span(memory_)), on_device);
+    Queue(device.stream(), reinterpret_cast<Memory*>(on_device));
+    device.Download(on_device, std::as_writable_bytes(std::span(memory_)));
+    RETURN_IF_ERROR(device.Synchronize());
+    Memory& host = memory_.front();
+    if (trial_.planned &&
+        (host.totals[0].records != record_count() || host.totals[0].slots != slot_count_)) {
+      return false;
+    }
+    for (int record = 0; record < record_count(); ++record) {
+      if (!IsGrouped(host, record) || !CameBack(host, record)) return false;
+    }
+    return host.offsets[kExperts] == slot_count_;
   }
-  return found == expected;
-}
+
+ private:
+  int record_count() const { return static_cast<int>(sent_rows_.size()); }
+  Rows RowsAt(std::byte* data, int count) const {
+    return {data, count, trial_.width, kGpuActivationType};
+  }
+
+  void Queue(CUstream_st* stream, Memory* at) const {
+    const ExpertOwners owners{at->owners, at->held, kExperts, 2, /*rank=*/0, kRanks};
+    const Routing routing{at->experts, at->weights, kPerRow};
+    const Records records{
+        at->records,
+        record_count(),
+        {kPerRow, trial_.width, trial_.float8 ? Encoding::kFloat8 : kGpuActivationType}};
+    if (trial_.planned) {
+      PlanDispatch(stream, owners, kRows, routing,
+                   {at->planned_records, at->planned_slots, at->totals});
+      PackPlannedRecords(stream, RowsAt(at->rows, kRows), routing, at->planned_records, records);
+    } else {
+      PackRecords(stream, RowsAt(at->rows, kRows), routing, records);
+    }
+    const Arrivals arrivals{records,
+                            RowsAt(at->arrived, record_count()),
+                            {kExperts, at->offsets, at->source_rows, at->slots},
+                            slot_count_,
+                            at->ordinals};
+    UnpackRecords(stream, owners, arrivals);
+    PackReturns(stream, arrivals, RowsAt(at->outputs, slot_count_), trial_.returns,
+                RowsAt(at->returns, kAssignments));
+  }
+
+  // Whether each assignment has a slot of its expert, which leads to the row's values.
+  bool IsGrouped(Memory& host, int record) const {
+    const int row = sent_rows_[record];
+    for (int choice = 0; choice < kPerRow; ++choice) {
+      const int32_t slot = host.slots[record * kPerRow + choice];
+      const int32_t expert = host.experts[row * kPerRow + choice];
+      if (!host.IsHere(row * kPerRow + choice)) {
+        if (slot != kElsewhere) return false;
+        continue;
+      }
+      if (slot < std::max(0, host.offsets[expert]) ||
+          slot >= std::min(slot_count_, host.offsets[expert + 1]) ||
+          host.source_rows[slot] != record) {
+        return false;
+      }
+      for (int column = 0; column < trial_.width; ++column) {
+        if (Read(RowsAt(host.arrived, kRows), record, column) != ValueAt(row, column)) return false;
+      }
+    }
+    return true;
+  }
+
+  // Whether the returns, weighed where the plan or the padding puts them, are the outputs' sum.
+  bool CameBack(Memory& host, int record) const {
+    const Rows returns = RowsAt(host.returns, kAssignments);
+    const bool summed = trial_.returns == Returns::kSumOfEachRecord;
+    for (int column = 0; column < trial_.width; ++column) {
+      float expected = 0;
+      float found = summed ? Read(returns, record, column) : 0;
+      for (int choice = 0; choice < kPerRow; ++choice) {
+        const int index = sent_rows_[record] * kPerRow + choice;
+        const int32_t slot = host.slots[record * kPerRow + choice];
+        if (slot != kElsewhere) expected += host.weights[index] * OutputAt(slot, column);
+        if (summed || (trial_.planned && slot == kElsewhere)) continue;
+        const int32_t place = trial_.planned ? host.planned_slots[index] : index;
+        if (place < 0 || place >= kAssignments) return false;
+        found += host.weights[index] * Read(returns, place, column);
+      }
+      if (found != expected) return false;
+    }
+    return true;
+  }
+
+  const Trial trial_;
+  std::vector<Memory> memory_;
+  std::vector<int> sent_rows_;
+  int slot_count_ = 0;
+};
 
 }  // namespace
 
 absl::Status CheckExchangeKernels(CudaDevice& device) {
+  constexpr Trial kTrials[] = {{false, Returns::kSumOfEachRecord, kMostWidth, /*float8=*/true},
+                               {false, Returns::kEachAssignment, 9},
+                               {true, Returns::kSumOfEachRecord, 9},
+                               {true, Returns::kEachSlot, 24}};
   ASSIGN_OR_RETURN(const DeviceMemory memory,
                    device.Allocate(sizeof(Memory), Device::Usage::kFilledAtOnce));
-  for (const bool sums_outputs : {false, true}) {
-    std::vector<Memory> host(1);
-    Fill(host.front());
-    device.Upload(std::as_bytes(std::span(host)), memory.get());
-    QueueRoundTrip(device.stream(), sums_outputs, reinterpret_cast<Memory*>(memory.get()));
-    device.Download(memory.get(), std::as_writable_bytes(std::span(host)));
-    RETURN_IF_ERROR(WithContext(device.Synchronize(), "the exchange's kernels"));
-    for (int index = 0; index < kValues; ++index) {
-      if (CameBack(host.front(), sums_outputs, index / kWidth, index % kWidth)) continue;
-      return Internal(
-          "the exchange's kernels (PackDispatch, UnpackDispatch, PackReturns, LocateReturns) "
-          "differ "
-          "from the CPU in row {}",
-          index / kWidth);
-    }
+  for (const Trial& trial : kTrials) {
+    const absl::StatusOr<bool> passes = RoundTrip(trial).Passes(device, memory.get());
+    RETURN_IF_ERROR(WithContext(passes.status(), "the exchange's kernels"));
+    if (*passes) continue;
+    return Internal("the exchange's kernels differ from the CPU on {} rows of {} {} values",
+                    trial.planned ? "planned" : "padded", trial.width,
+                    EncodingName(trial.float8 ? Encoding::kFloat8 : kGpuActivationType));
   }
   return absl::OkStatus();
 }

@@ -1,89 +1,110 @@
 // The kernels that pack and unpack what the ranks of a group send each other in an MoE layer.
 //
-// A dispatch message is a header with the number of records, then a record for each row that the
-// peer needs. A record holds the row's first return, its experts and their weights, and its values
-// in bfloat16, since the multiplies round their input at least as coarsely.
-//
-// What comes back is float32 rows: one for each record if outputs are summed, and else one for each
-// assignment that the peer computed.
+// A row travels as a record: its experts, their weights, and its values. What comes back are rows
+// of the activations' own type.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "base/arithmetic.h"
+#include "kernels/block_float8.h"
 #include "kernels/operands.h"
 
 struct CUstream_st;
 
 namespace conclave::kernels::cuda {
 
-inline constexpr int kMaxGroupSize = 256;
-inline constexpr size_t kMessageHeaderBytes = 16;
+// Of the rows that the exchange is given, and of the outputs that it returns.
+inline constexpr Encoding kGpuActivationType = Encoding::kFloat32;
 
-// Rank r has the rows first[r]..first[r + 1]. It is passed by value, so that a step which depends
-// on it needs no upload.
-struct RankRanges {
-  int32_t first[kMaxGroupSize + 1] = {};
-};
-
-struct DispatchCounts {
-  int32_t records = 0;
-  int32_t returns = 0;
-};
-
-// What is the same for all these kernels in a layer.
-struct ExchangeLayout {
-  const int32_t* owners = nullptr;  // [experts]
-  int experts = 0;
+struct RecordFormat {
   int per_row = 0;
   int width = 0;
-  int rank = 0;
-  int group_size = 0;
-  bool sums_outputs = false;
-  size_t message_stride = 0;  // from one rank's message to the next
-  size_t values_offset = 0;   // within a record
-  size_t record_bytes = 0;
+  // The rows' own type, or FP8 with a float32 scale for each kScaleBlock channels, of which the
+  // width must then be a multiple.
+  Encoding type = Encoding::kBfloat16;
+
+  constexpr bool is_float8() const { return type == Encoding::kFloat8; }
+  constexpr size_t weights_offset() const { return per_row * sizeof(int32_t); }
+  constexpr size_t scales_offset() const { return weights_offset() + per_row * sizeof(float); }
+  constexpr size_t values_offset() const {
+    const size_t scales = is_float8() ? width / kScaleBlock : 0;
+    return RoundUp<size_t>(scales_offset() + scales * sizeof(float), 16);
+  }
+  constexpr size_t bytes() const {
+    return values_offset() + RoundUp<size_t>(width * BytesPerValue(type), 16);
+  }
 };
 
-constexpr size_t ValuesOffset(int per_row) { return RoundUp<size_t>(4 + 8 * per_row, 16); }
-constexpr size_t RecordBytes(int per_row, int width) {
-  return ValuesOffset(per_row) + RoundUp<size_t>(2 * width, 16);
-}
+// `count` records, end to end.
+struct Records {
+  std::byte* data = nullptr;
+  int count = 0;
+  RecordFormat format;
 
-// Where this rank's rows go.
+  constexpr std::byte* at(int index) const { return data + index * format.bytes(); }
+  constexpr Records slice(int first, int length) const { return {at(first), length, format}; }
+};
+
+// Who holds a layer's experts.
+struct ExpertOwners {
+  const int32_t* ranks = nullptr;  // [experts]
+  const int32_t* held = nullptr;   // [held_count]: those of `rank`, in ascending order
+  int experts = 0;
+  int held_count = 0;
+  int rank = 0;
+  int group_size = 0;
+};
+
+// What one rank sends another: records, and the assignments in them that the other computes.
+struct DispatchCounts {
+  int32_t records = 0;
+  int32_t slots = 0;
+};
+
+// Where a rank's rows go if each is sent only to the ranks that need it. Both orders are by rank,
+// and then the assignments' own. One that has no place in them gets kElsewhere.
 struct DispatchPlan {
-  DispatchCounts* places = nullptr;  // [ranks, rows]: a row's record, or -1, and its first return
+  int32_t* records = nullptr;  // [assignments]: a record for the first that a row has on each rank
+  int32_t* slots = nullptr;    // [assignments]: a place for every one
   DispatchCounts* totals = nullptr;  // [ranks]
 };
 
-// The rows that reached this rank, in order of their ranks.
+void PlanDispatch(CUstream_st* stream, ExpertOwners owners, int rows, Routing routing,
+                  DispatchPlan plan);
+
+// Writes each row to the records that `places` names, which are those of a DispatchPlan.
+void PackPlannedRecords(CUstream_st* stream, Rows rows, Routing routing, const int32_t* places,
+                        Records out);
+// Writes row i to record i. Any further records choose no expert.
+void PackRecords(CUstream_st* stream, Rows rows, Routing routing, Records out);
+
+// Records that have reached a rank, and how its experts take them.
 struct Arrivals {
-  Rows rows;
-  int32_t* experts = nullptr;      // [rows, per_row]
-  float* weights = nullptr;        // [rows, per_row]
-  int32_t* return_rows = nullptr;  // [rows]: where its returns start, or -1 if the row is padding
+  Records records;
+  Rows rows;  // one for each record; those that no expert here needs are not written
+  ExpertGroups groups;
+  int max_slots = 0;
+  // [assignments]: for each that has a slot, how many before it have one.
+  int32_t* ordinals = nullptr;
+  // If not null, the groups' offsets are also added to these.
+  int32_t* total_offsets = nullptr;
 };
 
-// Plans the dispatch and writes a message for each rank.
-void PackDispatch(CUstream_st* stream, const ExchangeLayout& layout, Rows rows,
-                  const int32_t* experts, const float* weights, DispatchPlan plan,
-                  std::byte* messages);
+// Fills the rows, and groups them as Device::GroupByExpert does. Whatever the records hold, the
+// result names only this rank's experts and stays within `max_slots`: after an aborted exchange the
+// kernels behind it still run, on stale bytes.
+void UnpackRecords(CUstream_st* stream, ExpertOwners owners, const Arrivals& arrivals);
 
-// `records` and `returns` give each rank's room, which its message need not fill. Whatever the
-// messages hold, the result names only this rank's experts and stays within that room: after an
-// aborted exchange the kernels behind it still run, on stale bytes.
-void UnpackDispatch(CUstream_st* stream, const ExchangeLayout& layout, const std::byte* messages,
-                    const RankRanges& records, const RankRanges& returns, const Arrivals& out);
+enum class Returns : uint8_t {
+  kSumOfEachRecord,  // the weighted sum of its outputs, or zeros
+  kEachAssignment,   // its output, or zeros
+  kEachSlot,         // the outputs alone, in the order of their assignments
+};
 
-// `slots` gives the row of `outputs` for each of the arrivals' assignments.
-void PackReturns(CUstream_st* stream, const ExchangeLayout& layout, const Arrivals& arrivals,
-                 Rows outputs, const int32_t* slots, float* returns);
-
-// Gives each of this rank's assignments its row among the `returned` ones. A summed row goes to the
-// first assignment that it includes, and the others get kElsewhere.
-void LocateReturns(CUstream_st* stream, const ExchangeLayout& layout, int row_count,
-                   const int32_t* experts, DispatchPlan plan, const RankRanges& returned,
-                   int32_t* slots);
+// `outputs` has a row for each slot. `out` may be the arrivals' rows.
+void PackReturns(CUstream_st* stream, const Arrivals& arrivals, Rows outputs, Returns returns,
+                 Rows out);
 
 }  // namespace conclave::kernels::cuda

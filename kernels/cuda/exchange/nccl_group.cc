@@ -31,6 +31,8 @@ struct Api {
   decltype(ncclGroupEnd)* group_end;
   decltype(ncclSend)* send;
   decltype(ncclRecv)* receive;
+  decltype(ncclAllGather)* all_gather;
+  decltype(ncclReduceScatter)* reduce_scatter;
   decltype(ncclGetErrorString)* error_string;
   decltype(ncclGetLastError)* last_error;
 };
@@ -51,6 +53,8 @@ absl::StatusOr<Api> OpenApi() {
   RETURN_IF_ERROR(library.Find("ncclGroupEnd", api.group_end));
   RETURN_IF_ERROR(library.Find("ncclSend", api.send));
   RETURN_IF_ERROR(library.Find("ncclRecv", api.receive));
+  RETURN_IF_ERROR(library.Find("ncclAllGather", api.all_gather));
+  RETURN_IF_ERROR(library.Find("ncclReduceScatter", api.reduce_scatter));
   RETURN_IF_ERROR(library.Find("ncclGetErrorString", api.error_string));
   RETURN_IF_ERROR(library.Find("ncclGetLastError", api.last_error));
   return api;
@@ -143,6 +147,9 @@ absl::Status NcclGroup::Join(const std::string& id, int rank, int size) {
 
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
+  config.maxCTAs = kNcclChannels;
+  rank_ = rank;
+  size_ = size;
   RETURN_IF_ERROR(Use([&](ncclComm*& communicator) {
     return Check(Nccl()->init_rank(&communicator, size, unique_id, rank, &config), "connecting");
   }));
@@ -150,10 +157,35 @@ absl::Status NcclGroup::Join(const std::string& id, int rank, int size) {
 }
 
 absl::Status NcclGroup::AllToAll(std::span<const DeviceTransfer> transfers, CUstream_st* stream) {
+  return Queue(
+      [&](ncclComm* communicator) { return StartAllToAll(transfers, communicator, stream); });
+}
+
+absl::Status NcclGroup::AllGather(std::span<std::byte> all, CUstream_st* stream) {
+  const size_t part = all.size() / size_;
+  return Queue([&](ncclComm* communicator) {
+    return Check(
+        Nccl()->all_gather(&all[rank_ * part], all.data(), part, ncclUint8, communicator, stream),
+        "gathering");
+  });
+}
+
+absl::Status NcclGroup::ReduceScatter(std::span<std::byte> all, std::optional<Encoding> type,
+                                      CUstream_st* stream) {
+  const size_t part = all.size() / size_;
+  const size_t count = type ? part / BytesPerValue(*type) : part;
+  const ncclDataType_t floats = type == Encoding::kFloat32 ? ncclFloat32 : ncclBfloat16;
+  return Queue([&](ncclComm* communicator) {
+    return Check(Nccl()->reduce_scatter(all.data(), &all[rank_ * part], count,
+                                        type ? floats : ncclUint8, ncclSum, communicator, stream),
+                 "summing");
+  });
+}
+
+absl::Status NcclGroup::Queue(absl::FunctionRef<absl::Status(ncclComm*&)> calls) {
   RETURN_IF_ERROR(watchdog_());
   RETURN_IF_ERROR(Health());
-  RETURN_IF_ERROR(
-      Use([&](ncclComm* communicator) { return StartAllToAll(transfers, communicator, stream); }));
+  RETURN_IF_ERROR(Use(calls));
   call_unfinished_ = true;
   RETURN_IF_ERROR(WaitUntilQueued());
   call_unfinished_ = false;
@@ -179,6 +211,7 @@ absl::Status NcclGroup::Use(absl::FunctionRef<absl::Status(ncclComm*&)> calls) c
 absl::StatusOr<bool> NcclGroup::IsInProgress(std::string_view doing) const {
   ncclResult_t state = ncclSuccess;
   RETURN_IF_ERROR(Use([&](ncclComm* communicator) {
+    if (communicator == nullptr) return absl::OkStatus();
     RETURN_IF_ERROR(Check(Nccl()->get_async_error(communicator, &state), "reporting its state"));
     return Check(state, doing);
   }));

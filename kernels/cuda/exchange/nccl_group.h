@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -14,10 +15,17 @@
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
+#include "base/encoding.h"
+
 struct CUstream_st;
 struct ncclComm;
 
 namespace conclave::kernels::cuda {
+
+inline constexpr int kMaxGroupSize = 256;
+// A channel is a block of each of NCCL's kernels, and has buffers for every peer that it reaches.
+// NCCL's own default is up to twice this inside a machine.
+inline constexpr int kNcclChannels = 16;
 
 // Device memory to exchange with one rank, which may be this one. Both sides must give the same
 // sizes.
@@ -53,10 +61,17 @@ class NcclGroup {
 
   // Queues one transfer with each rank.
   absl::Status AllToAll(std::span<const DeviceTransfer> transfers, CUstream_st* stream);
-  // Whether that has failed while NCCL's own thread had yet to queue the transfers.
+  // `all` has an equal part for each rank. A rank gives its own, and gets the others'.
+  absl::Status AllGather(std::span<std::byte> all, CUstream_st* stream);
+  // The reverse: a rank's own part becomes the sum of what every rank has there. Each addition
+  // rounds to `type`, and their order is NCCL's. Without a type, bytes are added, which is exact if
+  // only one rank's is not zero.
+  absl::Status ReduceScatter(std::span<std::byte> all, std::optional<Encoding> type,
+                             CUstream_st* stream);
+  // Whether one of those has failed while NCCL's own thread had yet to queue the transfers.
   bool left_call_unfinished() const { return call_unfinished_; }
 
-  // Any failure that queued work has met.
+  // Any failure that queued work has met. A group that was never joined has none.
   absl::Status Health() const;
 
   // Releases a stream that is waiting for a peer. It does not block, and later calls are cancelled.
@@ -69,11 +84,15 @@ class NcclGroup {
 
   // Runs `calls` with the communicator, unless it is aborted.
   absl::Status Use(absl::FunctionRef<absl::Status(ncclComm*&)> calls) const;
+  // The same, for calls that queue work. It returns once they have.
+  absl::Status Queue(absl::FunctionRef<absl::Status(ncclComm*&)> calls);
   absl::StatusOr<bool> IsInProgress(std::string_view doing) const;
   absl::Status WaitUntilQueued() const;
 
   const Watchdog watchdog_;
   const std::shared_ptr<Handle> handle_;
+  int rank_ = 0;
+  int size_ = 1;
   bool call_unfinished_ = false;
 };
 

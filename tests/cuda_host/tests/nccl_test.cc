@@ -8,6 +8,8 @@
 #include <thread>
 #include <utility>
 
+#include "base/narrow_float.h"
+#include "tests/cuda_host/nccl_traffic.h"
 #include "tests/cuda_host/tests/fixture.h"
 
 namespace conclave::kernels::cuda_host {
@@ -55,6 +57,26 @@ struct Rank {
   }
   void AllToAll(size_t count = kRow, ncclDataType_t type = ncclInt32) const {
     if (StartAllToAll(count, type) == ncclInProgress) Settle();
+  }
+
+  void Gather(size_t count) const {
+    ncclAllGather(sent, received, count, ncclInt32, communicator, stream);
+    Settle();
+  }
+  void Sum(size_t count, ncclDataType_t type) const {
+    ncclReduceScatter(sent, received, count, type, ncclSum, communicator, stream);
+    Settle();
+  }
+
+  // Runs `collective` on these values, and returns the first `count` that it gives.
+  template <typename Value>
+  std::vector<Value> Result(const std::vector<Value>& values, size_t count,
+                            const std::function<void()>& collective) const {
+    cudaMemcpyAsync(sent, values.data(), values.size() * sizeof(Value), cudaMemcpyDefault, stream);
+    collective();
+    std::vector<Value> result(count);
+    cudaMemcpyAsync(result.data(), received, count * sizeof(Value), cudaMemcpyDefault, stream);
+    return result;
   }
 
   // Whether `exchange` brings every rank's row for this one.
@@ -120,6 +142,44 @@ TEST_F(NcclTest, ThreadsExchangeEagerlyAndInGraphs) {
     }
     cudaGraphExecDestroy(graph);
   });
+}
+
+TEST_F(NcclTest, ARingGathersAndCrossesEveryLinkWithAllPartsButOne) {
+  setenv("CONCLAVE_CUDA_HOST_APART", "2", 1);
+  TakeNcclTraffic();
+  OnRanks(3, [](Rank& rank) {
+    EXPECT_EQ(rank.Result(Numbers{rank.rank, -rank.rank}, 6, [&] { rank.Gather(2); }),
+              (Numbers{0, 0, 1, -1, 2, -2}));
+  });
+  unsetenv("CONCLAVE_CUDA_HOST_APART");
+  const NcclTraffic traffic = TakeNcclTraffic();
+  EXPECT_EQ(traffic.bytes, 3 * 2 * 8);
+  EXPECT_EQ(traffic.network_bytes, 2 * 2 * 8);
+}
+
+// 256 + 1 is a tie that rounds back to 256, so only the sum that meets 256 last keeps its ones.
+TEST_F(NcclTest, ARingRoundsEachAddition) {
+  OnRanks(3, [](Rank& rank) {
+    const std::vector<uint16_t> terms(3, FloatToBfloat16(rank.rank == 0 ? 256 : 1));
+    const uint16_t sum = rank.Result(terms, 1, [&] { rank.Sum(1, ncclBfloat16); }).front();
+    EXPECT_EQ(Bfloat16ToFloat(sum), rank.rank == 0 ? 258 : 256);
+  });
+}
+
+TEST_F(NcclTest, ReportsMisusedCollectives) {
+  EXPECT_VIOLATION(OnRanks(2, [](Rank& rank) { rank.Gather(1 + rank.rank); }), "must match");
+  EXPECT_VIOLATION(
+      OnRanks(2, [](Rank& rank) { rank.rank == 0 ? rank.Gather(1) : rank.Sum(1, ncclInt32); }),
+      "must match");
+  const auto askew = [](Rank& rank) {
+    ncclAllGather(rank.sent + 1, rank.sent, 2, ncclInt32, rank.communicator, rank.stream);
+  };
+  EXPECT_VIOLATION(OnRanks(1, askew), "may overlap only");
+  const auto captures_another_size = [](Rank& rank) {
+    rank.Gather(1);
+    Capture(rank.stream, [&] { rank.Gather(2); });
+  };
+  EXPECT_VIOLATION(OnRanks(2, captures_another_size), "connect on first use");
 }
 
 TEST_F(NcclTest, ProcessesShareACardAndADeadOneBlocksTheStreamUntilAbort) {
