@@ -1,6 +1,6 @@
 """Prints how fast DeepSeek's models could decode on a group of GPUs, from bytes and operations.
 
-This is a model and not a measurement. docs/performance.md has its assumptions.
+This is a model and not a measurement. docs/ceilings.md has its assumptions.
 """
 
 import argparse
@@ -13,6 +13,10 @@ MIB = 2**20
 VOCABULARY = 129280
 EXPERTS = 256
 CARDS_IN_MACHINE = 8
+# As in worker/exchange and the default of --max-padded-exchange-mib.
+SMALL_STEP_ROWS = 256
+FEWEST_MACHINES_FOR_STAGES = 3
+MAX_PADDED_MIB = 256
 # Measured by many_streams.py.
 COORDINATOR_TOKENS_PER_SECOND = 165_000
 # Bytes for each weight, with its share of the scales.
@@ -121,7 +125,7 @@ class Step:
     card: Card
     ranks: int
     streams: int
-    max_padded_bytes: int = 64 * MIB
+    max_padded_bytes: int = MAX_PADDED_MIB * MIB
 
     @property
     def experts(self) -> int:
@@ -152,34 +156,53 @@ class Step:
         return self.model.moe_layers * self.experts * each
 
     def record_bytes(self) -> int:
-        """A row's routing and its bfloat16 values, as in exchange_kernels.h."""
-        return math.ceil((4 + 8 * self.model.chosen) / 16) * 16 + 2 * self.model.hidden
+        """A row's routing and its values, which are FP8 if the experts are."""
+        hidden = self.model.hidden
+        scales, values = (
+            (hidden // 128, hidden) if self.model.expert.width == FP8 else (0, 2 * hidden)
+        )
+        return math.ceil((8 * self.model.chosen + 4 * scales) / 16) * 16 + values
 
     def row_bytes(self) -> int:
-        """A record goes out, and one row of float32 comes back."""
-        return self.record_bytes() + 4 * self.model.hidden
+        """A record goes out, and one row of bfloat16 comes back."""
+        return self.record_bytes() + 2 * self.model.hidden
 
     def is_padded(self) -> bool:
-        return self.streams * self.row_bytes() * (self.ranks - 1) <= self.max_padded_bytes
+        sent = self.streams * self.row_bytes() * (self.ranks - 1)
+        return self.streams <= SMALL_STEP_ROWS and sent <= self.max_padded_bytes
 
-    def exchange_seconds(self) -> float:
+    def padded_seconds_a_byte(self) -> float:
+        """For each byte that a rank contributes to a collective."""
+        card, machines = self.card, math.ceil(self.ranks / CARDS_IN_MACHINE)
+        if machines == 1:
+            return (self.ranks - 1) / card.nvlink
+        if machines >= FEWEST_MACHINES_FOR_STAGES:
+            return (machines - 1) / card.network + (self.ranks - machines) / card.nvlink
+        # Each card is where one of the rings leaves its machine.
+        leaving = (self.ranks - 1) / CARDS_IN_MACHINE
+        return max(leaving / card.network, (self.ranks - 1 - leaving) / card.nvlink)
+
+    def exact_seconds_a_byte(self) -> float:
+        """For each byte of a rank's rows, which go only to the ranks that need them."""
         chosen = self.model.chosen
         needed = 1 - math.comb(EXPERTS - self.experts, chosen) / math.comb(EXPERTS, chosen)
-        peer_bytes = self.streams * (1 if self.is_padded() else needed) * self.row_bytes()
         near = min(self.ranks, CARDS_IN_MACHINE)
-        slowest = max((near - 1) / self.card.nvlink, (self.ranks - near) / self.card.network)
-        return self.model.moe_layers * peer_bytes * slowest
+        return needed * max((near - 1) / self.card.nvlink, (self.ranks - near) / self.card.network)
+
+    def exchange_seconds(self) -> float:
+        each = self.padded_seconds_a_byte() if self.is_padded() else self.exact_seconds_a_byte()
+        return self.model.moe_layers * self.streams * self.row_bytes() * each
 
     def seconds(self) -> float:
         computing = self.dense_seconds() + self.attention_seconds() + self.expert_seconds()
         return computing + self.exchange_seconds()
 
     def most_streams(self) -> int:
-        """At the default utilization, less the runtime's reserve and 6 GiB of working memory."""
+        """At the default utilization, less the runtime's reserve and 4 GiB of working memory."""
         model = self.model
         weights = sum(w.bytes for w in (*model.replicated, model.embedding))
         weights += model.moe_layers * self.experts * model.expert.bytes
-        return int((0.9 * self.card.capacity - 7 * GIB - weights) // model.cache_bytes)
+        return int((0.9 * self.card.capacity - 5 * GIB - weights) // model.cache_bytes)
 
 
 def describe(step: Step) -> list[str]:
@@ -203,7 +226,7 @@ def main() -> None:
     parser.add_argument(
         "--streams", type=int, nargs="+", default=[8, 96], help="on each rank, if they fit"
     )
-    parser.add_argument("--max-padded-exchange-mib", type=int, default=64)
+    parser.add_argument("--max-padded-exchange-mib", type=int, default=MAX_PADDED_MIB)
     options = parser.parse_args()
     if min(options.context, *options.streams) < 1:
         parser.error("--context and --streams must be positive")

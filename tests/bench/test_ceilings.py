@@ -1,4 +1,4 @@
-"""The model of docs/performance.md, against published figures and a simulation of the routing."""
+"""The model of docs/ceilings.md, against published figures and a simulation of the routing."""
 
 import random
 import subprocess
@@ -35,17 +35,25 @@ def test_an_exact_exchange_takes_as_long_as_simulated_rows_do(ranks):
     draw = random.Random(0)
     # Rank 0 holds the first experts, and its peers on other machines send it the rows they need.
     rows = sum(min(draw.sample(range(256), 8)) < step.experts for _ in range(400 * (ranks - 8)))
-    row_bytes = 80 + 2 * 7168 + 4 * 7168
+    row_bytes = 64 + 4 * 56 + 7168 + 2 * 7168
     assert step.exchange_seconds() == pytest.approx(58 * rows * row_bytes / 50e9, rel=0.05)
 
 
 def test_a_padded_exchange_sends_every_row_to_every_peer_up_to_its_limit():
     step = Step(v4_flash(5000), H20, ranks=8, streams=10)
-    assert step.exchange_seconds() == pytest.approx(43 * 7 * 10 * (64 + 6 * 4096) / 450e9)
-    assert Step(v3(5000), H800, 144, streams=10).is_padded()
-    assert not Step(v3(5000), H800, 144, streams=11).is_padded()
+    assert step.exchange_seconds() == pytest.approx(43 * 7 * 10 * (48 + 4 * 4096) / 450e9)
+    assert Step(v3(5000), H800, 32, streams=256).is_padded()
+    assert Step(v3(5000), H800, 144, streams=86).is_padded()
+    assert not Step(v3(5000), H800, 144, streams=87).is_padded()
+
+
+def test_two_stages_cross_to_each_machine_once_and_then_share_inside_it():
+    step = Step(v3(5000), H800, ranks=32, streams=1)
+    # A rank sends its row to 3 machines, and then the 4 of its rail to 7 neighbours.
+    each = 3 / 50e9 + 4 * 7 / 200e9
+    assert step.exchange_seconds() == pytest.approx(58 * (7456 + 14336) * each)
 
 
 def test_the_docs_show_what_the_script_prints():
     table = subprocess.check_output([sys.executable, ROOT / "bench/ceilings.py"], text=True)
-    assert table in (ROOT / "docs/performance.md").read_text()
+    assert table in (ROOT / "docs/ceilings.md").read_text()
