@@ -1,14 +1,13 @@
 #include "kernels/cuda/cuda_device.h"
 
 #include <algorithm>
-#include <optional>
 #include <set>
 #include <string>
 
 #include "base/status.h"
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/latent/latent_gpu.h"
-#include "kernels/cuda/libraries/library_multiplies.h"
+#include "kernels/cuda/multiplier.h"
 #include "kernels/cuda/multiply/code_layout.h"
 #include "kernels/cuda/multiply/multiply.h"
 #include "kernels/cuda/multiply/weight_layout.h"
@@ -45,21 +44,18 @@ class Gpu final : public CudaDevice {
     latent_ = MakeLatentOperations(*stream_, scratch_, multiprocessors_);
     sampling_ = MakeSamplingOperations(*stream_, scratch_);
     card_ = fmt::format("{}, sm_{}{}", card.name, card.major, card.minor);
-    if (!deterministic) {
-      ASSIGN_OR_RETURN(const Scratch staging, AllocateScratch(LibraryMultiplies::kStagingBytes));
-      libraries_.emplace(*stream_, card, scratch_, staging);
-    }
+    ASSIGN_OR_RETURN(multiplier_,
+                     Multiplier::Create(*stream_, allocator_, card, scratch_, deterministic));
     return absl::OkStatus();
   }
 
   std::string_view kind() const override { return "cuda"; }
   std::string_view description() const override {
-    const std::string how = libraries_ ? libraries_->Describe() : "deterministic";
-    return *descriptions_.insert(fmt::format("{}, {}", card_, how)).first;
+    return *descriptions_.insert(fmt::format("{}, {}", card_, multiplier_->Describe())).first;
   }
 
   absl::Status AdmitFloat8Library(MultiplyKind kind) override {
-    return libraries_ ? libraries_->AdmitFloat8(*this, kind) : absl::OkStatus();
+    return multiplier_->AdmitFloat8(*this, kind);
   }
 
   absl::StatusOr<Memory> memory() const override {
@@ -164,18 +160,18 @@ class Gpu final : public CudaDevice {
       MultiplyJob job{.in = in, .rows = in.count};
       job.projection_count = std::min<int>(std::ssize(projections), kMaxFusedProjections);
       std::copy_n(projections.begin(), job.projection_count, job.projections);
-      Multiply("Project", job);
+      multiplier_->Multiply("Project", job);
       projections = projections.subspan(job.projection_count);
     }
   }
 
   void ProjectGated(Rows in, const GatedMatrix& weight, Rows out) override {
-    Multiply("ProjectGated", {.in = in,
-                              .rows = in.count,
-                              .projections = {{.weight = weight.up, .out = out}},
-                              .gated = true,
-                              .gate = weight.gate,
-                              .gating = Gating::Of(weight)});
+    multiplier_->Multiply("ProjectGated", {.in = in,
+                                           .rows = in.count,
+                                           .projections = {{.weight = weight.up, .out = out}},
+                                           .gated = true,
+                                           .gate = weight.gate,
+                                           .gating = Gating::Of(weight)});
   }
 
   void RotaryFactors(const int32_t* positions, const float* inverse_frequencies, float scale,
@@ -212,20 +208,20 @@ class Gpu final : public CudaDevice {
 
   void ProjectGatedGroups(Rows in, const GatedMatrix* table, ExpertGroups groups,
                           Rows out) override {
-    Multiply("ProjectGatedGroups", {.in = in,
-                                    .rows = out.count,
-                                    .projections = {{.out = out}},
-                                    .gated = true,
-                                    .groups = groups,
-                                    .gated_table = table});
+    multiplier_->Multiply("ProjectGatedGroups", {.in = in,
+                                                 .rows = out.count,
+                                                 .projections = {{.out = out}},
+                                                 .gated = true,
+                                                 .groups = groups,
+                                                 .gated_table = table});
   }
 
   void ProjectGroups(Rows in, const Matrix* table, ExpertGroups groups, Rows out) override {
-    Multiply("ProjectGroups", {.in = in,
-                               .rows = out.count,
-                               .projections = {{.out = out}},
-                               .groups = groups,
-                               .table = table});
+    multiplier_->Multiply("ProjectGroups", {.in = in,
+                                            .rows = out.count,
+                                            .projections = {{.out = out}},
+                                            .groups = groups,
+                                            .table = table});
   }
 
   void CombineExperts(Rows outputs, const int32_t* slots, Routing routing, float scale,
@@ -255,19 +251,6 @@ class Gpu final : public CudaDevice {
     stream_->Queue(operation, [&] { launch(stream(), arguments...); });
   }
 
-  void Multiply(const char* operation, const MultiplyJob& job) {
-    stream_->Queue(operation, [&] {
-      const absl::StatusOr<bool> queued = libraries_ ? libraries_->Multiply(job) : false;
-      stream_->Fail(queued.status(), operation);
-      if (queued.value_or(true)) return;
-      if (job.has_many_rows() && HasAlignedRuns(job.in)) {
-        MultiplyTiled(stream(), scratch_, multiprocessors_, job);
-      } else {
-        MultiplyStreamed(stream(), job);
-      }
-    });
-  }
-
   DeviceWatch unobserved_;
   DeviceWatch& watch_;
   Owned<uint32_t*, cudaFreeHost> mark_;
@@ -279,7 +262,7 @@ class Gpu final : public CudaDevice {
   int multiprocessors_ = 0;
   std::unique_ptr<LatentOperations> latent_;
   std::unique_ptr<SamplingOperations> sampling_;
-  std::optional<LibraryMultiplies> libraries_;
+  std::unique_ptr<Multiplier> multiplier_;
   std::string card_;
   // All that were given out, so that views of them stay valid.
   mutable std::set<std::string> descriptions_;

@@ -30,7 +30,7 @@ constexpr Size kSizes[] = {
     {"streamed kernel for unaligned rows", 3, 19, 77, {1, 32, ScaleType::kExponent}},
     {"tiled kernel", 50, 36, 264, {1, 32, ScaleType::kBfloat16, true}}};
 constexpr Grouping kPermuted{1, 64, ScaleType::kFloat16, true, true};
-constexpr Size kCublasSize{"cuBLASLt where it is used", 65, 128, 264};
+constexpr Size kCublasSize{"cuBLASLt where it is used", 129, 128, 264};
 
 Matrix RandomMatrix(Probe& probe, Encoding encoding, int outputs, int inputs, Grouping group) {
   if (encoding != Encoding::kInt4 && encoding != Encoding::kInt8) group.has_zero_points = false;
@@ -156,7 +156,9 @@ void RunBlockGroups(Probe& probe, bool gated) {
   const ExpertGroups groups{.experts = 4,
                             .offsets = probe.Upload<int32_t>({0, 0, 3, 3, kCapacity - 1}),
                             .source_rows = probe.Upload(source_rows),
-                            .are_block_float8 = true};
+                            .are_block_float8 = true,
+                            // Experts of few rows are not the library's.
+                            .absent_assignments = 4 * kBlock};
   const Matrix first = BlockMatrix(probe, ScaleType::kFloat32);
   const Matrix second = BlockMatrix(probe, ScaleType::kExponent);
   const Rows in = BlockInputs(probe, kCapacity);

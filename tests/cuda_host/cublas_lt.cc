@@ -1,5 +1,5 @@
 // The stand-in for libcublasLt: products of bfloat16 matrices, or of FP8 ones with block scaling,
-// summed and stored in float32.
+// summed in float32, and stored in that or in bfloat16.
 
 #include <cublasLt.h>
 
@@ -121,7 +121,8 @@ void CheckBlockScaling(const Descriptor& descriptor, const Layouts& layouts) {
   const auto& [a, b, c, d] = layouts;
   if (!a.row_major() || b.row_major()) Violation("FP8 needs A transposed, and B not");
   if (d.rows % 4 != 0 || d.columns % 4 != 0 || a.columns % 16 != 0 || a.leading % 16 != 0 ||
-      b.leading % 16 != 0 || c.leading % 4 != 0 || d.leading % 4 != 0) {
+      b.leading % 16 != 0 || c.leading * c.element_bytes() % 16 != 0 ||
+      d.leading * d.element_bytes() % 16 != 0) {
     Violation("FP8 needs M and N in fours, and K and the strides in 16 bytes: found {} x {} x {}",
               d.rows, d.columns, a.columns);
   }
@@ -134,10 +135,12 @@ Layouts CheckedLayouts(cublasLtMatmulDesc_t descriptor,
                            Of<Layout>(handles[1]).Under(Of<Descriptor>(descriptor).operation_b),
                            Of<Layout>(handles[2]), Of<Layout>(handles[3])};
   const cudaDataType factor_type = layouts[0].is_float8() ? CUDA_R_8F_E4M3 : CUDA_R_16BF;
+  const cudaDataType out_type = layouts[3].type == CUDA_R_32F ? CUDA_R_32F : CUDA_R_16BF;
   for (size_t i = 0; i < layouts.size(); ++i) {
     const Layout& layout = layouts[i];
-    if (layout.type != (i >= 2 ? CUDA_R_32F : factor_type)) {
-      Violation("the harness multiplies only bfloat16 or E4M3 into float32: see {}", kNames[i]);
+    if (layout.type != (i >= 2 ? out_type : factor_type)) {
+      Violation("the harness multiplies only bfloat16 or E4M3 into float32 or bfloat16: see {}",
+                kNames[i]);
     }
     const int64_t extent = layout.row_major() ? layout.columns : layout.rows;
     if (layout.rows == 0 || layout.columns == 0 || layout.leading < extent) {
@@ -217,11 +220,12 @@ struct Product {
     const std::vector<float> rows = Widen(a, data[0], scales[0], fault);
     const std::vector<float> columns = Widen(b.Under(CUBLAS_OP_T), data[1], scales[1], fault);
     const size_t depth = a.columns;
+    const bool is_float32 = d.type == CUDA_R_32F;
     for (size_t row = 0; row < d.rows; ++row) {
       for (size_t column = 0; column < d.columns; ++column) {
         float value = alpha * Dot(&rows[row * depth], &columns[column * depth], depth);
-        if (beta != 0) value += beta * static_cast<const float*>(data[2])[c.Index(row, column)];
-        static_cast<float*>(const_cast<void*>(data[3]))[d.Index(row, column)] = value;
+        if (beta != 0) value += beta * LoadOutput(data[2], c.Index(row, column), is_float32);
+        StoreOutput(const_cast<void*>(data[3]), d.Index(row, column), is_float32, value);
       }
     }
   }

@@ -37,10 +37,11 @@ void Solve(const cuda::Float8Problems& problems, int index, Fault fault) {
   const size_t out_stride = problems.out_strides[index];
   const float* in_scales = problems.in_scales[index];
   const float* weight_scales = problems.weight_scales[index];
-  float* out = problems.out[index];
+  void* out = problems.out[index];
+  const size_t out_bytes = problems.has_float32_out ? sizeof(float) : sizeof(uint16_t);
   CheckMatrix("the activations", problems.in[index], rows, inputs, stride);
   CheckMatrix("the weights", problems.weights[index], outputs, inputs, stride);
-  CheckMatrix("the output", out, rows, sizeof(float) * outputs, sizeof(float) * out_stride);
+  CheckMatrix("the output", out, rows, out_bytes * outputs, out_bytes * out_stride);
   CheckAllocated("the activations' scales", in_scales, sizeof(float) * rows * blocks);
   CheckAllocated("the weights' scales", weight_scales, sizeof(float) * BlocksIn(outputs) * blocks);
 
@@ -54,7 +55,8 @@ void Solve(const cuda::Float8Problems& problems, int index, Fault fault) {
       });
   for (size_t row = 0; row < rows; ++row) {
     for (size_t output = 0; output < outputs; ++output) {
-      out[row * out_stride + output] = Dot(&in[row * inputs], &weights[output * inputs], inputs);
+      StoreOutput(out, row * out_stride + output, problems.has_float32_out,
+                  Dot(&in[row * inputs], &weights[output * inputs], inputs));
     }
   }
 }

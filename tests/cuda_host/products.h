@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "base/narrow_float.h"
 #include "tests/cuda_host/violation.h"
 
 namespace conclave::kernels::cuda_host {
@@ -48,6 +49,20 @@ std::vector<float> WidenBlocks(const void* codes, size_t rows, size_t columns, s
     }
   }
   return values;
+}
+
+// Element `index` of an output, which is float32 or else bfloat16.
+inline float LoadOutput(const void* data, size_t index, bool is_float32) {
+  return is_float32 ? static_cast<const float*>(data)[index]
+                    : Bfloat16ToFloat(static_cast<const uint16_t*>(data)[index]);
+}
+
+inline void StoreOutput(void* data, size_t index, bool is_float32, float value) {
+  if (is_float32) {
+    static_cast<float*>(data)[index] = value;
+  } else {
+    static_cast<uint16_t*>(data)[index] = FloatToBfloat16(value);
+  }
 }
 
 inline float Dot(const float* a, const float* b, size_t count) {

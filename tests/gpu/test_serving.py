@@ -142,14 +142,15 @@ def test_hopper_serves_fp8_weights_by_the_libraries_that_pass(
         head_dim=128,
         quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]},
     )
-    prompt = random_tokens(90)
+    # The libraries take over 128 rows, and over 64 for each expert.
+    prompt = random_tokens(160)
 
     def score(server):
         rows = server.complete(prompt, max_tokens=1, prompt_logprobs=0)["prompt_logprobs"][1:]
         return [row[str(token)]["logprob"] for token, row in zip(prompt[1:], rows, strict=True)]
 
     def error_and_log():
-        server = serve(conclave, model, "--load-format", "dummy", "--max-num-batched-tokens", 128)
+        server = serve(conclave, model, "--load-format", "dummy", "--max-num-batched-tokens", 256)
         errors = [abs(a - b) for a, b in zip(score(server), exact, strict=True)]
         return statistics.median(errors), server.program.log()
 

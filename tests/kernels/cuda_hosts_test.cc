@@ -124,12 +124,12 @@ TEST_P(CudaHostsTest, CublasTakesAJobInSlicesIfItsStagingIsSmall) {
   const Rows in = UploadRows(RandomFloats(kRows * format.columns), format.columns);
   const GatedMatrix weight{Pack(RandomMatrix(format)), Pack(RandomMatrix(format))};
   const auto multiply = [&](size_t staged_rows) {
-    const size_t bytes = staged_rows * (128 * sizeof(uint16_t) + format.rows * sizeof(float));
+    const size_t bytes = staged_rows * (128 * sizeof(uint16_t) + 2 * sizeof(float) * format.rows);
     const Rows out = AllocateRows(kRows, format.rows);
     host.cublas_multiplies = 0;
     EXPECT_TRUE(cuda::Cublas::Load()
                     .value()
-                    ->Multiply(static_cast<CudaDevice&>(device()).stream(), {},
+                    ->Multiply(static_cast<CudaDevice&>(device()).stream(), 4, {},
                                {Allocate(bytes), bytes},
                                {.in = in,
                                 .rows = kRows,
@@ -238,13 +238,15 @@ TEST_P(HopperHostsTest, CublasTakesAFloat8JobInSlices) {
                                 .gated = true,
                                 .gate = weight.gate};
     host.cublas_multiplies = 0;
-    EXPECT_TRUE(
-        cuda::Cublas::Load().value()->Multiply(stream(), {}, Scratch(staging_bytes), job).value());
+    EXPECT_TRUE(cuda::Cublas::Load()
+                    .value()
+                    ->Multiply(stream(), 4, {}, Scratch(staging_bytes), job)
+                    .value());
     EXPECT_EQ(host.cublas_multiplies, expected_multiplies);
     return Download(out);
   };
-  // The weight's scales, then each row's codes, scales and gates.
-  constexpr size_t kOneSlice = 256 + 128 * (256 + sizeof(float) * (2 + 16));
+  // Each row's codes, scales and products.
+  constexpr size_t kOneSlice = 128 * (256 + sizeof(float) * (2 + 2 * 16));
   EXPECT_TRUE(HasSameBits(multiply(kOneSlice, 6), multiply(3 * kOneSlice, 2)));
 }
 
@@ -263,10 +265,10 @@ TEST_P(HopperHostsTest, ExpertsGoInSlicesThatCutThroughThem) {
       .gated_table = Upload<GatedMatrix>(
           {{first, second}, {second, first, Activation::kSilu, 0.5F}, {}, {first, first}})};
   // Returns nothing if the job is declined.
-  const auto multiply = [&](size_t staging_bytes, size_t gate_bytes) {
+  const auto multiply = [&](size_t staging_bytes, size_t product_bytes) {
     job.projections[0].out = AllocateRows(kSlots, kFormat.rows);
     const cuda::Scratch staging = Scratch(cuda::kCutlassWorkspaceBytes + staging_bytes);
-    return cuda::MultiplyFloat8Experts(stream(), 4, staging, Scratch(gate_bytes), job).value()
+    return cuda::MultiplyFloat8Experts(stream(), 4, staging, Scratch(product_bytes), job).value()
                ? Download(job.projections[0].out.slice(0, 150))
                : std::vector<float>();
   };
@@ -277,7 +279,7 @@ TEST_P(HopperHostsTest, ExpertsGoInSlicesThatCutThroughThem) {
     const std::vector<float> whole = multiply(kPlenty, kPlenty);
     ASSERT_TRUE(std::ranges::none_of(whole, [](float value) { return std::isnan(value); }));
     EXPECT_TRUE(HasSameBits(multiply(kRoomFor64, kPlenty), whole));
-    EXPECT_TRUE(HasSameBits(multiply(kPlenty, sizeof(float) * 64 * kFormat.rows), whole));
+    EXPECT_TRUE(HasSameBits(multiply(kPlenty, sizeof(float) * 2 * 64 * kFormat.rows), whole));
     EXPECT_TRUE(multiply(kRoomFor64 / 2, kPlenty).empty());
   }
 }

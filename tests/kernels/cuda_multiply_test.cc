@@ -4,8 +4,10 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "base/narrow_float.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
+#include "kernels/cuda/multiply/multiply.h"
 #include "tests/kernels/device_fixture.h"
 
 namespace conclave::kernels {
@@ -44,6 +46,11 @@ std::vector<float> Magnitudes(std::vector<float> values) {
   return values;
 }
 
+std::vector<float> Narrowed(std::vector<float> values) {
+  for (float& value : values) value = reference::RoundTo(Encoding::kBfloat16, value);
+  return values;
+}
+
 class CudaMultiplyTest : public DeviceTest {
  protected:
   std::vector<float> Project(const HostMatrix& weight, const std::vector<float>& values) {
@@ -52,6 +59,91 @@ class CudaMultiplyTest : public DeviceTest {
                                 .out = AllocateRows(in.count, weight.format.rows)};
     device().Project(in, {&projection, 1});
     return Download(projection.out);
+  }
+
+  CudaDevice& gpu() { return static_cast<CudaDevice&>(device()); }
+
+  Rows RowsOfType(Encoding type, const std::vector<float>& values, int width) {
+    const int count = static_cast<int>(values.size()) / width;
+    return {Upload(reference::Encode({type, count, width}, values).values), count, width, type};
+  }
+
+  std::vector<float> ValuesOf(Rows rows) {
+    if (rows.type == Encoding::kFloat32) return Download(rows);
+    std::vector<float> values;
+    for (const uint16_t bits : Download(static_cast<const uint16_t*>(rows.data),
+                                        static_cast<size_t>(rows.count) * rows.width)) {
+      values.push_back(Bfloat16ToFloat(bits));
+    }
+    return values;
+  }
+
+  // `multiply(in, out)` must give the same for every mix of types, but for one rounding.
+  void ExpectOneRounding(int rows, int inputs, int outputs, auto multiply) {
+    const std::vector<float> in = Narrowed(RandomFloats(rows * inputs, 0.2F));
+    const std::vector<float> before = Narrowed(RandomFloats(rows * outputs));
+    const auto run = [&](Encoding in_type, Encoding out_type) {
+      const Rows out = RowsOfType(out_type, before, outputs);
+      multiply(RowsOfType(in_type, in, inputs), out);
+      return ValuesOf(out);
+    };
+    const std::vector<float> wide = run(Encoding::kFloat32, Encoding::kFloat32);
+    EXPECT_NE(wide, before);
+    EXPECT_TRUE(HasSameBits(run(Encoding::kBfloat16, Encoding::kFloat32), wide));
+    EXPECT_TRUE(HasSameBits(run(Encoding::kBfloat16, Encoding::kBfloat16), Narrowed(wide)));
+  }
+
+  // On a dense layer with each of its options, then on one expert that stands for many.
+  void ExpectOneRoundingOfEachMultiply(int rows, const HostMatrix& up, const HostMatrix& gate) {
+    const int inputs = up.format.columns;
+    const int outputs = up.format.rows;
+    const GatedMatrix weight{Pack(gate), Pack(up)};
+    const float* const biases[] = {nullptr, Upload(RandomFloats(outputs))};
+    for (const float* bias : biases) {
+      ExpectOneRounding(rows, inputs, outputs, [&](Rows in, Rows out) {
+        device().Project(in, std::array{Projection{weight.up, bias, out, 0.3F, true}});
+      });
+    }
+    ExpectOneRounding(rows, inputs, outputs,
+                      [&](Rows in, Rows out) { device().ProjectGated(in, weight, out); });
+    std::vector<int32_t> source_rows(rows);
+    std::iota(source_rows.rbegin(), source_rows.rend(), 0);
+    const ExpertGroups groups{1, Upload<int32_t>({0, rows}), Upload(source_rows), nullptr,
+                              up.format.encoding == Encoding::kFloat8};
+    ExpectOneRounding(rows, inputs, outputs, [&](Rows in, Rows out) {
+      device().ProjectGatedGroups(in, Upload(std::vector{weight}), groups, out);
+    });
+    ExpectOneRounding(rows, inputs, outputs, [&](Rows in, Rows out) {
+      device().ProjectGroups(in, Upload(std::vector{weight.up}), groups, out);
+    });
+  }
+
+  // MXFP4 or NVFP4, as a checkpoint has them.
+  HostMatrix Float4Matrix(int outputs, int inputs, ScaleType scale_type) {
+    constexpr float kMagnitudes[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+    const bool is_nv = scale_type == ScaleType::kFloat8;
+    HostMatrix matrix =
+        RandomMatrix({Encoding::kTable4, outputs, inputs, {1, is_nv ? 16 : 32, scale_type}});
+    for (int code = 0; code < 16; ++code) {
+      matrix.table[code] = (code < 8 ? 1.0F : -1.0F) * kMagnitudes[code % 8] / (is_nv ? 37.0F : 1);
+    }
+    // Subnormal scales are among these.
+    if (is_nv) std::ranges::generate(matrix.scales, [&] { return std::byte(random()() % 127); });
+    return matrix;
+  }
+
+  // Those with decoders of their own.
+  std::vector<HostMatrix> UsualMatrices(int outputs, int inputs) {
+    const auto of = [&](Encoding encoding, Grouping group) {
+      return RandomMatrix({encoding, outputs, inputs, group});
+    };
+    return {of(Encoding::kBfloat16, {}),
+            of(Encoding::kFloat8, {16, 128}),
+            of(Encoding::kFloat8, {1, 64, ScaleType::kBfloat16}),
+            of(Encoding::kInt4, {1, 32, ScaleType::kFloat16, true}),
+            of(Encoding::kInt4, {1, 96, ScaleType::kFloat32}),
+            Float4Matrix(outputs, inputs, ScaleType::kExponent),
+            Float4Matrix(outputs, inputs, ScaleType::kFloat8)};
   }
 
   // Every sum of their products is exact in any order, so a single wrong term shows.
@@ -80,7 +172,7 @@ INSTANTIATE_TEST_SUITE_P(, CudaKernelsTest, testing::Values(DevicesUnderTest().f
                          testing::PrintToStringParamName());
 
 TEST_P(CudaMultiplyTest, DiffersFromTheCpuOnlyByRoundingTheActivations) {
-  for (const CudaShape shape : {CudaShape{3, 35, 1001}, {21, 33, 520}, {67, 132, 251}}) {
+  for (const CudaShape shape : {CudaShape{3, 35, 1001}, {21, 33, 520}, {131, 132, 251}}) {
     SCOPED_TRACE(DescribeShape(shape));
     const MatrixFormat format{Encoding::kBfloat16, shape.outputs, shape.inputs};
     const std::vector<float> weights = RandomFloats(shape.outputs * shape.inputs);
@@ -160,7 +252,7 @@ TEST_P(CudaKernelsTest, WeightsLoseNoBitAndLargeActivationsDoNotOverflow) {
 
 TEST_P(CudaMultiplyTest, ManyProjectionsKeepTheirBiasesScalesAndAccumulation) {
   constexpr int kInputs = 264;
-  for (const int rows : {2, 20, 66}) {
+  for (const int rows : {2, 20, 130}) {
     const std::vector<float> in = SmallIntegers(rows * kInputs);
     std::vector<Projection> projections;
     std::vector<std::vector<float>> expected;
@@ -228,6 +320,124 @@ TEST_P(CudaKernelsTest, EveryKernelGivesTheSameBits) {
   }
 }
 
+// A row of inputs that has a single one shows a single weight.
+TEST_P(CudaKernelsTest, TheUsualQuantizedWeightsAreNotRounded) {
+  constexpr int kOutputs = 19;
+  constexpr int kInputs = 192;
+  std::vector<float> in(size_t{kInputs} * kInputs);
+  for (int row = 0; row < kInputs; ++row) in[row * kInputs + row] = 1;
+  for (const HostMatrix& weight : UsualMatrices(kOutputs, kInputs)) {
+    std::vector<reference::Expected> expected;
+    for (const float value : ProjectOnCpu(weight, in)) {
+      expected.push_back({value, 4 * reference::kRounding * std::fabs(value)});
+    }
+    EXPECT_TRUE(IsNear(Project(weight, in), expected)) << Describe(weight.format);
+  }
+}
+
+TEST_P(CudaKernelsTest, Float4ScalesOfAnySizeAndSignAreRight) {
+  constexpr int kInputs = 64;
+  std::vector<float> in(kInputs);
+  in[3] = 1;
+  for (const auto& [type, scale] : {std::pair{ScaleType::kExponent, 40},
+                                    {ScaleType::kExponent, 160},
+                                    {ScaleType::kExponent, 161},
+                                    {ScaleType::kFloat8, 0xB8}}) {
+    HostMatrix weight = Float4Matrix(16, kInputs, type);
+    std::ranges::fill(weight.scales, std::byte(scale));
+    std::vector<reference::Expected> expected;
+    for (const float value : ProjectOnCpu(weight, in)) {
+      expected.push_back({value, kBfloat16Rounding * std::fabs(value)});
+    }
+    EXPECT_TRUE(IsNear(Project(weight, in), expected)) << scale;
+  }
+}
+
+// The segments are of 4 and 3 steps, so they take trips of every length.
+TEST_P(CudaKernelsTest, EveryKernelGivesTheSameBitsFromBfloat16Rows) {
+  constexpr CudaShape kShape{19, 19, 448};
+  const std::vector<float> values = RandomFloats(kShape.rows * kShape.inputs, 0.1F);
+  const Rows narrow = RowsOfType(Encoding::kBfloat16, values, kShape.inputs);
+  const Rows wide = UploadRows(values, kShape.inputs);
+  std::vector<HostMatrix> ups = UsualMatrices(kShape.outputs, kShape.inputs);
+  std::vector<HostMatrix> gates = UsualMatrices(kShape.outputs, kShape.inputs);
+  for (const Encoding encoding : kWeightEncodings) {
+    if (encoding == Encoding::kBfloat16) continue;
+    const MatrixFormat format =
+        FormatOf(encoding, kShape.outputs, kShape.inputs,
+                 {3, 24, ScaleType::kFloat16, true, encoding == Encoding::kInt4});
+    ups.push_back(RandomMatrix(format));
+    gates.push_back(RandomMatrix(format));
+  }
+  for (size_t index = 0; index < ups.size(); ++index) {
+    SCOPED_TRACE(Describe(ups[index].format));
+    const GatedMatrix weight{Pack(gates[index]), Pack(ups[index])};
+    const auto run = [&](Rows in, int batch) {
+      const Rows out = AllocateRows(kShape.rows, kShape.outputs);
+      for (int row = 0; row < kShape.rows; row += batch) {
+        const int count = std::min(batch, kShape.rows - row);
+        device().ProjectGated(in.slice(row, count), weight, out.slice(row, count));
+      }
+      return Download(out);
+    };
+    const std::vector<float> gathered = run(wide, 16);
+    EXPECT_TRUE(HasSameBits(run(narrow, 8), gathered)) << "streamed, up to 8 rows";
+    EXPECT_TRUE(HasSameBits(run(narrow, 16), gathered)) << "streamed";
+    EXPECT_TRUE(HasSameBits(run(narrow, kShape.rows), gathered)) << "tiled";
+  }
+}
+
+TEST_P(CudaKernelsTest, OutputsOfEitherTypeAreRoundedOnce) {
+  constexpr MatrixFormat kFormat{Encoding::kInt4, 21, 64, {1, 32}};
+  for (const int rows : {3, 18}) {
+    SCOPED_TRACE(testing::Message() << rows << " rows");
+    ExpectOneRoundingOfEachMultiply(rows, RandomMatrix(kFormat), RandomMatrix(kFormat));
+  }
+  const HostMatrix table = RandomMatrix(kFormat);
+  const Rows out = RowsOfType(Encoding::kBfloat16, std::vector<float>(64), 64);
+  device().Embed(Pack(table), Upload<int32_t>({20}), 1, out);
+  EXPECT_TRUE(HasSameBits(ValuesOf(out), Narrowed(reference::DecodeRow(table, 20))));
+}
+
+TEST_P(CudaKernelsTest, EachPartOfARowHasItsOwnMatrix) {
+  constexpr int kParts = 3;
+  constexpr int kRows = 18;
+  constexpr int kInputs = 64;
+  constexpr int kOutputs = 20;
+  // Each part is followed by values that are not its own.
+  constexpr int kInPart = kInputs + 8;
+  constexpr int kOutPart = kOutputs + 1;
+  const std::vector<float> in = SmallIntegers(kRows * kParts * kInPart);
+  std::vector<Matrix> table;
+  std::vector<float> expected(size_t{kRows} * kParts * kOutPart);
+  for (int part = 0; part < kParts; ++part) {
+    const HostMatrix weight = IntegerMatrix({1, kOutputs, kInputs});
+    table.push_back(Pack(weight));
+    for (int row = 0; row < kRows; ++row) {
+      const auto own = RowOf(in, row * kParts + part, kInPart).first(kInputs);
+      std::ranges::copy(ProjectOnCpu(weight, {own.begin(), own.end()}),
+                        &expected[static_cast<size_t>(row * kParts + part) * kOutPart]);
+    }
+  }
+  for (const bool tiled : {false, true}) {
+    const Rows out = UploadRows(std::vector<float>(expected.size()), kOutputs);
+    const cuda::MultiplyJob job{.in = {RowsOfType(Encoding::kBfloat16, in, kInPart).data, kRows,
+                                       kInputs, Encoding::kBfloat16},
+                                .rows = kRows,
+                                .projections = {{.out = out}},
+                                .table = Upload(table),
+                                .parts = kParts,
+                                .in_strides = {int64_t{kParts} * kInPart, kInPart},
+                                .out_strides = {int64_t{kParts} * kOutPart, kOutPart}};
+    if (tiled) {
+      cuda::MultiplyTiled(gpu().stream(), {.multiprocessors = 2}, job);
+    } else {
+      cuda::MultiplyStreamed(gpu().stream(), 1, job);
+    }
+    EXPECT_EQ(Download(out.floats(), expected.size()), expected) << (tiled ? "tiled" : "streamed");
+  }
+}
+
 TEST_P(CudaKernelsTest, NanStaysInItsRow) {
   constexpr int kInputs = 72;
   const HostMatrix weight = RandomMatrix({Encoding::kBfloat16, 5, kInputs});
@@ -272,8 +482,6 @@ class CudaFloat8Test : public CudaMultiplyTest {
     unsetenv("CONCLAVE_CUDA_HOST_CAPABILITY");
   }
 
-  CudaDevice& gpu() { return static_cast<CudaDevice&>(device()); }
-
   HostMatrix BlockMatrix(Grouping group = {kBlock, kBlock}) {
     return RandomMatrix({Encoding::kFloat8, kOutputs, kInputs, group});
   }
@@ -312,7 +520,7 @@ INSTANTIATE_TEST_SUITE_P(, CudaFloat8Test, testing::Values(DevicesUnderTest().ba
                          testing::PrintToStringParamName());
 
 TEST_P(CudaFloat8Test, DenseLayersRoundAllButTheirLastRowsToFloat8) {
-  constexpr int kRows = 83;
+  constexpr int kRows = 131;
   for (const Grouping group : {Grouping{kBlock, kBlock, ScaleType::kFloat16},
                                {1 << 20, 1 << 20},
                                {kBlock, 2 * kBlock, ScaleType::kFloat8}}) {
@@ -320,7 +528,7 @@ TEST_P(CudaFloat8Test, DenseLayersRoundAllButTheirLastRowsToFloat8) {
     SCOPED_TRACE(Describe(weight.format));
     const Activations in = RandomActivations(kRows);
     const std::vector<float> out = Project(weight, in.given);
-    for (const int row : {0, 1, 42, 79}) {
+    for (const int row : {0, 1, 42, 127}) {
       EXPECT_TRUE(
           IsNear(RowOf(out, row, kOutputs), Expect(weight, RowOf(in.rounded, row, kInputs))))
           << "row " << row;
@@ -338,7 +546,7 @@ TEST_P(CudaFloat8Test, AReplayedStepOfExpertsFollowsTheCountsOnTheDevice) {
       {packed[0], packed[1], Activation::kSilu}, {}, {packed[1], packed[0], Activation::kGeluTanh}};
   std::vector<int32_t> source_rows(kSlots);
   std::iota(source_rows.rbegin(), source_rows.rend(), 0);
-  const ExpertGroups groups{3, Allocate<int32_t>(4), Upload(source_rows), nullptr, true};
+  const ExpertGroups groups{3, Allocate<int32_t>(4), Upload(source_rows), nullptr, true, 200};
   const Activations in = RandomActivations(kSlots);
   const Rows given = UploadRows(in.given, kInputs);
   const Rows gated = AllocateRows(kSlots, kOutputs);
@@ -391,12 +599,12 @@ TEST_P(CudaFloat8Test, TheRowsOfTheWholeGroupDecideWhetherExpertsHaveMany) {
     return IsNear(RowOf(Download(out), 0, kOutputs), Expect(weight, RowOf(in.rounded, 0, kInputs)));
   };
   EXPECT_FALSE(rounds_to_float8());
-  groups.absent_assignments = kSlots;
+  groups.absent_assignments = 2 * cuda::kTiledRows;
   EXPECT_TRUE(rounds_to_float8());
 }
 
 TEST_P(CudaFloat8Test, ZerosStayZerosAndWhatIsNotFiniteSpoilsOnlyItsRow) {
-  std::vector<float> in = RandomFloats(80 * kInputs);
+  std::vector<float> in = RandomFloats(144 * kInputs);
   std::fill_n(in.begin(), kInputs, 0);
   in[2 * kInputs + 200] = kNan;
   in[4 * kInputs - 1] = kInfinity;
@@ -408,8 +616,19 @@ TEST_P(CudaFloat8Test, ZerosStayZerosAndWhatIsNotFiniteSpoilsOnlyItsRow) {
   }
 }
 
+TEST_P(CudaFloat8Test, TheLibrariesRoundOutputsOfEitherTypeOnce) {
+  ExpectOneRoundingOfEachMultiply(144, BlockMatrix(), BlockMatrix());
+  constexpr MatrixFormat kFormat{Encoding::kBfloat16, 128, 256};
+  const GatedMatrix weight{Pack(RandomMatrix(kFormat)), Pack(RandomMatrix(kFormat))};
+  ExpectOneRounding(130, kFormat.columns, kFormat.rows, [&](Rows in, Rows out) {
+    device().Project(in, std::array{Projection{weight.up, nullptr, out, 0.3F, true}});
+  });
+  ExpectOneRounding(130, kFormat.columns, kFormat.rows,
+                    [&](Rows in, Rows out) { device().ProjectGated(in, weight, out); });
+}
+
 TEST_P(CudaFloat8Test, OtherFormatsStayWithTheOwnKernels) {
-  constexpr int kRows = 80;
+  constexpr int kRows = 130;
   const std::vector<float> in = RandomFloats(kRows * kInputs);
   // No library takes so few rows, and the own kernels give a row the same bits in any batch.
   const auto first_row = [&](const HostMatrix& weight) {

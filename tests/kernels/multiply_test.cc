@@ -42,7 +42,15 @@ class MultiplyReference {
     const Encoding operands = tensor_cores_ ? Encoding::kBfloat16 : Encoding::kFloat32;
     std::vector<float> rounded(in.begin(), in.end());
     for (float& value : rounded) value = reference::RoundTo(operands, value);
-    return reference::Project(weight, rounded, operands);
+    return reference::Project(weight, rounded,
+                              ScalesSums(weight.format) ? Encoding::kFloat32 : operands);
+  }
+
+  // Tensor cores then take the codes as they are, so no weight is rounded.
+  static bool ScalesSums(const MatrixFormat& format) {
+    if (format.encoding != Encoding::kFloat8 && format.encoding != Encoding::kInt4) return false;
+    const int multiple = format.encoding == Encoding::kFloat8 ? 64 : 32;
+    return format.group.columns % multiple == 0 || format.column_groups() == 1;
   }
 
   // A weight is up to three terms, each with its own addition, and tensor cores truncate their

@@ -28,16 +28,17 @@ class Cublas {
   static bool Suits(const MultiplyJob& job);
 
   // For a job that suits. False, with nothing queued, if cuBLASLt has no algorithm for it.
-  // `staging` takes the rounded activations and the gates; a larger job goes through it in slices.
-  absl::StatusOr<bool> Multiply(cudaStream_t stream, Scratch workspace, Scratch staging,
-                                const MultiplyJob& job);
+  // `staging` takes the activations that cannot be read in place, and the products that still need
+  // a bias or a gate; a larger job goes through it in slices.
+  absl::StatusOr<bool> Multiply(cudaStream_t stream, int multiprocessors, Scratch workspace,
+                                Scratch staging, const MultiplyJob& job);
 
  private:
   struct Functions;
   class Layouts;
   struct Staging;
-  // Rows of activations, then the weight's encoding, rows and columns.
-  using Shape = std::tuple<int, Encoding, int, int>;
+  // Rows of activations, the weight's encoding, rows and columns, and the output's type.
+  using Shape = std::tuple<int, Encoding, int, int, Encoding>;
 
   explicit Cublas(std::unique_ptr<Functions> functions);
 
@@ -45,13 +46,15 @@ class Cublas {
   template <typename Value>
   absl::Status Set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute,
                    Value value);
-  absl::Status UseScales(const Staging& staging);
+  absl::Status UseScales(const Matrix& weight, const Staging& staging);
   cublasLtMatmulDesc_t OperationFor(MatrixFormat weight) const;
   // Null if there is none.
-  const cublasLtMatmulAlgo_t* FindAlgorithm(int rows, MatrixFormat weight, size_t workspace_bytes);
+  const cublasLtMatmulAlgo_t* FindAlgorithm(int rows, MatrixFormat weight, Encoding out_type,
+                                            size_t workspace_bytes);
   absl::Status MultiplySlice(cudaStream_t stream, Scratch workspace, const Staging& staging,
                              const MultiplyJob& slice);
-  absl::Status Project(cudaStream_t stream, Scratch workspace, const Staging& staging,
+  // It has no bias.
+  absl::Status Project(cudaStream_t stream, Scratch workspace, const void* in,
                        const Projection& projection);
 
   std::unique_ptr<Functions> functions_;

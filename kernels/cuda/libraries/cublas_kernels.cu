@@ -10,8 +10,8 @@ constexpr int kThreads = 256;
 // A block takes a row, and each thread a few values so that their loads overlap.
 constexpr int kThreadValues = 4;
 
-LaunchShape ShapeFor(int rows, int width) {
-  return {dim3(rows, DivideRoundingUp(width, kThreads * kThreadValues)), kThreads};
+LaunchShape ShapeFor(Rows out) {
+  return {dim3(out.count, DivideRoundingUp(out.width, kThreads * kThreadValues)), kThreads};
 }
 
 __device__ int Column(int index) {
@@ -19,54 +19,44 @@ __device__ int Column(int index) {
 }
 
 // Sets each column of the block's row of `out` to `compute(column)`.
-template <typename Value, typename Compute>
-__device__ void FillRow(Value* out, int width, Compute compute) {
-  Value values[kThreadValues] = {};
+__device__ void FillRow(Rows out, auto compute) {
+  float values[kThreadValues] = {};
 #pragma unroll
   for (int index = 0; index < kThreadValues; ++index) {
-    if (Column(index) < width) values[index] = compute(Column(index));
+    if (Column(index) < out.width) values[index] = compute(Column(index));
   }
 #pragma unroll
   for (int index = 0; index < kThreadValues; ++index) {
-    if (Column(index) < width) out[int64_t{blockIdx.x} * width + Column(index)] = values[index];
+    if (Column(index) < out.width) RowOf(out, blockIdx.x).Store(Column(index), values[index]);
   }
 }
 
-__global__ void RoundRowsKernel(Rows in, uint16_t* out) {
-  const float* row = in.floats() + int64_t{blockIdx.x} * in.width;
-  FillRow(out, PaddedColumns(in.width), [&](int column) {
-    return __bfloat16_as_ushort(__float2bfloat16_rn(column < in.width ? row[column] : 0.0F));
-  });
+__global__ void RoundRowsKernel(Rows in, Rows out) {
+  FillRow(out, [&](int column) { return column < in.width ? RowOf(in, blockIdx.x)[column] : 0; });
 }
 
-__global__ void ApplyBiasKernel(Projection projection) {
-  const Rows out = projection.out;
-  const float* row = out.floats() + int64_t{blockIdx.x} * out.width;
-  FillRow(out.floats(), out.width, [&](int column) {
-    return projection.scale * projection.bias[column] + (projection.accumulate ? row[column] : 0);
-  });
-}
-
-__global__ void ApplyGatesKernel(Gating gating, const float* gates, Rows out) {
-  const int64_t start = int64_t{blockIdx.x} * out.width;
-  FillRow(out.floats(), out.width, [&](int column) {
-    return ApplyGate(gating, gates[start + column], out.floats()[start + column]);
+__global__ void FinishProductsKernel(const float* sums, const float* gates, Gating gating,
+                                     Projection projection) {
+  const int64_t start = int64_t{blockIdx.x} * projection.out.width;
+  FillRow(projection.out, [&](int column) {
+    const float sum = sums[start + column];
+    return FinishSum(projection,
+                     gates != nullptr ? ApplyGate(gating, gates[start + column], sum) : sum,
+                     projection.bias != nullptr ? projection.bias[column] : 0,
+                     projection.accumulate ? RowOf(projection.out, blockIdx.x)[column] : 0);
   });
 }
 
 }  // namespace
 
 void RoundRows(cudaStream_t stream, Rows in, std::byte* out) {
-  Launch(RoundRowsKernel, ShapeFor(in.count, PaddedColumns(in.width)), stream, in,
-         reinterpret_cast<uint16_t*>(out));
+  const Rows padded{out, in.count, PaddedColumns(in.width), Encoding::kBfloat16};
+  Launch(RoundRowsKernel, ShapeFor(padded), stream, in, padded);
 }
 
-void ApplyBias(cudaStream_t stream, const Projection& projection) {
-  Launch(ApplyBiasKernel, ShapeFor(projection.out.count, projection.out.width), stream, projection);
-}
-
-void ApplyGates(cudaStream_t stream, Gating gating, const float* gates, Rows out) {
-  Launch(ApplyGatesKernel, ShapeFor(out.count, out.width), stream, gating, gates, out);
+void FinishProducts(cudaStream_t stream, const float* sums, const float* gates, Gating gating,
+                    const Projection& projection) {
+  Launch(FinishProductsKernel, ShapeFor(projection.out), stream, sums, gates, gating, projection);
 }
 
 }  // namespace conclave::kernels::cuda

@@ -9,9 +9,9 @@ namespace conclave::kernels::cuda {
 
 // Rounds to bfloat16, and pads each row with zeros as a weight's is.
 void RoundRows(cudaStream_t stream, Rows in, std::byte* out);
-// Applies the projection as if its weight were zero.
-void ApplyBias(cudaStream_t stream, const Projection& projection);
-// out *= activation(gates), where `gates` has the shape of `out`.
-void ApplyGates(cudaStream_t stream, Gating gating, const float* gates, Rows out);
+// Completes a projection from its products, which have the shape of its output. `gates` may be
+// null.
+void FinishProducts(cudaStream_t stream, const float* sums, const float* gates, Gating gating,
+                    const Projection& projection);
 
 }  // namespace conclave::kernels::cuda

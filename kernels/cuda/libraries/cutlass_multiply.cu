@@ -23,7 +23,6 @@ using cutlass::layout::RowMajor;
 
 using Code = cutlass::float_e4m3_t;
 constexpr int kCodeAlignment = 16;
-constexpr int kFloatAlignment = 4;
 
 using Tile = cute::Shape<cute::_128, cute::_128, cute::_128>;
 // Two blocks share each load of activations.
@@ -32,22 +31,25 @@ using Cluster = cute::Shape<cute::_1, cute::_2, cute::_1>;
 using Scales = cutlass::detail::Sm90BlockwiseScaleConfig<1, 128, 128, cute::GMMA::Major::K,
                                                          cute::GMMA::Major::K>;
 
-using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
+template <typename Out>
+using Epilogue = typename cutlass::epilogue::collective::CollectiveBuilder<
     Sm90, OpClassTensorOp, Tile, Cluster, cutlass::epilogue::collective::EpilogueTileAuto, float,
-    float, void, RowMajor*, kFloatAlignment, float, RowMajor*, kFloatAlignment,
+    float, void, RowMajor*, 16 / sizeof(Out), Out, RowMajor*, 16 / sizeof(Out),
     cutlass::epilogue::PtrArrayTmaWarpSpecializedCooperative>::CollectiveOp;
 
-using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
+template <typename Out>
+using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
     Sm90, OpClassTensorOp, Code, cute::tuple<RowMajor*, Scales::LayoutSFA*>, kCodeAlignment, Code,
     cute::tuple<ColumnMajor*, Scales::LayoutSFB*>, kCodeAlignment, float, Tile, Cluster,
-    cutlass::gemm::collective::StageCountAutoCarveout<int{sizeof(Epilogue::SharedStorage)}>,
+    cutlass::gemm::collective::StageCountAutoCarveout<int{
+        sizeof(typename Epilogue<Out>::SharedStorage)}>,
     cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperativeFP8Blockwise>::CollectiveOp;
 
 using Shape = cute::Shape<int, int, int>;
 using Stride = cute::Stride<int64_t, cute::_1, cute::_0>;
+template <typename Out>
 using Kernel = cutlass::gemm::kernel::GemmUniversal<cutlass::gemm::GroupProblemShape<Shape>,
-                                                    Mainloop, Epilogue>;
-using Multiply = cutlass::gemm::device::GemmUniversalAdapter<Kernel>;
+                                                    Mainloop<Out>, Epilogue<Out>>;
 
 // Our kernels write these as plain numbers.
 static_assert(std::bit_cast<Shape>(ProblemShape{.rows = 1, .outputs = 2, .inputs = 3}) ==
@@ -56,11 +58,11 @@ static_assert(cute::get<0>(std::bit_cast<Stride>(int64_t{5})) == 5);
 // This release works the scales' layouts out from the shapes, and never reads those it is given.
 static_assert(CUTLASS_MAJOR == 4 && CUTLASS_MINOR == 2);
 
-}  // namespace
-
-const char* MultiplyWithCutlass(cudaStream_t stream, int multiprocessors, Scratch workspace,
-                                const Float8Problems& problems) {
-  Multiply::Arguments arguments{};
+template <typename Out>
+const char* MultiplyInto(cudaStream_t stream, int multiprocessors, Scratch workspace,
+                         const Float8Problems& problems) {
+  using Multiply = cutlass::gemm::device::GemmUniversalAdapter<Kernel<Out>>;
+  typename Multiply::Arguments arguments{};
   arguments.mode = cutlass::gemm::GemmUniversalMode::kGrouped;
   arguments.problem_shape = {problems.count, reinterpret_cast<Shape*>(problems.shapes), nullptr};
   arguments.mainloop.ptr_A = reinterpret_cast<const Code**>(problems.in);
@@ -71,7 +73,7 @@ const char* MultiplyWithCutlass(cudaStream_t stream, int multiprocessors, Scratc
   arguments.mainloop.dB = reinterpret_cast<Stride*>(problems.code_strides);
   arguments.epilogue.thread.alpha = 1;
   arguments.epilogue.thread.beta = 0;
-  arguments.epilogue.ptr_D = problems.out;
+  arguments.epilogue.ptr_D = reinterpret_cast<Out**>(problems.out);
   arguments.epilogue.dD = reinterpret_cast<Stride*>(problems.out_strides);
   arguments.hw_info.sm_count = multiprocessors;
 
@@ -80,6 +82,15 @@ const char* MultiplyWithCutlass(cudaStream_t stream, int multiprocessors, Scratc
   cutlass::Status status = Multiply::can_implement(arguments);
   if (status == cutlass::Status::kSuccess) status = multiply.run(arguments, workspace.data, stream);
   return status == cutlass::Status::kSuccess ? nullptr : cutlassGetStatusString(status);
+}
+
+}  // namespace
+
+const char* MultiplyWithCutlass(cudaStream_t stream, int multiprocessors, Scratch workspace,
+                                const Float8Problems& problems) {
+  const auto multiply =
+      problems.has_float32_out ? MultiplyInto<float> : MultiplyInto<cutlass::bfloat16_t>;
+  return multiply(stream, multiprocessors, workspace, problems);
 }
 
 }  // namespace conclave::kernels::cuda

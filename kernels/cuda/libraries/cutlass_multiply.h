@@ -13,7 +13,7 @@ namespace conclave::kernels::cuda {
 
 struct ProblemShape {
   int32_t rows;     // if it is 0, the problem's pointers are not followed
-  int32_t outputs;  // a multiple of 4
+  int32_t outputs;  // a multiple of 8
   int32_t inputs;   // a multiple of 128
 };
 
@@ -26,9 +26,10 @@ struct Float8Problems {
   const float** in_scales = nullptr;  // [rows, inputs / 128]
   const std::byte** weights = nullptr;
   const float** weight_scales = nullptr;  // [ceil(outputs / 128), inputs / 128]
-  float** out = nullptr;
+  void** out = nullptr;
   int64_t* code_strides = nullptr;  // between the rows of `in`, and of `weights`
   int64_t* out_strides = nullptr;
+  bool has_float32_out = false;  // or else bfloat16
 };
 
 // It takes five descriptors of 128 bytes for each multiprocessor, at most.

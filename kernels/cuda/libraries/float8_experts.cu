@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <string>
 
-#include "kernels/cuda/libraries/block_scales.h"
 #include "kernels/cuda/libraries/cutlass_multiply.h"
 #include "kernels/cuda/libraries/float8_experts.h"
+#include "kernels/cuda/libraries/float8_operands.h"
 #include "kernels/cuda/multiply/multiply_arithmetic.h"
 #include "kernels/cuda/runtime/launch.h"
 #include "kernels/cuda/runtime/scratch.h"
@@ -18,20 +18,16 @@ constexpr int kSliceMultiple = 64;
 struct Slice {
   int first = 0;
   int count = 0;
-  Float8Problems problems;         // [factor][expert]
-  float* weight_scales = nullptr;  // [factor][expert][block of outputs][block of inputs]
-  std::byte* codes = nullptr;      // [count, inputs]
-  float* scales = nullptr;         // [count, blocks of inputs]
-  float* gates = nullptr;          // [count, outputs]
+  Float8Problems problems;     // [factor][expert]
+  std::byte* codes = nullptr;  // [count, inputs]
+  float* scales = nullptr;     // [count, blocks of inputs]
+  float* products = nullptr;   // [count][factor][output], if there is a gate
 };
 
 constexpr int InputBlocks(const MultiplyJob& job) { return job.in.width / kScaleBlock; }
-constexpr int ScalesOfMatrix(const MultiplyJob& job) {
-  return DivideRoundingUp(job.projections[0].out.width, kScaleBlock) * InputBlocks(job);
-}
 
 // The first slice. Its count is 0 if there is no room.
-Slice PlanSlices(const MultiplyJob& job, ScratchCutter staging, Scratch gates) {
+Slice PlanSlices(const MultiplyJob& job, ScratchCutter staging, Scratch products) {
   const int count = job.factors() * job.groups.experts;
   Slice slice{.problems = {.count = count,
                            .shapes = staging.Take<ProblemShape>(count),
@@ -39,14 +35,15 @@ Slice PlanSlices(const MultiplyJob& job, ScratchCutter staging, Scratch gates) {
                            .in_scales = staging.Take<const float*>(count),
                            .weights = staging.Take<const std::byte*>(count),
                            .weight_scales = staging.Take<const float*>(count),
-                           .out = staging.Take<float*>(count),
+                           .out = staging.Take<void*>(count),
                            .code_strides = staging.Take<int64_t>(count),
-                           .out_strides = staging.Take<int64_t>(count)},
-              .weight_scales = staging.Take<float>(int64_t{count} * ScalesOfMatrix(job)),
-              .gates = reinterpret_cast<float*>(gates.data)};
+                           .out_strides = staging.Take<int64_t>(count),
+                           .has_float32_out =
+                               job.gated || job.projections[0].out.type == Encoding::kFloat32},
+              .products = reinterpret_cast<float*>(products.data)};
   size_t slots = staging.bytes_left() / (job.in.width + sizeof(float) * InputBlocks(job));
   if (job.gated) {
-    slots = std::min(slots, gates.bytes / (sizeof(float) * job.projections[0].out.width));
+    slots = std::min(slots, products.bytes / (2 * sizeof(float) * job.projections[0].out.width));
   }
   slice.count = static_cast<int>(slots / kSliceMultiple * kSliceMultiple);
   slice.codes = staging.Take<std::byte>(int64_t{slice.count} * job.in.width);
@@ -54,32 +51,33 @@ Slice PlanSlices(const MultiplyJob& job, ScratchCutter staging, Scratch gates) {
   return slice;
 }
 
-// A block takes one factor of one expert.
+// A thread takes one factor of one expert.
 __global__ void DescribeProblemsKernel(MultiplyJob job, Slice slice) {
-  const int problem = static_cast<int>(blockIdx.x);
+  const int problem = WarpIndexInGrid() * kLanes + LaneIndex();
+  if (problem >= slice.problems.count) return;
   const int expert = problem % job.groups.experts;
   const bool is_gate = problem >= job.groups.experts;
   const int first = max(job.groups.offsets[expert], slice.first);
   const int rows = max(0, min(job.groups.offsets[expert + 1], slice.first + slice.count) - first);
   const Rows out = job.projections[0].out;
   const Float8Problems& problems = slice.problems;
-  if (ThreadIndex() == 0) problems.shapes[problem] = {rows, out.width, job.in.width};
+  problems.shapes[problem] = {rows, out.width, job.in.width};
   if (rows == 0) return;
 
   const Matrix weight = !job.gated ? job.table[expert]
                         : is_gate  ? job.gated_table[expert].gate
                                    : job.gated_table[expert].up;
-  float* weight_scales = slice.weight_scales + int64_t{problem} * ScalesOfMatrix(job);
-  WidenBlockScales(weight, {weight_scales, InputBlocks(job), 1});
-  if (ThreadIndex() != 0) return;
   const int64_t in_slice = first - slice.first;
   problems.in[problem] = slice.codes + in_slice * job.in.width;
   problems.in_scales[problem] = slice.scales + in_slice * InputBlocks(job);
   problems.weights[problem] = weight.data;
-  problems.weight_scales[problem] = weight_scales;
-  problems.out[problem] = is_gate ? slice.gates + in_slice * out.width : out.row(first);
+  problems.weight_scales[problem] =
+      reinterpret_cast<const float*>(weight.data + SectionsOf(weight.format).block_scales);
+  problems.out[problem] = job.gated
+                              ? slice.products + (2 * in_slice + (is_gate ? 1 : 0)) * out.width
+                              : RowOf(out, first).data;
   problems.code_strides[problem] = job.in.width;
-  problems.out_strides[problem] = out.width;
+  problems.out_strides[problem] = int64_t{job.factors()} * out.width;
 }
 
 // The slot must be in use.
@@ -98,23 +96,26 @@ __global__ void ApplyExpertGatesKernel(MultiplyJob job, Slice slice) {
   if (index >= slice.count || slot >= __ldg(job.groups.offsets + job.groups.experts)) return;
   const Gating gating = Gating::Of(job.gated_table[ExpertOf(job.groups, slot)]);
   const Rows out = job.projections[0].out;
-  const auto* gates = reinterpret_cast<const float4*>(slice.gates + int64_t{index} * out.width);
-  auto* ups = reinterpret_cast<float4*>(out.row(slot));
-  for (int run = LaneIndex(); run < out.width / 4; run += kLanes) {
+  const auto* ups =
+      reinterpret_cast<const float4*>(slice.products + int64_t{index} * 2 * out.width);
+  const float4* gates = ups + out.width / 4;
+  const Values row = RowOf(out, slot);
+  for (ptrdiff_t run = LaneIndex(); run < out.width / 4; run += kLanes) {
     const float4 gate = gates[run];
     const float4 up = ups[run];
-    ups[run] = {ApplyGate(gating, gate.x, up.x), ApplyGate(gating, gate.y, up.y),
-                ApplyGate(gating, gate.z, up.z), ApplyGate(gating, gate.w, up.w)};
+    row.StorePair(2 * run, {ApplyGate(gating, gate.x, up.x), ApplyGate(gating, gate.y, up.y)});
+    row.StorePair(2 * run + 1, {ApplyGate(gating, gate.z, up.z), ApplyGate(gating, gate.w, up.w)});
   }
 }
 
 }  // namespace
 
 absl::StatusOr<bool> MultiplyFloat8Experts(cudaStream_t stream, int multiprocessors,
-                                           Scratch staging, Scratch gates, const MultiplyJob& job) {
+                                           Scratch staging, Scratch products,
+                                           const MultiplyJob& job) {
   ScratchCutter cutter(staging);
   const Scratch workspace{cutter.Take<std::byte>(kCutlassWorkspaceBytes), kCutlassWorkspaceBytes};
-  Slice slice = PlanSlices(job, cutter, gates);
+  Slice slice = PlanSlices(job, cutter, products);
   if (slice.count == 0) return false;
   for (; slice.first < job.rows; slice.first += slice.count) {
     slice.count = std::min(slice.count, job.rows - slice.first);
@@ -125,9 +126,8 @@ absl::StatusOr<bool> MultiplyFloat8Experts(cudaStream_t stream, int multiprocess
                       .source_rows = job.gated ? job.groups.source_rows : nullptr,
                       .codes = slice.codes,
                       .scales = {slice.scales, InputBlocks(job), 1}});
-    Launch(DescribeProblemsKernel,
-           {dim3(slice.problems.count), dim3(ThreadsFor(ScalesOfMatrix(job), 256))}, stream, job,
-           slice);
+    Launch(DescribeProblemsKernel, WarpPerItem(DivideRoundingUp(slice.problems.count, kLanes)),
+           stream, job, slice);
     if (const char* error =
             MultiplyWithCutlass(stream, multiprocessors, workspace, slice.problems)) {
       return absl::InternalError(std::string("CUTLASS cannot multiply: ") + error);

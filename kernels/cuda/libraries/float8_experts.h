@@ -12,9 +12,10 @@
 namespace conclave::kernels::cuda {
 
 // For a grouped job whose matrices are all IsBlockFloat8, and whose rows have aligned runs.
-// `staging` takes the operands and `gates` the gates' products; a larger job goes through them in
-// slices of slots. False, with nothing queued, if they are too small for that.
+// `staging` takes the operands and `products` those of a gated job; a larger job goes through them
+// in slices of slots. False, with nothing queued, if they are too small for that.
 absl::StatusOr<bool> MultiplyFloat8Experts(cudaStream_t stream, int multiprocessors,
-                                           Scratch staging, Scratch gates, const MultiplyJob& job);
+                                           Scratch staging, Scratch products,
+                                           const MultiplyJob& job);
 
 }  // namespace conclave::kernels::cuda

@@ -1,8 +1,9 @@
 #include <cuda_fp8.h>
 
 #include "kernels/cache_scales.h"
-#include "kernels/cuda/libraries/block_scales.h"
 #include "kernels/cuda/libraries/float8_operands.h"
+#include "kernels/cuda/multiply/code_layout.h"
+#include "kernels/cuda/runtime/activations.h"
 #include "kernels/cuda/runtime/collectives.h"
 #include "kernels/cuda/runtime/launch.h"
 
@@ -17,13 +18,21 @@ __device__ uint32_t EncodePair(float first, float second) {
   return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, __NV_E4M3);
 }
 
+__device__ float4 LoadFour(Values row, int index) {
+  if (row.is_float32()) return __ldg(static_cast<const float4*>(row.data) + index);
+  const uint2 pairs = __ldg(static_cast<const uint2*>(row.data) + index);
+  const float2 first = WidenPair(pairs.x);
+  const float2 second = WidenPair(pairs.y);
+  return {first.x, first.y, second.x, second.y};
+}
+
 // A warp takes a row. A block that is not finite gets a scale of NaN, which spoils only its row.
 __global__ void QuantizeKernel(Quantizing job) {
   const int index = WarpIndexInGrid();
   const int row = job.first + index;
   if (index >= job.count || (job.end != nullptr && row >= __ldg(job.end))) return;
   const int source = job.source_rows != nullptr ? __ldg(job.source_rows + row) : row;
-  const auto* from = reinterpret_cast<const float4*>(job.in.row(source)) + LaneIndex();
+  const Values from = RowOf(job.in, source);
   std::byte* to =
       job.codes + int64_t{index} * job.in.width + CodeStep<8>::Place(LaneIndex() * kLaneValues);
   const int blocks = job.in.width / kScaleBlock;
@@ -32,7 +41,7 @@ __global__ void QuantizeKernel(Quantizing job) {
     float4 loaded[kBlocksAtOnce];
 #pragma unroll
     for (int turn = 0; turn < kBlocksAtOnce; ++turn) {
-      loaded[turn] = __ldg(from + min(first + turn, blocks - 1) * kLanes);
+      loaded[turn] = LoadFour(from, min(first + turn, blocks - 1) * kLanes + LaneIndex());
     }
 #pragma unroll
     for (int turn = 0; turn < kBlocksAtOnce; ++turn) {
@@ -50,20 +59,10 @@ __global__ void QuantizeKernel(Quantizing job) {
   }
 }
 
-__global__ void __launch_bounds__(kMaxBlockThreads)
-    WidenScalesKernel(Matrix weight, ScaleGrid out) {
-  WidenBlockScales(weight, out);
-}
-
 }  // namespace
 
 void Quantize(cudaStream_t stream, const Quantizing& job) {
   Launch(QuantizeKernel, WarpPerItem(job.count), stream, job);
-}
-
-void WidenScales(cudaStream_t stream, const Matrix& weight, ScaleGrid out) {
-  const int scales = DivideRoundingUp(weight.format.rows, kScaleBlock) * out.row_stride;
-  Launch(WidenScalesKernel, {1, dim3(ThreadsFor(scales))}, stream, weight, out);
 }
 
 }  // namespace conclave::kernels::cuda

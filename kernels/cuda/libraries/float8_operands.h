@@ -1,5 +1,5 @@
-// The operands of a library's FP8 multiply. It reads a weight's codes where they lie, but wants
-// float32 scales for blocks of 128 x 128, and activations with a scale for each 128 columns.
+// The activations of a library's FP8 multiply, which have a scale for each 128 columns. It reads a
+// weight's codes and scales where they lie.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -35,8 +35,5 @@ struct Quantizing {
   ScaleGrid scales;
 };
 void Quantize(cudaStream_t stream, const Quantizing& job);
-
-// A row of `out` is a block of the weight's rows. Its padding, up to the row stride, becomes zero.
-void WidenScales(cudaStream_t stream, const Matrix& weight, ScaleGrid out);
 
 }  // namespace conclave::kernels::cuda

@@ -56,14 +56,17 @@ absl::StatusOr<bool> LibraryMultiplies::Multiply(const MultiplyJob& job) {
 absl::StatusOr<bool> LibraryMultiplies::MultiplyDense(const MultiplyJob& job) {
   if (!cublas_.ok() || !Cublas::Suits(job)) return false;
   if (job.projections[0].weight.format.is_quantized() && !takes_float8_dense_) return false;
-  ASSIGN_OR_RETURN(const bool queued, (*cublas_)->Multiply(stream_.get(), scratch_, staging_, job));
+  ASSIGN_OR_RETURN(const bool queued,
+                   (*cublas_)->Multiply(stream_.get(), multiprocessors_, scratch_, staging_, job));
   lacks_algorithms_ |= !queued;
   return queued;
 }
 
 absl::StatusOr<bool> LibraryMultiplies::MultiplyExperts(const MultiplyJob& job) {
-  if (!takes_float8_experts_ || !job.groups.are_block_float8 || !job.has_many_rows() ||
-      !HasAlignedRuns(job.in) || !HasAlignedRuns(job.projections[0].out)) {
+  // Up to a tile of rows an expert, the own kernel's one launch is set against three or four.
+  if (!takes_float8_experts_ || !job.groups.are_block_float8 ||
+      !job.has_more_rows_than(kTiledRows) || !HasAlignedRuns(job.in) ||
+      !HasAlignedRuns(job.projections[0].out)) {
     return false;
   }
   return MultiplyFloat8Experts(stream_.get(), multiprocessors_, staging_, scratch_, job);

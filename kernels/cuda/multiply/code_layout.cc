@@ -1,8 +1,12 @@
 #include "kernels/cuda/multiply/code_layout.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <cstring>
 #include <vector>
+
+#include "kernels/cuda/multiply/scale_widener.h"
 
 namespace conclave::kernels::cuda {
 namespace {
@@ -34,6 +38,21 @@ void PackStrip(const HostMatrix& from, int first_row, std::byte* strip) {
   }
 }
 
+// Puts the codes of each word where CodeStep<4>::Shift says. Padding may be shuffled again.
+void SeparateEvenAndOddCodes(std::span<std::byte> codes) {
+  for (size_t offset = 0; offset < codes.size(); offset += sizeof(uint32_t)) {
+    uint32_t word = 0;
+    std::memcpy(&word, &codes[offset], sizeof(word));
+    const auto swap = [&word](uint32_t mask, int distance) {
+      const uint32_t difference = (word ^ word >> distance) & mask;
+      word ^= difference | difference << distance;
+    };
+    swap(0x00F000F0, 4);
+    swap(0x0000FF00, 8);
+    std::memcpy(&codes[offset], &word, sizeof(word));
+  }
+}
+
 template <int kBits>
 void UploadCodes(const HostMatrix& from, const UploadPart& upload) {
   const size_t strip_bytes = StripBytes(kBits, from.format.columns);
@@ -46,49 +65,91 @@ void UploadCodes(const HostMatrix& from, const UploadPart& upload) {
       PackStrip<kBits>(from, static_cast<int>(first + strip) * kStripRows,
                        &batch[strip * strip_bytes]);
     }
-    upload(std::span(batch).first(count * strip_bytes), first * strip_bytes);
+    const std::span packed = std::span(batch).first(count * strip_bytes);
+    if (kBits == 4) SeparateEvenAndOddCodes(packed);
+    upload(packed, first * strip_bytes);
   }
 }
 
 template <size_t kWidth>
-std::vector<std::byte> Transposed(const MatrixFormat& format, const void* groups) {
-  // Rows go in bands, so that a line of the result is written all at once.
-  constexpr size_t kBandRows = 64;
-  const size_t rows = format.row_groups();
+std::vector<std::byte> InBands(const MatrixFormat& format, const void* groups) {
   const size_t columns = format.column_groups();
-  const size_t stride = PaddedRowGroups(format);
-  std::vector<std::byte> transposed(columns * stride * kWidth);
-  std::byte* to = transposed.data();
+  std::vector<std::byte> banded(PaddedGroups(format) * kWidth);
   const auto* from = static_cast<const std::byte*>(groups);
-  for (size_t first = 0; first < rows; first += kBandRows) {
-    const size_t end = std::min(first + kBandRows, rows);
+  for (int row = 0; row < format.row_groups(); ++row, from += columns * kWidth) {
+    std::byte* to = banded.data() + FirstGroupPlace(row, columns) * kWidth;
     for (size_t column = 0; column < columns; ++column) {
-      for (size_t row = first; row < end; ++row) {
-        std::memcpy(to + (column * stride + row) * kWidth, from + (row * columns + column) * kWidth,
-                    kWidth);
-      }
+      std::memcpy(to + column * kStripRows * kWidth, from + column * kWidth, kWidth);
     }
   }
-  return transposed;
+  return banded;
+}
+
+float Float4Unit(const HostMatrix& matrix) {
+  constexpr std::array kMagnitudes{0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
+  const float factor = matrix.table[2];
+  for (size_t code = 0; code < matrix.table.size(); ++code) {
+    const float expected = kMagnitudes[code % 8] * (code < 8 ? factor : -factor);
+    // A table that was divided by its factor differs by a rounding or two.
+    const bool is_near = std::fabs(matrix.table[code] - expected) <= 0x1p-22F * std::fabs(expected);
+    if (!is_near) return 0;
+  }
+  uint8_t largest = 0;
+  for (const std::byte scale : matrix.scales) {
+    largest = std::max(largest, static_cast<uint8_t>(scale));
+  }
+  // An FP8 scale must not be negative.
+  const bool has_exponents = matrix.format.group.scale_type == ScaleType::kExponent;
+  if (largest > (has_exponents ? 128 + kFloat4Headroom : 127)) return 0;
+  const float unit = std::ldexp(factor, kFloat4Headroom);
+  return std::isfinite(unit) ? unit : 0;
+}
+
+void UploadBlockScales(const HostMatrix& matrix, int stride, size_t offset,
+                       const UploadPart& upload) {
+  const MatrixFormat& format = matrix.format;
+  const ScaleWidener widen = ScaleWidener::For(format.group.scale_type);
+  const size_t width = BytesPerScale(format.group.scale_type);
+  const size_t rows = DivideRoundingUp(format.rows, kScaleBlock);
+  std::vector<float> scales(rows * stride);
+  for (size_t row = 0; row < rows; ++row) {
+    const size_t first = row * kScaleBlock / format.group.rows * format.column_groups();
+    for (int block = 0; block < format.columns / kScaleBlock; ++block) {
+      const size_t group = first + block * kScaleBlock / format.group.columns;
+      uint32_t word = 0;
+      std::memcpy(&word, &matrix.scales[group * width], width);
+      scales[row * stride + block] = widen(word << (4 - width) * 8);
+    }
+  }
+  upload(std::as_bytes(std::span(scales)), offset);
 }
 
 }  // namespace
 
 void PackCodes(const HostMatrix& from, const UploadPart& upload) {
   const MatrixFormat& format = from.format;
-  const PackedSections sections = SectionsOf(format);
+  const CodeSections sections = SectionsOf(format);
   (BitsPerValue(format.encoding) == 4 ? UploadCodes<4> : UploadCodes<8>)(from, upload);
   const size_t width = BytesPerScale(format.group.scale_type);
-  const auto transposed = width == 4 ? Transposed<4> : width == 2 ? Transposed<2> : Transposed<1>;
-  upload(transposed(format, from.scales.data()), sections.scales);
+  const auto in_bands = width == 4 ? InBands<4> : width == 2 ? InBands<2> : InBands<1>;
+  upload(in_bands(format, from.scales.data()), sections.scales);
   if (format.group.has_zero_points) {
-    upload(Transposed<1>(format, from.zero_points.data()), sections.zero_points);
+    upload(InBands<1>(format, from.zero_points.data()), sections.zero_points);
   }
   if (format.encoding == Encoding::kTable4) {
     upload(std::as_bytes(std::span(from.table)), sections.table);
   }
   if (format.group.is_permuted) {
     upload(std::as_bytes(std::span(from.input_order)), sections.input_order);
+  }
+  if (HasFloat4Groups(format)) {
+    const float unit = Float4Unit(from);
+    upload(std::as_bytes(std::span(&unit, 1)), sections.float4_unit);
+  }
+  if (IsBlockFloat8(format)) {
+    const int blocks = format.columns / kScaleBlock;
+    UploadBlockScales(from, blocks, sections.block_scales, upload);
+    UploadBlockScales(from, RoundUp(blocks, 4), sections.padded_block_scales, upload);
   }
 }
 

@@ -11,12 +11,12 @@ __global__ void EmbedKernel(Matrix packed, const int32_t* tokens, float scale, R
   const int column = static_cast<int>(blockIdx.y * kThreads + threadIdx.x);
   const WeightView table(packed);
   float value = 0;
-  WithDecoder(table.format.encoding, [&](auto decoder) {
+  WithGeneralDecoder(table.format.encoding, [&](auto decoder) {
     value = decltype(decoder)::type::Value(table, tokens[blockIdx.x], min(column, out.width - 1));
   });
   if (column >= out.width) return;
   const int32_t* order = table.input_order;
-  out.row(static_cast<int>(blockIdx.x))[order != nullptr ? order[column] : column] = scale * value;
+  RowOf(out, blockIdx.x).Store(order != nullptr ? order[column] : column, scale * value);
 }
 
 }  // namespace

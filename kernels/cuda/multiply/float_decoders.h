@@ -25,11 +25,10 @@ __device__ void SplitPair(float first, float second, int pair, WeightRun<kTerms>
 
 // The addressing that the plain floats share.
 template <typename Stored>
-class RowMajorStrip {
+class RowMajorStrip : public DecoderDefaults {
  public:
   static constexpr int kRunPieces = kRunColumns * sizeof(Stored) / sizeof(uint4);
   static constexpr int kPieces = kStepChunks * 2 * kRunPieces;
-  static constexpr bool kQuantized = false;
 
   struct Scales {};
 
@@ -54,6 +53,7 @@ class RowMajorStrip {
   }
 
   __device__ static Scales LoadScales(int /*step*/) { return {}; }
+  __device__ static Scales ScalesAt(Scales /*loaded*/, int /*ahead*/, int /*span*/) { return {}; }
 
  protected:
   __device__ static int FirstPiece(int chunk, int half) { return (chunk * 2 + half) * kRunPieces; }
@@ -68,7 +68,7 @@ class RowMajorStrip {
 };
 
 struct Bfloat16Decoder : RowMajorStrip<uint16_t> {
-  static constexpr int kTerms = 1;
+  static constexpr bool kIsUsual = true;
   using RowMajorStrip::RowMajorStrip;
 
   __device__ static WeightRun<kTerms> Decode(const auto& pieces, Scales /*scales*/, int chunk,
@@ -94,17 +94,17 @@ struct Float16Decoder : RowMajorStrip<uint16_t> {
     WeightRun<kTerms> run;
 #pragma unroll
     for (int pair = 0; pair < kRunColumns / 2; ++pair) {
-      SplitPair(Widen(words[pair] & 0xFFFFU), Widen(words[pair] >> 16), pair, run);
+      SplitPair(WidenHalf(words[pair] & 0xFFFFU), WidenHalf(words[pair] >> 16), pair, run);
     }
     return run;
   }
 
   __device__ static float Value(const Matrix& matrix, int row, int column) {
-    return Widen(Row(matrix, row)[column]);
+    return WidenHalf(Row(matrix, row)[column]);
   }
 
  private:
-  __device__ static float Widen(uint32_t bits) {
+  __device__ static float WidenHalf(uint32_t bits) {
     return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
   }
 };

@@ -18,4 +18,15 @@ struct WeightRun {
   uint32_t pairs[kTerms][kRunColumns / 2];
 };
 
+// What a decoder has unless it says otherwise. weight_decoders.h explains them.
+struct DecoderDefaults {
+  static constexpr int kTerms = 1;
+  static constexpr int kSpanChunks = 1;
+  static constexpr int kScaleSteps = 1;
+  static constexpr bool kScalesSums = false;
+  static constexpr bool kIsUsual = false;
+
+  __device__ static auto Widen(auto scales) { return scales; }
+};
+
 }  // namespace conclave::kernels::cuda

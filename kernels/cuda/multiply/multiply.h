@@ -9,14 +9,16 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/rows/epilogue.h"
 #include "kernels/cuda/runtime/scratch.h"
 #include "kernels/operands.h"
 
 namespace conclave::kernels::cuda {
 
 inline constexpr int kMaxFusedProjections = 4;
-// Up to so many rows for each matrix, MultiplyStreamed is the fastest.
+// The rows that one tile of each kernel holds.
 inline constexpr int kStreamedRows = 16;
+inline constexpr int kTiledRows = 64;
 
 // What a GatedMatrix does with its two products.
 struct Gating {
@@ -28,7 +30,15 @@ struct Gating {
   }
 };
 
-// What one launch computes.
+// Where the parts of rows lie, counted in values.
+struct PartStrides {
+  int64_t row = 0;
+  int64_t part = 0;
+};
+
+// What one launch computes. Inputs and outputs are float32 or bfloat16, in any mix. An input is
+// rounded to bfloat16, and is read much faster if it already is, in aligned rows of whole steps. An
+// output is rounded once.
 struct MultiplyJob {
   Rows in;
   int rows = 0;  // of the outputs; only a capacity if there are groups
@@ -42,26 +52,43 @@ struct MultiplyJob {
   ExpertGroups groups;
   const Matrix* table = nullptr;
   const GatedMatrix* gated_table = nullptr;
+  // Unless this is 0, each row has so many parts, and table[part] is the only projection's weight.
+  // `in` and its `out` then give the first part of the first row.
+  int parts = 0;
+  PartStrides in_strides;
+  PartStrides out_strides;
+  // Only for a dense job that is_streamed, and has rows.
+  Epilogue epilogue;
 
   constexpr bool grouped() const { return groups.offsets != nullptr; }
   // How many matrices make one output.
   constexpr int factors() const { return gated ? 2 : 1; }
-  constexpr bool has_many_rows() const {
-    if (!grouped()) return rows > kStreamedRows;
-    return int64_t{rows} + groups.absent_assignments > int64_t{kStreamedRows} * groups.experts;
+  // With groups, an expert's mean over all the ranks, as the host cannot read the real counts.
+  constexpr bool has_more_rows_than(int limit) const {
+    if (!grouped()) return rows > limit;
+    return int64_t{rows} + groups.absent_assignments > int64_t{limit} * groups.experts;
   }
+  // Whether it goes to the streamed kernel. No library takes such a job. Experts' rows scatter
+  // about their mean, and at 12 one expert in ten already has its weights read twice.
+  constexpr bool is_streamed() const { return !has_more_rows_than(grouped() ? 12 : kStreamedRows); }
 };
 
-// Whether the rows can be read in whole runs of 8 floats, 16 bytes at a time.
+// Whether the rows can be moved in whole runs of 8 values, 16 bytes at a time.
 inline bool HasAlignedRuns(Rows rows) {
   return rows.width % 8 == 0 && reinterpret_cast<uintptr_t>(rows.data) % 16 == 0;
 }
 
-// Takes any job.
-void MultiplyStreamed(cudaStream_t stream, const MultiplyJob& job);
-// Needs an input with aligned runs.
-void MultiplyTiled(cudaStream_t stream, Scratch scratch, int multiprocessors,
-                   const MultiplyJob& job);
+// What the kernels need of their device.
+struct MultiplyResources {
+  int multiprocessors = 0;
+  Scratch scratch;
+  // One counter for each multiprocessor. They are zero before a launch, and again after it.
+  unsigned* tickets = nullptr;
+};
+
+// Each is one launch.
+void MultiplyStreamed(cudaStream_t stream, int multiprocessors, const MultiplyJob& job);
+void MultiplyTiled(cudaStream_t stream, const MultiplyResources& resources, const MultiplyJob& job);
 
 void Embed(cudaStream_t stream, const Matrix& table, const int32_t* tokens, float scale, Rows out);
 

@@ -20,88 +20,112 @@ struct Sums {
   __device__ static int Row(int index) { return FragmentRun() * 2 + index % 2; }
 };
 
-struct ActivationRun {
-  float values[kRunColumns] = {};
+// Whether a run of the input is one load.
+__device__ inline bool IsDirect(const Tile& tile, const WeightView& weight) {
+  return tile.has_direct_input && weight.input_order == nullptr;
+}
 
-  // As four pairs of bfloat16.
-  __device__ uint4 Rounded() const {
-    return {RoundPair(values[0], values[1]), RoundPair(values[2], values[3]),
-            RoundPair(values[4], values[5]), RoundPair(values[6], values[7])};
-  }
-};
-
-// A lane's runs in one row of a tile's input, in the order of a matrix's columns. Outside the
-// steps, the row or the tile they are zeros.
+// A lane's runs in one row of a tile's input, in the order of a matrix's columns. Rows past the
+// tile's end may give anything. Nothing reads their products.
 class ActivationRow {
  public:
-  __device__ ActivationRow(const Tile& tile, const WeightView& weight, int row, StepRange steps)
-      : weight_(weight), column_(steps.first * kStepColumns + FragmentRun() * kRunColumns) {
+  __device__ ActivationRow(const Tile& tile, const WeightView& weight, int row, int first_step)
+      : tile_(tile), weight_(weight), row_(row) {
     int source = tile.first_row + min(row, tile.rows - 1);
     if (tile.source_rows != nullptr) source = __ldg(tile.source_rows + source);
-    data_ = tile.in.row(source) + column_;
-    end_ = row < tile.rows ? min(tile.in.width, steps.end * kStepColumns) - column_ : 0;
+    column_ = first_step * kStepColumns + FragmentRun() * kRunColumns;
+    run_ = (tile.in + (source * tile.in_stride + column_)).data;
   }
 
+  // kDirect needs IsDirect.
+  template <bool kDirect>
   __device__ void Advance(int steps) {
     column_ += steps * kStepColumns;
-    data_ += steps * kStepColumns;
-    end_ -= steps * kStepColumns;
+    run_ =
+        (Values{run_, kDirect ? Encoding::kBfloat16 : tile_.in.type} + steps * kStepColumns).data;
   }
 
-  // kWide needs an input with aligned runs, and a matrix that is not permuted.
-  template <bool kWide>
-  __device__ ActivationRun Load(int ahead, int chunk) const {
-    const int column = ahead * kStepColumns + chunk * kChunkColumns;
-    ActivationRun run;
-    if constexpr (kWide) {
-      if (column >= end_) return run;
-      const float4 low = __ldg(reinterpret_cast<const float4*>(data_ + column));
-      const float4 high = __ldg(reinterpret_cast<const float4*>(data_ + column) + 1);
-      run = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  // As four pairs of bfloat16, with zeros past the row's end.
+  template <bool kDirect>
+  __device__ uint4 Load(int ahead, int chunk) const {
+    const int first = ahead * kStepColumns + chunk * kChunkColumns;
+    if constexpr (kDirect) {
+      return __ldg(static_cast<const uint4*>(run_) + first / kRunColumns);
     } else {
+      const Values run{run_, tile_.in.type};
       const int32_t* order = weight_.input_order;
-#pragma unroll
-      for (int index = 0; index < kRunColumns; ++index) {
-        int input = column + index;
-        const bool inside = input < end_;
-        if (inside && order != nullptr) input = __ldg(order + column_ + input) - column_;
-        if (inside) run.values[index] = __ldg(data_ + input);
-      }
+      const int end = row_ < tile_.rows ? tile_.inputs - column_ : 0;
+      const auto at = [&](int index) {
+        if (index >= end) return 0.0F;
+        return run[order != nullptr ? __ldg(order + column_ + index) - column_ : index];
+      };
+      const auto pair = [&](int index) { return RoundPair(at(index), at(index + 1)); };
+      return {pair(first), pair(first + 2), pair(first + 4), pair(first + 6)};
     }
-    return run;
   }
 
  private:
+  const Tile& tile_;
   const WeightView& weight_;
-  int column_;  // of the lane's next run; the other two count from there
-  const float* data_;
-  int end_;
+  int row_;
+  int column_;  // of the lane's next run
+  void* run_;
 };
 
-// One chunk of a strip, ready for the tensor cores.
 template <typename Decoder>
-class WeightChunk {
- public:
-  __device__ WeightChunk(const Decoder& decoder, const auto& pieces,
-                         const typename Decoder::Scales& scales, int chunk)
-      : first_(decoder.Decode(pieces, scales, chunk, 0)),
-        second_(decoder.Decode(pieces, scales, chunk, 1)) {}
+inline constexpr int kStepSpans = kStepChunks / Decoder::kSpanChunks;
 
-  __device__ void MultiplyInto(Sums& sums, uint4 activations) const {
+// One span of a strip, ready for the tensor cores.
+template <typename Decoder>
+class WeightSpan {
+  static constexpr int kChunks = Decoder::kSpanChunks;
+
+ public:
+  // The `wide` scales are from so many steps before this one.
+  __device__ WeightSpan(const Decoder& decoder, const auto& pieces, const auto& wide,
+                        int steps_before, int span) {
+    const auto scales = decoder.ScalesAt(wide, steps_before, span);
 #pragma unroll
-    for (int term = 0; term < Decoder::kTerms; ++term) {
-      const uint32_t(&first)[4] = first_.pairs[term];
-      const uint32_t(&second)[4] = second_.pairs[term];
-      MmaBfloat16(sums.values, {first[0], second[0], first[1], second[1]},
-                  {activations.x, activations.y});
-      MmaBfloat16(sums.values, {first[2], second[2], first[3], second[3]},
-                  {activations.z, activations.w});
+    for (int half = 0; half < 2; ++half) {
+      if constexpr (Decoder::kScalesSums) scales_[half] = scales.of_sums[half];
+#pragma unroll
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        runs_[chunk][half] = decoder.Decode(pieces, scales, span * kChunks + chunk, half);
+      }
+    }
+  }
+
+  // `activations` has a run for each of the span's chunks.
+  __device__ void MultiplyInto(Sums& sums, const uint4* activations) const {
+    if constexpr (Decoder::kScalesSums) {
+      Sums unscaled;
+      AddProducts(unscaled, activations);
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        sums.values[index] = fmaf(unscaled.values[index], scales_[index / 2], sums.values[index]);
+      }
+    } else {
+      AddProducts(sums, activations);
     }
   }
 
  private:
-  WeightRun<Decoder::kTerms> first_;
-  WeightRun<Decoder::kTerms> second_;
+  __device__ void AddProducts(Sums& sums, const uint4* activations) const {
+#pragma unroll
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+#pragma unroll
+      for (int term = 0; term < Decoder::kTerms; ++term) {
+        const uint32_t(&first)[4] = runs_[chunk][0].pairs[term];
+        const uint32_t(&second)[4] = runs_[chunk][1].pairs[term];
+        const uint4 run = activations[chunk];
+        MmaBfloat16(sums.values, {first[0], second[0], first[1], second[1]}, {run.x, run.y});
+        MmaBfloat16(sums.values, {first[2], second[2], first[3], second[3]}, {run.z, run.w});
+      }
+    }
+  }
+
+  WeightRun<Decoder::kTerms> runs_[kChunks][2];
+  float scales_[2] = {};
 };
 
 // The roundings below are spelled out, so that no kernel fuses what another does not.
@@ -118,50 +142,40 @@ __device__ inline float ApplyGate(Gating gating, float gate, float up) {
   return __fmul_rn(up, gate / __fadd_rn(1.0F, expf(-logit)));
 }
 
-__device__ inline bool HasOutput(const Tile& tile, int output) {
-  return tile.first_output + output < tile.projection.out.width;
+// An output from its sum. `before` matters only to a projection that accumulates.
+__device__ inline float FinishSum(const Projection& projection, float sum, float bias,
+                                  float before) {
+  const float value = __fmul_rn(__fadd_rn(sum, bias), projection.scale);
+  return projection.accumulate ? __fadd_rn(value, before) : value;
 }
 
 // One output of a tile, in each of its rows.
 class OutputColumn {
  public:
-  __device__ OutputColumn(const Tile& tile, int output) : projection_(tile.projection) {
-    const int column = tile.first_output + output;
-    projection_.out.data = projection_.out.row(tile.first_row) + column;
-    if (projection_.bias != nullptr) bias_ = __ldg(projection_.bias + column);
+  __device__ OutputColumn(const Tile& tile, int output)
+      : tile_(tile),
+        first_(RowOf(tile.projection.out, 0) + (tile.first_row * tile.out_stride + output)),
+        stride_(tile.out_stride),
+        bias_(tile.projection.bias != nullptr ? __ldg(tile.projection.bias + output) : 0) {}
+
+  __device__ float Before(int row) const {
+    return tile_.projection.accumulate ? first_[row * stride_] : 0;
   }
 
-  __device__ float& operator[](int row) const {
-    return projection_.out.floats()[int64_t{row} * projection_.out.width];
-  }
-
-  // `before` matters only to a projection that accumulates.
-  __device__ float Finish(float sum, float before) const {
-    const float value = __fmul_rn(__fadd_rn(sum, bias_), projection_.scale);
-    return projection_.accumulate ? __fadd_rn(value, before) : value;
-  }
-
-  __device__ void Store(int row, float sum) const {
-    (*this)[row] = Finish(sum, projection_.accumulate ? (*this)[row] : 0);
+  // `total_of(factor)` is the sum of all the segments.
+  __device__ void Store(int row, float before, auto total_of) const {
+    const auto product = [&](int factor) {
+      return __fmul_rn(total_of(factor), tile_.factors[factor].unit);
+    };
+    const float sum = tile_.gated ? ApplyGate(tile_.gating, product(1), product(0)) : product(0);
+    first_.Store(row * stride_, FinishSum(tile_.projection, sum, bias_, before));
   }
 
  private:
-  Projection projection_;
-  float bias_ = 0;
+  const Tile& tile_;
+  Values first_;
+  int64_t stride_;
+  float bias_;
 };
-
-// One output from the sums of its segments, which lie `stride` apart. The gate's follow the rest.
-__device__ inline float JoinSegments(const float* sums, int stride, int segments, bool gated,
-                                     Gating gating) {
-  const auto join = [&](int factor) {
-    float total = 0;
-#pragma unroll 4
-    for (int segment = 0; segment < segments; ++segment) {
-      total = __fadd_rn(total, sums[(factor * segments + segment) * stride]);
-    }
-    return total;
-  };
-  return gated ? ApplyGate(gating, join(1), join(0)) : join(0);
-}
 
 }  // namespace conclave::kernels::cuda

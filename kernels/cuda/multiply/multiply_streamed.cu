@@ -1,6 +1,6 @@
 // The multiply for few rows, whose speed is that of reading the weights. A block takes a single
-// strip, so that even a small matrix covers the GPU. Each of its warps takes one segment, and loads
-// up to 8 KB of it straight into registers before it uses any.
+// strip at a time, so that even a small matrix covers the GPU. Each of its warps takes one segment,
+// and loads up to 8 KB of it straight into registers before it uses any.
 #include "kernels/cuda/multiply/multiply_arithmetic.h"
 #include "kernels/cuda/runtime/launch.h"
 
@@ -9,131 +9,166 @@ namespace {
 
 static_assert(kStreamedRows == 2 * kFragmentRows);
 constexpr int kTileValues = kStreamedRows * kStripRows;
-// A lane has registers for 16 pieces, and most segments are no longer than the shortest.
-template <typename Decoder>
-constexpr int kStepsInFlight =
-    std::clamp(16 / (Decoder::kPieces * Decoder::kTerms), 1, kMinSegmentSteps);
 
-template <typename Decoder, int kSteps>
-struct LoadedSteps {
-  uint4 pieces[kSteps][Decoder::kPieces];
-  typename Decoder::Scales scales[kSteps];
-
-  // Steps past the end are finite and meet zeros, which leaves a sum as it is.
-  __device__ LoadedSteps(const Decoder& decoder, StepRange steps) {
-    const int steps_left = steps.end - steps.first;
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-      for (int piece = 0; piece < Decoder::kPieces; ++piece) {
-        pieces[step][piece] = step < steps_left ? __ldg(decoder.Address(step, piece)) : uint4{};
-      }
-      scales[step] = decoder.LoadScales(steps.first + step);
-    }
-  }
-
-  // Calls `use(weights, step, chunk)`.
-  __device__ void ForEachChunk(const Decoder& decoder, auto use) const {
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-      for (int chunk = 0; chunk < kStepChunks; ++chunk) {
-        use(WeightChunk<Decoder>(decoder, pieces[step], scales[step], chunk), step, chunk);
-      }
-    }
-  }
-};
+// Only the usual decoders have a loop of their own for few rows. The first two need IsDirect.
+enum class Input : uint8_t { kUpTo8Rows, kUpTo16Rows, kGathered };
 
 // The sums of each warp's segment lie as [factor][warp][row][output].
 __device__ float* SharedSums(int factor, int warp) {
   return SharedAfterTile<float>() + (factor * WarpCount() + warp) * kTileValues;
 }
 
-template <typename Decoder, bool kWide>
-__device__ __forceinline__ void SumSegment(const Tile& tile, int factor, StepRange steps) {
-  constexpr int kSteps = kWide ? kStepsInFlight<Decoder> : 1;
-  // With no decoding to hide the loads of activations, a pass without branches lets them overlap.
-  constexpr bool kTwoPasses = kWide && std::is_same_v<Decoder, Bfloat16Decoder>;
-  const WeightView& weight = tile.factors[factor];
-  Decoder decoder(weight, tile.first_output);
-  decoder.Advance(steps.first);
-  ActivationRow first_row(tile, weight, FragmentRow(), steps);
-  ActivationRow second_row(tile, weight, kFragmentRows + FragmentRow(), steps);
-  const bool has_second = tile.rows > kFragmentRows;
-  Sums first;
-  Sums second;
-#pragma unroll 1
-  for (; steps.first < steps.end; steps.first += kSteps) {
-    const LoadedSteps<Decoder, kSteps> loaded(decoder, steps);
-    decoder.Advance(kSteps);
-    // Otherwise the compiler holds some loads back until the first have arrived.
-    __syncwarp();
-    const auto add_second = [&](const auto& weights, int step, int chunk) {
-      weights.MultiplyInto(second, second_row.Load<kWide>(step, chunk).Rounded());
-    };
-    loaded.ForEachChunk(decoder, [&](const auto& weights, int step, int chunk) {
-      weights.MultiplyInto(first, first_row.Load<kWide>(step, chunk).Rounded());
-      if (!kTwoPasses && has_second) add_second(weights, step, chunk);
-    });
-    if (kTwoPasses && has_second) loaded.ForEachChunk(decoder, add_second);
-    first_row.Advance(kSteps);
-    second_row.Advance(kSteps);
-  }
-#pragma unroll
-  for (int index = 0; index < 4; ++index) {
-    float* out =
-        SharedSums(factor, WarpIndex()) + Sums::Row(index) * kStripRows + Sums::Output(index);
-    out[0] = first.values[index];
-    out[kFragmentRows * kStripRows] = second.values[index];
-  }
-}
+// A warp's way through its segment of a strip.
+template <typename Decoder, Input kInput>
+class SegmentSum {
+  static constexpr bool kDirect = kInput != Input::kGathered;
 
-template <bool kWide>
-__device__ __forceinline__ void SumSegmentOf(int factor, StepRange steps) {
+ public:
+  __device__ SegmentSum(const Tile& tile, const WeightView& weight, int first_output,
+                        StepRange steps)
+      : decoder_(weight, first_output),
+        rows_{{tile, weight, FragmentRow(), steps.first},
+              {tile, weight, kFragmentRows + FragmentRow(), steps.first}},
+        has_second_(Decoder::kIsUsual && kDirect ? kInput == Input::kUpTo16Rows
+                                                 : tile.rows > kFragmentRows),
+        steps_(steps) {
+    decoder_.Advance(steps.first);
+  }
+
+  __device__ __forceinline__ void SumInto(float* shared) {
+    // A lane has registers for 16 pieces.
+    constexpr int kSteps = std::min(16 / (Decoder::kPieces * Decoder::kTerms), kTripSteps);
+    if constexpr (kDirect && kSteps > 1) TakeTrips<kSteps>();
+    if constexpr (kDirect && Decoder::kIsUsual) TakeTrips<2>();
+    TakeTrips<1>();
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      float* out = shared + Sums::Row(index) * kStripRows + Sums::Output(index);
+      out[0] = sums_[0].values[index];
+      out[kFragmentRows * kStripRows] = sums_[1].values[index];
+    }
+  }
+
+ private:
+  // The loads of a trip are unconditional, or the compiler would put each off until its use.
+  template <int kSteps>
+  __device__ __forceinline__ void TakeTrips() {
+#pragma unroll 1
+    for (; steps_.first + kSteps <= steps_.end; steps_.first += kSteps) {
+      uint4 pieces[kSteps][Decoder::kPieces];
+      typename Decoder::Scales scales[kSteps];
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+        for (int piece = 0; piece < Decoder::kPieces; ++piece) {
+          pieces[step][piece] = __ldg(decoder_.Address(step, piece));
+        }
+        if (step % Decoder::kScaleSteps == 0)
+          scales[step] = decoder_.LoadScales(steps_.first + step);
+      }
+      // Otherwise the compiler holds some loads back until the first have arrived.
+      __syncwarp();
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) {
+        const int steps_before = step % Decoder::kScaleSteps;
+#pragma unroll
+        for (int span = 0; span < kStepSpans<Decoder>; ++span) {
+          const WeightSpan<Decoder> weights(decoder_, pieces[step],
+                                            decoder_.Widen(scales[step - steps_before]),
+                                            steps_before, span);
+          Multiply(weights, 0, step, span);
+          if (has_second_) Multiply(weights, 1, step, span);
+        }
+      }
+      decoder_.Advance(kSteps);
+      for (ActivationRow& row : rows_) row.Advance<kDirect>(kSteps);
+    }
+  }
+
+  __device__ void Multiply(const WeightSpan<Decoder>& weights, int fragment, int step, int span) {
+    uint4 runs[Decoder::kSpanChunks];
+#pragma unroll
+    for (int chunk = 0; chunk < Decoder::kSpanChunks; ++chunk) {
+      runs[chunk] = rows_[fragment].template Load<kDirect>(step, span + chunk);
+    }
+    weights.MultiplyInto(sums_[fragment], runs);
+  }
+
+  Decoder decoder_;
+  ActivationRow rows_[2];
+  bool has_second_;
+  StepRange steps_;
+  Sums sums_[2];
+};
+
+// In a function that is not inlined, each load would take two more instructions.
+template <bool kDirect>
+__device__ __forceinline__ void SumSegment(int factor, int first_output, StepRange steps) {
   const Tile& tile = *SharedMemory<Tile>();
-  WithDecoder(tile.factors[factor].format.encoding, [&](auto decoder) {
-    SumSegment<typename decltype(decoder)::type, kWide>(tile, factor, steps);
+  const WeightView& weight = tile.factors[factor];
+  float* shared = SharedSums(factor, WarpIndex());
+  WithDecoder(weight, [&](auto identity) __attribute__((always_inline)) {
+    using Decoder = decltype(identity)::type;
+    if constexpr (kDirect && Decoder::kIsUsual) {
+      if (tile.rows <= kFragmentRows) {
+        return SegmentSum<Decoder, Input::kUpTo8Rows>(tile, weight, first_output, steps)
+            .SumInto(shared);
+      }
+    }
+    constexpr Input kInput = kDirect ? Input::kUpTo16Rows : Input::kGathered;
+    SegmentSum<Decoder, kInput>(tile, weight, first_output, steps).SumInto(shared);
   });
 }
 
-// Inlined, it would make the usual case spill registers.
-__device__ __attribute__((noinline)) void SumScatteredSegment(int factor, StepRange steps) {
-  SumSegmentOf<false>(factor, steps);
+__device__ void JoinSegments(const Tile& tile, int first_output) {
+  const int output = first_output + ThreadIndex() % kStripRows;
+  if (output >= tile.projection.out.width) return;
+  for (int index = ThreadIndex(); index < tile.rows * kStripRows; index += ThreadCount()) {
+    const OutputColumn out(tile, output);
+    const int row = index / kStripRows;
+    out.Store(row, out.Before(row), [index](int factor) {
+      float total = 0;
+#pragma unroll 4
+      for (int segment = 0; segment < WarpCount(); ++segment) {
+        total = __fadd_rn(total, SharedSums(factor, segment)[index]);
+      }
+      return total;
+    });
+  }
 }
 
 __global__ void __launch_bounds__(kLanes* kMaxSegments, 1)
-    MultiplyStreamedKernel(MultiplyJob job, Tiling tiling, bool has_aligned_runs) {
-  const Tile& tile = FindTile<kStripRows, kStreamedRows>(job, tiling);
-  if (tile.rows == 0) return;
+    MultiplyStreamedKernel(const __grid_constant__ MultiplyJob job, Tiling tiling) {
+  ForEachStreamedTile(job, tiling,
+                      [&](const Tile& tile, int first_output) __attribute__((always_inline)) {
 #pragma unroll 1
-  for (int factor = 0; factor < job.factors(); ++factor) {
-    const StepRange steps = tiling.segments[WarpIndex()];
-    if (has_aligned_runs && tile.factors[factor].input_order == nullptr) {
-      SumSegmentOf<true>(factor, steps);
-    } else {
-      SumScatteredSegment(factor, steps);
-    }
-  }
-  __syncthreads();
-
-  for (int index = ThreadIndex(); index < tile.rows * kStripRows; index += ThreadCount()) {
-    if (!HasOutput(tile, index % kStripRows)) continue;
-    const float sum =
-        JoinSegments(SharedSums(0, 0) + index, kTileValues, WarpCount(), job.gated, tile.gating);
-    OutputColumn(tile, index % kStripRows).Store(index / kStripRows, sum);
+                        for (int factor = 0; factor < job.factors(); ++factor) {
+                          const StepRange steps = tiling.segments[Uniform(WarpIndex())];
+                          if (IsDirect(tile, tile.factors[factor])) {
+                            SumSegment<true>(factor, first_output, steps);
+                          } else {
+                            SumSegment<false>(factor, first_output, steps);
+                          }
+                        }
+                        __syncthreads();
+                        JoinSegments(tile, first_output);
+                      });
+  if (job.epilogue.is_set() && IsLastToArrive(job.epilogue.ticket, gridDim.x)) {
+    RunEpilogue(job.epilogue);
   }
 }
 
 }  // namespace
 
-void MultiplyStreamed(cudaStream_t stream, const MultiplyJob& job) {
-  const Tiling tiling(job, kStripRows, kStreamedRows);
+void MultiplyStreamed(cudaStream_t stream, int multiprocessors, const MultiplyJob& job) {
+  const Tiling tiling = Tiling::Streamed(job, multiprocessors);
   const int segments = tiling.segments.count;
+  const size_t shared_bytes = kTileBytes + sizeof(float) * job.factors() * segments * kTileValues;
   Launch(MultiplyStreamedKernel,
-         {.grid = tiling.blocks(),
+         {.grid = tiling.blocks,
           .block = kLanes * segments,
-          .shared_bytes = kTileBytes + sizeof(float) * job.factors() * segments * kTileValues},
-         stream, job, tiling, HasAlignedRuns(job.in));
+          .shared_bytes = std::max(shared_bytes, job.epilogue.is_set() ? kEpilogueSharedBytes : 0)},
+         stream, job, tiling);
 }
 
 }  // namespace conclave::kernels::cuda

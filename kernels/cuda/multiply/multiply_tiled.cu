@@ -1,7 +1,7 @@
-// The multiply for many rows. A block takes 256 outputs of 64 rows. Each warp has two strips of its
-// own, which it copies to shared memory ahead of their use and decodes once. The activations are
-// rounded once for the whole block. When that makes too few blocks to fill the GPU, each segment
-// gets a block of its own, and a second kernel joins their sums.
+// The multiply for many rows. A block takes 256 rows of weights and 64 of activations. Each warp
+// has two strips of its own, which it copies to shared memory ahead of their use and decodes once;
+// with a gate, the second strip is the gate's. When that makes too few tiles to fill the GPU, each
+// segment of a tile goes to a block of its own, and the last of them to finish joins their sums.
 #include "kernels/cuda/multiply/multiply_arithmetic.h"
 #include "kernels/cuda/runtime/launch.h"
 
@@ -10,11 +10,9 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kWarpStrips = 2;
-constexpr int kWarpOutputs = kWarpStrips * kStripRows;
-constexpr int kTileOutputs = kThreads / kLanes * kWarpOutputs;
-constexpr int kTileRows = 64;
-constexpr int kFragments = kTileRows / kFragmentRows;
-static_assert(kTileRows * kChunkColumns == kThreads * kRunColumns, "a thread rounds one run");
+constexpr int kFragments = kTiledRows / kFragmentRows;
+static_assert(kTiledWeightRows == kThreads / kLanes * kWarpStrips * kStripRows);
+static_assert(kTiledRows * kChunkColumns == kThreads * kRunColumns, "a thread loads one run");
 
 // Shared memory holds two steps of activations, then a ring of this many pieces for each thread.
 // Together they fit the 99 KB of the smaller cards.
@@ -25,7 +23,17 @@ constexpr size_t kSharedBytes =
 
 using WarpSums = Sums[kWarpStrips][kFragments];
 
-__device__ int FirstWarpOutput() { return WarpIndex() * kWarpOutputs; }
+// Where one of the warp's strips starts among the block's rows of weights.
+__device__ int PlaceOfStrip(int strip) {
+  return strip * kTiledWeightRows / kWarpStrips + WarpIndex() * kStripRows;
+}
+
+// One sweep over the columns.
+struct Pass {
+  const WeightView* weights[kWarpStrips];
+  int first_rows[kWarpStrips];
+  bool keeps[kWarpStrips];  // whether the strip's sums are wanted
+};
 
 // A lane reads only the pieces that it copied itself, so the ring needs no barrier.
 template <typename Decoder>
@@ -39,15 +47,19 @@ class WeightRing {
     __device__ uint4& operator[](int piece) const { return first[piece * kThreads]; }
   };
 
-  __device__ WeightRing(const WeightView& weight, int first_row, int first_step)
-      : strips_{{weight, first_row}, {weight, first_row + kStripRows}} {
-    strips_[0].Advance(first_step);
-    strips_[1].Advance(first_step);
+  __device__ WeightRing(const Pass& pass, StepRange steps)
+      : strips_{{*pass.weights[0], pass.first_rows[0]}, {*pass.weights[1], pass.first_rows[1]}},
+        steps_(steps) {
+#pragma unroll
+    for (int strip = 0; strip < kWarpStrips; ++strip) {
+      strips_[strip].Advance(steps.first);
+      next_scales_[strip] = strips_[strip].LoadScales(steps.first);
+    }
   }
 
   // Steps are requested in order. One that is not wanted still counts as a group of copies.
   __device__ void Request(int step, bool wanted) {
-    if (wanted) {
+    if (wanted && step < steps_.end) {
 #pragma unroll
       for (int strip = 0; strip < kWarpStrips; ++strip) {
 #pragma unroll
@@ -60,25 +72,37 @@ class WeightRing {
     CommitCopies();
   }
 
-  __device__ void LoadScales(int step) {
+  // Called for each step in turn, before it is decoded. The usual decoders have the
+  // registers to load scales one batch ahead.
+  __device__ void TakeScales(int step) {
+    if (StepsIntoScales(step) != 0) return;
 #pragma unroll
-    for (int strip = 0; strip < kWarpStrips; ++strip)
-      scales_[strip] = strips_[strip].LoadScales(step);
+    for (int strip = 0; strip < kWarpStrips; ++strip) {
+      const int next = min(step + Decoder::kScaleSteps, steps_.end - 1);
+      scales_[strip] = strips_[strip].Widen(Decoder::kIsUsual ? next_scales_[strip]
+                                                              : strips_[strip].LoadScales(step));
+      if (Decoder::kIsUsual) next_scales_[strip] = strips_[strip].LoadScales(next);
+    }
   }
 
-  // Of the step whose scales were loaded last.
-  __device__ WeightChunk<Decoder> Decode(int step, int strip, int chunk) const {
-    return {strips_[strip], Slot(step, strip), scales_[strip], chunk};
+  __device__ WeightSpan<Decoder> Decode(int step, int strip, int span) const {
+    return {strips_[strip], Slot(step, strip), scales_[strip], StepsIntoScales(step), span};
   }
 
  private:
+  __device__ int StepsIntoScales(int step) const {
+    return (step - steps_.first) & (Decoder::kScaleSteps - 1);
+  }
+
   __device__ static Pieces Slot(unsigned step, int strip) {
     const unsigned first = (step % kStages * kWarpStrips + strip) * Decoder::kPieces;
     return {SharedAfterTile<uint4>() + kActivationPieces + first * kThreads + threadIdx.x};
   }
 
   Decoder strips_[kWarpStrips];
-  typename Decoder::Scales scales_[kWarpStrips];
+  StepRange steps_;
+  typename Decoder::Scales next_scales_[kWarpStrips];
+  decltype(strips_[0].Widen(next_scales_[0])) scales_[kWarpStrips] = {};
 };
 
 // Thread t keeps run t % 4 of row t / 4 at index t, so a warp reads a fragment in one piece.
@@ -87,17 +111,23 @@ __device__ uint4* SharedActivations(unsigned step, int chunk) {
 }
 
 template <typename Decoder>
-__device__ void MultiplyStep(const WeightRing<Decoder>& ring, int step, WarpSums& sums) {
-  // There are no registers for two chunks of several terms.
+__device__ void MultiplyStep(const WeightRing<Decoder>& ring, int step, int rows, WarpSums& sums) {
+  // There are no registers for two spans of several terms.
 #pragma unroll(Decoder::kTerms == 1 ? kStepChunks : 1)
-  for (int chunk = 0; chunk < kStepChunks; ++chunk) {
-    const WeightChunk<Decoder> first = ring.Decode(step, 0, chunk);
-    const WeightChunk<Decoder> second = ring.Decode(step, 1, chunk);
+  for (int span = 0; span < kStepSpans<Decoder>; ++span) {
+    const WeightSpan<Decoder> first = ring.Decode(step, 0, span);
+    const WeightSpan<Decoder> second = ring.Decode(step, 1, span);
 #pragma unroll
     for (int fragment = 0; fragment < kFragments; ++fragment) {
-      const uint4 activations = SharedActivations(step, chunk)[fragment * kLanes + LaneIndex()];
-      first.MultiplyInto(sums[0][fragment], activations);
-      second.MultiplyInto(sums[1][fragment], activations);
+      // A branch for each fragment would keep their multiplies from overlapping.
+      if (fragment > 0 && fragment % 2 == 0 && fragment * kFragmentRows >= rows) break;
+      uint4 runs[Decoder::kSpanChunks];
+#pragma unroll
+      for (int chunk = 0; chunk < Decoder::kSpanChunks; ++chunk) {
+        runs[chunk] = SharedActivations(step, span + chunk)[fragment * kLanes + LaneIndex()];
+      }
+      first.MultiplyInto(sums[0][fragment], runs);
+      second.MultiplyInto(sums[1][fragment], runs);
     }
   }
 }
@@ -113,161 +143,166 @@ __device__ void ForEachSum(Visit visit) {
 
 // `steps` are whole segments.
 template <typename Decoder>
-__device__ void SumSegments(const Tile& tile, const WeightView& weight, ActivationRow row,
-                            StepRange steps, int segment_steps, WarpSums& totals) {
+__device__ __forceinline__ void SumSegments(const Tile& tile, const Pass& pass, StepRange steps,
+                                            int segment_steps, WarpSums& totals) {
   constexpr int kStages = WeightRing<Decoder>::kStages;
-  const bool has_outputs = HasOutput(tile, FirstWarpOutput());
-  WeightRing<Decoder> ring(weight, tile.first_output + FirstWarpOutput(), steps.first);
-  const auto request = [&](int step) { ring.Request(step, has_outputs && step < steps.end); };
+  const bool has_outputs = pass.first_rows[0] < tile.projection.out.width;
+  WeightRing<Decoder> ring(pass, steps);
+#pragma unroll 1
+  for (int stage = 0; stage < kStages; ++stage) ring.Request(steps.first + stage, has_outputs);
+  ActivationRow row(tile, *pass.weights[0], ThreadIndex() / 4, steps.first);
+  uint4 next[kStepChunks];
+  const auto load = [&, is_direct = IsDirect(tile, *pass.weights[0])] {
 #pragma unroll
-  for (int stage = 0; stage < kStages; ++stage) request(steps.first + stage);
-  const auto load = [&](int ahead, int chunk) {
-    return Decoder::kQuantized && weight.input_order != nullptr ? row.Load<false>(ahead, chunk)
-                                                                : row.Load<true>(ahead, chunk);
+    for (int chunk = 0; chunk < kStepChunks; ++chunk) {
+      next[chunk] = is_direct ? row.Load<true>(0, chunk) : row.Load<false>(0, chunk);
+    }
+    row.Advance<false>(1);
   };
-  ActivationRun next[kStepChunks] = {load(0, 0), load(0, 1)};
+  load();
 
 #pragma unroll 1
   for (int first = steps.first; first < steps.end; first += segment_steps) {
     WarpSums sums;
 #pragma unroll 1
     for (int step = first; step < min(first + segment_steps, steps.end); ++step) {
-      ring.LoadScales(step);
+      ring.TakeScales(step);
 #pragma unroll
       for (int chunk = 0; chunk < kStepChunks; ++chunk) {
-        SharedActivations(step, chunk)[threadIdx.x] = next[chunk].Rounded();
-        next[chunk] = load(1, chunk);
+        SharedActivations(step, chunk)[threadIdx.x] = next[chunk];
       }
-      row.Advance(1);
+      if (step + 1 < steps.end) load();
       WaitForCopies<kStages - 1>();
       __syncthreads();
-      if (has_outputs) MultiplyStep(ring, step, sums);
-      request(step + kStages);
+      if (has_outputs) MultiplyStep(ring, step, tile.rows, sums);
+      ring.Request(step + kStages, has_outputs);
     }
     ForEachSum([&](int strip, int fragment, int index) {
       float& total = totals[strip][fragment].values[index];
-      total = __fadd_rn(total, sums[strip][fragment].values[index]);
+      if (pass.keeps[strip]) total = __fadd_rn(total, sums[strip][fragment].values[index]);
     });
   }
 }
 
 // A tile's sums pass through shared memory, so that whole lines are stored. The padding spreads a
 // warp's values over all the banks.
-constexpr int kSumsStride = kTileOutputs + 4;
-static_assert(kTileBytes + sizeof(float) * kTileRows * kSumsStride <= kSharedBytes);
+constexpr int kSumsStride = kTiledWeightRows + 4;
+static_assert(kTileBytes + sizeof(float) * kTiledRows * kSumsStride <= kSharedBytes);
 
-__device__ float& SharedSum(int row, int output) {
-  return SharedAfterTile<float>()[row * kSumsStride + output];
+__device__ float& SharedSum(int row, int place) {
+  return SharedAfterTile<float>()[row * kSumsStride + place];
+}
+
+// A pass has one decoder, and one order of inputs.
+__device__ bool TakesOnePass(const Tile& tile) {
+  const auto& [up, gate] = tile.factors;
+  return !tile.gated || (up.format.encoding == gate.format.encoding &&
+                         up.decoding == gate.decoding && up.input_order == gate.input_order);
 }
 
 // Leaves its result in SharedSum.
-__device__ void SumTile(const Tile& tile, int factor, StepRange steps, int segment_steps) {
-  const WeightView& weight = tile.factors[factor];
-  const ActivationRow row(tile, weight, ThreadIndex() / 4, steps);
+__device__ __forceinline__ void SumTile(const Tile& tile, const Tiling& tiling) {
+  const Segments& segments = tiling.segments;
   WarpSums totals;
-  WithDecoder(weight.format.encoding, [&](auto decoder) {
-    SumSegments<typename decltype(decoder)::type>(tile, weight, row, steps, segment_steps, totals);
-  });
-  __syncthreads();
+#pragma unroll 1
+  for (int turn = 0; turn < (TakesOnePass(tile) ? 1 : 2) && segments.steps > 0; ++turn) {
+    const StepRange steps =
+        tiling.splits > 1 ? segments[tile.index % segments.count] : StepRange{0, segments.steps};
+    const bool is_last = turn == 1 || TakesOnePass(tile);
+    const Pass pass{.weights = {&tile.factors[turn], &tile.factors[tile.gated && is_last ? 1 : 0]},
+                    .first_rows = {tile.first_output + PlaceOfStrip(0),
+                                   tile.first_output + PlaceOfStrip(tile.gated ? 0 : 1)},
+                    .keeps = {turn == 0, is_last}};
+    WithDecoder(*pass.weights[0], [&](auto decoder) __attribute__((always_inline)) {
+      SumSegments<typename decltype(decoder)::type>(tile, pass, steps, segments.steps_each, totals);
+    });
+    __syncthreads();
+  }
   ForEachSum([&](int strip, int fragment, int index) {
-    const int output = FirstWarpOutput() + strip * kStripRows + Sums::Output(index);
-    SharedSum(fragment * kFragmentRows + Sums::Row(index), output) =
-        totals[strip][fragment].values[index];
+    SharedSum(fragment * kFragmentRows + Sums::Row(index),
+              PlaceOfStrip(strip) + Sums::Output(index)) = totals[strip][fragment].values[index];
   });
   __syncthreads();
 }
 
-// A gate is summed second, and finds what it multiplies in the output.
-__device__ void StoreSums(const Tile& tile, int output, bool is_gate) {
-  constexpr int kBatchRows = 16;
-  const OutputColumn out(tile, output);
-  const int rows = tile.rows;
-  const bool reads_output = is_gate || tile.projection.accumulate;
+// Calls `visit(shared, index)` for the thread's share of the sums, four at a time.
+__device__ void ForEachQuad(const Tile& tile, auto visit) {
+  constexpr int kRowQuads = kTiledWeightRows / 4;
 #pragma unroll 1
-  for (int first = 0; first < rows; first += kBatchRows) {
+  for (int index = ThreadIndex(); index < tile.rows * kRowQuads; index += kThreads) {
+    visit(reinterpret_cast<float4&>(SharedSum(index / kRowQuads, index % kRowQuads * 4)), index);
+  }
+}
+
+// Leaves one segment's SharedSum in `all`, which has room for each block's. In the tile's last
+// block to do so, it replaces SharedSum with their total and returns true.
+__device__ bool JoinSegments(const Tile& tile, int segments, float4* all, unsigned* tickets) {
+  constexpr int kQuads = kTiledSums / 4;
+  const int number = tile.index / segments;
+  ForEachQuad(tile,
+              [&](const float4& sums, int index) { all[tile.index * kQuads + index] = sums; });
+  if (!IsLastToArrive(tickets + number, segments)) return false;
+  ForEachQuad(tile, [&](float4& shared, int index) {
+    float4 loaded[kMaxSegments];
+#pragma unroll
+    for (int each = 0; each < kMaxSegments; ++each) {
+      loaded[each] =
+          each < segments ? __ldcg(&all[(number * segments + each) * kQuads + index]) : float4{};
+    }
+    float4 total{};
+#pragma unroll
+    for (const float4& sums : loaded) {
+      total = {__fadd_rn(total.x, sums.x), __fadd_rn(total.y, sums.y), __fadd_rn(total.z, sums.z),
+               __fadd_rn(total.w, sums.w)};
+    }
+    shared = total;
+  });
+  __syncthreads();
+  return true;
+}
+
+// With a gate there are half as many outputs, so two threads share each one's rows.
+__device__ void StoreSums(const Tile& tile, int outputs) {
+  constexpr int kBatchRows = 8;
+  const int place = ThreadIndex() % outputs;
+  if (tile.first_output + place >= tile.projection.out.width) return;
+  const OutputColumn out(tile, tile.first_output + place);
+  const int rows = tile.rows;
+#pragma unroll 1
+  for (int first = ThreadIndex() / outputs * kBatchRows; first < rows;
+       first += kThreads / outputs * kBatchRows) {
     // A load that followed a store would wait its turn, as they might have one address.
     float before[kBatchRows];
 #pragma unroll
     for (int index = 0; index < kBatchRows; ++index) {
-      before[index] = reads_output && first + index < rows ? out[first + index] : 0;
+      before[index] = first + index < rows ? out.Before(first + index) : 0;
     }
 #pragma unroll
     for (int index = 0; index < kBatchRows; ++index) {
       if (first + index >= rows) break;
-      const float sum = SharedSum(first + index, output);
-      out[first + index] =
-          is_gate ? ApplyGate(tile.gating, sum, before[index]) : out.Finish(sum, before[index]);
+      out.Store(first + index, before[index],
+                [&](int factor) { return SharedSum(first + index, factor * outputs + place); });
     }
   }
 }
 
-// The sums of separate segments lie as [factor][segment][row][output tile][output].
-__device__ int SegmentSumIndex(const Tiling& tiling, const Tile& tile, int row) {
-  return ((tile.first_row + row) * tiling.output_tiles + tile.output_tile) * kTileOutputs +
-         ThreadIndex();
-}
-
-constexpr int64_t SegmentStride(const MultiplyJob& job, const Tiling& tiling) {
-  return int64_t{job.rows} * tiling.output_tiles * kTileOutputs;
-}
-
-// With `segment_sums`, blockIdx.y names a factor and one of its segments. Otherwise the block sums
-// all of `factor`.
 __global__ void __launch_bounds__(kThreads, 1)
-    MultiplyTiledKernel(MultiplyJob job, Tiling tiling, int factor, float* segment_sums) {
-  const Tile& tile = FindTile<kTileOutputs, kTileRows>(job, tiling);
-  if (tile.rows == 0) return;
-  const Segments segments = tiling.segments;
-  const int part = static_cast<int>(blockIdx.y);
-  StepRange steps{0, segments.steps};
-  if (segment_sums != nullptr) {
-    factor = part / segments.count;
-    steps = segments[part % segments.count];
-  }
-  SumTile(tile, factor, steps, segments.steps_each);
-
-  const int output = ThreadIndex();
-  if (!HasOutput(tile, output)) return;
-  if (segment_sums == nullptr) return StoreSums(tile, output, /*is_gate=*/factor == 1);
-  for (int row = 0; row < tile.rows; ++row) {
-    segment_sums[part * SegmentStride(job, tiling) + SegmentSumIndex(tiling, tile, row)] =
-        SharedSum(row, output);
-  }
-}
-
-__global__ void __launch_bounds__(kThreads)
-    JoinSegmentsKernel(MultiplyJob job, Tiling tiling, const float* segment_sums) {
-  const Tile& tile = FindTile<kTileOutputs, 1>(job, tiling);
-  const int output = ThreadIndex();
-  if (tile.rows == 0 || !HasOutput(tile, output)) return;
-  const float sum = JoinSegments(segment_sums + SegmentSumIndex(tiling, tile, 0),
-                                 static_cast<int>(SegmentStride(job, tiling)),
-                                 tiling.segments.count, job.gated, tile.gating);
-  OutputColumn(tile, output).Store(0, sum);
+    MultiplyTiledKernel(const __grid_constant__ MultiplyJob job, Tiling tiling,
+                        float4* segment_sums, unsigned* tickets) {
+  ForEachTiledTile(job, tiling, [&](const Tile& tile) __attribute__((always_inline)) {
+    SumTile(tile, tiling);
+    if (tiling.splits > 1 && !JoinSegments(tile, tiling.splits, segment_sums, tickets)) return;
+    StoreSums(tile, tiling.outputs);
+  });
 }
 
 }  // namespace
 
-void MultiplyTiled(cudaStream_t stream, Scratch scratch, int multiprocessors,
+void MultiplyTiled(cudaStream_t stream, const MultiplyResources& resources,
                    const MultiplyJob& job) {
-  const Tiling tiling(job, kTileOutputs, kTileRows);
-  const unsigned parts = job.factors() * tiling.segments.count;
-  const bool split = !job.grouped() && parts > 1 &&
-                     2 * int64_t{tiling.blocks()} <= multiprocessors &&
-                     sizeof(float) * parts * SegmentStride(job, tiling) <= scratch.bytes;
-  if (!split) {
-    for (int factor = 0; factor < job.factors(); ++factor) {
-      Launch(MultiplyTiledKernel, {tiling.blocks(), kThreads, kSharedBytes}, stream, job, tiling,
-             factor, nullptr);
-    }
-    return;
-  }
-  auto* segment_sums = reinterpret_cast<float*>(scratch.data);
-  Launch(MultiplyTiledKernel, {dim3(tiling.blocks(), parts), kThreads, kSharedBytes}, stream, job,
-         tiling, 0, segment_sums);
-  const Tiling by_row(job, kTileOutputs, 1);
-  Launch(JoinSegmentsKernel, {by_row.blocks(), kThreads, kTileBytes}, stream, job, by_row,
-         segment_sums);
+  const Tiling tiling = Tiling::Tiled(job, resources.multiprocessors, resources.scratch.bytes);
+  Launch(MultiplyTiledKernel, {tiling.blocks, kThreads, kSharedBytes}, stream, job, tiling,
+         reinterpret_cast<float4*>(resources.scratch.data), resources.tickets);
 }
 
 }  // namespace conclave::kernels::cuda

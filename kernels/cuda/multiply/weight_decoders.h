@@ -1,32 +1,38 @@
-// Turns packed weights into operands for the tensor cores. Each encoding is one decoder, and
-// WithDecoder is the only place that lists them. weight_layout.h explains the terms.
+// Turns packed weights into operands for the tensor cores. This is the only place that lists the
+// decoders. weight_layout.h explains the terms.
 //
 // A decoder is built by each lane from a WeightView and the strip's first row, at step 0. It has:
 //   kPieces                       how many 16-byte pieces a lane loads in a step
 //   kTerms                        how many bfloat16 numbers stand for a weight
-//   kQuantized                    whether it has work to do, and may be permuted
+//   kSpanChunks                   how many chunks make a span, which is decoded in one go
+//   kScaleSteps                   how many steps one LoadScales serves
+//   kScalesSums                   whether a span's sums are yet to be multiplied by `of_sums`
+//   kIsUsual                      whether it is worth the time to compile loops of its own
 //   Advance(steps)                moves on
 //   Address(ahead, piece)         where a piece is, so many steps ahead
-//   LoadScales(step)              the lane's Scales at any step, counted from 0 and even past the
-//                                 end. Nothing waits for the loads before Decode
+//   LoadScales(step)              the lane's Scales from any step of the matrix on, counted from 0.
+//                                 Nothing waits for the loads before Widen
+//   Widen(scales)                 them as ScalesAt takes them
+//   ScalesAt(wide, ahead, span)   those of one span, so many steps on
 //   Decode(pieces, scales, chunk, half)
 //                                 the terms of the lane's run in its first or second row, from
 //                                 anything that gives a step's pieces by index
-//   Value(matrix, row, column)    one weight, unrounded, for look-ups
-// The whole warp calls Decode and Value together.
+//   Value(matrix, row, column)    one weight, unrounded, for look-ups. Only general decoders have
+//   it
+// The whole warp calls the last three together.
 #pragma once
 
 #include <type_traits>
 
 #include "kernels/cuda/multiply/code_decoders.h"
 #include "kernels/cuda/multiply/float_decoders.h"
+#include "kernels/cuda/multiply/pair_decoders.h"
 
 namespace conclave::kernels::cuda {
 
-// Calls `use` with a std::type_identity of the encoding's decoder. The choice is made on the
-// device, because that is where a table of experts says how each is encoded.
+// Calls `use` with a std::type_identity of the decoder that takes every matrix of an encoding.
 template <typename Use>
-__device__ __forceinline__ void WithDecoder(Encoding encoding, Use use) {
+__device__ __forceinline__ void WithGeneralDecoder(Encoding encoding, Use use) {
   switch (encoding) {
     case Encoding::kBfloat16:
       return use(std::type_identity<Bfloat16Decoder>{});
@@ -42,6 +48,24 @@ __device__ __forceinline__ void WithDecoder(Encoding encoding, Use use) {
       return use(std::type_identity<CodeDecoder<IntegerCodes<4>>>{});
     case Encoding::kTable4:
       return use(std::type_identity<CodeDecoder<TableCodes>>{});
+  }
+}
+
+// Likewise, with the fastest decoder for a matrix. The choice is made on the device, because that
+// is where a table of experts says how each is encoded.
+template <typename Use>
+__device__ __forceinline__ void WithDecoder(const WeightView& matrix, Use use) {
+  switch (matrix.decoding) {
+    case Decoding::kByEncoding:
+      return WithGeneralDecoder(matrix.format.encoding, use);
+    case Decoding::kFloat8:
+      return use(std::type_identity<Float8Decoder>{});
+    case Decoding::kInt4:
+      return use(std::type_identity<Int4Decoder>{});
+    case Decoding::kMxfp4:
+      return use(std::type_identity<Float4Decoder<ScaleType::kExponent>>{});
+    case Decoding::kNvfp4:
+      return use(std::type_identity<Float4Decoder<ScaleType::kFloat8>>{});
   }
 }
 

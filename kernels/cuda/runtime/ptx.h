@@ -81,6 +81,33 @@ __device__ __forceinline__ void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
 
+// Multiplies a pair of bfloat16 by one of `factors`, and adds the same one of `addends`. It rounds
+// once, and keeps subnormals.
+__device__ __forceinline__ uint32_t MultiplyAddPair(uint32_t pair, uint32_t factors,
+                                                    uint32_t addends, int which) {
+  const auto twice = [which](uint32_t both) {
+    uint16_t first;
+    uint16_t second;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(first), "=h"(second) : "r"(both));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(both) : "h"(which == 0 ? first : second));
+    return both;
+  };
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(twice(factors)), "r"(twice(addends)));
+  return pair;
+}
+
+// The word's bytes 2 * pair and the next, each sign-extended to 16 bits.
+__device__ __forceinline__ uint32_t ExtendBytePair(uint32_t word, int pair) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(pair == 0 ? 0x9180 : 0xB3A2));
+  return word;
+}
+
+// (word & mask) | bits, which the compiler makes two instructions if both are constants.
+__device__ __forceinline__ uint32_t MaskAndSet(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
+}
+
 // 2^exponent in one instruction, within 2 ulp, and exact for 0. A subnormal result becomes zero.
 __device__ __forceinline__ float Exp2(float exponent) {
   float power;

@@ -51,6 +51,31 @@ void WaitForCopies() {
   cuda_host::WaitForCopies(kPending);
 }
 
+// It rounds to float32 first, which changes nothing as long as that is exact.
+inline uint32_t MultiplyAddPair(uint32_t pair, uint32_t factors, uint32_t addends, int which) {
+  const auto widen = [](uint32_t both, int half) {
+    return __builtin_bit_cast(float, both >> 16 * half << 16);
+  };
+  uint32_t result = 0;
+  for (int half = 0; half < 2; ++half) {
+    const float value = widen(pair, half) * widen(factors, which) + widen(addends, which);
+    const auto bits = __builtin_bit_cast(uint32_t, value);
+    result |= (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16 * half;
+  }
+  return result;
+}
+
+inline uint32_t ExtendBytePair(uint32_t word, int pair) {
+  const auto extend = [word](int byte) {
+    return uint32_t{static_cast<uint16_t>(static_cast<int8_t>(word >> 8 * byte))};
+  };
+  return extend(2 * pair) | extend(2 * pair + 1) << 16;
+}
+
+inline uint32_t MaskAndSet(uint32_t word, uint32_t mask, uint32_t bits) {
+  return (word & mask) | bits;
+}
+
 inline float Exp2(float exponent) { return exponent < -126 ? 0 : std::exp2(exponent); }
 
 }  // namespace conclave::kernels::cuda
