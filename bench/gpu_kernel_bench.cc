@@ -1,6 +1,6 @@
-// The CUDA kernels on the shapes of Qwen3-30B-A3B and of DeepSeek-V3's attention, by the card's
-// clock, as the cases cuda/*. Weights and caches are taken in turn from far more memory than the L2
-// cache holds, as in a real step.
+// The CUDA kernels on the shapes of Qwen3-30B-A3B and of DeepSeek's attention and experts, by
+// the card's clock, as the cases cuda/*. Weights and caches are taken in turn from far more memory
+// than the L2 cache holds, as in a real step.
 //
 // `--tiny` runs the same cases at sizes that the host harness can take. Its times mean nothing.
 #include <algorithm>
@@ -23,6 +23,19 @@
 namespace conclave::kernels {
 namespace {
 
+// A rank that holds the first of a model's experts, and is sent the rows of its whole group.
+struct RankOfGroup {
+  const char* name;
+  Model model;  // only the experts' sizes
+  int per_row;
+  int ranks;
+  Storage storage;
+};
+
+constexpr RankOfGroup kRanksOfGroups[] = {
+    {"v3_of_16", {7168, 256, 2048}, 8, 16, kFp8Weights},
+    {"v4_flash_of_8", {4096, 256, 2048}, 6, 8, kMxfp4Weights}};
+
 struct Sizes {
   Model model;
   int streams;
@@ -38,6 +51,7 @@ struct Sizes {
   Model float8_model;  // in whole blocks of 128
   int latent_streams;
   int latent_context;
+  int group_divisor;  // of the sizes in kRanksOfGroups
 };
 
 constexpr Sizes kRealSizes{.model = kQwen3,
@@ -52,7 +66,8 @@ constexpr Sizes kRealSizes{.model = kQwen3,
                            .iterations = 10,
                            .float8_model = kQwen3,
                            .latent_streams = 128,
-                           .latent_context = 4096};
+                           .latent_context = 4096,
+                           .group_divisor = 1};
 constexpr Sizes kTinySizes{.model = {64, 16, 32, 8, 1, 64, 500},
                            .streams = 3,
                            .context = 40,
@@ -65,7 +80,8 @@ constexpr Sizes kTinySizes{.model = {64, 16, 32, 8, 1, 64, 500},
                            .iterations = 1,
                            .float8_model = {128, 8, 128, 4, 1, 128, 500},
                            .latent_streams = 2,
-                           .latent_context = 40};
+                           .latent_context = 40,
+                           .group_divisor = 16};
 
 // One call of an operation, on operands that are ready.
 struct Case {
@@ -87,12 +103,12 @@ Case Project(GpuWorkbench& bench, const Sizes& sizes, Storage storage, int rows,
   const size_t bytes = weights * BytesPerValue(storage.encoding);
   std::vector<std::vector<Projection>> copies(ColdCopies(sizes, bytes));
   for (const int width : outputs) {
-    const Rows out = bench.UniformRows(rows, width);
+    const Rows out = bench.UniformRows(rows, width, Encoding::kBfloat16);
     for (std::vector<Projection>& copy : copies) {
       copy.push_back({.weight = bench.UniformMatrix(storage.Of(width, inputs)), .out = out});
     }
   }
-  const Rows in = bench.RandomRows(rows, inputs);
+  const Rows in = bench.UniformRows(rows, inputs, Encoding::kBfloat16);
   return {.queue = [=, &bench](int turn) { bench->Project(in, copies[turn]); },
           .turns = static_cast<int>(copies.size()),
           .read_bytes = 1.0 * bytes,
@@ -105,54 +121,70 @@ struct Assignments {
 };
 
 // Each row chooses its experts at random.
-Assignments Assign(GpuWorkbench& bench, const Model& model, int rows) {
-  const int count = rows * kExpertsPerRow;
-  const Assignments made{
-      {bench.Allocate<int32_t>(count), bench.Allocate<float>(count), kExpertsPerRow},
-      {model.experts, bench.Allocate<int32_t>(model.experts + 1), bench.Allocate<int32_t>(count),
-       bench.Allocate<int32_t>(count)}};
+Assignments Assign(GpuWorkbench& bench, const Model& model, int rows,
+                   int per_row = kExpertsPerRow) {
+  const int count = rows * per_row;
+  const Assignments made{{bench.Allocate<int32_t>(count), bench.Allocate<float>(count), per_row},
+                         {model.experts, bench.Allocate<int32_t>(model.experts + 1),
+                          bench.Allocate<int32_t>(count), bench.Allocate<int32_t>(count)}};
   bench->Route(bench.RandomRows(rows, model.experts), {.renormalizes = true}, nullptr,
                made.routing);
-  bench->GroupByExpert(made.routing.experts, rows, kExpertsPerRow, made.groups);
+  bench->GroupByExpert(made.routing.experts, rows, per_row, made.groups);
   return made;
 }
 
-absl::StatusOr<int> CountDistinctExperts(GpuWorkbench& bench, const ExpertGroups& groups) {
+// Leaves slots only to the first `held` experts, and returns the offsets.
+absl::StatusOr<std::vector<int32_t>> KeepExperts(GpuWorkbench& bench, int held,
+                                                 ExpertGroups& groups) {
   std::vector<int32_t> offsets(groups.experts + 1);
   bench->Download(reinterpret_cast<const std::byte*>(groups.offsets),
                   std::as_writable_bytes(std::span(offsets)));
   RETURN_IF_ERROR(bench->Synchronize());
-  return static_cast<int>(std::unique(offsets.begin(), offsets.end()) - offsets.begin()) - 1;
+  std::fill(offsets.begin() + held + 1, offsets.end(), offsets[held]);
+  groups.offsets = bench.Upload(offsets);
+  return offsets;
 }
 
-// The experts' first multiply if `gated`, or else their second.
-absl::StatusOr<Case> ProjectExperts(GpuWorkbench& bench, const Sizes& sizes, Storage storage,
+// The experts' first multiply if `gated`, or else their second. Each rank has `rows`.
+absl::StatusOr<Case> ProjectExperts(GpuWorkbench& bench, const RankOfGroup& rank, int layers,
                                     int rows, bool gated) {
-  const int layers = sizes.layers;
-  const Model& model = sizes.model;
+  const Model& model = rank.model;
+  const int held = model.experts / rank.ranks;
   const int inputs = gated ? model.hidden : model.expert_width;
   const int outputs = gated ? model.expert_width : model.hidden;
-  const MatrixFormat format = storage.Of(outputs, inputs);
+  const MatrixFormat format = rank.storage.Of(outputs, inputs);
   const auto make = [&] { return bench.UniformMatrix(format); };
-  std::vector<GatedMatrix> firsts(gated ? layers * model.experts : 0);
-  std::vector<Matrix> seconds(gated ? 0 : layers * model.experts);
+  std::vector<GatedMatrix> firsts(gated ? layers * held : 0);
+  std::vector<Matrix> seconds(gated ? 0 : layers * held);
   for (GatedMatrix& first : firsts) first = {make(), make()};
   std::ranges::generate(seconds, make);
 
-  Assignments assignments = Assign(bench, model, rows);
-  assignments.groups.are_block_float8 = IsBlockFloat8(format);
-  ASSIGN_OR_RETURN(const int distinct, CountDistinctExperts(bench, assignments.groups));
-  const Rows in = bench.UniformRows(gated ? rows : rows * kExpertsPerRow, inputs);
-  const Rows out = bench.UniformRows(rows * kExpertsPerRow, outputs);
+  const int all_rows = rows * rank.ranks;
+  const int capacity = all_rows * rank.per_row;
+  ExpertGroups groups = Assign(bench, model, all_rows, rank.per_row).groups;
+  groups.are_block_float8 = IsBlockFloat8(format);
+  ASSIGN_OR_RETURN(std::vector<int32_t> offsets, KeepExperts(bench, held, groups));
+  const int slots = offsets.back();
+  const auto distinct =
+      static_cast<double>(std::unique(offsets.begin(), offsets.end()) - offsets.begin() - 1);
+  const Rows in = bench.UniformRows(gated ? all_rows : capacity, inputs, Encoding::kBfloat16);
+  const Rows out = bench.UniformRows(capacity, outputs, Encoding::kBfloat16);
   const auto queue = [=, &bench, first_table = bench.Upload(firsts),
                       second_table = bench.Upload(seconds)](int turn) {
-    const int layer = turn * model.experts;
-    if (gated) return bench->ProjectGatedGroups(in, first_table + layer, assignments.groups, out);
-    return bench->ProjectGroups(in, second_table + layer, assignments.groups, out);
+    const int layer = turn * held;
+    if (gated) return bench->ProjectGatedGroups(in, first_table + layer, groups, out);
+    return bench->ProjectGroups(in, second_table + layer, groups, out);
   };
   const double matrices = gated ? 2 : 1;
   return Case{queue, layers, matrices * format.bytes() * distinct,
-              matrices * inputs * outputs * out.count, 1.0 * distinct};
+              matrices * inputs * outputs * slots, distinct};
+}
+
+// With all the experts on one card.
+absl::StatusOr<Case> ProjectExperts(GpuWorkbench& bench, const Sizes& sizes, Storage storage,
+                                    int rows, bool gated) {
+  return ProjectExperts(bench, {"", sizes.model, kExpertsPerRow, 1, storage}, sizes.layers, rows,
+                        gated);
 }
 
 // A step's sequences for each turn, and the scattered pages that hold them.
@@ -269,6 +301,7 @@ class GpuSuite {
     ASSIGN_OR_RETURN(copy_bandwidth_, GpuWorkbench(*device_).CopyBandwidth(sizes_.cold_bytes));
     for (const int rows : {1, sizes_.streams, sizes_.prefill_rows}) AddLayer(rows);
     for (const int rows : {1, sizes_.streams}) AddHead(rows);
+    for (const RankOfGroup& rank : kRanksOfGroups) AddRankOfGroup(rank);
     AddAttend(1, sizes_.context, 1);
     AddAttend(1, sizes_.long_context, 1);
     AddAttend(sizes_.streams, sizes_.context, 1);
@@ -288,8 +321,8 @@ class GpuSuite {
     }
     if (float8_device_->description().find("FP8") == std::string_view::npos)
       return absl::OkStatus();
-    // The first is about the least that the libraries take for experts.
-    for (const int rows : {sizes_.prefill_rows / 8, sizes_.prefill_rows}) {
+    // The first is twice the least that the libraries take for experts.
+    for (const int rows : {sizes_.prefill_rows / 2, sizes_.prefill_rows}) {
       AddFloat8(rows, /*by_library=*/false);
       AddFloat8(rows, /*by_library=*/true);
     }
@@ -343,6 +376,21 @@ class GpuSuite {
     for (const bool gated : {true, false}) {
       Add((gated ? "ProjectGatedGroups" : "ProjectGroups") + suffix, rows,
           [=, this](auto& bench) { return ProjectExperts(bench, sizes_, storage, rows, gated); });
+    }
+  }
+
+  void AddRankOfGroup(RankOfGroup rank) {
+    const int divisor = sizes_.group_divisor;
+    const Model& model = rank.model;
+    rank.model = {model.hidden / divisor, model.experts / divisor, model.expert_width / divisor};
+    for (const int rows : {1, 8, 32, 128}) {
+      if (rows > sizes_.streams * 2) continue;
+      for (const bool gated : {true, false}) {
+        Add(fmt::format("Rank/{}/{}", rank.name, gated ? "w13" : "w2"), rows,
+            [=, this](auto& bench) {
+              return ProjectExperts(bench, rank, sizes_.layers, rows, gated);
+            });
+      }
     }
   }
 

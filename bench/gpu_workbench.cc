@@ -31,8 +31,8 @@ std::byte* GpuWorkbench::Allocate(size_t bytes) {
   return memory_.back().get();
 }
 
-Rows GpuWorkbench::UniformRows(int count, int width) {
-  return {Allocate<float>(static_cast<size_t>(count) * width), count, width};
+Rows GpuWorkbench::UniformRows(int count, int width, Encoding type) {
+  return {Allocate(BytesPerValue(type) * count * width), count, width, type};
 }
 
 Rows GpuWorkbench::RandomRows(int count, int width, float deviation) {

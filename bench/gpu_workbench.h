@@ -38,7 +38,7 @@ class GpuWorkbench {
     return reinterpret_cast<Value*>(memory);
   }
 
-  Rows UniformRows(int count, int width);
+  Rows UniformRows(int count, int width, Encoding type = Encoding::kFloat32);
   Rows RandomRows(int count, int width, float deviation = 1);
   Matrix UniformMatrix(const MatrixFormat& format);
 

@@ -8,7 +8,7 @@ namespace {
 
 // The activations are exact in bfloat16, so only the order and rounding of the sums differ.
 constexpr float kMultiplyTolerance = 0x1p-8F;
-// A GPU also rounds each quantized weight to bfloat16.
+// A GPU may also round each quantized weight to bfloat16.
 constexpr float kQuantizedTolerance = 0x1p-6F;
 
 // Many of the products of GateInputs pass this, and many do not.
@@ -22,20 +22,45 @@ struct Size {
   Grouping group = {};  // if the encoding is quantized
 };
 
-// With 264 inputs, a sum has two segments and a ragged last step. The tiled kernel gives each
-// segment a block in a small dense multiply, and takes them in turn in a grouped one.
-constexpr Size kSizes[] = {
-    {"streamed kernel", 1, 20, 264, {1, 16, ScaleType::kFloat8, true}},
-    {"streamed kernel", 11, 20, 264, {16, 128, ScaleType::kFloat32}},
-    {"streamed kernel for unaligned rows", 3, 19, 77, {1, 32, ScaleType::kExponent}},
-    {"tiled kernel", 50, 36, 264, {1, 32, ScaleType::kBfloat16, true}}};
+// With 448 inputs, a sum has two segments, which take trips of every length. The tiled kernel gives
+// each segment a block in a small dense multiply, and takes them in turn in a grouped one.
+constexpr Size kSizes[] = {{"streamed kernel", 1, 20, 448},
+                           {"streamed kernel", 11, 20, 448},
+                           {"tiled kernel", 50, 36, 448}};
+constexpr Size kUnalignedSize{
+    "streamed kernel for unaligned rows", 3, 19, 77, {1, 16, ScaleType::kFloat8, true}};
+constexpr Size kCublasSize{"cuBLASLt where it is used", 129, 128, 256};
 constexpr Grouping kPermuted{1, 64, ScaleType::kFloat16, true, true};
-constexpr Size kCublasSize{"cuBLASLt where it is used", 129, 128, 264};
+constexpr Grouping kMxfp4{1, 32, ScaleType::kExponent};
+constexpr Grouping kNvfp4{1, 16, ScaleType::kFloat8};
+
+// One for each of a GPU's ways to decode the checkpoints that have this encoding.
+std::vector<Grouping> UsualGroups(Encoding encoding) {
+  if (encoding == Encoding::kTable4) return {kMxfp4, kNvfp4, {1, 64}};
+  if (encoding == Encoding::kFloat8) return {{16, 128}};
+  return {{1, 32, ScaleType::kBfloat16, true}};
+}
 
 Matrix RandomMatrix(Probe& probe, Encoding encoding, int outputs, int inputs, Grouping group) {
   if (encoding != Encoding::kInt4 && encoding != Encoding::kInt8) group.has_zero_points = false;
-  return probe.RandomMatrix(
+  HostMatrix matrix = probe.RandomHostMatrix(
       {encoding, outputs, inputs, IsQuantized(encoding) ? group : Grouping{}});
+  if (encoding == Encoding::kTable4 && (group == kMxfp4 || group == kNvfp4)) {
+    matrix.table = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, 0, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+  }
+  if (encoding == Encoding::kTable4 && group == kNvfp4) {
+    for (std::byte& scale : matrix.scales) scale &= std::byte{0x7F};
+  }
+  return probe.Pack(matrix);
+}
+
+Rows NarrowRows(Probe& probe, int count, int width) {
+  return probe.NarrowRows(probe.CoarseValues(static_cast<size_t>(count) * width), width);
+}
+
+// Only the tolerance for quantized weights leaves room to round the outputs.
+Rows Outputs(Probe& probe, Encoding weights, int count, int width) {
+  return IsQuantized(weights) ? NarrowRows(probe, count, width) : probe.RandomRows(count, width);
 }
 
 void RunEmbed(Probe& probe, Encoding encoding) {
@@ -49,13 +74,13 @@ void RunProject(Probe& probe, Encoding encoding, Size size) {
   constexpr int kFewOutputs = 4;
   const Projection projections[] = {
       {.weight = RandomMatrix(probe, encoding, size.outputs, size.inputs, size.group),
-       .out = probe.RandomRows(size.rows, size.outputs)},
+       .out = Outputs(probe, encoding, size.rows, size.outputs)},
       {.weight = RandomMatrix(probe, encoding, kFewOutputs, size.inputs, size.group),
        .bias = probe.Upload(probe.FineValues(kFewOutputs, 4)),
        .out = probe.RandomRows(size.rows, kFewOutputs),
        .scale = 0.5F,
        .accumulate = true}};
-  probe.Run(&Device::Project, probe.RandomRows(size.rows, size.inputs), projections);
+  probe.Run(&Device::Project, NarrowRows(probe, size.rows, size.inputs), projections);
   for (const Projection& projection : projections) probe.Observe(projection.out);
 }
 
@@ -68,7 +93,7 @@ GatedMatrix RandomGatedMatrix(Probe& probe, Encoding encoding, Size size) {
 Rows GateInputs(Probe& probe, int count, int width) {
   std::vector<float> values = probe.CoarseValues(static_cast<size_t>(count) * width);
   for (float& value : values) value /= 8;
-  return {probe.Upload(values), count, width};
+  return probe.NarrowRows(values, width);
 }
 
 void RunProjectGated(Probe& probe, Encoding encoding, Size size) {
@@ -76,7 +101,7 @@ void RunProjectGated(Probe& probe, Encoding encoding, Size size) {
   for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
     weight.activation = activation;
     weight.limit = activation == Activation::kSilu ? 0 : kGateLimit;
-    const Rows out = probe.RandomRows(size.rows, size.outputs);
+    const Rows out = Outputs(probe, encoding, size.rows, size.outputs);
     probe.Run(&Device::ProjectGated, GateInputs(probe, size.rows, size.inputs), weight, out);
     probe.Observe(out);
   }
@@ -91,13 +116,15 @@ void RunGroups(Probe& probe, Encoding encoding, Size size, bool gated) {
                             probe.Upload(source_rows)};
   const GatedMatrix first = RandomGatedMatrix(probe, encoding, size);
   const Rows in = GateInputs(probe, capacity, size.inputs);
-  const Rows out = probe.RandomRows(capacity, size.outputs);
+  const Rows out = Outputs(probe, encoding, capacity, size.outputs);
   if (gated) {
-    const GatedMatrix last{first.up, first.gate, Activation::kGeluTanh, kGateLimit};
+    // Its halves are stored alike, so they are summed in one pass.
+    const GatedMatrix last{RandomMatrix(probe, encoding, size.outputs, size.inputs, size.group),
+                           first.gate, Activation::kGeluTanh, kGateLimit};
     probe.Run(&Device::ProjectGatedGroups, in, probe.Upload<GatedMatrix>({first, {}, last}), groups,
               out);
   } else {
-    probe.Run(&Device::ProjectGroups, in, probe.Upload<Matrix>({first.gate, {}, first.up}), groups,
+    probe.Run(&Device::ProjectGroups, in, probe.Upload<Matrix>({first.up, {}, first.gate}), groups,
               out);
   }
   probe.Observe(out);
@@ -125,14 +152,14 @@ Rows BlockInputs(Probe& probe, int count) {
       values.push_back(static_cast<float>(probe.RandomBelow(29) - 14) * unit);
     }
   }
-  return {probe.Upload(values), count, kBlockInputs};
+  return probe.NarrowRows(values, kBlockInputs);
 }
 
 void RunBlockDense(Probe& probe, bool gated) {
   constexpr int kRows = kBlock + 19;
   const Rows in = BlockInputs(probe, kRows);
   const Projection projections[] = {{.weight = BlockMatrix(probe, ScaleType::kFloat32),
-                                     .out = probe.RandomRows(kRows, kBlockOutputs)},
+                                     .out = NarrowRows(probe, kRows, kBlockOutputs)},
                                     {.weight = BlockMatrix(probe, ScaleType::kBfloat16, 16),
                                      .bias = probe.Upload(probe.FineValues(16, 4)),
                                      .out = probe.RandomRows(kRows, 16),
@@ -162,7 +189,7 @@ void RunBlockGroups(Probe& probe, bool gated) {
   const Matrix first = BlockMatrix(probe, ScaleType::kFloat32);
   const Matrix second = BlockMatrix(probe, ScaleType::kExponent);
   const Rows in = BlockInputs(probe, kCapacity);
-  const Rows out = probe.RandomRows(kCapacity, kBlockOutputs);
+  const Rows out = NarrowRows(probe, kCapacity, kBlockOutputs);
   if (gated) {
     const std::vector<GatedMatrix> table{{}, {first, second}, {}, {second, first}};
     probe.Run(&Device::ProjectGatedGroups, in, probe.Upload(table), groups, out);
@@ -196,7 +223,11 @@ void AddMultiplyCases(Encoding encoding, std::vector<Case>& cases) {
   };
   cases.push_back({fmt::format("Embed ({} weights)", EncodingName(encoding)), 0,
                    [=](Probe& probe) { RunEmbed(probe, encoding); }});
-  for (const Size size : kSizes) {
+  std::vector<Size> sizes{kUnalignedSize};
+  for (const Grouping group : UsualGroups(encoding)) {
+    for (const Size size : kSizes) sizes.emplace_back(size).group = group;
+  }
+  for (const Size size : sizes) {
     add("Project", size, RunProject);
     add("ProjectGated", size, RunProjectGated);
     add("ProjectGroups", size, RunGroups, false);

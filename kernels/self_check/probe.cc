@@ -1,5 +1,8 @@
 #include "kernels/self_check/probe.h"
 
+#include <algorithm>
+
+#include "base/narrow_float.h"
 #include "kernels/self_check/random_matrix.h"
 
 namespace conclave::kernels::self_check {
@@ -21,9 +24,20 @@ Rows Probe::RandomRows(int count, int width) {
   return {Upload(CoarseValues(static_cast<size_t>(count) * width)), count, width};
 }
 
-Matrix Probe::RandomMatrix(MatrixFormat format) {
-  const HostMatrix matrix = RandomHostMatrix(format, random_());
-  std::byte* memory = Allocate(device_.PackedBytes(format));
+Rows Probe::NarrowRows(const std::vector<float>& values, int width) {
+  const int count = static_cast<int>(values.size()) / width;
+  if (!device_.TakesActivations(Encoding::kBfloat16)) return {Upload(values), count, width};
+  std::vector<uint16_t> narrow(values.size());
+  std::ranges::transform(values, narrow.begin(), FloatToBfloat16);
+  return {Upload(narrow), count, width, Encoding::kBfloat16};
+}
+
+HostMatrix Probe::RandomHostMatrix(MatrixFormat format) {
+  return self_check::RandomHostMatrix(format, random_());
+}
+
+Matrix Probe::Pack(const HostMatrix& matrix) {
+  std::byte* memory = Allocate(device_.PackedBytes(matrix.format));
   return status_.ok() ? device_.PackMatrix(matrix, memory) : Matrix{};
 }
 
@@ -44,8 +58,14 @@ std::vector<Value> Probe::Download(const Value* from, size_t count) {
 }
 
 void Probe::Observe(Rows rows) {
-  const std::vector<float> values =
-      Download(rows.floats(), static_cast<size_t>(rows.count) * rows.width);
+  const size_t count = static_cast<size_t>(rows.count) * rows.width;
+  if (rows.type == Encoding::kBfloat16) {
+    for (const uint16_t bits : Download(static_cast<const uint16_t*>(rows.data), count)) {
+      floats_.push_back(Bfloat16ToFloat(bits));
+    }
+    return;
+  }
+  const std::vector<float> values = Download(rows.floats(), count);
   floats_.insert(floats_.end(), values.begin(), values.end());
 }
 

@@ -35,7 +35,11 @@ class Probe {
 
   // Outputs start as these too, so that one left unwritten shows.
   Rows RandomRows(int count, int width);
-  Matrix RandomMatrix(MatrixFormat format);
+  // In bfloat16 if the device takes that, so the values must be exact in it.
+  Rows NarrowRows(const std::vector<float>& values, int width);
+  HostMatrix RandomHostMatrix(MatrixFormat format);
+  Matrix Pack(const HostMatrix& matrix);
+  Matrix RandomMatrix(MatrixFormat format) { return Pack(RandomHostMatrix(format)); }
 
   template <typename... Params>
   void Run(void (Device::*operation)(Params...), std::type_identity_t<Params>... arguments) {

@@ -219,11 +219,11 @@ TEST_P(CudaDeviceTest, AReplayFollowsTheCountsOnTheDevice) {
 }
 
 TEST_P(CudaDeviceTest, ALargeDenseMultiplyCanBeCaptured) {
-  const Rows in = UploadRows(RandomFloats(65 * 256), 256);
+  const Rows in = UploadRows(RandomFloats(129 * 256), 256);
   const GatedMatrix weight{Pack(RandomMatrix({Encoding::kBfloat16, 128, 256})),
                            Pack(RandomMatrix({Encoding::kBfloat16, 128, 256}))};
-  const Rows replayed = AllocateRows(65, 128);
-  const Rows eager = AllocateRows(65, 128);
+  const Rows replayed = AllocateRows(129, 128);
+  const Rows eager = AllocateRows(129, 128);
   const auto graph = gpu().Capture([&] {
     gpu().ProjectGated(in, weight, replayed);
     return absl::OkStatus();
