@@ -65,14 +65,23 @@ def tool(name: str) -> Path:
     return next(Path(file.locate()) for file in files if file.name == name)
 
 
+def assemble_for_hopper(build: Path, ptx: Path) -> Path:
+    """For a build that was made for other cards. Hopper's code comes from the same PTX."""
+    cache = (build / "CMakeCache.txt").read_text()
+    [nvcc] = re.findall(r"^CUDAToolkit_NVCC_EXECUTABLE:\w+=(.*)$", cache, re.MULTILINE)
+    cubin = ptx.with_suffix(".cubin")
+    subprocess.run([Path(nvcc).with_name("ptxas"), "-arch=sm_90", ptx, "-o", cubin], check=True)
+    return cubin
+
+
 def disassemble(build: Path) -> str:
     kernels = build.resolve() / "kernels/cuda/multiply_streamed.cu.o"
-    with tempfile.TemporaryDirectory() as folder:
-        extract = [str(tool("cuobjdump")), "--extract-elf", "all", str(kernels)]
-        subprocess.run(extract, cwd=folder, check=True, capture_output=True)
-        cubin = next(Path(folder).glob("*.sm_90.cubin"), None)
-        if cubin is None:
-            raise LookupError(f"{kernels} has no code for sm_90; build for the architecture 90a")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for option in ("--extract-elf", "--extract-ptx"):
+            subprocess.check_output([tool("cuobjdump"), option, "all", kernels], cwd=folder)
+        cubin = next(folder.glob("*.sm_90.cubin"), None)
+        cubin = cubin or assemble_for_hopper(build, next(folder.glob("*.ptx")))
         return subprocess.check_output([tool("nvdisasm"), "--print-code", cubin], text=True)
 
 
