@@ -41,7 +41,9 @@ class Device {
   // For people, such as "AVX2, 2 threads".
   virtual std::string_view description() const = 0;
 
-  // Whether every operation takes Rows of this type, beside float32 ones.
+  // Whether the operations take Rows of this type, beside float32 ones and in any mix. Logits,
+  // rotary factors, hyper-connections, a compressor's inputs and an indexer's weights are always
+  // float32.
   virtual bool TakesActivations(Encoding type) const { return type == Encoding::kFloat32; }
 
   // ---- Memory
@@ -100,6 +102,12 @@ class Device {
                              RotaryPairing pairing) = 0;
   virtual void StoreKeysAndValues(Rows keys, Rows values, SequenceBatch batch,
                                   const PagedCache& cache) = 0;
+  // A device may do these in one kernel, with the same bits.
+  virtual void RotateAndStore(const GqaInputs& in, SequenceBatch batch, const PagedCache& cache) {
+    NormAndRotate(in.queries, cache.head_size, in.query_norm, in.factors, in.pairing);
+    NormAndRotate(in.keys, cache.head_size, in.key_norm, in.factors, in.pairing);
+    StoreKeysAndValues(in.keys, in.values, batch, cache);
+  }
   // Reads all keys and values from the cache, the step's own included.
   virtual void Attend(Rows queries, SequenceBatch batch, const PagedCache& cache,
                       AttentionParams params, Rows out) = 0;

@@ -38,6 +38,7 @@ class IdleDevice final : public Device, public LatentOperations {
   void ProjectGroups(Rows, const Matrix*, ExpertGroups, Rows) override {}
   void CombineExperts(Rows, const int32_t*, Routing, float, Rows) override {}
   void CopyRuns(Runs, RunCounts, Runs) override {}
+  void ProjectHeads(Rows, const HeadMatrices&, Rows) override {}
   void NormAndRotateTail(Rows, TailRotation, Rows) override {}
   void StoreLatents(Rows, SequenceBatch, const LatentCache&) override {}
   void AttendToLatents(Rows, SequenceBatch, const LatentAttention&, Rows) override {}

@@ -23,6 +23,11 @@ struct Runs {
   constexpr float* floats() const { return static_cast<float*>(data); }
 };
 
+// The part of each head from `first_channel` on.
+constexpr Runs HeadsOf(Rows rows, int head_size, int first_channel = 0) {
+  return {rows.at(first_channel), rows.width, head_size, rows.type};
+}
+
 struct RunCounts {
   int outer = 0;
   int inner = 0;
@@ -37,6 +42,26 @@ struct TailRotation {
   Norm norm;
   RotaryPairing pairing = RotaryPairing::kInterleaved;
   bool is_inverse = false;  // whether it turns by the opposite angle
+};
+
+// A step's latents and queries, as they were projected.
+struct LatentInputs {
+  Rows latents;
+  TailRotation latent_rotation;
+  Rows queries;
+  TailRotation query_rotation;
+  Runs query_tails;  // unless its data is null, the queries' rotary channels are taken from here
+  Rows factors;
+
+  constexpr int heads() const { return queries.width / query_rotation.head_size; }
+};
+
+// A matrix for each head of a row, or for each group of heads.
+struct HeadMatrices {
+  const Matrix* table = nullptr;
+  int heads = 0;
+  int inputs = 0;  // of each
+  int outputs = 0;
 };
 
 // One layer's rows of one kind. Row r stands for the positions from r * tokens_per_row on. It is in
@@ -122,12 +147,27 @@ class LatentOperations {
   virtual ~LatentOperations() = default;
 
   virtual void CopyRuns(Runs from, RunCounts counts, Runs to) = 0;
+  // Takes the first channels of each head of `in` to the first of that head in `out`. Further
+  // channels are left as they are.
+  virtual void ProjectHeads(Rows in, const HeadMatrices& matrices, Rows out) = 0;
 
   // In place, for each head of each row. `factors` come from Device::RotaryFactors, and their width
   // is the number of rotary channels.
   virtual void NormAndRotateTail(Rows heads, TailRotation rotation, Rows factors) = 0;
   // For a cache that has a row for each token.
   virtual void StoreLatents(Rows rows, SequenceBatch batch, const LatentCache& cache) = 0;
+  // A device may do these in one kernel, with the same bits.
+  virtual void RotateAndStoreLatents(const LatentInputs& in, SequenceBatch batch,
+                                     const LatentCache& cache) {
+    NormAndRotateTail(in.latents, in.latent_rotation, in.factors);
+    StoreLatents(in.latents, batch, cache);
+    const int head_size = in.query_rotation.head_size;
+    if (in.query_tails.data != nullptr) {
+      CopyRuns(in.query_tails, {in.queries.count, in.heads(), in.factors.width},
+               HeadsOf(in.queries, head_size, head_size - in.factors.width));
+    }
+    NormAndRotateTail(in.queries, in.query_rotation, in.factors);
+  }
   // `queries` is [rows, heads * format.width] and `out` [rows, heads * value_width]. All rows are
   // read from the caches, the step's own included.
   virtual void AttendToLatents(Rows queries, SequenceBatch batch, const LatentAttention& attention,

@@ -11,7 +11,7 @@
 namespace conclave::kernels {
 
 // Activations: `count` contiguous rows of `width` values. A device is given only the types that
-// Device::TakesActivations admits.
+// Device::TakesActivations admits. It computes in float32, and rounds a result once, to store it.
 struct Rows {
   void* data = nullptr;
   int count = 0;
@@ -29,6 +29,8 @@ struct Rows {
   constexpr Rows reshaped(int new_width) const {
     return {data, static_cast<int>(int64_t{count} * width / new_width), new_width, type};
   }
+
+  bool operator==(const Rows&) const = default;
 
   // For kernels, once they know that the type is float32.
   constexpr float* floats() const { return static_cast<float*>(data); }
@@ -97,6 +99,17 @@ struct PagedCache {
 };
 
 inline constexpr int kPageTokenMultiple = 16;
+
+// A step's queries, keys and values, as they were projected.
+struct GqaInputs {
+  Rows queries;
+  Norm query_norm;
+  Rows keys;
+  Norm key_norm;
+  Rows values;
+  Rows factors;
+  RotaryPairing pairing = RotaryPairing::kHalves;
+};
 
 // Causal grouped-query attention (GQA). Query head h reads key head h / (heads / kv_heads).
 struct AttentionParams {

@@ -43,6 +43,9 @@ class CpuDevice final : public Device, public LatentOperations {
                           Rows out) override;
   void ProjectGroups(Rows in, const Matrix* table, ExpertGroups groups, Rows out) override;
 
+  // head_projection.cc
+  void ProjectHeads(Rows in, const HeadMatrices& matrices, Rows out) override;
+
   // row_operations.cc
   void GatherRows(Rows in, const int32_t* indices, Rows out) override;
   void RmsNorm(Rows in, Norm norm, Rows out) override;
@@ -89,6 +92,7 @@ class CpuDevice final : public Device, public LatentOperations {
   std::string description_;
   std::vector<MultiplyJob> multiplies_;
   std::vector<RoundedBlock> rounded_;
+  std::vector<float> staged_heads_;
 };
 
 // RotaryFactors for one row, and NormAndRotateTail for one head. Both are in row_operations.cc.

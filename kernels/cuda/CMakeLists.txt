@@ -5,7 +5,7 @@ endif()
 
 # tests/cuda_host builds the same sources with the same libraries.
 set(sources
-  cuda_device.cc device_count.cc multiplier.cc
+  cuda_device.cc device_count.cc fusion.cc multiplier.cc
   attention/attention.cu attention/cache_writing.cu
   exchange/exchange_check.cc exchange/exchange_kernels.cu exchange/nccl_group.cc
   latent/entry_selection.cu latent/hyper_connections.cu latent/latent_attention.cu

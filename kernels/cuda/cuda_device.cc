@@ -1,11 +1,14 @@
 #include "kernels/cuda/cuda_device.h"
 
 #include <algorithm>
+#include <array>
+#include <optional>
 #include <set>
 #include <string>
 
 #include "base/status.h"
 #include "kernels/cuda/attention/attention.h"
+#include "kernels/cuda/fusion.h"
 #include "kernels/cuda/latent/latent_gpu.h"
 #include "kernels/cuda/multiplier.h"
 #include "kernels/cuda/multiply/code_layout.h"
@@ -36,22 +39,27 @@ class Gpu final : public CudaDevice {
   }
 
   absl::Status Start(const cudaDeviceProp& card, bool deterministic) {
-    multiprocessors_ = card.multiProcessorCount;
     ASSIGN_OR_RETURN(stream_, Stream::Create(watch_));
     RETURN_IF_ERROR(ShowProgress());
     ASSIGN_OR_RETURN(transfers_, Transfers::Create(*stream_));
     ASSIGN_OR_RETURN(scratch_, AllocateScratch(kScratchBytes));
-    latent_ = MakeLatentOperations(*stream_, scratch_, multiprocessors_);
-    sampling_ = MakeSamplingOperations(*stream_, scratch_);
-    card_ = fmt::format("{}, sm_{}{}", card.name, card.major, card.minor);
+    RETURN_IF_ERROR(AllocateForAttention(card.multiProcessorCount));
     ASSIGN_OR_RETURN(multiplier_,
                      Multiplier::Create(*stream_, allocator_, card, scratch_, deterministic));
+    fusion_.emplace(*stream_, *multiplier_);
+    latent_ = MakeLatentOperations(*stream_, *multiplier_, attention_memory_);
+    sampling_ = MakeSamplingOperations(*stream_, scratch_);
+    card_ = fmt::format("{}, sm_{}{}", card.name, card.major, card.minor);
     return absl::OkStatus();
   }
 
   std::string_view kind() const override { return "cuda"; }
   std::string_view description() const override {
     return *descriptions_.insert(fmt::format("{}, {}", card_, multiplier_->Describe())).first;
+  }
+
+  bool TakesActivations(Encoding type) const override {
+    return type == Encoding::kFloat32 || type == Encoding::kBfloat16;
   }
 
   absl::Status AdmitFloat8Library(MultiplyKind kind) override {
@@ -119,7 +127,7 @@ class Gpu final : public CudaDevice {
 
   void EndLayer() override {
     if (++layers_ended_ % kCapturedLayersPerMark != 0 && capturing()) return;
-    Queue("EndLayer", SetProgressMark, mark_.get(), layers_ended_);
+    fusion_->SetProgressMark({mark_.get(), layers_ended_});
   }
 
   size_t PackedBytes(const MatrixFormat& format) const override {
@@ -147,12 +155,10 @@ class Gpu final : public CudaDevice {
     Queue("GatherRows", cuda::GatherRows, in, indices, out);
   }
 
-  void RmsNorm(Rows in, Norm norm, Rows out) override {
-    Queue("RmsNorm", cuda::RmsNorm, in, norm, out);
-  }
+  void RmsNorm(Rows in, Norm norm, Rows out) override { fusion_->RmsNorm({in, norm, out}); }
 
   void AddRmsNorm(Rows in, Norm norm, Rows out) override {
-    Queue("AddRmsNorm", cuda::AddRmsNorm, in, norm, out);
+    fusion_->RmsNorm({in, norm, out, /*accumulates=*/true});
   }
 
   void Project(Rows in, std::span<const Projection> projections) override {
@@ -160,7 +166,7 @@ class Gpu final : public CudaDevice {
       MultiplyJob job{.in = in, .rows = in.count};
       job.projection_count = std::min<int>(std::ssize(projections), kMaxFusedProjections);
       std::copy_n(projections.begin(), job.projection_count, job.projections);
-      multiplier_->Multiply("Project", job);
+      fusion_->Project(job);
       projections = projections.subspan(job.projection_count);
     }
   }
@@ -186,24 +192,29 @@ class Gpu final : public CudaDevice {
 
   void StoreKeysAndValues(Rows keys, Rows values, SequenceBatch batch,
                           const PagedCache& cache) override {
-    Queue("StoreKeysAndValues", cuda::StoreKeysAndValues, keys, values, batch, cache);
+    RotateAndStore({.keys = keys, .values = values}, batch, cache);
+  }
+
+  void RotateAndStore(const GqaInputs& in, SequenceBatch batch, const PagedCache& cache) override {
+    fusion_->RotateAndStore({in, batch, cache});
   }
 
   void Attend(Rows queries, SequenceBatch batch, const PagedCache& cache, AttentionParams params,
               Rows out) override {
     stream_->Queue("Attend", [&] {
-      stream_->Fail(cuda::Attend(stream(), scratch_, queries, batch, cache, params, out), "Attend");
+      stream_->Fail(cuda::Attend(stream(), attention_memory_, queries, batch, cache, params, out),
+                    "Attend");
     });
   }
 
   LatentOperations& latent() override { return *latent_; }
 
   void Route(Rows logits, RoutingRule rule, const float* bias, Routing out) override {
-    Queue("Route", cuda::Route, logits, rule, bias, out);
+    fusion_->Route({logits, rule, bias, out});
   }
 
   void GroupByExpert(const int32_t* experts, int rows, int per_row, ExpertGroups out) override {
-    Queue("GroupByExpert", cuda::GroupByExpert, experts, rows, per_row, out);
+    fusion_->GroupByExpert({experts, rows, per_row, out});
   }
 
   void ProjectGatedGroups(Rows in, const GatedMatrix* table, ExpertGroups groups,
@@ -226,7 +237,7 @@ class Gpu final : public CudaDevice {
 
   void CombineExperts(Rows outputs, const int32_t* slots, Routing routing, float scale,
                       Rows out) override {
-    Queue("CombineExperts", cuda::CombineExperts, outputs, slots, routing, scale, out);
+    fusion_->CombineExperts({outputs, slots, routing, scale, out});
   }
 
   SamplingOperations& sampling() override { return *sampling_; }
@@ -247,6 +258,17 @@ class Gpu final : public CudaDevice {
     return Scratch{data, bytes};
   }
 
+  absl::Status AllocateForAttention(int multiprocessors) {
+    constexpr std::array<uint32_t, AttentionMemory::kTaskCounters> kZeros{};
+    ASSIGN_OR_RETURN(const Scratch counters, AllocateScratch(sizeof kZeros));
+    Upload(std::as_bytes(std::span(kZeros)), counters.data);
+    ASSIGN_OR_RETURN(const Scratch parked,
+                     AllocateScratch(AttentionMemory::ParkedBytes(multiprocessors)));
+    attention_memory_ = {scratch_, multiprocessors, reinterpret_cast<float*>(parked.data),
+                         reinterpret_cast<uint32_t*>(counters.data)};
+    return absl::OkStatus();
+  }
+
   void Queue(const char* operation, auto launch, const auto&... arguments) {
     stream_->Queue(operation, [&] { launch(stream(), arguments...); });
   }
@@ -259,10 +281,11 @@ class Gpu final : public CudaDevice {
   std::unique_ptr<Stream> stream_;
   std::unique_ptr<Transfers> transfers_;
   Scratch scratch_;
-  int multiprocessors_ = 0;
+  AttentionMemory attention_memory_;
+  std::unique_ptr<Multiplier> multiplier_;
+  std::optional<Fusion> fusion_;
   std::unique_ptr<LatentOperations> latent_;
   std::unique_ptr<SamplingOperations> sampling_;
-  std::unique_ptr<Multiplier> multiplier_;
   std::string card_;
   // All that were given out, so that views of them stay valid.
   mutable std::set<std::string> descriptions_;

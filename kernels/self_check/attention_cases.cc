@@ -43,12 +43,12 @@ void RunAttention(Probe& probe, AttentionGeometry geometry, Encoding encoding, i
     return SequenceBatch{
         probe.Upload<SequenceRows>({{0, 1, 0, 0}, {1, count, kContextTokens - count, 1}}), 2};
   };
-  const Rows keys = probe.RandomRows(1 + kContextTokens, key_width);
-  const Rows values = probe.RandomRows(keys.count, key_width);
+  const Rows keys = probe.RandomActivations(1 + kContextTokens, key_width);
+  const Rows values = probe.RandomActivations(keys.count, key_width);
   probe.Run(&Device::StoreKeysAndValues, keys, values, last_rows(kContextTokens), cache);
 
-  const Rows queries = probe.RandomRows(1 + rows, geometry.heads * geometry.head_size);
-  const Rows out = probe.RandomRows(queries.count, queries.width);
+  const Rows queries = probe.RandomActivations(1 + rows, geometry.heads * geometry.head_size);
+  const Rows out = probe.RandomActivations(queries.count, queries.width);
   // Scores this far apart keep the results from averaging out to nothing.
   const float score_scale = 8 / std::sqrt(static_cast<float>(geometry.head_size));
   probe.Run(&Device::Attend, queries, last_rows(rows), cache, {score_scale, geometry.window}, out);
@@ -70,12 +70,44 @@ void RunNormAndRotate(Probe& probe, AttentionGeometry geometry) {
     for (const auto& [pairing, pairs] :
          {std::pair(RotaryPairing::kHalves, head_size / 2),
           std::pair(RotaryPairing::kInterleaved, DivideRoundingUp(head_size, 4))}) {
-      const Rows heads = probe.RandomRows(3, geometry.heads * head_size);
+      const Rows heads = probe.RandomActivations(3, geometry.heads * head_size);
       probe.Run(&Device::NormAndRotate, heads, head_size, norm,
                 probe.RandomRows(heads.count, 2 * pairs), pairing);
       probe.Observe(heads);
     }
   }
+}
+
+// With few rows a GPU rotates and stores in the multiply's kernel.
+void RunRotateAndStore(Probe& probe, AttentionGeometry geometry, Encoding encoding, int rows) {
+  constexpr int kInputs = 8;
+  const int head_size = geometry.head_size;
+  const Norm norm{probe.Upload(probe.FineValues(head_size)), 1e-6F};
+  const GqaInputs heads{probe.RandomActivations(rows, geometry.heads * head_size),
+                        norm,
+                        probe.RandomActivations(rows, geometry.kv_heads * head_size),
+                        norm,
+                        probe.RandomActivations(rows, geometry.kv_heads * head_size),
+                        probe.RandomRows(rows, head_size / 2 * 2)};
+  const size_t page_bytes =
+      GroupedRowBytes(encoding, geometry.kv_heads, head_size) * kPageTokenMultiple;
+  const PagedCache cache{probe.Upload(std::vector<std::byte>(page_bytes)),
+                         probe.Upload<int32_t>({0}),
+                         encoding,
+                         kPageTokenMultiple,
+                         geometry.kv_heads,
+                         head_size};
+  const SequenceBatch batch{probe.Upload<SequenceRows>({{0, rows, 1, 0}}), 1};
+  const Rows out = probe.RandomActivations(rows, heads.queries.width);
+  const MatrixFormat format{Encoding::kBfloat16, heads.keys.width, kInputs};
+  const Projection projection[] = {{.weight = probe.RandomMatrix(format), .out = heads.keys},
+                                   {.weight = probe.RandomMatrix(format), .out = heads.values}};
+  probe.Run(&Device::Project, probe.RandomActivations(rows, kInputs), projection);
+  probe.Run(&Device::RotateAndStore, heads, batch, cache);
+  probe.Run(&Device::Attend, heads.queries, batch, cache,
+            {2 / std::sqrt(static_cast<float>(head_size)), /*window=*/2}, out);
+  for (const Rows observed : {heads.queries, heads.keys, heads.values, out})
+    probe.Observe(observed);
 }
 
 }  // namespace
@@ -92,7 +124,7 @@ void AddAttentionCases(AttentionGeometry geometry, Encoding cache, std::vector<C
 
   cases.push_back({fmt::format("RotaryFactors ({})", heads), kRotationTolerance,
                    [=](Probe& probe) { RunRotaryFactors(probe, geometry.head_size); }});
-  cases.push_back({fmt::format("NormAndRotate ({})", heads), kRotationTolerance,
+  cases.push_back({fmt::format("NormAndRotate ({})", heads), kActivationTolerance,
                    [=](Probe& probe) { RunNormAndRotate(probe, geometry); }});
   for (const Step step : kSteps) {
     // A cache's layout is the device's own, so only attention can show what was stored.
@@ -101,6 +133,14 @@ void AddAttentionCases(AttentionGeometry geometry, Encoding cache, std::vector<C
                      EncodingName(cache), geometry.window > 0 ? "sliding " : "", step.kernel),
          kAttentionTolerance,
          [=](Probe& probe) { RunAttention(probe, geometry, cache, step.rows); }});
+  }
+  for (const int rows : {2, 3}) {
+    cases.push_back(
+        {fmt::format(
+             "Project with NormAndRotate and StoreKeysAndValues before Attend ({}, {} rows)", heads,
+             rows),
+         cache == Encoding::kFloat8 ? kCodeTolerance : kAttentionTolerance,
+         [=](Probe& probe) { RunRotateAndStore(probe, geometry, cache, rows); }});
   }
 }
 

@@ -72,6 +72,7 @@ absl::Status CompareWithCpu(Device& device, const SelfCheckShapes& shapes) {
     self_check::AddLatentCases(geometry, shapes.cache_encoding, cases);
   }
   if (shapes.streams > 0) self_check::AddStreamCases(shapes.streams, cases);
+  self_check::AddFusedCases(cases);
   return self_check::RunCases(cases, device,
                               ". The device, its driver or this build is faulty; "
                               "try another card, or --device cpu");

@@ -13,8 +13,6 @@ namespace {
 // For what rounds only to float32, and for what rounds to 16 bits as well.
 constexpr float kLatentTolerance = 0x1p-12F;
 constexpr float kNarrowTolerance = 0x1p-6F;
-// Nearly equal values may become neighbouring FP8 codes, which are up to an eighth apart.
-constexpr float kCodeTolerance = 0.15F;
 
 constexpr int kPageRows = 5;
 
@@ -44,10 +42,45 @@ LatentCache CacheOf(Probe& probe, LatentRowFormat format, Rows rows) {
 }
 
 void RunCopyRuns(Probe& probe) {
-  const Rows out = probe.RandomRows(3, 2 * 70);
-  probe.Run(&LatentOperations::CopyRuns, {probe.RandomRows(2, 300).data, 1, 300}, {3, 2, 67},
-            {out.data, out.width, 70});
+  const Rows out = probe.RandomActivations(3, 2 * 70);
+  const Rows in = probe.RandomActivations(2, 300);
+  probe.Run(&LatentOperations::CopyRuns, {in.data, 1, 300, in.type}, {3, 2, 67}, HeadsOf(out, 70));
   probe.Observe(out);
+}
+
+void RunProjectHeads(Probe& probe) {
+  constexpr int kHeads = 3;
+  constexpr MatrixFormat kFormat{Encoding::kBfloat16, 20, 64};
+  std::vector<Matrix> table(kHeads);
+  for (Matrix& matrix : table) matrix = probe.RandomMatrix(kFormat);
+  // One size for each of the multiply's kernels.
+  for (const int rows : {2, 19}) {
+    const Rows out = probe.RandomActivations(rows, kHeads * (kFormat.rows + 4));
+    const Rows in = probe.RandomActivations(rows, kHeads * (kFormat.columns + 8));
+    probe.Run(&LatentOperations::ProjectHeads, in,
+              {probe.Upload(table), kHeads, kFormat.columns, kFormat.rows}, out);
+    probe.Observe(out);
+  }
+}
+
+void RunRotateAndStore(Probe& probe, const LatentGeometry& geometry, LatentRowFormat format) {
+  constexpr int kRows = 2;
+  const int width = geometry.width;
+  const Norm norm{probe.Upload(probe.FineValues(width)), 1e-6F};
+  const LatentInputs in{probe.RandomActivations(kRows, width),
+                        {width, geometry.value_width, norm},
+                        probe.RandomActivations(kRows, 2 * width),
+                        {.head_size = width},
+                        HeadsOf(probe.RandomActivations(kRows, 2 * width), width),
+                        probe.RandomRows(kRows, geometry.rotary_size)};
+  const LatentCache cache = EmptyCache(probe, format, kRows);
+  const SequenceBatch batch = OneSequence(probe, 0, kRows);
+  const Rows stored = probe.RandomActivations(kRows, in.queries.width);
+  probe.Run(&LatentOperations::RotateAndStoreLatents, in, batch, cache);
+  probe.Run(&LatentOperations::AttendToLatents, in.queries, batch,
+            {.recent = cache, .window = 1, .value_width = width}, stored);
+  probe.Observe(in.queries);
+  probe.Observe(stored);
 }
 
 void RunTailRotation(Probe& probe, const LatentGeometry& geometry) {
@@ -57,7 +90,7 @@ void RunTailRotation(Probe& probe, const LatentGeometry& geometry) {
        {TailRotation{width, geometry.value_width, norm, RotaryPairing::kHalves},
         TailRotation{width, width, {nullptr, norm.epsilon}},
         TailRotation{.head_size = width, .is_inverse = true}}) {
-    const Rows heads = probe.RandomRows(3, 2 * width);
+    const Rows heads = probe.RandomActivations(3, 2 * width);
     probe.Run(&LatentOperations::NormAndRotateTail, heads, rotation,
               probe.RandomRows(heads.count, geometry.rotary_size));
     probe.Observe(heads);
@@ -82,7 +115,7 @@ void RunAttention(Probe& probe, const LatentGeometry& geometry, LatentRowFormat 
   const int heads = std::min(geometry.heads, step.rows == 1 ? 40 : 3);
   const int length = step.first_position + step.rows;
   LatentAttention attention{
-      .recent = CacheOf(probe, format, probe.RandomRows(length, format.width)),
+      .recent = CacheOf(probe, format, probe.RandomActivations(length, format.width)),
       .window = std::min(geometry.window, 128),
       // Scores this far apart keep the results from averaging out to nothing.
       .score_scale = 8 / std::sqrt(static_cast<float>(format.width)),
@@ -91,15 +124,17 @@ void RunAttention(Probe& probe, const LatentGeometry& geometry, LatentRowFormat 
   // Whatever the model's ratio, this one makes many entries of few tokens.
   constexpr int kRatio = 2;
   if (geometry.ratio > 0) {
-    attention.compressed = CacheOf(probe, format, probe.RandomRows(length / kRatio, format.width));
+    attention.compressed =
+        CacheOf(probe, format, probe.RandomActivations(length / kRatio, format.width));
     attention.compressed.tokens_per_row = kRatio;
   }
   if (geometry.index_heads > 0) {
     attention.selected_per_row = 140;
     attention.selected = probe.Upload(Selections(step, kRatio, attention.selected_per_row));
   }
-  const Rows out = probe.RandomRows(step.rows, heads * geometry.value_width);
-  probe.Run(&LatentOperations::AttendToLatents, probe.RandomRows(step.rows, heads * format.width),
+  const Rows out = probe.RandomActivations(step.rows, heads * geometry.value_width);
+  probe.Run(&LatentOperations::AttendToLatents,
+            probe.RandomActivations(step.rows, heads * format.width),
             OneSequence(probe, step.first_position, step.rows), attention, out);
   probe.Observe(out);
 }
@@ -128,17 +163,17 @@ void RunCompress(Probe& probe, const LatentGeometry& geometry, LatentRowFormat f
   probe.Run(&LatentOperations::Compress, values, gates, OneSequence(probe, past, rows), compressor);
 
   // A cache's layout is the device's own, so only attention can show what was stored.
-  const Rows out = probe.RandomRows(1, format.width);
-  probe.Run(&LatentOperations::AttendToLatents, probe.RandomRows(1, format.width),
+  const Rows out = probe.RandomActivations(1, format.width);
+  probe.Run(&LatentOperations::AttendToLatents, probe.RandomActivations(1, format.width),
             OneSequence(probe, 1, 1), reading, out);
   probe.Observe(out);
 }
 
 // Index scores of such values are exact, so every device must rank them alike.
-Rows SmallIntegers(Probe& probe, int count, int width) {
+std::vector<float> SmallIntegers(Probe& probe, int count, int width) {
   std::vector<float> values(static_cast<size_t>(count) * width);
   for (float& value : values) value = static_cast<float>(probe.RandomBelow(5) - 2);
-  return {probe.Upload(values), count, width};
+  return values;
 }
 
 // A row with room for every entry, then one that must choose.
@@ -146,9 +181,13 @@ void RunSelectEntries(Probe& probe, const LatentGeometry& geometry, Encoding enc
   const int count = std::min(geometry.chosen_entries, 4096);
   const int entries = 2 * count + 300;
   const LatentRowFormat format{encoding, geometry.index_width};
-  const EntrySearch search{SmallIntegers(probe, 2, geometry.index_heads * format.width),
-                           SmallIntegers(probe, 2, geometry.index_heads),
-                           CacheOf(probe, format, SmallIntegers(probe, entries, format.width)),
+  const auto activations = [&](int rows, int width) {
+    return probe.NarrowRows(SmallIntegers(probe, rows, width), width);
+  };
+  const int heads = geometry.index_heads;
+  const EntrySearch search{activations(2, heads * format.width),
+                           {probe.Upload(SmallIntegers(probe, 2, heads)), 2, heads},
+                           CacheOf(probe, format, activations(entries, format.width)),
                            count};
   int32_t* out = probe.Upload(std::vector<int32_t>(2 * count, entries));
   const SequenceBatch batch{
@@ -193,13 +232,17 @@ void AddLatentCases(const LatentGeometry& geometry, Encoding cache, std::vector<
   const LatentRowFormat format{cache, geometry.width, geometry.rotary_size};
   const std::string rows = fmt::format("{} rows of {}", EncodingName(cache), geometry.width);
   cases.push_back({"CopyRuns", 0, RunCopyRuns});
+  cases.push_back({"ProjectHeads", kNarrowTolerance, RunProjectHeads});
   cases.push_back({fmt::format("NormAndRotateTail (heads of size {})", geometry.width),
-                   kLatentTolerance, [=](Probe& probe) { RunTailRotation(probe, geometry); }});
+                   kActivationTolerance, [=](Probe& probe) { RunTailRotation(probe, geometry); }});
   for (const LatentStep step : kLatentSteps) {
     cases.push_back({fmt::format("StoreLatents and AttendToLatents ({}, {})", rows, step.kernel),
                      kNarrowTolerance,
                      [=](Probe& probe) { RunAttention(probe, geometry, format, step); }});
   }
+  cases.push_back({fmt::format("RotateAndStoreLatents ({})", rows),
+                   cache == Encoding::kFloat8 ? kCodeTolerance : kNarrowTolerance,
+                   [=](Probe& probe) { RunRotateAndStore(probe, geometry, format); }});
   if (geometry.ratio > 0) {
     cases.push_back({fmt::format("Compress ({}, {} tokens to each)", rows, geometry.ratio),
                      cache == Encoding::kFloat8 ? kCodeTolerance : kNarrowTolerance,

@@ -58,6 +58,11 @@ class Probe {
     if (status_.ok()) (device_.sampling().*operation)(arguments...);
   }
 
+  // RandomRows, as NarrowRows.
+  Rows RandomActivations(int count, int width) {
+    return NarrowRows(CoarseValues(static_cast<size_t>(count) * width), width);
+  }
+
   // Floats must be near the CPU's, and integers equal to them.
   void Observe(Rows rows);
   void Observe(const int32_t* integers, size_t count);
@@ -80,6 +85,11 @@ class Probe {
   std::vector<int32_t> integers_;
 };
 
+// For float32 arithmetic whose result is stored as an activation, which rounds it by up to 2^-8.
+inline constexpr float kActivationTolerance = 0x1p-8F + 0x1p-12F;
+// Nearly equal values may become neighbouring FP8 codes, which are up to an eighth apart.
+inline constexpr float kCodeTolerance = 0.15F;
+
 struct Case {
   std::string name;
   // As a share of the largest of the CPU's results. A wrong kernel errs by about that result
@@ -95,6 +105,7 @@ void AddLatentCases(const LatentGeometry& geometry, Encoding cache, std::vector<
 void AddStreamCases(int streams, std::vector<Case>& cases);
 // Those that are the same for every model.
 void AddRowCases(std::vector<Case>& cases);
+void AddFusedCases(std::vector<Case>& cases);
 void AddSamplingCases(std::vector<Case>& cases);
 
 }  // namespace conclave::kernels::self_check

@@ -5,7 +5,7 @@
 namespace conclave::kernels::self_check {
 namespace {
 
-// These operations round only to float32.
+// For what rounds only to float32.
 constexpr float kRowTolerance = 0x1p-12F;
 
 // Each is more than one warp's share, and no multiple of a warp.
@@ -23,17 +23,17 @@ int32_t* UnwrittenIntegers(Probe& probe, size_t count) {
 }
 
 void RunGatherRows(Probe& probe) {
-  const Rows out = probe.RandomRows(kRows, kWidth);
-  probe.Run(&Device::GatherRows, probe.RandomRows(5, kWidth), probe.Upload<int32_t>({4, 0, 4}),
-            out);
+  const Rows out = probe.RandomActivations(kRows, kWidth);
+  probe.Run(&Device::GatherRows, probe.RandomActivations(5, kWidth),
+            probe.Upload<int32_t>({4, 0, 4}), out);
   probe.Observe(out);
 }
 
 template <auto kOperation>
 void RunNorm(Probe& probe) {
   const Norm norm{probe.Upload(probe.FineValues(kWidth)), 1e-6F};
-  const Rows out = probe.RandomRows(kRows, kWidth);
-  probe.Run(kOperation, probe.RandomRows(kRows, kWidth), norm, out);
+  const Rows out = probe.RandomActivations(kRows, kWidth);
+  probe.Run(kOperation, probe.RandomActivations(kRows, kWidth), norm, out);
   probe.Observe(out);
 }
 
@@ -78,21 +78,61 @@ void RunCombineExperts(Probe& probe) {
   std::vector<int32_t> slots(kRows * kChoices);
   std::iota(slots.rbegin(), slots.rend(), kElsewhere);
   const Routing routing{.weights = probe.RandomRows(kRows, kChoices).floats(), .per_row = kChoices};
-  const Rows out = probe.RandomRows(kRows, kWidth);
-  probe.Run(&Device::CombineExperts, probe.RandomRows(kRows * kChoices, kWidth),
+  const Rows out = probe.RandomActivations(kRows, kWidth);
+  probe.Run(&Device::CombineExperts, probe.RandomActivations(kRows * kChoices, kWidth),
             probe.Upload(slots), routing, 0.5F, out);
   probe.Observe(out);
+}
+
+// A GPU runs each of these in the kernel before it, if there are few rows.
+void RunFollowers(Probe& probe) {
+  constexpr int kFewRows = 2;
+  constexpr int kInputs = 8;
+  const Rows in = probe.RandomActivations(kFewRows, kInputs);
+  const Rows residual = probe.RandomRows(kFewRows, kWidth);
+  const Norm norm{probe.Upload(probe.FineValues(kWidth)), 1e-6F};
+  const Rows normed = probe.RandomActivations(2 * kFewRows, kWidth);
+  const Rows logits = RandomLogits(probe, kFewRows, kExperts);
+  const Routing routing{UnwrittenIntegers(probe, kFewRows * kChoices),
+                        probe.RandomRows(kFewRows, kChoices).floats(), kChoices};
+  const ExpertGroups groups{kExperts, UnwrittenIntegers(probe, kExperts + 1),
+                            UnwrittenIntegers(probe, kFewRows * kChoices),
+                            UnwrittenIntegers(probe, kFewRows * kChoices)};
+  const Rows outputs = probe.RandomActivations(kFewRows * kChoices, kWidth);
+  const Projection projection[] = {
+      {.weight = probe.RandomMatrix({Encoding::kBfloat16, kWidth, kInputs}),
+       .out = residual,
+       .accumulate = true}};
+
+  probe.Run(&Device::Project, in, projection);
+  probe.Run(&Device::RmsNorm, residual, norm, normed.slice(0, kFewRows));
+  probe.Run(&Device::Project, in, projection);
+  probe.Run(&Device::Route, logits, {}, nullptr, routing);
+  probe.Run(&Device::GroupByExpert, routing.experts, kFewRows, kChoices, groups);
+  probe.Run(&Device::CombineExperts, outputs, groups.slots, routing, 1, residual);
+  probe.Run(&Device::RmsNorm, residual, norm, normed.slice(kFewRows, kFewRows));
+  probe.Observe(normed);
+  probe.Observe(residual);
+  probe.Observe(groups.slots, kFewRows * kChoices);
+  probe.Observe(groups.offsets, kExperts + 1);
+  probe.Observe(groups.source_rows, kFewRows * kChoices);
 }
 
 }  // namespace
 
 void AddRowCases(std::vector<Case>& cases) {
   cases.insert(cases.end(), {{"GatherRows", 0, RunGatherRows},
-                             {"RmsNorm", kRowTolerance, RunNorm<&Device::RmsNorm>},
-                             {"AddRmsNorm", kRowTolerance, RunNorm<&Device::AddRmsNorm>},
+                             {"RmsNorm", kActivationTolerance, RunNorm<&Device::RmsNorm>},
+                             {"AddRmsNorm", kActivationTolerance, RunNorm<&Device::AddRmsNorm>},
                              {"Route", kRowTolerance, RunRoute},
                              {"GroupByExpert", 0, RunGroupByExpert},
-                             {"CombineExperts", kRowTolerance, RunCombineExperts}});
+                             {"CombineExperts", kActivationTolerance, RunCombineExperts}});
+}
+
+void AddFusedCases(std::vector<Case>& cases) {
+  cases.push_back(
+      {"Project and CombineExperts with the RmsNorm or Route and GroupByExpert after them",
+       kActivationTolerance, RunFollowers});
 }
 
 }  // namespace conclave::kernels::self_check

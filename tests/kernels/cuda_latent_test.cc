@@ -6,6 +6,7 @@
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/latent/latent_kernels.h"
 #include "kernels/hyper_connection_row.h"
+#include "tests/kernels/attention_memory.h"
 #include "tests/kernels/latent_fixture.h"
 
 namespace conclave::kernels {
@@ -77,7 +78,7 @@ TEST_P(CudaLatentTest, LatentAttentionDoesNotDependOnTheScratch) {
                                   .value_width = kWidth};
   const auto run = [&](size_t scratch_bytes) {
     const Rows out = AllocateRows(1, kHeads * kWidth);
-    cuda::AttendToLatents(gpu().stream(), ScratchOf(scratch_bytes), 4,
+    cuda::AttendToLatents(gpu().stream(), MakeAttentionMemory(*this, scratch_bytes),
                           UploadRows(queries, out.width), BatchOf(kLength - 1, 1), attention, out);
     return Download(out);
   };
@@ -87,6 +88,44 @@ TEST_P(CudaLatentTest, LatentAttentionDoesNotDependOnTheScratch) {
     EXPECT_TRUE(IsNear(
         RowOf(spread, head, kWidth),
         reference::Attend(RowOf(queries, head, kWidth), keys, keys, 1, kFormat.encoding, 12)));
+  }
+}
+
+// Every split's partial result is the one value that its context holds, so the scratch shows whose
+// splits had blocks of their own.
+TEST_P(CudaLatentTest, TheLongestContextsAreSplitWhereverTheyStandInTheBatch) {
+  constexpr int kShort = 40;
+  constexpr int kLongPages = 20;  // five splits
+  constexpr int kShortPages = 8;  // two
+  constexpr int kSlots = 8;
+  constexpr int kSlotWidth = kWidth + 2;
+  std::vector<float> rows(size_t{2} * kPageRows * kWidth, 1);
+  std::fill_n(rows.begin(), rows.size() / 2, 2);
+  std::vector<int32_t> page_table(kLongPages + kShortPages, 1);
+  std::fill_n(page_table.begin(), kLongPages, 0);
+  const LatentAttention attention{.recent = RepeatPages(rows, page_table), .value_width = kWidth};
+
+  for (const int place : {0, 17, kShort}) {
+    std::vector<SequenceRows> sequences;
+    std::vector<float> expected;
+    for (int row = 0; row <= kShort; ++row) {
+      sequences.push_back(row == place
+                              ? SequenceRows{row, 1, kLongPages * kPageRows - 1, 0}
+                              : SequenceRows{row, 1, kShortPages * kPageRows - 1, kLongPages});
+      expected.insert(expected.end(), kWidth, row == place ? 2 : 1);
+    }
+    const auto memory = MakeAttentionMemory(*this, sizeof(float) * kSlots * kSlotWidth);
+    const Rows out = AllocateRows(kShort + 1, kWidth);
+    cuda::AttendToLatents(gpu().stream(), memory,
+                          UploadRows(std::vector<float>(expected.size()), kWidth),
+                          {Upload(sequences), kShort + 1}, attention, out);
+    EXPECT_EQ(Download(out), expected);
+
+    const std::vector<float> slots = Download(Rows{memory.scratch.data, kSlots, kSlotWidth});
+    const auto holding = [&](float value) { return std::ranges::count(slots, 256 * value); };
+    EXPECT_EQ(holding(2), 5 * kWidth) << "the long context, at " << place;
+    // Each slot also has the total of its weights.
+    EXPECT_EQ(holding(1), 2 * kWidth + 7) << "one short context has the slots that are left";
   }
 }
 

@@ -3,6 +3,7 @@
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/sampling/sampling.h"
 #include "tests/kernels/attender.h"
+#include "tests/kernels/attention_memory.h"
 #include "tests/kernels/device_fixture.h"
 #include "tests/status_expectations.h"
 
@@ -38,9 +39,9 @@ TEST_P(DeviceTest, AttentionDoesNotDependOnTheScratch) {
   const auto expected = attender.Run(sequences, schedule);
   // A row's partial result for one split takes 384 bytes.
   for (const size_t bytes : {0, 4 * 384, 11 * 384}) {
-    const cuda::Scratch scratch{Allocate(bytes), bytes};
+    const cuda::AttentionMemory memory = MakeAttentionMemory(*this, bytes);
     attender.AttendWith([&](const auto&... arguments) {
-      EXPECT_TRUE(IsOk(cuda::Attend(StreamOf(device()), scratch, arguments...)));
+      EXPECT_TRUE(IsOk(cuda::Attend(StreamOf(device()), memory, arguments...)));
     });
     const auto outputs = attender.Run(sequences, schedule);
     for (size_t index = 0; index < sequences.size(); ++index) {

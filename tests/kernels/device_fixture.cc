@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "base/narrow_float.h"
 #include "kernels/self_check/random_matrix.h"
 
 namespace conclave::kernels {
@@ -49,12 +50,21 @@ Rows DeviceTest::AllocateRows(int count, int width) {
   return {Allocate<float>(static_cast<size_t>(count) * width), count, width};
 }
 
-Rows DeviceTest::UploadRows(const std::vector<float>& values, int width) {
-  return {Upload(values), static_cast<int>(values.size()) / width, width};
+Rows DeviceTest::UploadRows(const std::vector<float>& values, int width, Encoding type) {
+  const int count = static_cast<int>(values.size()) / width;
+  if (type == Encoding::kFloat32) return {Upload(values), count, width};
+  std::vector<uint16_t> rounded(values.size());
+  std::ranges::transform(values, rounded.begin(), FloatToBfloat16);
+  return {Upload(rounded), count, width, type};
 }
 
 std::vector<float> DeviceTest::Download(Rows rows) {
-  return Download(rows.floats(), static_cast<size_t>(rows.count) * rows.width);
+  const size_t count = static_cast<size_t>(rows.count) * rows.width;
+  if (rows.type == Encoding::kFloat32) return Download(rows.floats(), count);
+  std::vector<float> values(count);
+  std::ranges::transform(Download(static_cast<const uint16_t*>(rows.data), count), values.begin(),
+                         Bfloat16ToFloat);
+  return values;
 }
 
 Matrix DeviceTest::Pack(const HostMatrix& matrix) {

@@ -97,7 +97,8 @@ class DeviceTest : public testing::TestWithParam<DeviceFactory> {
   }
 
   Rows AllocateRows(int count, int width);
-  Rows UploadRows(const std::vector<float>& values, int width);
+  // The type is float32 or bfloat16.
+  Rows UploadRows(const std::vector<float>& values, int width, Encoding type = Encoding::kFloat32);
   std::vector<float> Download(Rows rows);
   Matrix Pack(const HostMatrix& matrix);
 

@@ -17,6 +17,9 @@ TEST_P(LatentTest, EveryOperationAcceptsZeroRows) {
   const Rows none = AllocateRows(0, 8);
   const LatentCache cache{.pages = Allocate(0), .format = {Encoding::kBfloat16, 8}, .page_rows = 1};
   latent().CopyRuns({none.data}, {0, 2, 8}, {none.data});
+  latent().ProjectHeads(none, {nullptr, 2, 4, 4}, none);
+  latent().RotateAndStoreLatents({none, {.head_size = 8}, none, {.head_size = 8}, {}, none}, {},
+                                 cache);
   latent().NormAndRotateTail(none, {.head_size = 8}, none);
   latent().StoreLatents(none, {}, cache);
   latent().AttendToLatents(none, {}, {.recent = cache, .value_width = 8}, none);
@@ -39,6 +42,39 @@ TEST_P(LatentTest, CopyRunsTransposesAndRepeats) {
   const std::vector<float> found = Download(repeated);
   for (int run = 0; run < repeated.count; ++run) {
     EXPECT_TRUE(HasSameBits(RowOf(found, run, kWidth), RowOf(rows, run / 4, kWidth)));
+  }
+}
+
+// The inputs and the scaled weights are exact in bfloat16.
+TEST_P(LatentTest, ProjectHeadsMatchesTheReference) {
+  constexpr int kHeads = 3;
+  constexpr int kOutputs = 20;
+  constexpr int kSpare = 8;  // channels of each head that are neither read nor written
+  for (const Encoding encoding : {Encoding::kBfloat16, Encoding::kFloat8}) {
+    // So many rows make the CPU stage two heads at a time.
+    const int many_rows = device().kind() == "cpu" ? 7000 : 70;
+    for (const auto& [rows, inputs] : {std::pair{1, 13}, {5, 32}, {many_rows, 32}}) {
+      std::vector<HostMatrix> weights;
+      std::vector<Matrix> table;
+      for (int head = 0; head < kHeads; ++head) {
+        table.push_back(Pack(weights.emplace_back(
+            RandomMatrix(FormatOf(encoding, kOutputs, inputs, {1, 32, ScaleType::kExponent})))));
+      }
+      const std::vector<float> in = RandomIntegers(rows * kHeads * (inputs + kSpare));
+      const int out_width = kHeads * (kOutputs + kSpare);
+      const Rows out = UploadRows(std::vector<float>(rows * out_width, 7), out_width);
+      latent().ProjectHeads(UploadRows(in, kHeads * (inputs + kSpare)),
+                            {Upload(table), kHeads, inputs, kOutputs}, out);
+
+      const std::vector<float> found = Download(out);
+      for (int head = rows * kHeads - 1; head >= 0; head -= 1 + rows / 100 * kHeads) {
+        std::vector<Expected> expected =
+            reference::Project(weights[head % kHeads],
+                               RowOf(in, head, inputs + kSpare).first(inputs), Encoding::kFloat32);
+        expected.resize(kOutputs + kSpare, {7});
+        ASSERT_TRUE(IsNear(RowOf(found, head, kOutputs + kSpare), expected)) << rows << " rows";
+      }
+    }
   }
 }
 

@@ -109,6 +109,10 @@ class FaultyDevice final : public Device, public LatentOperations {
     if (Strikes("CopyRuns")) --counts.width;
     cpu_->latent().CopyRuns(from, counts, to);
   }
+  void ProjectHeads(Rows in, const HeadMatrices& matrices, Rows out) override {
+    cpu_->latent().ProjectHeads(in, matrices, out);
+    Damage("ProjectHeads", out);
+  }
   void NormAndRotateTail(Rows heads, TailRotation rotation, Rows factors) override {
     if (Strikes("NormAndRotateTail")) rotation.is_inverse = !rotation.is_inverse;
     cpu_->latent().NormAndRotateTail(heads, rotation, factors);
@@ -181,8 +185,8 @@ TEST(SelfCheck, NamesAWrongLatentOperation) {
                                  .latent_attention = {{4, 32, 8, 32, 16, true, 4, 2, 3, 16, 5}},
                                  .streams = 4};
     for (const std::string operation :
-         {"CopyRuns", "NormAndRotateTail", "StoreLatents", "AttendToLatents", "Compress",
-          "SelectEntries", "ReadStreams", "WriteStreams"}) {
+         {"CopyRuns", "ProjectHeads", "NormAndRotateTail", "StoreLatents", "AttendToLatents",
+          "Compress", "SelectEntries", "ReadStreams", "WriteStreams"}) {
       FaultyDevice device(operation, 0);
       EXPECT_TRUE(FailsWith(CompareWithCpu(device, shapes), " " + operation + " "));
     }

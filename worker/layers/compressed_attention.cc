@@ -2,7 +2,6 @@
 #include <array>
 #include <string>
 
-#include "worker/layers/head_projection.h"
 #include "worker/layers/sublayer.h"
 
 namespace conclave::worker {
@@ -69,8 +68,7 @@ class CompressedAttention final : public Sublayer {
                                            {.head_size = spec_.head_size, .is_inverse = true},
                                            pass.rotary_factors[spec_.rope]);
     const Rows low = pass.Activations("low-rank outputs", spec_.output_groups * spec_.output_rank);
-    output_groups_.Queue(pass, HeadsOf(attended, output_groups_.inputs),
-                         HeadsOf(low, spec_.output_rank));
+    pass.device.latent().ProjectHeads(attended, output_groups_, low);
     out.Add(low, output_);
     return absl::OkStatus();
   }
@@ -102,12 +100,14 @@ class CompressedAttention final : public Sublayer {
     device.Project(normed_low, std::array{query_.To(queries)});
 
     kernels::LatentOperations& operations = device.latent();
-    const Rows factors = pass.rotary_factors[spec_.rope];
-    operations.NormAndRotateTail(latents, {spec_.head_size, spec_.head_size, latent_norm_},
-                                 factors);
-    operations.StoreLatents(latents, pass.batch, recent_);
     const kernels::Norm weightless = {.epsilon = latent_norm_.epsilon};
-    operations.NormAndRotateTail(queries, {spec_.head_size, spec_.head_size, weightless}, factors);
+    operations.RotateAndStoreLatents(
+        {.latents = latents,
+         .latent_rotation = {spec_.head_size, spec_.head_size, latent_norm_},
+         .queries = queries,
+         .query_rotation = {spec_.head_size, spec_.head_size, weightless},
+         .factors = pass.rotary_factors[spec_.rope]},
+        pass.batch, recent_);
 
     if (spec_.ratio > 0) entries_.Queue(pass, in);
     const int32_t* selected = spec_.has_indexer() ? SelectEntries(pass, in, normed_low) : nullptr;
@@ -153,7 +153,7 @@ class CompressedAttention final : public Sublayer {
   const EntryCompressor index_keys_;
   const Linear index_query_;
   const Linear index_weights_;
-  const HeadProjection output_groups_;
+  const kernels::HeadMatrices output_groups_;
   const Linear output_;
   const kernels::LatentCache recent_;
 };

@@ -1,5 +1,6 @@
 // Grouped-query attention (GQA), over a paged KV cache.
 #include <array>
+#include <utility>
 
 #include "worker/layers/sublayer.h"
 
@@ -28,17 +29,24 @@ class Gqa final : public Sublayer {
 
   absl::Status Queue(const PassContext& pass, Rows in, Output& out) const override {
     kernels::Device& device = pass.device;
-    Rows queries = pass.Activations("queries", spec_.heads * spec_.head_size);
-    Rows keys = pass.Activations("keys", spec_.kv_heads * spec_.head_size);
-    const Rows values = pass.Activations("values", keys.width);
-    device.Project(in, std::array{query_.To(queries), key_.To(keys), value_.To(values)});
+    kernels::GqaInputs heads = {
+        .queries = pass.Activations("queries", spec_.heads * spec_.head_size),
+        .query_norm = query_norm_,
+        .keys = pass.Activations("keys", spec_.kv_heads * spec_.head_size),
+        .key_norm = key_norm_,
+        .values = pass.Activations("values", spec_.kv_heads * spec_.head_size),
+        .factors = pass.rotary_factors[spec_.rope],
+        .pairing = pairing_};
+    device.Project(
+        in, std::array{query_.To(heads.queries), key_.To(heads.keys), value_.To(heads.values)});
+    if (spec_.qk_norm == model::QkNorm::kAcrossHeads) {
+      heads.queries = Normed(pass, heads.queries, std::exchange(heads.query_norm, {}));
+      heads.keys = Normed(pass, heads.keys, std::exchange(heads.key_norm, {}));
+    }
+    device.RotateAndStore(heads, pass.batch, cache_);
 
-    queries = NormAndRotate(pass, queries, query_norm_);
-    keys = NormAndRotate(pass, keys, key_norm_);
-    device.StoreKeysAndValues(keys, values, pass.batch, cache_);
-
-    const Rows attended = pass.Activations("attended values", queries.width);
-    device.Attend(queries, pass.batch, cache_, {spec_.score_scale, spec_.window}, attended);
+    const Rows attended = pass.Activations("attended values", heads.queries.width);
+    device.Attend(heads.queries, pass.batch, cache_, {spec_.score_scale, spec_.window}, attended);
     out.Add(attended, output_);
     return absl::OkStatus();
   }
@@ -48,17 +56,10 @@ class Gqa final : public Sublayer {
   }
 
  private:
-  // Returns the rows that hold the result. Device::RmsNorm cannot work in place.
-  Rows NormAndRotate(const PassContext& pass, Rows heads, kernels::Norm norm) const {
-    if (spec_.qk_norm == model::QkNorm::kAcrossHeads) {
-      const Rows normed = pass.Activations("normed queries or keys", heads.width);
-      pass.device.RmsNorm(heads, norm, normed);
-      heads = normed;
-      norm = {};
-    }
-    pass.device.NormAndRotate(heads, spec_.head_size, norm, pass.rotary_factors[spec_.rope],
-                              pairing_);
-    return heads;
+  static Rows Normed(const PassContext& pass, Rows heads, kernels::Norm norm) {
+    const Rows normed = pass.Activations("normed queries or keys", heads.width);
+    pass.device.RmsNorm(heads, norm, normed);
+    return normed;
   }
 
   const model::GqaSpec spec_;

@@ -3,7 +3,6 @@
 // depend on the kind of step that computed it.
 #include <array>
 
-#include "worker/layers/head_projection.h"
 #include "worker/layers/sublayer.h"
 
 namespace conclave::worker {
@@ -33,8 +32,7 @@ class Mla final : public Sublayer {
         {.recent = cache_, .score_scale = spec_.score_scale, .value_width = spec_.latent_size},
         attended);
     const Rows values = pass.Activations("attended values", spec_.heads * spec_.value_size);
-    from_latent_.Queue(pass, HeadsOf(attended, spec_.latent_size),
-                       HeadsOf(values, spec_.value_size));
+    pass.device.latent().ProjectHeads(attended, from_latent_, values);
     out.Add(values, output_);
     return absl::OkStatus();
   }
@@ -62,19 +60,15 @@ class Mla final : public Sublayer {
       device.Project(normed, std::array{query_.To(queries)});
     }
 
-    kernels::LatentOperations& operations = device.latent();
-    const Rows factors = pass.rotary_factors[spec_.rope];
-    operations.NormAndRotateTail(
-        latents, {spec_.row_size(), spec_.latent_size, latent_norm_, pairing_}, factors);
-    operations.StoreLatents(latents, pass.batch, cache_);
-
-    operations.NormAndRotateTail(queries, {.head_size = spec_.query_size(), .pairing = pairing_},
-                                 factors);
-    to_latent_.Queue(pass, HeadsOf(queries, spec_.query_size()),
-                     HeadsOf(absorbed, spec_.row_size()));
-    operations.CopyRuns(HeadsOf(queries, spec_.query_size(), spec_.key_size),
-                        {pass.rows, spec_.heads, spec_.rotary_size},
-                        HeadsOf(absorbed, spec_.row_size(), spec_.latent_size));
+    device.latent().ProjectHeads(queries, to_latent_, absorbed);
+    device.latent().RotateAndStoreLatents(
+        {.latents = latents,
+         .latent_rotation = {spec_.row_size(), spec_.latent_size, latent_norm_, pairing_},
+         .queries = absorbed,
+         .query_rotation = {.head_size = spec_.row_size(), .pairing = pairing_},
+         .query_tails = HeadsOf(queries, spec_.query_size(), spec_.key_size),
+         .factors = pass.rotary_factors[spec_.rope]},
+        pass.batch, cache_);
   }
 
   const model::MlaSpec spec_;
@@ -84,8 +78,8 @@ class Mla final : public Sublayer {
   const Linear query_;
   const Linear latent_;
   const kernels::Norm latent_norm_;
-  const HeadProjection to_latent_;
-  const HeadProjection from_latent_;
+  const kernels::HeadMatrices to_latent_;
+  const kernels::HeadMatrices from_latent_;
   const Linear output_;
   const kernels::LatentCache cache_;
 };

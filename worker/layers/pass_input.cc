@@ -49,7 +49,7 @@ void MtpInput::Concatenate(const PassContext& pass, const int32_t* state_rows,
   };
 
   // A state is taken as the head saw it.
-  const Rows gathered = pass.Activations("gathered states", width);
+  const Rows gathered = pass.Floats("gathered states", width);
   const Rows states = pass.Activations("states", width);
   device.GatherRows(residual, state_rows, gathered);
   device.RmsNorm(gathered, final_norm, states);
@@ -64,7 +64,7 @@ void MtpInput::SumInStreams(const PassContext& pass, const int32_t* state_rows,
                             Residual residual) const {
   kernels::Device& device = pass.device;
   const int width = residual.rows.width;
-  const Rows gathered = pass.Activations("gathered states", residual.streams.width);
+  const Rows gathered = pass.Floats("gathered states", residual.streams.width);
   const Rows states = pass.Activations("normed states", gathered.width).reshaped(width);
   device.GatherRows(residual.streams, state_rows, gathered);
   device.RmsNorm(gathered.reshaped(width), state_norm_, states);

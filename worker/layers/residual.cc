@@ -31,8 +31,7 @@ absl::Status Junction::Queue(const PassContext& pass, const Sublayer& sublayer,
   device.RmsNorm(residual.rows, input_norm_, in);
 
   const bool is_normed = output_norm_.weight != nullptr;
-  const Rows result =
-      is_normed ? pass.Activations("output before its norm", in.width) : residual.rows;
+  const Rows result = is_normed ? pass.Floats("output before its norm", in.width) : residual.rows;
   Output out(device, result, scale_, /*holds_sum=*/!is_normed && !residual.has_streams());
   RETURN_IF_ERROR(sublayer.Queue(pass, in, out));
 

@@ -7,6 +7,7 @@
 
 namespace conclave::worker {
 
+// It is float32 on every device, since each layer adds to it.
 struct Residual {
   Rows rows;
   // With hyper-connections the residual is these streams, end to end in each row. `rows` then holds

@@ -19,7 +19,6 @@
 #include "model/model_description.h"
 #include "worker/cache/cache_storage.h"
 #include "worker/exchange/expert_exchange.h"
-#include "worker/layers/part_offsets.h"
 #include "worker/weights/expert_shard.h"
 #include "worker/weights/replicated_weights.h"
 
@@ -65,7 +64,6 @@ struct PassContext {
   kernels::Device& device;
   kernels::ScratchStack& scratch;
   ExpertExchange& exchange;
-  PartOffsets& part_offsets;
   int rows = 0;  // padding included
   kernels::SequenceBatch batch;
   const int32_t* tokens = nullptr;

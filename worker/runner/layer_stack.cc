@@ -61,7 +61,6 @@ absl::Status LayerStack::Queue(PassShape shape, Workspace& space, ExpertExchange
   const PassContext pass = {.device = device,
                             .scratch = space.scratch,
                             .exchange = exchange,
-                            .part_offsets = space.part_offsets,
                             .rows = shape.rows,
                             .batch = {space.sequences, shape.sequences},
                             .tokens = space.tokens,

@@ -9,6 +9,7 @@
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/attention/attention_finish.h"
 #include "kernels/cuda/attention/attention_plan.h"
+#include "kernels/cuda/attention/attention_tasks.h"
 #include "kernels/cuda/attention/attention_tiles.h"
 #include "kernels/cuda/attention/attention_warp.h"
 #include "kernels/cuda/attention/cache_encoding.h"
@@ -51,68 +52,60 @@ __device__ void RunTask(const AttentionJob& job, const AttentionTask& task) {
 }
 
 template <typename Tiles, typename Shape = typename Tiles::Shape>
-__global__ void __launch_bounds__(Shape::kThreads) AttendKernel(AttentionJob job) {
-  // In registers, the task and all that the compiler derives from it would crowd out the sums.
-  auto* shared = reinterpret_cast<AttentionTask*>(SharedMemory<std::byte>() + Tiles::kBytes);
-  AttentionTask task;
-  for (int index = static_cast<int>(blockIdx.x); FindTask<Shape::kQueries>(job, index, task);
-       index += static_cast<int>(gridDim.x)) {
-    if (ThreadIndex() == 0) *shared = task;
-    __syncthreads();
-    RunTask<Tiles>(job, *shared);
-    __syncthreads();
-  }
+__global__ void __launch_bounds__(Shape::kThreads)
+    AttendKernel(AttentionJob job, uint32_t* counter) {
+  ForEachTask(
+      job, counter,
+      *reinterpret_cast<TaskBoard<AttentionTask>*>(SharedMemory<std::byte>() + Tiles::kBytes),
+      [&](SpreadRule rule, int index, AttentionTask& task) {
+        return FindTask<Shape::kQueries>(job, rule, index, task);
+      },
+      [&](const AttentionTask& task) { RunTask<Tiles>(job, task); });
 }
 
 // A failure stays in cudaGetLastError.
-int DeviceAttribute(cudaDeviceAttr attribute) {
+int SharedBytesOfABlock() {
   int device = 0;
-  int value = 0;
+  int bytes = 0;
   cudaGetDevice(&device);
-  cudaDeviceGetAttribute(&value, attribute, device);
-  return value;
+  cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
+  return bytes;
 }
 
-// The grid is what the card holds at once. Long prefill has uneven tasks, so it gets a block for
-// each, and the hardware balances them.
 template <typename Tiles, typename Shape = typename Tiles::Shape>
-void LaunchAttend(cudaStream_t stream, const AttentionJob& job) {
-  constexpr size_t kSharedBytes = Tiles::kBytes + sizeof(AttentionTask);
+void LaunchAttend(cudaStream_t stream, const AttentionMemory& memory, const AttentionJob& job) {
+  constexpr size_t kSharedBytes = Tiles::kBytes + sizeof(TaskBoard<AttentionTask>);
   // The system takes this for each block, and the limit for one block leaves it out.
   constexpr int kReservedSharedBytes = 1024;
-  // The kernels take up to all of a thread's 255 registers.
-  constexpr int kThreadsByRegisters = 256;
-  const int by_memory =
-      (DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) + kReservedSharedBytes) /
-      static_cast<int>(kSharedBytes + kReservedSharedBytes);
-  int blocks = DeviceAttribute(cudaDevAttrMultiProcessorCount) *
-               std::clamp(by_memory, 1, kThreadsByRegisters / Shape::kThreads);
-  if (Shape::kQueries > kMaxNarrowQueries) {
-    const int tiles = DivideRoundingUp(job.queries.count * job.group, Shape::kQueries);
-    blocks = std::max(blocks, tiles * job.cache.kv_heads);
-  }
-  Launch(AttendKernel<Tiles>, {dim3(blocks), dim3(Shape::kThreads), kSharedBytes}, stream, job);
+  const int by_memory = (SharedBytesOfABlock() + kReservedSharedBytes) /
+                        static_cast<int>(kSharedBytes + kReservedSharedBytes);
+  const int blocks = memory.multiprocessors *
+                     std::clamp(by_memory, 1, AttentionMemory::kResidentThreads / Shape::kThreads);
+  Launch(AttendKernel<Tiles>, {dim3(blocks), dim3(Shape::kThreads), kSharedBytes}, stream, job,
+         memory.task_counters + (Shape::kQueries == kMaxNarrowQueries ? 0 : 1));
 }
 
 template <typename Shape>
-void LaunchForEncoding(cudaStream_t stream, const AttentionJob& job) {
+void LaunchForEncoding(cudaStream_t stream, const AttentionMemory& memory,
+                       const AttentionJob& job) {
   if (job.cache.encoding == Encoding::kFloat8) {
-    return LaunchAttend<Float8Tiles<Shape>>(stream, job);
+    return LaunchAttend<Float8Tiles<Shape>>(stream, memory, job);
   }
   VisitCacheCodec(job.cache.encoding, [&]<typename Codec>(Codec) {
-    LaunchAttend<SixteenBitTiles<Codec, Shape>>(stream, job);
+    LaunchAttend<SixteenBitTiles<Codec, Shape>>(stream, memory, job);
   });
 }
 
 template <int kChannels>
-void LaunchBothShapes(cudaStream_t stream, const AttentionJob& job) {
+void LaunchBothShapes(cudaStream_t stream, const AttentionMemory& memory, const AttentionJob& job) {
   // A second fragment of queries halves the loads from shared memory, if its sums fit the
   // registers.
   using Wide = AttentionShape<kChannels, 4, kChannels <= 128 ? 2 : 1>;
   using Narrow = AttentionShape<kChannels, 1, 1>;
   static_assert(Narrow::kQueries == kMaxNarrowQueries);
-  if (job.queries.count * job.group > kMaxNarrowQueries) LaunchForEncoding<Wide>(stream, job);
-  if (job.group <= kMaxNarrowQueries) LaunchForEncoding<Narrow>(stream, job);
+  if (job.queries.count * job.group > kMaxNarrowQueries)
+    LaunchForEncoding<Wide>(stream, memory, job);
+  if (job.group <= kMaxNarrowQueries) LaunchForEncoding<Narrow>(stream, memory, job);
 }
 
 // nvcc cannot compile the format strings of base/status.h.
@@ -123,8 +116,9 @@ absl::Status Refuse(const std::string& needed, const std::string& found) {
 
 }  // namespace
 
-absl::Status Attend(cudaStream_t stream, Scratch scratch, Rows queries, SequenceBatch batch,
-                    const PagedCache& cache, AttentionParams params, Rows out) {
+absl::Status Attend(cudaStream_t stream, const AttentionMemory& memory, Rows queries,
+                    SequenceBatch batch, const PagedCache& cache, AttentionParams params,
+                    Rows out) {
   if (queries.count == 0) return absl::OkStatus();
   if (cache.head_size % 2 != 0 || cache.head_size > kMaxHeadSize) {
     return Refuse("an even head size of at most " + std::to_string(kMaxHeadSize),
@@ -142,15 +136,16 @@ absl::Status Attend(cudaStream_t stream, Scratch scratch, Rows queries, Sequence
       .group = queries.width / cache.head_size / cache.kv_heads,
       .window = params.window > 0 ? params.window : std::numeric_limits<int>::max(),
       .score_scale = static_cast<float>(params.score_scale * std::numbers::log2e),
-      .partials = {scratch, queries.width / cache.head_size, cache.head_size}};
+      .partials = {memory.scratch, queries.width / cache.head_size, cache.head_size},
+      .parked = memory.parked};
   if (cache.head_size <= 64) {
-    LaunchBothShapes<64>(stream, job);
+    LaunchBothShapes<64>(stream, memory, job);
   } else if (cache.head_size <= 128) {
-    LaunchBothShapes<128>(stream, job);
+    LaunchBothShapes<128>(stream, memory, job);
   } else {
-    LaunchBothShapes<kMaxHeadSize>(stream, job);
+    LaunchBothShapes<kMaxHeadSize>(stream, memory, job);
   }
-  LaunchFinish(stream, DeviceAttribute(cudaDevAttrMultiProcessorCount), job);
+  LaunchFinish(stream, memory, job);
   return absl::OkStatus();
 }
 

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/attention/attention_memory.h"
 #include "kernels/cuda/attention/attention_splits.h"
+#include "kernels/cuda/runtime/activations.h"
 #include "kernels/cuda/runtime/collectives.h"
 #include "kernels/cuda/runtime/launch.h"
 
@@ -37,24 +39,29 @@ __device__ inline float MergePartials(const Partials& partials, const SequencePl
 }
 
 template <typename Job>
-__global__ void FinishKernel(Job job) {
+__global__ void FinishKernel(Job job, uint32_t* task_counters) {
   const int row = static_cast<int>(blockIdx.x);
+  if (row == 0 && blockIdx.y == 0 && ThreadIndex() < AttentionMemory::kTaskCounters) {
+    task_counters[ThreadIndex()] = 0;
+  }
   const SequencePlan plan = PlanOfRow(job, row);
   if (plan.rows.row_count > 0 && !plan.spread()) return;
   for (int column = static_cast<int>(blockIdx.y) * ThreadCount() + ThreadIndex();
        column < job.out.width; column += static_cast<int>(gridDim.y) * ThreadCount()) {
-    job.out.row(row)[column] = plan.spread() ? MergePartials(job.partials, plan, row, column) : 0;
+    RowOf(job.out, row)
+        .Store(column, plan.spread() ? MergePartials(job.partials, plan, row, column) : 0);
   }
 }
 
 // Few rows are cut into many blocks. Many rows are mostly prefill, whose blocks have nothing to do.
 template <typename Job>
-void LaunchFinish(cudaStream_t stream, int multiprocessors, const Job& job) {
+void LaunchFinish(cudaStream_t stream, const AttentionMemory& memory, const Job& job) {
   constexpr int kBlocksPerMultiprocessor = 8;
   const int threads = ThreadsFor(job.out.width / 2, 128);
-  const int per_row = std::clamp(kBlocksPerMultiprocessor * multiprocessors / job.out.count, 1,
-                                 DivideRoundingUp(job.out.width, threads));
-  Launch(FinishKernel<Job>, {dim3(job.out.count, per_row), dim3(threads)}, stream, job);
+  const int per_row = std::clamp(kBlocksPerMultiprocessor * memory.multiprocessors / job.out.count,
+                                 1, DivideRoundingUp(job.out.width, threads));
+  Launch(FinishKernel<Job>, {dim3(job.out.count, per_row), dim3(threads)}, stream, job,
+         memory.task_counters);
 }
 
 }  // namespace conclave::kernels::cuda

@@ -21,6 +21,7 @@ struct AttentionJob {
   int window = 0;         // is never 0
   float score_scale = 0;  // for an exponential to base 2
   Partials partials;
+  float* parked = nullptr;
 
   constexpr int FirstVisible(int position) const { return std::max(position - window + 1, 0); }
   constexpr int FirstSplit(const SequenceRows& rows) const {
@@ -28,6 +29,9 @@ struct AttentionJob {
   }
   static constexpr int EndSplit(const SequenceRows& rows) {
     return DivideRoundingUp(rows.first_position + rows.row_count, kSplitTokens);
+  }
+  constexpr int Context(const SequenceRows& rows) const {
+    return std::min(rows.first_position + rows.row_count, window);
   }
 };
 
@@ -77,12 +81,12 @@ __device__ AttentionTask MakeTask(const AttentionJob& job, const SequencePlan& p
 
 // Finds task number `index` among those for blocks of kQueries, if there are so many.
 template <int kQueries>
-__device__ bool FindTask(const AttentionJob& job, int index, AttentionTask& task) {
+__device__ bool FindTask(const AttentionJob& job, SpreadRule rule, int index, AttentionTask& task) {
   const auto count_tasks = [&](const SequencePlan& plan) {
     return CountTasks<kQueries>(job, plan);
   };
   SequencePlan plan;
-  if (!FindPlanOfTask(job, count_tasks, index, plan)) return false;
+  if (!FindPlanOfTask(job, rule, count_tasks, index, plan)) return false;
   task = MakeTask<kQueries>(job, plan, index);
   return true;
 }

@@ -7,7 +7,8 @@
 // itself, which is quicker than a kernel for the purpose.
 //
 // A Job has the members `out`, `batch` and `partials`. Its FirstSplit(rows) and EndSplit(rows)
-// bound the splits that any of a sequence's rows sees.
+// bound the splits that any of a sequence's rows sees, and Context(rows) is how many cached rows
+// the last of them sees.
 #pragma once
 
 #include <algorithm>
@@ -100,43 +101,95 @@ struct SequencePlan {
   }
 };
 
-// Plans the sequences in order, one for each lane at a time. They are spread while the slots last.
+// A sequence's claim on the slots.
+struct SlotClaim {
+  // Contexts are ranked in steps of up to a quarter of their length.
+  static constexpr int kRanks = 128;
+
+  SequencePlan plan;
+  int slots = 0;
+  int rank = 0;
+
+  // A lane beyond the last sequence gets one of no rows.
+  template <typename Job>
+  __device__ SlotClaim(const Job& job, int index) {
+    if (index < job.batch.count) plan.rows = job.batch.sequences[index];
+    plan.first_split = job.FirstSplit(plan.rows);
+    plan.splits = job.EndSplit(plan.rows) - plan.first_split;
+    const bool gains = plan.splits > 1 && plan.rows.row_count <= kMaxSpreadRows;
+    // A sequence that could never fit must not keep the others out.
+    if (!gains || plan.rows.row_count * plan.splits > job.partials.slots) return;
+    slots = plan.rows.row_count * plan.splits;
+    const auto context = static_cast<float>(job.Context(plan.rows));
+    rank = static_cast<int>(__float_as_uint(context) - __float_as_uint(1)) >> 21;
+  }
+};
+
+// The longest contexts are spread first, since one block would take the longest over them. All
+// above `rank` are, in the first `slots_above` slots, and then those of that rank while slots last.
+struct SpreadRule {
+  int rank;
+  int slots_above;
+};
+
+// Called by a whole warp.
+template <typename Job>
+__device__ SpreadRule ChooseSpreadRule(const Job& job) {
+  const int too_many = job.partials.slots + 1;
+  const auto above = [&](int rank) {
+    int slots = 0;
+    for (int index = LaneIndex(); index < job.batch.count; index += kLanes) {
+      const SlotClaim claim(job, index);
+      if (claim.rank > rank) slots = std::min(slots + claim.slots, too_many);
+    }
+    return SpreadRule{rank, WarpReduce(slots, Sum())};
+  };
+  SpreadRule rule = above(0);
+  if (rule.slots_above < too_many) return rule;
+  rule = {SlotClaim::kRanks, 0};
+#pragma unroll 1
+  for (int step = SlotClaim::kRanks / 2; step > 0; step /= 2) {
+    const SpreadRule lower = above(rule.rank - step);
+    if (lower.slots_above < too_many) rule = lower;
+  }
+  return rule;
+}
+
+// Plans the sequences in order, one for each lane at a time.
 template <typename Job>
 class AttentionPlanner {
  public:
-  __device__ explicit AttentionPlanner(const Job& job) : job_(job) {}
+  __device__ AttentionPlanner(const Job& job, SpreadRule rule)
+      : job_(job), rank_(rule.rank), used_at_rank_(rule.slots_above) {}
 
   __device__ bool done() const { return next_ >= job_.batch.count; }
 
-  // A lane beyond the last sequence gets one of no rows.
   __device__ SequencePlan Next() {
-    const int index = next_ + LaneIndex();
+    SlotClaim claim(job_, next_ + LaneIndex());
     next_ += kLanes;
-    SequencePlan plan;
-    if (index < job_.batch.count) plan.rows = job_.batch.sequences[index];
-    plan.first_split = job_.FirstSplit(plan.rows);
-    plan.splits = job_.EndSplit(plan.rows) - plan.first_split;
-
-    const bool gains = plan.splits > 1 && plan.rows.row_count <= kMaxSpreadRows;
-    int wanted = gains ? plan.rows.row_count * plan.splits : 0;
-    // A sequence that could never fit must not keep the later ones out.
-    if (wanted > job_.partials.slots) wanted = 0;
-    const int used = used_slots_ + WarpRunningSum(wanted);
-    if (wanted > 0 && used <= job_.partials.slots) plan.first_slot = used - wanted;
-    used_slots_ = std::min(__shfl_sync(kAllLanes, used, kLanes - 1), job_.partials.slots);
-    return plan;
+    Grant(claim.rank > rank_ ? claim.slots : 0, used_above_, claim.plan);
+    Grant(claim.rank == rank_ ? claim.slots : 0, used_at_rank_, claim.plan);
+    return claim.plan;
   }
 
  private:
+  __device__ void Grant(int wanted, int& used, SequencePlan& plan) const {
+    const int end = used + WarpRunningSum(wanted);
+    if (wanted > 0 && end <= job_.partials.slots) plan.first_slot = end - wanted;
+    used = std::min(__shfl_sync(kAllLanes, end, kLanes - 1), job_.partials.slots);
+  }
+
   const Job& job_;
+  int rank_;
   int next_ = 0;
-  int used_slots_ = 0;
+  int used_above_ = 0;
+  int used_at_rank_;
 };
 
 // The plan of the sequence that holds a row, or for padding one of no rows.
 template <typename Job>
 __device__ SequencePlan PlanOfRow(const Job& job, int row) {
-  for (AttentionPlanner<Job> planner(job); !planner.done();) {
+  for (AttentionPlanner<Job> planner(job, ChooseSpreadRule(job)); !planner.done();) {
     const SequencePlan plan = planner.Next();
     const unsigned found = __ballot_sync(kAllLanes, HoldsRow(plan.rows, row));
     if (found != 0) return plan.OfLane(FirstLane(found));
@@ -147,9 +200,9 @@ __device__ SequencePlan PlanOfRow(const Job& job, int row) {
 // Each sequence has count_tasks(plan) tasks. Finds the one with the step's task number `index`, if
 // there are so many, and makes `index` count from that sequence's first.
 template <typename Job, typename CountTasks>
-__device__ bool FindPlanOfTask(const Job& job, CountTasks count_tasks, int& index,
+__device__ bool FindPlanOfTask(const Job& job, SpreadRule rule, CountTasks count_tasks, int& index,
                                SequencePlan& found) {
-  for (AttentionPlanner<Job> planner(job); !planner.done();) {
+  for (AttentionPlanner<Job> planner(job, rule); !planner.done();) {
     const SequencePlan plan = planner.Next();
     const int tasks = count_tasks(plan);
     const int end = WarpRunningSum(tasks);

@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/attention/attention_plan.h"
 #include "kernels/cuda/attention/cache_encoding.h"
+#include "kernels/cuda/runtime/activations.h"
 #include "kernels/cuda/runtime/collectives.h"
 #include "kernels/cuda/runtime/ptx.h"
 
@@ -84,7 +85,7 @@ class QueryTiles {
   __device__ void LoadQueries(int first_query) const {
     constexpr int kRowsAtOnce = 8;
     constexpr int kLanePairs = Shape::kChannels / 2 / kLanes;
-    const ptrdiff_t found = QueryOffset(job_, task_, first_query + LaneIndex());
+    const ptrdiff_t found = QueryOffset(job_, task_, first_query + LaneIndex()) / 2;
 #pragma unroll 1
     for (int first = 0; first < Shape::kWarpQueries; first += kRowsAtOnce) {
       float2 pairs[kRowsAtOnce * kLanePairs];
@@ -97,9 +98,7 @@ class QueryTiles {
           const bool valid =
               first_query + first + row < task_.end_query && channel < job_.cache.head_size;
           pairs[row * kLanePairs + turn] =
-              valid
-                  ? __ldg(reinterpret_cast<const float2*>(job_.queries.floats() + offset + channel))
-                  : float2{0, 0};
+              valid ? RowOf(job_.queries, 0).Pair(offset + channel / 2) : float2{0, 0};
         }
       }
 #pragma unroll

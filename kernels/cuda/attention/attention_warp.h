@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/attention/attention_plan.h"
+#include "kernels/cuda/attention/attention_tasks.h"
 #include "kernels/cuda/attention/attention_tiles.h"
 #include "kernels/cuda/runtime/collectives.h"
 #include "kernels/cuda/runtime/ptx.h"
@@ -59,7 +60,6 @@ class WarpAttention {
     MultiplyValues(scores, values);
   }
 
-  // Merged sums wait in the output, as the registers have no room for them.
   __device__ void EndSplit(bool first, bool last) {
 #pragma unroll
     for (int own = 0; own < kOwnQueries; ++own) {
@@ -68,7 +68,7 @@ class WarpAttention {
         if (task_.plan.spread()) {
           WritePartial(own);
         } else {
-          MergeIntoOutput(own, first, last);
+          Merge(own, first, last);
         }
       }
     }
@@ -208,24 +208,30 @@ class WarpAttention {
     }
   }
 
-  __device__ void MergeIntoOutput(int own, bool first, bool last) {
-    constexpr int kChannelsAtOnce = 16;
-    float* out = job_.out.floats() + QueryOffset(job_, task_, QueryOf(own));
+  __device__ void Merge(int own, bool first, bool last) {
+    constexpr int kPairs = kOwnChannels / 2;
+    constexpr int kPairsAtOnce = 8;
+    const ParkedSums<kOwnQueries * kPairs> parked(job_.parked);
+    const Values out =
+        RowOf(job_.out, 0) + (QueryOffset(job_, task_, QueryOf(own)) + FirstColumn());
     const Blend blend = MergeSplit(merged_[own], split_[own]);
-    const float scale = last ? 1 / merged_[own].total : 1;
+    const float scale = 1 / merged_[own].total;
 #pragma unroll
-    for (int begin = 0; begin < kOwnChannels; begin += kChannelsAtOnce) {
-      float2 earlier[kChannelsAtOnce / 2] = {};
+    for (int begin = 0; begin < kPairs; begin += kPairsAtOnce) {
+      float2 earlier[kPairsAtOnce] = {};
 #pragma unroll
-      for (int index = begin; index < begin + kChannelsAtOnce; index += 2) {
-        if (!first && InHead(index)) earlier[(index - begin) / 2] = PairAt(out, index);
+      for (int pair = begin; pair < begin + kPairsAtOnce; ++pair) {
+        if (!first) earlier[pair - begin] = parked[own * kPairs + pair];
       }
 #pragma unroll
-      for (int index = begin; index < begin + kChannelsAtOnce; index += 2) {
-        if (!InHead(index)) continue;
-        const float2 pair = earlier[(index - begin) / 2];
-        PairAt(out, index) = {blend(pair.x, At(sums_, own, index)) * scale,
-                              blend(pair.y, At(sums_, own, index + 1)) * scale};
+      for (int pair = begin; pair < begin + kPairsAtOnce; ++pair) {
+        const float2 sums{blend(earlier[pair - begin].x, At(sums_, own, 2 * pair)),
+                          blend(earlier[pair - begin].y, At(sums_, own, 2 * pair + 1))};
+        if (!last) {
+          parked[own * kPairs + pair] = sums;
+        } else if (InHead(2 * pair)) {
+          out.StorePair(ColumnStep(2 * pair) / 2, {sums.x * scale, sums.y * scale});
+        }
       }
     }
   }

@@ -76,7 +76,7 @@ class Scorer {
     for (int index = ThreadIndex(); index < job.query_chunks(); index += kThreads) {
       const int head = index / kLanes / job.turns() * kFragmentHeads + FragmentRow();
       const int first = FirstChannel(index / kLanes % job.turns());
-      const float* query = job.search.queries.row(row) + ptrdiff_t{head} * width;
+      const Values query = RowOf(job.search.queries, row) + ptrdiff_t{head} * width;
       const auto pair = [&](int step) {
         return LoadOperandPair<Codec>(query, head < job.heads() ? width : 0, first + step);
       };

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "kernels/cuda/attention/attention_finish.h"
+#include "kernels/cuda/attention/attention_tasks.h"
 #include "kernels/cuda/latent/latent_attention_plan.h"
 #include "kernels/cuda/latent/latent_attention_warp.h"
 #include "kernels/cuda/latent/latent_cache.h"
@@ -101,22 +102,20 @@ __device__ void RunTask(const LatentJob& job, const LatentTask& task) {
 }
 
 template <typename Codec>
-__global__ void __launch_bounds__(kMaxWarps* kLanes, 1) AttendToLatentsKernel(LatentJob job) {
-  // In registers, the task would crowd out the sums.
-  auto* shared = reinterpret_cast<LatentTask*>(SharedMemory<std::byte>() + kTaskOffset);
-  LatentTask found;
-  for (int index = static_cast<int>(blockIdx.x); FindLatentTask(job, index, found);
-       index += static_cast<int>(gridDim.x)) {
-    if (ThreadIndex() == 0) *shared = found;
-    __syncthreads();
-    RunTask<Codec>(job, *shared);
-    __syncthreads();
-  }
+__global__ void __launch_bounds__(kMaxWarps* kLanes, 1)
+    AttendToLatentsKernel(LatentJob job, uint32_t* counter) {
+  ForEachTask(
+      job, counter,
+      *reinterpret_cast<TaskBoard<LatentTask>*>(SharedMemory<std::byte>() + kTaskOffset),
+      [&](SpreadRule rule, int index, LatentTask& task) {
+        return FindLatentTask(job, rule, index, task);
+      },
+      [&](const LatentTask& task) { RunTask<Codec>(job, task); });
 }
 
 }  // namespace
 
-void AttendToLatents(cudaStream_t stream, Scratch scratch, int multiprocessors, Rows queries,
+void AttendToLatents(cudaStream_t stream, const AttentionMemory& memory, Rows queries,
                      SequenceBatch batch, const LatentAttention& attention, Rows out) {
   // The scratch then holds the splits of enough rows to fill half of a large card without them.
   constexpr int kMaxTasksPerRow = 64;
@@ -130,16 +129,17 @@ void AttendToLatents(cudaStream_t stream, Scratch scratch, int multiprocessors, 
       .batch = batch,
       .attention = attention,
       .score_scale = static_cast<float>(attention.score_scale * std::numbers::log2e),
-      .partials = {scratch, heads, attention.value_width},
+      .partials = {memory.scratch, heads, attention.value_width},
+      .parked = memory.parked,
       .head_tiles = head_tiles,
       .max_splits = DivideRoundingUp(kMaxTasksPerRow, head_tiles)};
   const int warps = heads > kWarpHeads ? kMaxWarps : kSlices;
-  // Prefill has uneven tasks, so it gets a block for each, and the hardware balances them.
-  const int blocks = std::max(multiprocessors * kMaxWarps / warps, queries.count * head_tiles);
+  const int blocks = memory.multiprocessors * AttentionMemory::kResidentThreads / (warps * kLanes);
   Launch(format.encoding == Encoding::kFloat16 ? AttendToLatentsKernel<Float16Cache>
                                                : AttendToLatentsKernel<Bfloat16Cache>,
-         {dim3(blocks), dim3(warps * kLanes), kTaskOffset + sizeof(LatentTask)}, stream, job);
-  LaunchFinish(stream, multiprocessors, job);
+         {dim3(blocks), dim3(warps * kLanes), kTaskOffset + sizeof(TaskBoard<LatentTask>)}, stream,
+         job, memory.task_counters);
+  LaunchFinish(stream, memory, job);
 }
 
 }  // namespace conclave::kernels::cuda

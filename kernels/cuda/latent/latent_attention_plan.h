@@ -24,6 +24,7 @@ struct LatentJob {
   LatentAttention attention;
   float score_scale;  // for an exponential to base 2
   Partials partials;
+  float* parked;
   int head_tiles;
   // A split's partial result is about as large as kSplitTokens cached rows. So once there are so
   // many splits, they get longer instead.
@@ -45,8 +46,10 @@ struct LatentJob {
 
   static constexpr int FirstSplit(const SequenceRows& /*rows*/) { return 0; }
   constexpr int EndSplit(const SequenceRows& rows) const {
-    const int items = Items(rows.first_position + rows.row_count - 1);
-    return std::min(DivideRoundingUp(items, kSplitTokens), max_splits);
+    return std::min(DivideRoundingUp(Context(rows), kSplitTokens), max_splits);
+  }
+  constexpr int Context(const SequenceRows& rows) const {
+    return Items(rows.first_position + rows.row_count - 1);
   }
 };
 
@@ -75,12 +78,13 @@ struct LatentTask {
 
 // Finds task number `index`, if there are so many. Tasks that read the same items are neighbours,
 // and so find them in the second-level cache.
-__device__ inline bool FindLatentTask(const LatentJob& job, int index, LatentTask& task) {
+__device__ inline bool FindLatentTask(const LatentJob& job, SpreadRule rule, int index,
+                                      LatentTask& task) {
   const auto count_tasks = [&](const SequencePlan& plan) {
     return job.head_tiles * plan.rows.row_count * (plan.spread() ? plan.splits : 1);
   };
   SequencePlan plan;
-  if (!FindPlanOfTask(job, count_tasks, index, plan)) return false;
+  if (!FindPlanOfTask(job, rule, count_tasks, index, plan)) return false;
   const int row = index / job.head_tiles % plan.rows.row_count;
   const int split = index / job.head_tiles / plan.rows.row_count;
   task = {.row = plan.rows.first_row + row,

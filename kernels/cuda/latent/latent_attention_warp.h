@@ -11,6 +11,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/cuda/attention/attention_tasks.h"
 #include "kernels/cuda/latent/latent_attention_plan.h"
 #include "kernels/cuda/latent/latent_kernels.h"
 #include "kernels/cuda/multiply/fragments.h"
@@ -37,7 +38,7 @@ class LatentWarp {
     for (int own = 0; own < 2; ++own) {
       // Heads beyond the last repeat it, and are not written.
       const ptrdiff_t head = std::min(HeadOf(own), job.partials.heads - 1);
-      const float* query = job.queries.row(task.row) + head * width;
+      const Values query = RowOf(job.queries, task.row) + head * width;
 #pragma unroll
       for (int turn = 0; turn < kTurns; ++turn) {
         queries_[turn][own] = LoadOperandPair<Codec>(query, width, ChannelOf(turn, 0));
@@ -78,7 +79,7 @@ class LatentWarp {
       if (task_.partial != nullptr) {
         WritePartial(own);
       } else {
-        MergeIntoOutput(own, first, last);
+        Merge(own, first, last);
       }
     }
   }
@@ -208,18 +209,30 @@ class LatentWarp {
     }
   }
 
-  // Merged sums wait in the output, as the registers have no room for them.
-  __device__ void MergeIntoOutput(int own, bool first, bool last) {
-    const int width = job_.partials.value_width;
-    float* out = job_.out.row(task_.row) + ptrdiff_t{HeadOf(own)} * width;
+  __device__ void Merge(int own, bool first, bool last) {
+    constexpr int kPairs = 2 * kTurns;
+    const ParkedSums<2 * kPairs> parked(job_.parked);
     const Blend blend = MergeSplit(merged_[own], split_[own]);
-    const float scale = last ? 1 / merged_[own].total : 1;
+    const auto sums = [&](int pair) { return &sums_[pair / 2][pair % 2][own * 2]; };
     // All the loads come before the stores, so that they are in flight together.
-    ForEachSum(own, [&](int channel, float& sum) {
-      sum = blend(!first && channel < width ? out[channel] : 0, sum) * scale;
-    });
+#pragma unroll
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const float2 earlier = first ? float2{0, 0} : parked[own * kPairs + pair];
+      sums(pair)[0] = blend(earlier.x, sums(pair)[0]);
+      sums(pair)[1] = blend(earlier.y, sums(pair)[1]);
+    }
+    if (!last) {
+#pragma unroll
+      for (int pair = 0; pair < kPairs; ++pair) {
+        parked[own * kPairs + pair] = {sums(pair)[0], sums(pair)[1]};
+      }
+      return;
+    }
+    const int width = job_.partials.value_width;
+    const Values out = RowOf(job_.out, task_.row) + ptrdiff_t{HeadOf(own)} * width;
+    const float scale = 1 / merged_[own].total;
     ForEachSum(own, [&](int channel, float sum) {
-      if (channel < width) out[channel] = sum;
+      if (channel < width) out.Store(channel, sum * scale);
     });
   }
 

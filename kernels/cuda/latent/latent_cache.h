@@ -9,6 +9,7 @@
 
 #include "kernels/cuda/attention/cache_encoding.h"
 #include "kernels/cuda/multiply/code_decoders.h"
+#include "kernels/cuda/runtime/activations.h"
 #include "kernels/cuda/runtime/collectives.h"
 #include "kernels/latent_operations.h"
 
@@ -105,11 +106,11 @@ class Float8Layout {
   int scales_;
 };
 
-// Two neighbouring channels of a float32 head as operands, with zeros beyond its end.
+// Two neighbouring channels of a head as operands, with zeros beyond its end.
 template <typename Codec>
-__device__ uint32_t LoadOperandPair(const float* head, int width, int channel) {
-  return Codec::ToOperands(channel < width ? __ldg(head + channel) : 0,
-                           channel + 1 < width ? __ldg(head + channel + 1) : 0);
+__device__ uint32_t LoadOperandPair(Values head, int width, int channel) {
+  return Codec::ToOperands(channel < width ? head[channel] : 0,
+                           channel + 1 < width ? head[channel + 1] : 0);
 }
 
 }  // namespace conclave::kernels::cuda

@@ -31,11 +31,17 @@ absl::Status CheckSearch(const EntrySearch& search) {
 
 class LatentGpu final : public LatentOperations {
  public:
-  LatentGpu(Stream& stream, Scratch scratch, int multiprocessors)
-      : stream_(stream), scratch_(scratch), multiprocessors_(multiprocessors) {}
+  LatentGpu(Stream& stream, Multiplier& multiplier, const AttentionMemory& memory)
+      : stream_(stream), multiplier_(multiplier), memory_(memory) {}
 
   void CopyRuns(Runs from, RunCounts counts, Runs to) override {
     Queue("CopyRuns", cuda::CopyRuns, from, counts, to);
+  }
+
+  void ProjectHeads(Rows in, const HeadMatrices& matrices, Rows out) override {
+    multiplier_.MultiplyHeads(HeadsOf(in, in.width / matrices.heads),
+                              {in.count, matrices.heads, matrices.inputs}, matrices.table,
+                              matrices.outputs, HeadsOf(out, out.width / matrices.heads));
   }
 
   void NormAndRotateTail(Rows heads, TailRotation rotation, Rows factors) override {
@@ -46,11 +52,15 @@ class LatentGpu final : public LatentOperations {
     Queue("StoreLatents", cuda::StoreLatents, rows, batch, cache);
   }
 
+  void RotateAndStoreLatents(const LatentInputs& in, SequenceBatch batch,
+                             const LatentCache& cache) override {
+    Queue("RotateAndStoreLatents", cuda::RotateAndStoreLatents, in, batch, cache);
+  }
+
   void AttendToLatents(Rows queries, SequenceBatch batch, const LatentAttention& attention,
                        Rows out) override {
     stream_.Fail(CheckOperands(attention.recent.format, kMaxLatentWidth), "AttendToLatents");
-    Queue("AttendToLatents", cuda::AttendToLatents, scratch_, multiprocessors_, queries, batch,
-          attention, out);
+    Queue("AttendToLatents", cuda::AttendToLatents, memory_, queries, batch, attention, out);
   }
 
   void Compress(Rows values, Rows gates, SequenceBatch batch,
@@ -60,12 +70,13 @@ class LatentGpu final : public LatentOperations {
 
   void SelectEntries(const EntrySearch& search, SequenceBatch batch, int32_t* out) override {
     stream_.Fail(CheckSearch(search), "SelectEntries");
-    Queue("SelectEntries", cuda::SelectEntries, scratch_, multiprocessors_, search, batch, out);
+    Queue("SelectEntries", cuda::SelectEntries, memory_.scratch, memory_.multiprocessors, search,
+          batch, out);
   }
 
   void ReadStreams(Rows streams, const HyperConnection& connection, Rows returns,
                    Rows out) override {
-    Queue("ReadStreams", cuda::ReadStreams, scratch_, streams, connection, returns, out);
+    Queue("ReadStreams", cuda::ReadStreams, memory_.scratch, streams, connection, returns, out);
   }
 
   void WriteStreams(Rows in, Rows returns, Rows streams) override {
@@ -78,15 +89,15 @@ class LatentGpu final : public LatentOperations {
   }
 
   Stream& stream_;
-  Scratch scratch_;
-  int multiprocessors_;
+  Multiplier& multiplier_;
+  const AttentionMemory memory_;
 };
 
 }  // namespace
 
-std::unique_ptr<LatentOperations> MakeLatentOperations(Stream& stream, Scratch scratch,
-                                                       int multiprocessors) {
-  return std::make_unique<LatentGpu>(stream, scratch, multiprocessors);
+std::unique_ptr<LatentOperations> MakeLatentOperations(Stream& stream, Multiplier& multiplier,
+                                                       const AttentionMemory& memory) {
+  return std::make_unique<LatentGpu>(stream, multiplier, memory);
 }
 
 }  // namespace conclave::kernels::cuda

@@ -3,7 +3,8 @@
 
 #include <memory>
 
-#include "kernels/cuda/runtime/scratch.h"
+#include "kernels/cuda/attention/attention_memory.h"
+#include "kernels/cuda/multiplier.h"
 #include "kernels/cuda/runtime/stream.h"
 #include "kernels/latent_operations.h"
 
@@ -11,7 +12,7 @@ namespace conclave::kernels::cuda {
 
 // An operation beyond the limits in latent_kernels.h fails the stream, which must outlive the
 // result.
-std::unique_ptr<LatentOperations> MakeLatentOperations(Stream& stream, Scratch scratch,
-                                                       int multiprocessors);
+std::unique_ptr<LatentOperations> MakeLatentOperations(Stream& stream, Multiplier& multiplier,
+                                                       const AttentionMemory& memory);
 
 }  // namespace conclave::kernels::cuda

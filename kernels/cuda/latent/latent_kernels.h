@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/attention/attention_memory.h"
 #include "kernels/cuda/runtime/scratch.h"
 #include "kernels/latent_operations.h"
 
@@ -17,12 +18,14 @@ inline constexpr int kMaxSearchHeads = 128;
 inline constexpr int kMaxSearchKeyWidth = 192;
 
 void StoreLatents(cudaStream_t stream, Rows rows, SequenceBatch batch, const LatentCache& cache);
+void RotateAndStoreLatents(cudaStream_t stream, const LatentInputs& inputs, SequenceBatch batch,
+                           const LatentCache& cache);
 void Compress(cudaStream_t stream, Rows values, Rows gates, SequenceBatch batch,
               const Compressor& compressor);
 
 // These two run on tensor cores, so they take no float32 cache. Queries and the softmax's weights
 // are rounded to the cache's encoding, or beside FP8 to bfloat16, and sums are float32.
-void AttendToLatents(cudaStream_t stream, Scratch scratch, int multiprocessors, Rows queries,
+void AttendToLatents(cudaStream_t stream, const AttentionMemory& memory, Rows queries,
                      SequenceBatch batch, const LatentAttention& attention, Rows out);
 void SelectEntries(cudaStream_t stream, Scratch scratch, int multiprocessors,
                    const EntrySearch& search, SequenceBatch batch, int32_t* out);

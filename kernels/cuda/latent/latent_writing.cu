@@ -13,7 +13,7 @@
 namespace conclave::kernels::cuda {
 namespace {
 
-__device__ void EncodeFloat8Row(const float* from, LatentRowFormat format, std::byte* to) {
+__device__ void EncodeFloat8Row(Values from, LatentRowFormat format, std::byte* to) {
   constexpr int kLaneChannels = kLatentScaleChannels / kLanes;
   const Float8Layout layout(format);
   const int narrow = layout.narrow_channels();
@@ -43,7 +43,7 @@ __device__ void EncodeFloat8Row(const float* from, LatentRowFormat format, std::
 }
 
 // Called by a whole warp.
-__device__ void EncodeRow(const float* from, LatentRowFormat format, std::byte* to) {
+__device__ void EncodeRow(Values from, LatentRowFormat format, std::byte* to) {
   if (format.encoding == Encoding::kFloat8) return EncodeFloat8Row(from, format, to);
   const auto value = [&](int channel) { return channel < format.width ? from[channel] : 0; };
   const auto encode = [&](int word) {
@@ -58,13 +58,44 @@ __device__ void EncodeRow(const float* from, LatentRowFormat format, std::byte* 
   }
 }
 
-// A warp takes a row.
-__global__ void StoreLatentsKernel(Rows rows, SequenceBatch batch, LatentCache cache) {
-  const int row = WarpIndexInGrid();
-  const SequenceRows* sequence = row < rows.count ? FindSequence(batch, row) : nullptr;
+// Called by a whole warp.
+__device__ void StoreRow(Rows rows, int row, SequenceBatch batch, const LatentCache& cache) {
+  const SequenceRows* sequence = FindSequence(batch, row);
   if (sequence == nullptr) return;
   std::byte* to = FindRow(cache, sequence->table_offset, PositionOfRow(*sequence, row)).address();
-  if (to != nullptr) EncodeRow(rows.row(row), cache.format, to);
+  if (to != nullptr) EncodeRow(RowOf(rows, row), cache.format, to);
+}
+
+__global__ void StoreLatentsKernel(Rows rows, SequenceBatch batch, LatentCache cache) {
+  if (WarpIndexInGrid() < rows.count) StoreRow(rows, WarpIndexInGrid(), batch, cache);
+}
+
+// A warp takes a row's latent, or one of its query heads.
+__global__ void RotateAndStoreLatentsKernel(LatentInputs in, SequenceBatch batch,
+                                            LatentCache cache) {
+  const int row = WarpIndexInGrid() / (1 + in.heads());
+  const int head = WarpIndexInGrid() % (1 + in.heads()) - 1;
+  if (row >= in.latents.count) return;
+  const auto rotate = [&](Values channels, const TailRotation& rotation) {
+    NormAndRotateHead(channels, rotation, rotation.head_size - in.factors.width,
+                      in.factors.slice(row, 1));
+  };
+  if (head < 0) {
+    rotate(RowOf(in.latents, row), in.latent_rotation);
+    __syncwarp();
+    return StoreRow(in.latents, row, batch, cache);
+  }
+
+  const int head_size = in.query_rotation.head_size;
+  const Values query = RowOf(in.queries, row) + ptrdiff_t{head} * head_size;
+  if (const Runs tails = in.query_tails; tails.data != nullptr) {
+    const Values tail = Values{tails.data, tails.type} + (row * tails.outer + head * tails.inner);
+    for (int channel = LaneIndex(); channel < in.factors.width; channel += kLanes) {
+      query.Store(head_size - in.factors.width + channel, tail[channel]);
+    }
+    __syncwarp();
+  }
+  rotate(query, in.query_rotation);
 }
 
 // A token's values or gates, from the step if it is there.
@@ -126,7 +157,7 @@ __global__ void __launch_bounds__(kMaxCompressThreads, 1)
   for (int channel = ThreadIndex(); channel < width; channel += ThreadCount()) {
     entry[channel] = PoolChannel(values, gates, compressor, sequence, start, channel);
   }
-  const float squares = SumOfSquares(entry, width, ThreadIndex(), ThreadCount());
+  const float squares = SumOfSquares({entry}, width, ThreadIndex(), ThreadCount());
   const float scale = NormScale(BlockReduce(squares, Sum()), width, compressor.norm.epsilon);
   for (int channel = ThreadIndex(); channel < width; channel += ThreadCount()) {
     entry[channel] = entry[channel] * scale * __ldg(compressor.norm.weight + channel);
@@ -141,13 +172,19 @@ __global__ void __launch_bounds__(kMaxCompressThreads, 1)
     Rotate(entry[lower], entry[lower + 1], cosine, sine);
   }
   __syncthreads();
-  if (WarpIndex() == 0) EncodeRow(entry, compressor.entries.format, to);
+  if (WarpIndex() == 0) EncodeRow({entry}, compressor.entries.format, to);
 }
 
 }  // namespace
 
 void StoreLatents(cudaStream_t stream, Rows rows, SequenceBatch batch, const LatentCache& cache) {
   Launch(StoreLatentsKernel, WarpPerItem(rows.count), stream, rows, batch, cache);
+}
+
+void RotateAndStoreLatents(cudaStream_t stream, const LatentInputs& inputs, SequenceBatch batch,
+                           const LatentCache& cache) {
+  Launch(RotateAndStoreLatentsKernel, WarpPerItem(inputs.latents.count * (1 + inputs.heads())),
+         stream, inputs, batch, cache);
 }
 
 void Compress(cudaStream_t stream, Rows values, Rows gates, SequenceBatch batch,

@@ -11,10 +11,16 @@
 
 namespace conclave::kernels::cuda {
 
+struct NormJob {
+  Rows in;
+  Norm norm;
+  Rows out;
+  bool accumulates = false;
+};
+
 void CopyRuns(cudaStream_t stream, Runs from, RunCounts counts, Runs to);
 void GatherRows(cudaStream_t stream, Rows in, const int32_t* indices, Rows out);
-void RmsNorm(cudaStream_t stream, Rows in, Norm norm, Rows out);
-void AddRmsNorm(cudaStream_t stream, Rows in, Norm norm, Rows out);
+void RmsNorm(cudaStream_t stream, const NormJob& job);
 void RotaryFactors(cudaStream_t stream, const int32_t* positions, const float* inverse_frequencies,
                    float scale, Rows out);
 void NormAndRotate(cudaStream_t stream, Rows heads, int head_size, Norm norm, Rows factors,

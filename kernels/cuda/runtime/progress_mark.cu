@@ -4,12 +4,12 @@
 namespace conclave::kernels::cuda {
 namespace {
 
-__global__ void SetMarkKernel(volatile uint32_t* mark, uint32_t value) { *mark = value; }
+__global__ void SetMarkKernel(ProgressMark mark) { *mark.word = mark.value; }
 
 }  // namespace
 
-void SetProgressMark(cudaStream_t stream, uint32_t* mark, uint32_t value) {
-  Launch(SetMarkKernel, {1, 1}, stream, mark, value);
+void SetProgressMark(cudaStream_t stream, ProgressMark mark) {
+  Launch(SetMarkKernel, {1, 1}, stream, mark);
 }
 
 }  // namespace conclave::kernels::cuda

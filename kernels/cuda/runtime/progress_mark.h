@@ -7,7 +7,11 @@
 
 namespace conclave::kernels::cuda {
 
-// `mark` is pinned host memory.
-void SetProgressMark(cudaStream_t stream, uint32_t* mark, uint32_t value);
+struct ProgressMark {
+  volatile uint32_t* word = nullptr;  // in pinned host memory
+  uint32_t value = 0;
+};
+
+void SetProgressMark(cudaStream_t stream, ProgressMark mark);
 
 }  // namespace conclave::kernels::cuda

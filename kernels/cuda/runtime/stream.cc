@@ -69,6 +69,7 @@ absl::StatusOr<std::unique_ptr<Stream>> Stream::Create(DeviceWatch& watch) {
 }
 
 void Stream::Queue(const char* operation, absl::FunctionRef<void()> queue) {
+  ReleaseHeldWork();
   if (!ok()) return;
   const DeviceWatch::Call call(watch_);
   queue();
@@ -81,6 +82,7 @@ void Stream::Fail(const absl::Status& status, std::string_view operation) {
 }
 
 bool Stream::AllowsHostAccess(const char* operation) {
+  ReleaseHeldWork();
   if (capturing_) Fail(FailedPrecondition("not allowed while a graph is captured"), operation);
   return ok();
 }
@@ -134,6 +136,7 @@ bool Stream::Poll(absl::FunctionRef<cudaError_t()> query) {
 }
 
 absl::Status Stream::TakeStatus() {
+  ReleaseHeldWork();
   const absl::Status interruption = std::exchange(interruption_, absl::OkStatus());
   return failure_.ok() ? interruption : failure_;
 }
@@ -165,6 +168,7 @@ void Stream::BeginCapturedLeg() {
 }
 
 void Stream::EndCapturedLeg() {
+  ReleaseHeldWork();
   const DeviceWatch::Call call(watch_);
   failure_.Update(ToStatus(cudaGetLastError(), "cannot capture a CUDA graph"));
   cudaGraph_t recorded = nullptr;

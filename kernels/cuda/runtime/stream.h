@@ -45,7 +45,11 @@ class Stream {
   // `watch` must outlive the stream.
   static absl::StatusOr<std::unique_ptr<Stream>> Create(DeviceWatch& watch);
 
-  cudaStream_t get() const { return stream_.get(); }
+  // Whatever is then queued on it follows any work that was held.
+  cudaStream_t get() {
+    ReleaseHeldWork();
+    return stream_.get();
+  }
   bool ok() const { return failure_.ok() && interruption_.ok(); }
   bool capturing() const { return capturing_; }
   std::function<absl::Status()> SetWatchdog(std::function<absl::Status()> watchdog) {
@@ -54,6 +58,14 @@ class Stream {
 
   // Calls `queue`, and keeps a failure of the runtime under the name `operation`, a literal.
   void Queue(const char* operation, absl::FunctionRef<void()> queue);
+  // Puts `queue` off until the stream is next used. It may be dropped if the stream fails.
+  void Hold(std::function<void()> queue) {
+    if (ok()) held_ = std::move(queue);
+  }
+  bool holds_work() const { return held_ != nullptr; }
+  void ReleaseHeldWork() {
+    if (held_) std::exchange(held_, nullptr)();
+  }
   // Keeps the first that is not OK.
   void Fail(const absl::Status& status, std::string_view operation);
   // For operations that involve the host, which a capture refuses. False if they must not go on.
@@ -89,6 +101,7 @@ class Stream {
   Owned<cudaStream_t, cudaStreamDestroy> stream_;
   DeviceWatch& watch_;
   std::function<absl::Status()> watchdog_;
+  std::function<void()> held_;
   absl::Status failure_;
   absl::Status interruption_;
   const char* last_operation_ = "start-up";
