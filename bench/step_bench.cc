@@ -1,7 +1,6 @@
-// The host's share of a steady decode step of 256 sequences: planning, copying the plan as an
-// upload does, committing, and queuing the report. No model runs.
+// The host's share of a decode step of 256 sequences: planning, copying the plan as an upload
+// does, committing, and queuing the report. No model runs.
 
-#include <chrono>
 #include <cstdint>
 #include <random>
 #include <vector>
@@ -37,25 +36,14 @@ class SteadyRank {
 
   Scheduler& scheduler() { return scheduler_; }
 
-  const StepResult& Draw() {
-    for (int32_t& token : result_.sampled_tokens) token = RandomToken();
-    return result_;
-  }
-
   // On either device, an upload costs the host one copy.
-  void UploadTables(const StepPlan& plan) {
-    const std::vector<int32_t>& table = plan.page_tables.front();
-    staged_table_.reserve(pages_);
-    staged_table_.assign(table.begin(), table.end());
-  }
-  void UploadRows(const StepPlan& plan) {
+  void Upload(const StepPlan& plan) {
     CONCLAVE_CHECK(plan.tokens.size() == kSequences);
-    staged_.tokens = plan.tokens;
-    staged_.positions = plan.positions;
-    staged_.sequences = plan.sequences;
+    staged_ = plan;
   }
 
   void CommitAndReport() {
+    for (int32_t& token : result_.sampled_tokens) token = RandomToken();
     scheduler_.Commit(result_);
     control::WorkerMessage message;
     *message.mutable_report() = *scheduler_.TakeReport();
@@ -79,7 +67,6 @@ class SteadyRank {
       scheduler_.Add(submit);
     }
     scheduler_.Plan();
-    Draw();
     CommitAndReport();
   }
 
@@ -88,8 +75,7 @@ class SteadyRank {
   Scheduler scheduler_;
   Outbox outbox_;
   std::minstd_rand random_;
-  StepResult result_{.sampled_tokens = std::vector<int32_t>(kSequences)};
-  std::vector<int32_t> staged_table_;
+  PassResult result_{.sampled_tokens = std::vector<int32_t>(kSequences)};
   StepPlan staged_;
 };
 
@@ -97,33 +83,21 @@ class SteadyRank {
 void InTurn(benchmark::State& state, float repetition_penalty) {
   SteadyRank rank(static_cast<int>(state.range(0)), repetition_penalty);
   for (auto _ : state) {
-    const StepPlan& plan = rank.scheduler().Plan();
-    rank.UploadRows(plan);
-    rank.UploadTables(plan);
-    rank.Draw();
+    rank.Upload(rank.scheduler().Plan());
     rank.CommitAndReport();
   }
 }
 
-// The order on a GPU, which is idle only for the part that `exposed` counts.
-void Ahead(benchmark::State& state) {
-  SteadyRank rank(static_cast<int>(state.range(0)));
+// The order on a GPU, which computes all the while.
+void Ahead(benchmark::State& state, float repetition_penalty) {
+  SteadyRank rank(static_cast<int>(state.range(0)), repetition_penalty);
   rank.scheduler().Plan();
-  std::chrono::duration<double> exposed{};
   for (auto _ : state) {
-    const StepPlan* next = rank.scheduler().PlanAhead();
+    const StepPlan* next = rank.scheduler().PlanAhead(/*depth=*/0);
     CONCLAVE_CHECK(next != nullptr);
-    rank.UploadTables(*next);
-    const StepResult& result = rank.Draw();
-
-    const auto start = std::chrono::steady_clock::now();
-    CONCLAVE_CHECK(rank.scheduler().ResolveAhead(result));
-    rank.UploadRows(*next);
-    exposed += std::chrono::steady_clock::now() - start;
-
+    rank.Upload(*next);
     rank.CommitAndReport();
   }
-  state.counters["exposed"] = {exposed.count(), benchmark::Counter::kAvgIterations};
 }
 
 void AtUsualContext(benchmark::internal::Benchmark* cases) {
@@ -136,9 +110,8 @@ void AtBothContexts(benchmark::internal::Benchmark* cases) {
 }
 
 BENCHMARK_CAPTURE(InTurn, plain, 1)->Apply(AtBothContexts);
-// A draw then lists every distinct token of its sequence, and random ones seldom repeat.
 BENCHMARK_CAPTURE(InTurn, penalized, 1.1F)->Apply(AtUsualContext);
-BENCHMARK(Ahead)->Apply(AtBothContexts);
+BENCHMARK_CAPTURE(Ahead, penalized, 1.1F)->Apply(AtBothContexts);
 
 }  // namespace
 }  // namespace conclave::worker

@@ -13,8 +13,8 @@ endif()
 conclave_library(kernels
   SOURCES
     device_watch.cc dry_run.cc dry_sampling.cc scratch_stack.cc
-    cpu/cpu_device.cc cpu/head_projection.cc cpu/hyper_connections.cc cpu/routing.cc cpu/row_operations.cc cpu/sampling.cc
-    cpu/thread_pool.cc
+    cpu/cpu_device.cc cpu/head_projection.cc cpu/hyper_connections.cc cpu/routing.cc
+    cpu/row_operations.cc cpu/sampling.cc cpu/sampling_slots.cc cpu/thread_pool.cc
     cpu/attention/attention.cc cpu/attention/cache_writing.cc cpu/attention/compression.cc
     cpu/attention/entry_selection.cc cpu/attention/key_segments.cc cpu/attention/latent_attention.cc
     cpu/attention/latent_rows.cc

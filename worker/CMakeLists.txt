@@ -4,7 +4,7 @@ conclave_library(worker HEADERS product
     engine.cc group_member.cc preloader.cc session.cc step_loop.cc worker.cc
     backend/backend.cc backend/cpu_backend.cc backend/memory_rules.cc backend/nvidia_driver.cc
     cache/block_hash.cc cache/cache_budget.cc cache/cache_layout.cc cache/cache_manager.cc
-    cache/cache_storage.cc cache/page_pool.cc
+    cache/cache_storage.cc cache/page_pool.cc cache/slot_storage.cc
     exchange/gloo_communicator.cc exchange/host_exchange.cc exchange/nccl_buffers.cc
     exchange/nccl_environment.cc exchange/row_exchange.cc exchange/solo_communicator.cc
     guidance/grammar_service.cc guidance/guide.cc
@@ -15,11 +15,11 @@ conclave_library(worker HEADERS product
     link/coordinator_link.cc link/inbox.cc
     memory/memory_advice.cc memory/memory_plan.cc
     plan/verifier.cc
-    runner/layer_stack.cc runner/output_head.cc runner/runner.cc runner/step_graphs.cc
-    runner/workspace.cc
+    runner/layer_stack.cc runner/output_head.cc runner/plan_sender.cc runner/runner.cc
+    runner/step_graphs.cc runner/workspace.cc
     scheduler/batch.cc scheduler/prefill_pace.cc scheduler/scheduler.cc scheduler/sequence.cc
-    scheduler/step_divider.cc
-    speculation/block_drafts.cc speculation/drafter.cc speculation/ngram.cc
+    scheduler/step_divider.cc scheduler/step_writer.cc
+    speculation/drafter.cc speculation/ngram.cc
     weights/expert_load.cc weights/expert_shard.cc weights/load_progress.cc weights/matrix_cuts.cc
     weights/matrix_reader.cc weights/replicated_weights.cc
   PUBLIC

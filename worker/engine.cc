@@ -68,8 +68,8 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(
   }
   if (plan.max_sequences < settings.max_num_seqs()) {
     spdlog::warn(
-        "--max-num-seqs is lowered to {}, since the KV cache has no room for the sliding windows "
-        "and compressor state of more",
+        "--max-num-seqs is lowered to {}, since there is no room for the penalty counts, sliding "
+        "windows and compressor state of more",
         plan.max_sequences);
   }
 
@@ -101,7 +101,8 @@ absl::Status Engine::Allocate() {
   const WorkspaceLimits workspace = {max_step_tokens(), settings_.expert_parallel_size(),
                                      backend_->traits().memory.activation_type};
   ASSIGN_OR_RETURN(runner_, Runner::Load(*checkpoint_, *backend_, watch_.pulse,
-                                         {workspace, cache_layout_, table_blocks_}));
+                                         {workspace, cache_layout_, table_blocks_,
+                                          std::min(max_sequences_, max_step_tokens())}));
   scheduler_.emplace(CacheManager(cache_layout_, settings_.prefix_caching()), limits);
   return absl::OkStatus();
 }
@@ -137,8 +138,20 @@ control::Prepared Engine::Describe() const {
   return prepared;
 }
 
-void Engine::OnStep(std::span<const StepHeader> headers, std::chrono::steady_clock::duration time) {
+void Engine::OnStep(std::span<const StepHeader> headers, std::span<const PassResult> passes,
+                    std::chrono::steady_clock::duration time) {
   step_time_ = time;
+  active_experts_.clear();
+  int previous = -1;
+  runner_->ForEachExpertLayer(passes, [&](int layer, std::span<const int32_t> offsets) {
+    watch_.tally.AddExpertRows(layer, offsets);
+    // An MTP block counts once, by its last pass.
+    if (std::exchange(previous, layer) == layer) active_experts_.pop_back();
+    int& active = active_experts_.emplace_back();
+    for (size_t expert = 0; expert + 1 < offsets.size(); ++expert) {
+      if (offsets[expert + 1] > offsets[expert]) ++active;
+    }
+  });
   pace_.OnStep(headers, time);
   scheduler_->LimitPrefill(pace_.allowance());
 }
@@ -147,15 +160,7 @@ std::optional<control::StepReport> Engine::TakeReport() {
   std::optional<control::StepReport> report = scheduler_->TakeReport();
   if (!report || report->computed_tokens() == 0) return report;
   report->set_microseconds(step_time_ / std::chrono::microseconds(1));
-  for (int layer = 0; layer < std::ssize(checkpoint_->model().layers); ++layer) {
-    const std::span<const int32_t> offsets = runner_->ExpertOffsets(layer);
-    if (offsets.empty()) continue;
-    int active = 0;
-    for (size_t expert = 0; expert + 1 < offsets.size(); ++expert) {
-      if (offsets[expert + 1] > offsets[expert]) ++active;
-    }
-    report->add_active_experts(active);
-  }
+  report->mutable_active_experts()->Add(active_experts_.begin(), active_experts_.end());
   return report;
 }
 

@@ -54,7 +54,8 @@ class Engine {
   void LimitSteps(int tokens);
 
   // Takes note of a step that the whole group has finished, before it is committed.
-  void OnStep(std::span<const StepHeader> headers, std::chrono::steady_clock::duration time);
+  void OnStep(std::span<const StepHeader> headers, std::span<const PassResult> passes,
+              std::chrono::steady_clock::duration time);
   // The scheduler's report, with what the engine knows of the latest step that was finished.
   std::optional<control::StepReport> TakeReport();
 
@@ -89,7 +90,9 @@ class Engine {
   std::optional<Scheduler> scheduler_;
   PrefillPace pace_{std::chrono::milliseconds(settings_.scheduling().max_prefill_stall_ms())};
 
-  std::chrono::steady_clock::duration step_time_{};  // of the latest that was finished
+  // Of the latest step that was finished.
+  std::chrono::steady_clock::duration step_time_{};
+  std::vector<int> active_experts_;  // in each MoE layer
 };
 
 }  // namespace conclave::worker

@@ -48,7 +48,7 @@ GroupMember::GroupMember(const control::Epoch& epoch, std::unique_ptr<Communicat
       exchange_(std::move(exchange)),
       epoch_(epoch.number()),
       loop_({.incarnation = epoch.incarnation(), .epoch = epoch.number()}, engine, *communicator_,
-            *exchange_, inbox) {
+            *exchange_) {
   inbox_.Attach(communicator_.get(), exchange_.get());
 }
 

@@ -21,8 +21,8 @@ namespace conclave::worker {
 Placement PlacementOf(const control::Epoch& epoch);
 
 // After any error the epoch is over for this rank: kCancelled if the coordinator ended it, and
-// kUnavailable if the exchange broke. The engine has then committed nothing of the failed step,
-// and all of the one before it.
+// kUnavailable if the exchange broke. The engine has then committed only whole steps that the
+// whole group finished.
 class GroupMember {
  public:
   // Listens for the group at `address`. `engine` and `inbox` must outlive the member.
@@ -39,8 +39,9 @@ class GroupMember {
   control::Loaded Introduce() const;
   absl::Status Connect(const control::Connect& connect);
 
-  // See StepLoop::Run.
+  // See StepLoop.
   absl::Status Step(absl::FunctionRef<void()> report) { return loop_.Run(report); }
+  bool has_running_step() const { return loop_.has_running_step(); }
 
  private:
   GroupMember(const control::Epoch& epoch, std::unique_ptr<Communicator> communicator,

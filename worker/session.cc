@@ -54,7 +54,7 @@ absl::Status Session::Serve() {
       RETURN_IF_ERROR(Handle(*message));
     }
     SendReport();
-    if (preloader_) preloader_->TakeTurn();
+    if (preloader_ && !(member_ && member_->has_running_step())) preloader_->TakeTurn();
     pulse.Begin(Pace::kPrompt);
     if (member_ && member_->connected()) {
       RETURN_IF_ERROR(LeaveEpochIfOver(member_->Step([this] { SendReport(); })));

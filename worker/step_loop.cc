@@ -7,72 +7,95 @@
 #include "worker/speculation/drafter.h"
 
 namespace conclave::worker {
+namespace {
+
+// A larger step takes long to queue, and the tokens of the one before must not wait for that. The
+// device's pause is then small beside the step.
+constexpr int kMostRowsQueuedAhead = 1024;
+
+// N-grams are looked up on the host, among the tokens that a step has drawn.
+bool RunsAhead(Engine& engine) {
+  return engine.backend().traits().asynchronous &&
+         engine.settings().speculation().method() != control::Speculation::METHOD_NGRAM;
+}
+
+int64_t Largest(std::span<const StepHeader> headers, int64_t StepHeader::* field) {
+  return std::ranges::max(headers, {}, field).*field;
+}
+
+}  // namespace
+
+StepLoop::StepLoop(StepHeader epoch, Engine& engine, Communicator& communicator,
+                   ExpertExchange& exchange)
+    : engine_(engine),
+      communicator_(communicator),
+      exchange_(exchange),
+      runs_ahead_(RunsAhead(engine)),
+      graphs_(engine.backend(), exchange, engine.max_step_tokens()),
+      header_(epoch) {}
+
+// The device may still be using the graphs, and have downloads for the steps. If it is broken,
+// later waits say so too.
+StepLoop::~StepLoop() { engine_.backend().device().Synchronize().IgnoreError(); }
 
 absl::Status StepLoop::Run(absl::FunctionRef<void()> report) {
-  Scheduler& scheduler = engine_.scheduler();
-  Runner& runner = engine_.runner();
-  const bool speculates =
-      engine_.settings().speculation().method() != control::Speculation::METHOD_NONE;
-  // A device that works on its own leaves the host time to plan the next step.
-  const bool plans_ahead = engine_.backend().traits().asynchronous && !speculates;
-
-  scheduler.AwaitGuides();
-  // Always the scheduler's latest: a commit replaces it by the one that was planned ahead.
-  const StepPlan& plan = scheduler.Plan();
-  if (scheduler.AnnounceNewcomers()) report();
-  if (plan.empty()) {
+  const StepPlan* plan = NextPlan();
+  if (plan != nullptr && engine_.scheduler().AnnounceNewcomers()) report();
+  if (running_ == nullptr && plan->empty()) {
     ASSIGN_OR_RETURN(const bool opened, communicator_.Sleep());
     if (!opened) return absl::OkStatus();
   }
-  RETURN_IF_ERROR(Begin(plan));
-  runner.SetPageTables(plan);
-  RETURN_IF_ERROR(runner.QueueLayers(graphs_));
+  Step& step = running_ == steps_.data() ? steps_.back() : steps_.front();
+  RETURN_IF_ERROR(Agree(plan, step));
 
-  while (true) {
-    runner.QueueOutputs(plan, result_);
-    const StepPlan* next = plans_ahead ? scheduler.PlanAhead() : nullptr;
-    if (next != nullptr) runner.SetPageTables(*next);
-    RETURN_IF_ERROR(runner.Wait());
-
-    ASSIGN_OR_RETURN(Drafts drafts, speculates ? Draft(plan, result_) : Drafts());
-    RETURN_IF_ERROR(exchange_.ConfirmStep());
-    engine_.OnStep(headers_, Clock::now() - agreed_at_);
-    for (int layer = 0; layer < engine_.model().main_layers(); ++layer) TallyExperts(layer);
-
-    const bool goes_on = next != nullptr && !inbox_.has_news() && scheduler.ResolveAhead(result_);
-    if (!goes_on) scheduler.Commit(result_, std::move(drafts));
-    engine_.watch().tally.AddStep(Clock::now() - begun_at_);
-    if (!goes_on) return absl::OkStatus();
-
-    // A graph gets the next step running before this one is committed. Any other way of queuing the
-    // layers takes long, and the tokens must not wait for it.
-    engine_.watch().pulse.Begin(Pace::kPrompt);
-    absl::Status status = Begin(*next);
-    const bool replays = status.ok() && graphs_.Replays(Pass::kModel);
-    if (replays) status = runner.QueueLayers(graphs_);
-    scheduler.Commit(result_);
-    report();
-    RETURN_IF_ERROR(status);
-    if (!replays) RETURN_IF_ERROR(runner.QueueLayers(graphs_));
+  const Step* before = std::exchange(running_, nullptr);
+  const int64_t most_rows = Largest(step.headers, &StepHeader::token_count);
+  if (before != nullptr) {
+    if (most_rows == 0 || Largest(step.headers, &StepHeader::needs_commit) > 0) {
+      if (plan != nullptr && !plan->empty()) held_plan_ = plan;
+      return Finish(*before);
+    }
+    if (most_rows > kMostRowsQueuedAhead || graphs_.WaitsForDevice(step.headers)) {
+      RETURN_IF_ERROR(Finish(*std::exchange(before, nullptr)));
+      report();
+    }
   }
+  RETURN_IF_ERROR(Queue(*plan, step));
+  if (!runs_ahead_) return Finish(step);
+  running_ = &step;
+  return before != nullptr ? Finish(*before) : absl::OkStatus();
 }
 
-absl::Status StepLoop::Begin(const StepPlan& plan) {
-  begun_at_ = Clock::now();
-  ++header_.step;
-  header_.token_count = std::ssize(plan.tokens);
-  header_.drafting = std::ranges::count_if(plan.draws, &SequenceDraws::may_draft);
-  header_.prefill_work = plan.prefill_work;
-  ASSIGN_OR_RETURN(headers_, communicator_.ExchangeHeaders(header_));
-  RETURN_IF_ERROR(CheckAgreement());
-  agreed_at_ = Clock::now();
-  engine_.runner().BeginPass(plan, headers_, graphs_);
-  return absl::OkStatus();
+const StepPlan* StepLoop::NextPlan() {
+  if (held_plan_ != nullptr) return std::exchange(held_plan_, nullptr);
+  Scheduler& scheduler = engine_.scheduler();
+  if (running_ != nullptr) {
+    return engine_.experts().has_chores() ? nullptr : scheduler.PlanAhead(running_->depth);
+  }
+  scheduler.AwaitGuides();
+  return &scheduler.Plan();
 }
 
-absl::Status StepLoop::CheckAgreement() const {
-  for (size_t rank = 0; rank < headers_.size(); ++rank) {
-    const StepHeader& theirs = headers_[rank];
+absl::Status StepLoop::Agree(const StepPlan* plan, Step& step) {
+  step.begun_at = Clock::now();
+  header_ = {.incarnation = header_.incarnation, .epoch = header_.epoch, .step = header_.step + 1};
+  if (plan == nullptr) {
+    header_.needs_commit = 1;
+  } else {
+    header_.token_count = std::ssize(plan->tokens);
+    header_.drafting = plan->chains;
+    header_.prefill_work = plan->prefill_work;
+  }
+  ASSIGN_OR_RETURN(const std::span<const StepHeader> headers,
+                   communicator_.ExchangeHeaders(header_));
+  step.headers.assign(headers.begin(), headers.end());
+  step.agreed_at = Clock::now();
+  return CheckAgreement(headers);
+}
+
+absl::Status StepLoop::CheckAgreement(std::span<const StepHeader> headers) const {
+  for (size_t rank = 0; rank < headers.size(); ++rank) {
+    const StepHeader& theirs = headers[rank];
     if (theirs.incarnation != header_.incarnation || theirs.epoch != header_.epoch ||
         theirs.step != header_.step || theirs.drafting < 0 ||
         theirs.drafting > theirs.token_count || theirs.token_count > engine_.max_step_tokens()) {
@@ -84,21 +107,33 @@ absl::Status StepLoop::CheckAgreement() const {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Drafts> StepLoop::Draft(const StepPlan& plan, const StepResult& result) {
-  const control::Speculation& speculation = engine_.settings().speculation();
-  const DraftBudget budget = {engine_.backend().traits().spare_rows, engine_.max_step_tokens()};
-  const PassRunner run = [&](const StepPlan& pass, StepResult& drawn) {
-    RETURN_IF_ERROR(engine_.runner().RunPass(pass, headers_, graphs_, drawn));
-    TallyExperts(engine_.model().main_layers());
-    return absl::OkStatus();
-  };
-  return MakeDrafts(speculation, DraftDepth(speculation, budget, headers_),
-                    {plan, result, engine_.scheduler().planned()}, run);
+absl::Status StepLoop::Queue(const StepPlan& plan, Step& step) {
+  const Backend::Traits& traits = engine_.backend().traits();
+  // A GPU is watched apart.
+  if (traits.asynchronous) engine_.watch().pulse.Begin(Pace::kSlow);
+  step.plan = plan.empty() ? nullptr : &plan;
+  step.depth = DraftDepth(engine_.settings().speculation(),
+                          {traits.spare_rows, engine_.max_step_tokens()}, step.headers);
+  RETURN_IF_ERROR(engine_.runner().QueueStep(plan, step.depth, step.headers, graphs_, step.passes));
+  step.fence = engine_.backend().device().PlaceFence();
+  return absl::OkStatus();
 }
 
-void StepLoop::TallyExperts(int layer) {
-  const std::span<const int32_t> offsets = engine_.runner().ExpertOffsets(layer);
-  if (!offsets.empty()) engine_.watch().tally.AddExpertRows(layer, offsets);
+absl::Status StepLoop::Finish(const Step& step) {
+  if (engine_.backend().traits().asynchronous) engine_.watch().pulse.Begin(Pace::kSlow);
+  RETURN_IF_ERROR(engine_.backend().device().Await(step.fence));
+  RETURN_IF_ERROR(exchange_.ConfirmStep());
+  // A step that was queued ahead began when the one before it ended.
+  const Clock::time_point free_at = std::exchange(finished_at_, Clock::now());
+  engine_.OnStep(step.headers, step.passes, finished_at_ - std::max(step.agreed_at, free_at));
+  if (step.plan != nullptr) {
+    Scheduler& scheduler = engine_.scheduler();
+    scheduler.Commit(step.passes.front(),
+                     MakeDrafts(engine_.settings().speculation(), step.depth,
+                                {*step.plan, step.passes, scheduler.planned()}));
+  }
+  engine_.watch().tally.AddStep(finished_at_ - std::max(step.begun_at, free_at));
+  return absl::OkStatus();
 }
 
 }  // namespace conclave::worker

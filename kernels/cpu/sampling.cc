@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/logit_edits.h"
 #include "kernels/sampling_noise.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -147,16 +148,44 @@ void ApplyMask(const uint32_t* allowed, std::span<float> logits) {
   }
 }
 
-Values ApplyEdits(Values logits, const SamplingRow& row, const LogitEdit* edits,
+// A bit for each of the kLanes tokens from `first` on that has a tally or a bias.
+uint64_t MarkedTokens(const LogitEdits& edits, size_t first) {
+  const hn::RebindToUnsigned<Floats> tag;
+  auto marked =
+      hn::RebindMask(Floats(), hn::Ne(hn::LoadU(tag, edits.tallies + first), hn::Zero(tag)));
+  if (edits.biases != nullptr)
+    marked = hn::Or(marked, hn::Ne(Load(edits.biases + first), Splat(0)));
+  std::array<uint8_t, 8> bytes = {};
+  hn::StoreMaskBits(Floats(), marked, bytes.data());
+  return std::bit_cast<uint64_t>(bytes);
+}
+
+// It visits only the few tokens that may change, each once.
+void EditLogits(const SamplingRow& row, const int32_t* assumed, std::span<float> logits) {
+  const auto edit = [&](size_t token) {
+    logits[token] = EditLogit(logits[token], static_cast<int32_t>(token), row, assumed);
+  };
+  const size_t tail = logits.size() / kLanes * kLanes;
+  for (size_t first = 0; first < tail; first += kLanes) {
+    for (uint64_t bits = MarkedTokens(row.edits, first); bits != 0; bits &= bits - 1) {
+      edit(first + std::countr_zero(bits));
+    }
+  }
+  for (size_t token = tail; token < logits.size(); ++token) edit(token);
+  const std::span own(assumed + row.first_assumed, row.assumed_count);
+  for (auto each = own.begin(); each != own.end(); ++each) {
+    const size_t token = *each;
+    if (token >= tail || std::ranges::find(own, *each) != each) continue;
+    if ((MarkedTokens(row.edits, token - token % kLanes) >> token % kLanes & 1) == 0) edit(token);
+  }
+}
+
+Values ApplyEdits(Values logits, const SamplingRow& row, const int32_t* assumed,
                   std::vector<float>& edited) {
-  if (row.edit_count == 0 && row.allowed == nullptr) return logits;
+  if (row.edits.tallies == nullptr && row.allowed == nullptr) return logits;
   edited.assign(logits.begin(), logits.end());
   if (row.allowed != nullptr) ApplyMask(row.allowed, edited);
-  for (const auto& [token, repetition, offset, bias] :
-       std::span(edits + row.first_edit, row.edit_count)) {
-    const float logit = edited[token] + bias;
-    edited[token] = (logit > 0 ? logit / repetition : logit * repetition) + offset;
-  }
+  if (row.edits.tallies != nullptr) EditLogits(row, assumed, edited);
   return edited;
 }
 
@@ -189,9 +218,9 @@ int32_t Draw(Values logits, float largest, Values weights, float floor, const Sa
   return winner;
 }
 
-int32_t SampleRow(Values logits, const SamplingRow& row, const LogitEdit* edits) {
+int32_t SampleRow(Values logits, const SamplingRow& row, const int32_t* assumed) {
   Scratch& scratch = ScratchFor(logits.size());
-  logits = ApplyEdits(logits, row, edits, scratch.edited);
+  logits = ApplyEdits(logits, row, assumed, scratch.edited);
   const float largest = Largest(logits);
   if (!std::isfinite(largest)) return kNoToken;
   if (row.temperature == 0) return FirstAtLeast(logits, largest);
@@ -256,11 +285,11 @@ namespace conclave::kernels::cpu {
 HWY_EXPORT(SampleRow);
 HWY_EXPORT(ScoreRow);
 
-void CpuSampling::Sample(Rows logits, const SamplingRow* rows, const LogitEdit* edits,
+void CpuSampling::Sample(Rows logits, const SamplingRow* rows, const int32_t* assumed,
                          int32_t* tokens) {
   pool_.ForEach(logits.count, logits.width, [&](int row) {
     const std::span<const float> values(logits.row(row), logits.width);
-    tokens[row] = HWY_DYNAMIC_DISPATCH(SampleRow)(values, rows[row], edits);
+    tokens[row] = HWY_DYNAMIC_DISPATCH(SampleRow)(values, rows[row], assumed);
   });
 }
 

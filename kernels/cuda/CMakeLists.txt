@@ -16,7 +16,7 @@ set(sources
   rows/experts.cu rows/rowwise.cu
   runtime/allocator.cc runtime/dynamic_library.cc runtime/progress_mark.cu runtime/stream.cc
   runtime/transfers.cc
-  sampling/sampling.cu sampling/sampling_gpu.cc)
+  sampling/sampling.cu sampling/sampling_gpu.cc sampling/slots.cu)
 set(libraries conclave_kernels ${CMAKE_DL_LIBS})
 
 # These round to FP8, for which cards after sm_80 have an instruction.

@@ -374,14 +374,18 @@ class GuidedSchedulerTest : public testing::Test {
   std::string Plan() {
     std::string all;
     const worker::StepPlan& plan = scheduler_.Plan();
-    for (int draw = 0; draw < std::ssize(plan.sampling); ++draw) {
-      const auto masked = std::ranges::find(plan.masked_draws, draw);
-      std::span<const uint32_t> mask;
-      if (masked != plan.masked_draws.end()) {
-        const size_t words = plan.masks.size() / plan.masked_draws.size();
-        mask = std::span(plan.masks).subspan((masked - plan.masked_draws.begin()) * words, words);
+    const auto is_masked = [](const auto& each) { return each.first_mask != kernels::kNoIndex; };
+    size_t masks = 0;
+    for (const auto& each : plan.sequences) masks += is_masked(each) ? each.draw_count : 0;
+    for (const kernels::PlannedSequence& each : plan.sequences) {
+      for (int draw = 0; draw < each.draw_count; ++draw) {
+        std::span<const uint32_t> mask;
+        if (is_masked(each)) {
+          const size_t words = plan.masks.size() / masks;
+          mask = std::span(plan.masks).subspan((each.first_mask + draw) * words, words);
+        }
+        all += Allowed(mask) + ";";
       }
-      all += Allowed(mask) + ";";
     }
     return all;
   }

@@ -2,7 +2,7 @@
 add_library(device_suite OBJECT
   attender.cc attention_test.cc device_fixture.cc latent_attention_test.cc latent_entry_test.cc
   latent_fixture.cc latent_reference.cc latent_row_test.cc multiply_test.cc reference.cc row_test.cc
-  sampling_test.cc)
+  sampling_test.cc slots_test.cc)
 target_link_libraries(device_suite PUBLIC conclave_kernels GTest::gtest)
 
 conclave_test(kernels

@@ -56,18 +56,20 @@ TEST_P(DeviceTest, SamplingDoesNotDependOnTheScratch) {
   constexpr int kTop = 2;
   constexpr size_t kScores = size_t{kRows} * (1 + kTop);
   const Rows logits = UploadRows(RandomFloats(kRows * kVocabulary), kVocabulary);
+  uint32_t* tallies = Upload(std::vector(kVocabulary, kTallyInPrompt));
   std::vector<SamplingRow> settings;
   for (int row = 0; row < kRows; ++row) {
-    settings.push_back(
-        {.position = row, .temperature = 1, .top_k = 9 + row, .edit_count = row % 2});
+    settings.push_back({.position = row,
+                        .temperature = 1,
+                        .top_k = 9 + row,
+                        .edits = {.tallies = row % 2 == 0 ? nullptr : tallies, .repetition = 2}});
   }
   const auto run = [&](size_t rows_at_once) {
     const size_t bytes = rows_at_once * (kVocabulary + 20) * sizeof(float);
     const cuda::Scratch scratch{Allocate(bytes), bytes};
     auto* tokens = Allocate<int32_t>(kRows);
     auto* scores = Allocate<TokenScore>(kScores);
-    cuda::Sample(StreamOf(device()), scratch, logits, Upload(settings),
-                 Upload<LogitEdit>({{7, 1, 4}}), tokens);
+    cuda::Sample(StreamOf(device()), scratch, logits, Upload(settings), nullptr, tokens);
     cuda::Score(StreamOf(device()), scratch, logits, tokens, kTop, scores);
     std::vector<std::tuple<int, int, float>> results;
     for (const auto& [token, rank, logprob] : Download(scores, kScores)) {

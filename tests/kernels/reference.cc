@@ -215,12 +215,18 @@ Choice Route(Floats logits, RoutingRule rule, Floats bias, int per_row) {
   return choice;
 }
 
-std::vector<float> ApplyEdits(Floats logits, std::span<const LogitEdit> edits) {
+std::vector<float> ApplyEdits(Floats logits, const History& history, const LogitEdits& edits) {
   std::vector<float> out(logits.begin(), logits.end());
-  for (const LogitEdit& edit : edits) {
-    const float logit = logits[edit.token] + edit.bias;
-    out[edit.token] = edit.offset + (logit > 0 ? logit / edit.repetition : logit * edit.repetition);
+  for (const auto& [token, bias] : history.biases) out[token] += bias;
+  for (int32_t token = 0; token < std::ssize(out); ++token) {
+    float& logit = out[token];
+    const auto times = static_cast<float>(std::ranges::count(history.output, token));
+    if (times > 0 || std::ranges::count(history.prompt, token) > 0) {
+      logit = logit > 0 ? logit / edits.repetition : logit * edits.repetition;
+    }
+    if (times > 0) logit -= edits.presence + times * edits.frequency;
   }
+  for (const int32_t token : history.banned) out[token] = -std::numeric_limits<float>::infinity();
   return out;
 }
 

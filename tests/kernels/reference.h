@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/matrix_format.h"
@@ -60,7 +61,15 @@ struct Choice {
 // `bias` may be empty.
 Choice Route(Floats logits, RoutingRule rule, Floats bias, int per_row);
 
-std::vector<float> ApplyEdits(Floats logits, std::span<const LogitEdit> edits);
+// What a sequence's edits come from.
+struct History {
+  std::vector<int32_t> prompt;
+  std::vector<int32_t> output;
+  std::vector<int32_t> banned;
+  std::vector<std::pair<int32_t, float>> biases;
+};
+// It takes only the penalties' sizes from `edits`.
+std::vector<float> ApplyEdits(Floats logits, const History& history, const LogitEdits& edits);
 // The chance of each token, given logits that are already edited.
 std::vector<double> SamplingDistribution(Floats logits, const SamplingRow& row);
 // The token that the shared noise picks from a distribution.

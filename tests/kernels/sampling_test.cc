@@ -8,9 +8,25 @@
 namespace conclave::kernels {
 namespace {
 
+// The banned tokens may stop the sequence from position 1,000 on.
+LogitEdits EditsOf(DeviceTest& test, const reference::History& history, int vocabulary) {
+  std::vector<uint32_t> tallies(vocabulary);
+  for (const int32_t token : history.prompt) tallies[token] |= kTallyInPrompt;
+  for (const int32_t token : history.banned) tallies[token] |= kTallyStops;
+  for (const int32_t token : history.output) tallies[token] += kTallyGenerated;
+  std::vector<float> biases(vocabulary);
+  for (const auto& [token, bias] : history.biases) biases[token] = bias;
+  return {.tallies = test.Upload(tallies),
+          .biases = history.biases.empty() ? nullptr : test.Upload(biases),
+          .repetition = 1.5F,
+          .presence = 0.7F,
+          .frequency = 0.4F,
+          .first_stop_position = 1000};
+}
+
 // Gives every row the same logits and settings, and each its own position.
 std::vector<int32_t> DrawMany(DeviceTest& test, const std::vector<float>& logits, SamplingRow row,
-                              int count, const std::vector<LogitEdit>& edits = {}) {
+                              int count, const std::vector<int32_t>& assumed = {}) {
   std::vector<SamplingRow> rows;
   std::vector<float> repeated;
   for (; std::ssize(rows) < count; ++row.position) {
@@ -19,7 +35,7 @@ std::vector<int32_t> DrawMany(DeviceTest& test, const std::vector<float>& logits
   }
   const Rows uploaded = test.UploadRows(repeated, static_cast<int>(logits.size()));
   auto* tokens = test.Allocate<int32_t>(count);
-  test.device().sampling().Sample(uploaded, test.Upload(rows), test.Upload(edits), tokens);
+  test.device().sampling().Sample(uploaded, test.Upload(rows), test.Upload(assumed), tokens);
   EXPECT_TRUE(HasSameBits(test.Download(uploaded.slice(0, 1)), logits));
   return test.Download(tokens, count);
 }
@@ -62,15 +78,23 @@ TEST(SamplingNoise, IsFiniteAtTheExtremes) {
 
 TEST_P(DeviceTest, SampleDrawsWhatTheReferenceDraws) {
   constexpr int kDraws = 20;
-  const std::vector<LogitEdit> edits{{0, 1, kNan}, {0, 1.5F, 2}, {1, 2, 0, 5}, {2, 1, -kInfinity}};
   for (const int vocabulary : {3, 37, 2051}) {
     const std::vector<float> logits = RandomFloats(vocabulary, 2);
+    const std::vector<int32_t> order = reference::Ranking(logits);
+    reference::History history{.prompt = {order[0], order[0], order.back()},
+                               .output = {order[1], order[1]},
+                               .banned = {order[2]},
+                               .biases = {{order.back(), 5}}};
+    const LogitEdits edits = EditsOf(*this, history, vocabulary);
+    const std::vector<int32_t> assumed{order[0], order[1], order[3 % vocabulary]};
+    history.output.insert(history.output.end(), assumed.begin() + 1, assumed.end());
     for (SamplingRow row : kSettings) {
-      row.first_edit = 1;
-      row.edit_count = 3;
-      const std::vector<double> chances = reference::SamplingDistribution(
-          reference::ApplyEdits(logits, std::span(edits).subspan(1)), row);
-      for (const int32_t token : DrawMany(*this, logits, row, kDraws, edits)) {
+      row.first_assumed = 1;
+      row.assumed_count = 2;
+      row.edits = edits;
+      const std::vector<double> chances =
+          reference::SamplingDistribution(reference::ApplyEdits(logits, history, edits), row);
+      for (const int32_t token : DrawMany(*this, logits, row, kDraws, assumed)) {
         ASSERT_EQ(token, reference::Draw(chances, row)) << vocabulary << ", seed " << row.seed;
         ++row.position;
       }
@@ -86,25 +110,24 @@ TEST_P(DeviceTest, SampleTreatsEachRowOfARealVocabularyOnItsOwn) {
                                 {.seed = 3, .temperature = 2, .top_p = 0.5F},
                                 {.seed = 4, .temperature = 9, .top_k = 3000}};
   const std::vector<float> logits = RandomFloats(static_cast<int>(rows.size()) * kVocabulary, 3);
-  std::vector<LogitEdit> edits;
   std::vector<int32_t> expected;
   for (size_t index = 0; index < rows.size(); ++index) {
     const reference::Floats own = RowOf(logits, index, kVocabulary);
-    const auto first = static_cast<int32_t>(edits.size());
+    SamplingRow& row = rows[index];
+    reference::History history;
     if (index % 2 == 0) {
       const auto likeliest = static_cast<int32_t>(std::ranges::max_element(own) - own.begin());
-      edits.insert(edits.end(), {{likeliest, 1, -kInfinity}, {kVocabulary - 1, 1.5F, 5, 6}});
+      history = {
+          .prompt = {kVocabulary - 1}, .banned = {likeliest}, .biases = {{kVocabulary - 1, 14}}};
+      row.edits = EditsOf(*this, history, kVocabulary);
     }
-    SamplingRow& row = rows[index];
-    row.first_edit = first;
-    row.edit_count = static_cast<int32_t>(edits.size()) - first;
-    const std::vector<float> edited = reference::ApplyEdits(own, std::span(edits).subspan(first));
+    const std::vector<float> edited = reference::ApplyEdits(own, history, row.edits);
     expected.push_back(row.temperature == 0
                            ? reference::Ranking(edited)[0]
                            : reference::Draw(reference::SamplingDistribution(edited, row), row));
   }
   auto* tokens = Allocate<int32_t>(rows.size());
-  device().sampling().Sample(UploadRows(logits, kVocabulary), Upload(rows), Upload(edits), tokens);
+  device().sampling().Sample(UploadRows(logits, kVocabulary), Upload(rows), nullptr, tokens);
   EXPECT_EQ(Download(tokens, rows.size()), expected);
 }
 
@@ -120,15 +143,17 @@ TEST_P(DeviceTest, SampleFiltersAndDrawsAmongTheAllowedTokens) {
       masked[token] = logits[token];
     }
     // No bias brings a token back.
-    const std::vector<LogitEdit> edits{{likeliest, 1, 100}, {(likeliest + 1) % 3, 1.5F, 2}};
+    const reference::History history{.output = {(likeliest + 1) % 3}, .biases = {{likeliest, 100}}};
+    const LogitEdits edits = EditsOf(*this, history, vocabulary);
     const uint32_t* allowed = Upload(mask);
     EXPECT_EQ(DrawMany(*this, logits, {.allowed = allowed}, 1)[0], reference::Ranking(masked)[0]);
     for (SamplingRow row : kSettings) {
-      row.edit_count = row.seed % 2 == 0 ? 2 : 0;
+      const bool is_edited = row.seed % 2 == 0;
+      if (is_edited) row.edits = edits;
       row.allowed = allowed;
       const std::vector<double> chances = reference::SamplingDistribution(
-          reference::ApplyEdits(masked, std::span(edits).first(row.edit_count)), row);
-      for (const int32_t token : DrawMany(*this, logits, row, 5, edits)) {
+          is_edited ? reference::ApplyEdits(masked, history, edits) : masked, row);
+      for (const int32_t token : DrawMany(*this, logits, row, 5)) {
         ASSERT_EQ(token, reference::Draw(chances, row)) << vocabulary << ", seed " << row.seed;
         ++row.position;
       }
@@ -206,11 +231,27 @@ TEST_P(DeviceTest, ExtremeTemperaturesDoNotOverflow) {
   EXPECT_EQ(Distinct(DrawMany(*this, logits, {.temperature = 3e38F}, 200)), (std::vector{0, 1, 2}));
 }
 
+TEST_P(DeviceTest, AStopIsBannedOnlyBeforeItsPositionAndWithoutAMask) {
+  SamplingRow row{.position = 999, .edits = EditsOf(*this, {.banned = {1}}, 2)};
+  EXPECT_EQ(DrawMany(*this, {1, 2}, row, 2), (std::vector{0, 1}));
+  row.allowed = Upload<uint32_t>({3});
+  EXPECT_EQ(DrawMany(*this, {1, 2}, row, 1)[0], 1);
+}
+
+TEST_P(DeviceTest, AnAssumedTokenCountsOnceForEachTimeThoughItHasNoTally) {
+  std::vector<float> logits(100);
+  logits[40] = 3;
+  logits[70] = 0.7F;
+  SamplingRow row{.assumed_count = 1, .edits = EditsOf(*this, {}, 100)};
+  EXPECT_EQ(DrawMany(*this, logits, row, 1, {40, 40})[0], 40) << "3 / 1.5 - 0.7 - 0.4";
+  row.assumed_count = 2;
+  EXPECT_EQ(DrawMany(*this, logits, row, 1, {40, 40})[0], 70) << "3 / 1.5 - 0.7 - 0.8";
+}
+
 TEST_P(DeviceTest, BrokenOrWhollyBannedLogitsGiveNoToken) {
   for (const float temperature : {0.0F, 1.0F}) {
-    const std::vector<LogitEdit> bans{{0, 1, -kInfinity}, {1, 1, -kInfinity}};
-    EXPECT_EQ(DrawMany(*this, {1, 2}, {.temperature = temperature, .edit_count = 2}, 1, bans)[0],
-              kNoToken);
+    const LogitEdits bans = EditsOf(*this, {.banned = {0, 1}}, 2);
+    EXPECT_EQ(DrawMany(*this, {1, 2}, {.temperature = temperature, .edits = bans}, 1)[0], kNoToken);
     for (const float broken : {kNan, kInfinity}) {
       for (const int place : {0, 17, 34}) {
         std::vector<float> logits = RandomFloats(35);

@@ -162,10 +162,27 @@ class FaultyDevice final : public Device, public LatentOperations {
 const SelfCheckShapes kSmallShapes{{Encoding::kBfloat16}, Encoding::kFloat16, {{4, 2, 16, 512}}};
 
 TEST(SelfCheck, NamesAnOperationWhicheverOfItsCallsIsWrong) {
-  for (const std::string operation :
-       {"Embed", "GatherRows", "RmsNorm", "AddRmsNorm", "Project", "ProjectGated", "RotaryFactors",
-        "NormAndRotate", "StoreKeysAndValues", "Attend", "Route", "GroupByExpert",
-        "ProjectGatedGroups", "ProjectGroups", "CombineExperts", "Sample", "Score"}) {
+  for (const std::string operation : {"Embed",
+                                      "GatherRows",
+                                      "RmsNorm",
+                                      "AddRmsNorm",
+                                      "Project",
+                                      "ProjectGated",
+                                      "RotaryFactors",
+                                      "NormAndRotate",
+                                      "StoreKeysAndValues",
+                                      "Attend",
+                                      "Route",
+                                      "GroupByExpert",
+                                      "ProjectGatedGroups",
+                                      "ProjectGroups",
+                                      "CombineExperts",
+                                      "Sample",
+                                      "Score",
+                                      "BeginPass",
+                                      "EndPass",
+                                      "ZeroWords",
+                                      "PatchWords"}) {
     for (int call = 0;; ++call) {
       FaultyDevice device(operation, call);
       const absl::Status status = CompareWithCpu(device, kSmallShapes);

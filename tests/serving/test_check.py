@@ -68,13 +68,15 @@ def test_the_cache_takes_what_the_weights_leave(check, large):
     ]
 
 
-def test_counts_the_page_tables(check, large):
+def test_counts_the_page_tables_and_the_slots(check, large):
     def working_bytes(sequences):
         report = check(large, "--gpu", "h200", "--max-num-seqs", sequences)
         return report["devices"][0]["activation_bytes"]
 
-    # A sequence lists a page of 16 tokens in 4 bytes.
-    assert working_bytes(2000) - working_bytes(1000) == 1000 * 40960 // 16 * 4
+    # A sequence lists a page of 16 tokens in 4 bytes. For each token of the vocabulary it has a
+    # count, a bias and a bit in each of nine masks. Five arrays are rounded up to 256 bytes.
+    each = (working_bytes(2000) - working_bytes(1000)) / 1000
+    assert 0 <= each - (40960 // 16 * 4 + 151936 * (4 + 4 + 9 / 8)) < 5 * 256
 
 
 @pytest.mark.parametrize(
@@ -152,7 +154,10 @@ def test_advises_the_smallest_rank_count_that_fits(check, large, flags, words):
         ("--gpu 64 --gpu-memory-utilization 0.95 --max-model-len 40K", "--kv-cache-dtype fp8"),
         ("--gpu 64 --max-model-len 40K", "--gpu-memory-utilization 0.95 --kv-cache-dtype fp8"),
         ("--gpu 48 --data-parallel-size 2 --spare-ranks 1", "--spare-ranks auto"),
-        ("--gpu 62 --gpu-memory-utilization 0.95 --max-model-len 40K", "--max-model-len auto"),
+        (
+            "--gpu 62 --gpu-memory-utilization 0.95 --max-model-len 40K --max-num-seqs 64",
+            "--max-model-len auto",
+        ),
         ("--gpu 24", "--data-parallel-size 4"),
         ("--gpu 25", "--data-parallel-size 3 --gpu-memory-utilization 0.95"),
         ("--gpu 24 --expert-parallel-size 1", "--data-parallel-size 4 --expert-parallel-size 4"),

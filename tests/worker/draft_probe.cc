@@ -29,58 +29,55 @@ struct Observations {
 };
 
 // Has the first pass score each token of the prompt, from the row two before it.
-void ScorePrompt(const control::Submit& submit, StepPlan& pass) {
-  const kernels::SequenceRows& rows = pass.sequences.front();
-  pass.prompt.top = 0;
+void ScorePrompt(const control::Submit& submit, const kernels::PlannedSequence& rows,
+                 Scoring& scoring) {
+  scoring.prompt_top = 0;
   for (int row = 0; row < rows.row_count; ++row) {
     if (rows.first_position + row + 2 >= submit.prompt_length()) break;
-    pass.prompt.rows.push_back(row);
-    pass.prompt_targets.push_back(submit.tokens(rows.first_position + row + 2));
+    scoring.prompt_rows.push_back(row);
+    scoring.prompt_targets.push_back(submit.tokens(rows.first_position + row + 2));
   }
 }
 
-void RecordDraft(const StepPlan& pass, const StepResult& result, Observations& seen) {
+void RecordDraft(bool is_first, int position, const PassResult& result, Observations& seen) {
   std::vector<std::string> top;
   for (const kernels::TokenScore& score : std::span(result.sampled_scores).subspan(1)) {
     top.push_back(fmt::format("[{}, {}]", score.token, score.logprob));
   }
   seen.drafts.push_back(
-      fmt::format(R"({{"is_first": {}, "position": {}, "token": {}, "top": [{}]}})",
-                  pass.pass == Pass::kFirstDraft, pass.sampling.front().position,
-                  result.sampled_tokens.front(), fmt::join(top, ", ")));
+      fmt::format(R"({{"is_first": {}, "position": {}, "token": {}, "top": [{}]}})", is_first,
+                  position, result.sampled_tokens.front(), fmt::join(top, ", ")));
 }
 
 absl::Status Step(Engine& engine, const StepPlan& plan, const control::Submit& submit,
                   Observations& seen) {
   const std::unique_ptr<ExpertExchange> exchange = MakeLocalExchange();
   StepGraphs graphs(engine.backend(), *exchange, engine.max_step_tokens());
-  const StepHeader header{.token_count = std::ssize(plan.tokens),
-                          .drafting = plan.draws.front().may_draft ? 1 : 0};
-  const PassRunner observe = [&](StepPlan pass, StepResult& result) {
-    pass.sampled.top = kTopTokens;
-    if (pass.pass == Pass::kFirstDraft) ScorePrompt(submit, pass);
-    RETURN_IF_ERROR(engine.runner().RunPass(pass, {&header, 1}, graphs, result));
-    int position = pass.sequences.front().first_position + 2;
-    for (const kernels::TokenScore& score : result.prompt_scores) {
-      seen.prompt.push_back(fmt::format("[{}, {}]", position++, score.logprob));
-    }
-    if (!pass.sampling.empty()) RecordDraft(pass, result, seen);
-    return absl::OkStatus();
-  };
-
-  StepResult result;
-  RETURN_IF_ERROR(engine.runner().RunPass(plan, {&header, 1}, graphs, result));
+  const StepHeader header{.token_count = std::ssize(plan.tokens), .drafting = plan.chains};
   const control::Speculation& speculation = engine.settings().speculation();
-  const int depth = header.drafting > 0 ? speculation.depth() : 0;
-  ASSIGN_OR_RETURN(
-      const Drafts drafts,
-      MakeDrafts(speculation, depth, {plan, result, engine.scheduler().planned()}, observe));
-  engine.scheduler().Commit(result, drafts);
+  const int depth = plan.chains > 0 ? speculation.depth() : 0;
+  const kernels::PlannedSequence& rows = plan.sequences.front();
+  std::vector<PassResult> passes(engine.runner().BeginStep(plan, depth, {&header, 1}));
+  for (int number = 0; number < std::ssize(passes); ++number) {
+    Scoring scoring{.drawn_top = kTopTokens};
+    if (number == kernels::kFirstDraftPass) ScorePrompt(submit, rows, scoring);
+    RETURN_IF_ERROR(engine.runner().QueuePass(number, scoring, graphs, passes[number]));
+  }
+  int position = rows.first_position + 2;
+  for (const kernels::TokenScore& score : passes[kernels::kFirstDraftPass].prompt_scores) {
+    seen.prompt.push_back(fmt::format("[{}, {}]", position++, score.logprob));
+  }
+  engine.scheduler().Commit(
+      passes.front(), MakeDrafts(speculation, depth, {plan, passes, engine.scheduler().planned()}));
 
   const control::Progress progress = engine.TakeReport()->progress(0);
   seen.cached += progress.cached_tokens();
   seen.accepted += progress.accepted();
   seen.tokens.insert(seen.tokens.end(), progress.tokens().begin(), progress.tokens().end());
+  for (int draft = 0; draft < depth; ++draft) {
+    RecordDraft(draft == 0, progress.position() + progress.tokens_size() + draft,
+                passes[kernels::kFirstDraftPass + draft], seen);
+  }
   return absl::OkStatus();
 }
 

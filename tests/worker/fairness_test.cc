@@ -96,7 +96,7 @@ class ScheduledRank {
       const StepPlan& plan = scheduler.Plan();
       rows = static_cast<int>(plan.tokens.size());
       total_rows += rows;
-      scheduler.Commit({.sampled_tokens = std::vector<int32_t>(plan.sampling.size(), 1)});
+      scheduler.Commit({.sampled_tokens = std::vector<int32_t>(plan.draws, 1)});
       if (const auto report = scheduler.TakeReport()) Note(*report);
     }
     return rows;

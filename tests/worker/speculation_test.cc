@@ -1,15 +1,13 @@
 // The rules of speculation one by one. scheduler_test.cc has them all together, under random
 // traffic.
 
-#include <algorithm>
 #include <array>
-#include <tuple>
+#include <utility>
 #include <vector>
 
 #include <gtest/gtest.h>
 
 #include "worker/scheduler/scheduler.h"
-#include "worker/speculation/block_drafts.h"
 #include "worker/speculation/drafter.h"
 #include "worker/speculation/ngram.h"
 
@@ -72,52 +70,42 @@ control::Submit Request(int max_tokens) {
   return submit;
 }
 
-TEST(SequenceTest, AssumedTokensAreDrawnAfterAsRealOnesAre) {
-  control::Submit submit = Request(99);
-  control::Decoding& decoding = *submit.mutable_decoding();
-  decoding.set_min_tokens(4);
-  decoding.set_repetition_penalty(1.3F);
-  decoding.set_presence_penalty(0.7F);
-  decoding.set_frequency_penalty(0.1F);
-  (*decoding.mutable_logit_bias())[5] = 0.3F;
-  const auto draw = [](const Sequence& sequence, std::span<const int32_t> assumed) {
-    std::vector<kernels::LogitEdit> edits;
-    const int position = sequence.NextDraw(assumed, edits).position;
-    std::vector<std::tuple<int32_t, float, float>> sorted(edits.size());
-    std::ranges::transform(edits, sorted.begin(), [](const kernels::LogitEdit& edit) {
-      return std::tuple(edit.token, edit.repetition, edit.offset);
-    });
-    std::ranges::sort(sorted);
-    return std::pair(position, sorted);
+TEST(PlanAheadTest, ASequenceResumesWithPagesForAllThatMayBeAccepted) {
+  Scheduler scheduler(CacheManager({.block_tokens = 2, .pools = {{.pages = 8}}}, true),
+                      {.max_sequences = 1, .max_step_tokens = 16, .draft_room = 1});
+  scheduler.Add(Request(99));
+  const auto places = [](const StepPlan& plan) {
+    Tokens found;
+    for (const PageChange& change : plan.page_changes.front()) found.push_back(change.place);
+    return found;
   };
+  EXPECT_EQ(places(scheduler.Plan()), Tokens{0});
+  const StepPlan* second = scheduler.PlanAhead(2);
+  ASSERT_NE(second, nullptr);
+  EXPECT_TRUE(second->sequences.front().resumes);
+  EXPECT_EQ(second->positions, Tokens({1, 2, 3}));
+  EXPECT_EQ(places(*second), Tokens({1, 2}));
 
-  const Tokens tokens = {4, 7, 7, 5, 9, 4, 7};
-  Sequence behind(submit);
-  behind.Append(tokens.front());
-  Sequence real = behind;
-  for (size_t count = 1; count < tokens.size(); ++count) {
-    real.Append(tokens[count]);
-    EXPECT_EQ(draw(behind, std::span(tokens).subspan(1, count)), draw(real, {})) << count;
-  }
+  scheduler.Commit({.sampled_tokens = {4}}, {{5, 6}});
+  const StepPlan* third = scheduler.PlanAhead(2);
+  ASSERT_NE(third, nullptr);
+  EXPECT_EQ(third->positions, Tokens({2, 3, 4}));
+  EXPECT_EQ(places(*third), Tokens{3}) << "its rows may reach position 6, and its drafts 7";
 }
 
-TEST(BlockDraftsTest, RopePositionsCountOnFromThePlansAndNotFromTheCache) {
-  Sequence sequence(Request(99));
-  sequence.Append(4);
-  const StepPlan plan = {.tokens = {9, 4},
-                         .positions = {30, 40},
-                         .sequences = {{.row_count = 2}},
-                         .draws = {{.count = 1, .may_draft = true}},
-                         .sampled = {.rows = {1}}};
-  const StepResult result = {.sampled_tokens = {5}};
-  std::vector<std::pair<int, Tokens>> passes;
-  const auto run = [&](const StepPlan& pass, StepResult& drawn) {
-    passes.emplace_back(pass.sequences.front().first_position, pass.positions);
-    drawn.sampled_tokens = {6};
-    return absl::OkStatus();
-  };
-  ASSERT_TRUE(DraftWithBlock({plan, result, {&sequence}}, /*depth=*/3, run).ok());
-  EXPECT_EQ(passes, decltype(passes)({{0, {30, 40}}, {2, {41}}, {3, {42}}}));
+TEST(PlanAheadTest, AFollowerWaitsForThePrefixThatThePendingStepComputes) {
+  Scheduler scheduler(CacheManager({.block_tokens = 2, .pools = {{.pages = 16}}}, true),
+                      {.max_sequences = 2, .max_step_tokens = 8});
+  control::Submit submit = Request(9);
+  while (submit.tokens_size() < 7) submit.add_tokens(submit.tokens_size());
+  submit.set_prompt_length(7);
+  scheduler.Add(submit);
+  scheduler.Plan();
+  submit.mutable_id()->set_request(1);
+  scheduler.Add(submit);
+  EXPECT_EQ(scheduler.PlanAhead(0)->positions, Tokens{7});
+  scheduler.Commit({.sampled_tokens = {4}});
+  EXPECT_EQ(scheduler.PlanAhead(0)->positions, Tokens({8, 6}));
 }
 
 // The second step of a request, in which the model draws `drawn` against `drafts`.
@@ -127,7 +115,7 @@ control::Progress Verify(int max_tokens, const Tokens& drafts, Tokens drawn, int
   scheduler.Add(Request(1 + max_tokens));
   scheduler.Plan();
   scheduler.Commit({.sampled_tokens = {9}}, {drafts});
-  drawn.resize(scheduler.Plan().sampling.size());
+  drawn.resize(scheduler.Plan().draws);
   scheduler.Commit({.sampled_tokens = drawn});
   return scheduler.TakeReport()->progress(1);
 }

@@ -3,6 +3,7 @@
 #include <array>
 #include <string>
 
+#include "kernels/dry_run.h"
 #include "tests/status_expectations.h"
 #include "worker/exchange/row_exchange.h"
 
@@ -12,7 +13,7 @@ namespace {
 // Writes a letter for each step that reaches the device: e if run eagerly, r if replayed.
 class RecordingBackend final : public Backend {
  public:
-  kernels::Device& device() override { FailCheck("unused", __FILE__, __LINE__); }
+  kernels::Device& device() override { return kernels::DryDevice(); }
   const Traits& traits() const override { return traits_; }
   absl::Status Verify(const checkpoint::Checkpoint& /*checkpoint*/,
                       const kernels::SelfCheckShapes& /*shapes*/) override {
@@ -73,6 +74,18 @@ TEST_F(StepGraphsTest, EachPassHasRecordingsOfItsOwn) {
   }
   EXPECT_EQ(backend.steps, "eeerrr");
   EXPECT_EQ(backend.recordings, 3);
+}
+
+TEST_F(StepGraphsTest, TheHeadIsRecordedByItsOwnNumberOfDraws) {
+  StepGraphs graphs(backend, *exchange, 100);
+  EXPECT_EQ(graphs.PadDraws(0), 0);
+  EXPECT_EQ(graphs.PadDraws(65), 0);
+  for (const int draws : {3, 4, 5, 3}) {
+    EXPECT_EQ(Step(graphs, 90, 0), 0);
+    EXPECT_TRUE(IsOk(
+        graphs.QueueHead(Pass::kModel, graphs.PadDraws(draws), [&] { backend.steps += 'h'; })));
+  }
+  EXPECT_EQ(backend.steps, "ehereher");
 }
 
 TEST_F(StepGraphsTest, LargeStepsAreNeitherPaddedNorRecorded) {

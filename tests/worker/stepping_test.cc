@@ -1,17 +1,13 @@
 // Whole steps of small models: the order of their parts, and the seams between them.
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <random>
 #include <string>
 
 #include <gtest/gtest.h>
 
-#include "tests/checkpoint/draft_checkpoint.h"
-#include "tests/status_expectations.h"
-#include "worker/exchange/row_exchange.h"
-#include "worker/group_member.h"
+#include "tests/worker/scripted_rank.h"
 
 namespace conclave::worker {
 namespace {
@@ -27,207 +23,13 @@ constexpr const char* kLatents = R"({"architectures": ["DeepseekV3ForCausalLM"],
 constexpr const char* kCompressed = R"({"architectures": ["DeepseekV4ForCausalLM"],
     "model_type": "deepseek_v4", "num_key_value_heads": 1, "head_dim": 32, "q_lora_rank": 16,
     "qk_rope_head_dim": 8, "o_groups": 2, "o_lora_rank": 16, "sliding_window": 16,
-    "compress_ratios": [4, 0], "index_n_heads": 2, "index_head_dim": 16, "index_topk": 8,
+    "compress_ratios": [4, 0, 0], "index_n_heads": 2, "index_head_dim": 16, "index_topk": 8,
     "hc_mult": 2, "hidden_size": 16, "n_routed_experts": 5, "n_shared_experts": 1,
     "num_hash_layers": 0, "scoring_func": "sqrtsoftplus"})";
 
-// What a rank does, as letters: r replays the layers, f finishes a step, and t reports tokens.
-struct Script {
-  std::string events;
-  std::function<bool()> breaks = [] { return false; };  // asked at each round with the peers
-};
-
-// For a rank that holds every expert.
-class ScriptedExchange final : public RowExchange {
- public:
-  enum class Moment : uint8_t { kNever, kBeginDispatch, kFinishDispatch };
-
-  // At `erases` it zeroes the layer's input, of which the routed experts have a copy.
-  explicit ScriptedExchange(Script& script, Moment erases = Moment::kNever)
-      : script_(script), erases_(erases) {}
-
-  void BeginStep(std::span<const StepHeader> /*headers*/) override {}
-  bool waits_for_device() const override { return false; }
-
-  absl::Status BeginDispatch(int /*layer*/, const RoutedRows& own) override {
-    own_ = own;
-    copy_.assign(own.rows.floats(), own.rows.row(own.rows.count));
-    if (erases_ == Moment::kBeginDispatch) std::fill_n(own_.rows.floats(), copy_.size(), 0);
-    return absl::OkStatus();
-  }
-  absl::StatusOr<RoutedRows> FinishDispatch() override {
-    if (erases_ == Moment::kFinishDispatch) std::fill_n(own_.rows.floats(), copy_.size(), 0);
-    own_.rows.data = copy_.data();
-    return own_;
-  }
-  absl::Status BeginCombine(const ExpertOutputs& computed) override {
-    computed_ = computed;
-    return absl::OkStatus();
-  }
-  absl::StatusOr<ExpertOutputs> FinishCombine() override { return computed_; }
-
-  absl::Status ConfirmStep() override {
-    if (script_.breaks()) return Unavailable("the peer did not finish");
-    script_.events += 'f';
-    return absl::OkStatus();
-  }
-
- private:
-  Script& script_;
-  const Moment erases_;
-  RoutedRows own_;
-  std::vector<float> copy_;
-  ExpertOutputs computed_;
-};
-
-// Stands for a peer that has no requests and no experts.
-class IdlePeer final : public Communicator {
- public:
-  explicit IdlePeer(Script& script) : script_(script) {}
-
-  int rank() const override { return 0; }
-  int size() const override { return 2; }
-  std::string rendezvous() const override { return {}; }
-  absl::Status Connect(std::span<const std::string> /*rendezvous*/) override { return {}; }
-  absl::StatusOr<bool> Sleep() override { return false; }
-  absl::StatusOr<std::span<const StepHeader>> ExchangeHeaders(const StepHeader& own) override {
-    if (script_.breaks()) return Unavailable("the peer sent no header");
-    headers_ = {own, {own.incarnation, own.epoch, own.step}};
-    return headers_;
-  }
-  absl::Status BeginAllToAll(std::span<const Transfer> /*transfers*/) override { return {}; }
-  absl::Status FinishAllToAll() override { return {}; }
-  void Wake() override {}
-  void Cancel() override {}
-
- private:
-  Script& script_;
-  std::array<StepHeader, 2> headers_;
-};
-
-enum class Kind : uint8_t { kCpu, kEagerGpu, kGpu };
-
-// The CPU, with a GPU's traits. A replay runs the layers again.
-class GpuLikeBackend final : public Backend {
- public:
-  GpuLikeBackend(Kind kind, Script& script) : script_(script) {
-    traits_.asynchronous = true;
-    traits_.max_recorded_rows = kind == Kind::kGpu ? 16 : 0;
-  }
-
-  kernels::Device& device() override { return cpu_->device(); }
-  const Traits& traits() const override { return traits_; }
-  absl::Status Verify(const checkpoint::Checkpoint& /*checkpoint*/,
-                      const kernels::SelfCheckShapes& /*shapes*/) override {
-    return {};
-  }
-  absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeExchange(
-      const ExchangeSetup& /*setup*/) override {
-    return std::make_unique<ScriptedExchange>(script_);
-  }
-  absl::StatusOr<std::function<void()>> Record(
-      const std::function<absl::Status()>& queue_work) override {
-    return [this, queue_work] {
-      script_.events += 'r';
-      CONCLAVE_CHECK(queue_work().ok());
-    };
-  }
-
- private:
-  Script& script_;
-  const std::unique_ptr<Backend> cpu_ = MakeCpuBackend({.threads = 1}, {}).value();
-  Traits traits_ = cpu_->traits();
-};
-
-// A worker's stepping thread, without the coordinator.
-class Rank {
- public:
-  Rank(Kind kind, const char* config, int cache_tokens) : kind_(kind) {
-    files_.Configure(config);
-    files_.Write();
-    std::unique_ptr<checkpoint::Checkpoint> checkpoint =
-        checkpoint::Checkpoint::OpenDummy(files_.folder.path()).value();
-    control::EngineSettings settings;
-    settings.set_checkpoint_fingerprint(checkpoint->fingerprint());
-    settings.set_cache_type("float32");
-    settings.set_block_size(16);
-    settings.set_kv_cache_tokens(cache_tokens);
-    settings.set_max_num_seqs(4);
-    settings.set_max_num_batched_tokens(32);
-    settings.set_prefix_caching(true);
-    settings.set_expert_parallel_size(2);
-    std::unique_ptr<Backend> backend = kind == Kind::kCpu
-                                           ? MakeCpuBackend({.threads = 1}, {}).value()
-                                           : std::make_unique<GpuLikeBackend>(kind, script);
-    engine = Engine::Load(settings, std::move(checkpoint), std::move(backend), watch_).value();
-  }
-
-  // The rank holds every expert.
-  void Join() {
-    member_.reset();
-    control::Epoch epoch;
-    epoch.set_group_size(kind_ == Kind::kCpu ? 1 : 2);
-    for (int layer = 0; layer < checkpoint::DraftCheckpoint::kLayers; ++layer) {
-      auto& owners = *epoch.add_layers()->mutable_owners();
-      for (int expert = 0; expert < checkpoint::DraftCheckpoint::kExperts; ++expert) {
-        owners.Add(0);
-      }
-    }
-    ASSERT_TRUE(
-        IsOk(engine->HoldExperts(PlacementOf(epoch), epoch.group_rank(), [] { return false; })));
-    const auto make = [&](const CommunicatorOptions&) -> std::unique_ptr<Communicator> {
-      return std::make_unique<IdlePeer>(script);
-    };
-    member_ = GroupMember::Listen(epoch, "", make, *engine, inbox_).value();
-  }
-
-  void Submit(const control::Submit& submit) {
-    control::CoordinatorMessage message;
-    *message.mutable_submit() = submit;
-    inbox_.Push(message);
-  }
-
-  void Abort(uint64_t request) {
-    control::CoordinatorMessage message;
-    message.mutable_abort()->mutable_id()->set_request(request);
-    inbox_.Push(message);
-  }
-
-  // Steps until no request is left.
-  void Serve(const std::function<void(const control::StepReport&)>& read) {
-    bool is_idle = false;
-    const auto send_report = [&] {
-      const std::optional<control::StepReport> report = engine->TakeReport();
-      if (!report) return;
-      if (report->computed_tokens() > 0) script.events += 't';
-      is_idle = report->load().running() + report->load().waiting() == 0;
-      read(*report);
-    };
-    while (true) {
-      while (const std::optional<control::CoordinatorMessage> message = inbox_.Pop()) {
-        if (message->has_submit()) engine->scheduler().Add(message->submit());
-        if (message->has_abort()) engine->scheduler().Abort(message->abort().id());
-      }
-      send_report();
-      if (is_idle && !inbox_.has_news()) return;
-      if (!is_idle && !member_->Step(send_report).ok()) Join();
-    }
-  }
-
-  Script script;
-
- private:
-  const Kind kind_;
-  checkpoint::DraftCheckpoint files_;
-  StepWatch watch_;
-  Inbox inbox_;
-
- public:
-  std::unique_ptr<Engine> engine;
-
- private:
-  std::unique_ptr<GroupMember> member_;
-};
+using scripted::Kind;
+using scripted::Rank;
+using scripted::ScriptedExchange;
 
 control::Submit Request(int id, int max_tokens) {
   control::Submit submit;
@@ -249,52 +51,67 @@ control::Submit VariedRequest(int id) {
   control::Submit submit = Request(id, 30 + id % 7 * 6);
   control::Decoding& decoding = *submit.mutable_decoding();
   if (id % 3 == 0) decoding.set_frequency_penalty(0.7F);
+  if (id % 5 < 2) decoding.set_repetition_penalty(1.4F);
+  if (id % 7 == 0) (*decoding.mutable_logit_bias())[id % 5] = 2;
+  if (id % 4 != 1) decoding.clear_logprobs();
   if (id % 2 == 0) decoding.add_stop_tokens(id % 11);
   decoding.set_min_tokens(id % 4 * 8);
   return submit;
 }
 
-// By request: each token and its log-probability.
+// By request: each token, and its log-probability if that was asked for.
 using Answers = std::map<uint64_t, std::vector<std::pair<int32_t, float>>>;
 
 void Record(const control::StepReport& report, Answers& answers) {
   for (const control::Progress& progress : report.progress()) {
     for (int index = 0; index < progress.tokens_size(); ++index) {
-      answers[progress.id().request()].emplace_back(progress.tokens(index),
-                                                    progress.logprobs(index).actual().logprob());
+      answers[progress.id().request()].emplace_back(
+          progress.tokens(index),
+          progress.logprobs().empty() ? 0 : progress.logprobs(index).actual().logprob());
     }
   }
-}
-
-size_t CountOf(std::string_view part, std::string_view text) {
-  size_t count = 0;
-  for (size_t at = text.find(part); at != text.npos; at = text.find(part, at + 1)) ++count;
-  return count;
 }
 
 std::string EventsOfOneRequest(Kind kind) {
   Rank rank(kind, "{}", 64);
   rank.Join();
-  rank.Submit(Request(0, 5));
+  control::Submit submit = Request(0, 4);
+  submit.mutable_decoding()->clear_logprobs();
+  rank.Submit(submit);
   rank.Serve([](const control::StepReport&) {});
   return rank.script.events;
 }
 
-// The first step of a size runs plainly, and the second is recorded, which takes too long.
-TEST(OverlapTest, TheNextStepIsReplayedBeforeAStepIsReported) {
-  EXPECT_EQ(EventsOfOneRequest(Kind::kGpu), "ftrfrtfrtfrtft");
-  EXPECT_EQ(EventsOfOneRequest(Kind::kEagerGpu), "ftftftftft");
+// The first step of a size runs plainly. After it, the layers and the head are each replayed.
+TEST(OverlapTest, TheNextStepIsQueuedBeforeAStepIsFinished) {
+  EXPECT_EQ(EventsOfOneRequest(Kind::kGpu), "lrlrftrlrftrlrftft");
+  EXPECT_EQ(EventsOfOneRequest(Kind::kEagerGpu), "llftlftlftft");
 }
 
-class OverlapEqualityTest : public testing::TestWithParam<std::tuple<Kind, const char*>> {};
+TEST(OverlapTest, NothingIsQueuedAheadOfAPeerThatMustCommitFirst) {
+  Rank rank(Kind::kEagerGpu, "{}", 64);
+  rank.script.peer_needs_commit = [] { return true; };
+  rank.Join();
+  rank.Submit(Request(0, 4));
+  rank.Serve([](const control::StepReport&) {});
+  EXPECT_EQ(rank.script.events, "lftlftlftlft");
+}
 
-INSTANTIATE_TEST_SUITE_P(Models, OverlapEqualityTest,
-                         testing::Combine(testing::Values(Kind::kGpu, Kind::kEagerGpu),
-                                          testing::Values("{}", kWindows, kLatents, kCompressed)));
+// The number is how many tokens an MTP block drafts.
+using DraftingModel = std::pair<const char*, int>;
+class OverlapEqualityTest : public testing::TestWithParam<std::tuple<Kind, DraftingModel>> {};
+
+INSTANTIATE_TEST_SUITE_P(
+    Models, OverlapEqualityTest,
+    testing::Combine(testing::Values(Kind::kGpu, Kind::kEagerGpu),
+                     testing::Values(DraftingModel("{}", 0), DraftingModel(kWindows, 0),
+                                     DraftingModel(kLatents, 2), DraftingModel(kCompressed, 0),
+                                     DraftingModel(kCompressed, 4))));
 
 TEST_P(OverlapEqualityTest, GivesWhatThePlainOrderGivesEachRequestAlone) {
   constexpr int kRequests = 40;
-  const auto [kind, config] = GetParam();
+  const auto [kind, model] = GetParam();
+  const auto [config, depth] = model;
   Answers expected;
   Rank plain(Kind::kCpu, config, 128);
   plain.Join();
@@ -303,23 +120,31 @@ TEST_P(OverlapEqualityTest, GivesWhatThePlainOrderGivesEachRequestAlone) {
     plain.Serve([&](const control::StepReport& report) { Record(report, expected); });
   }
 
-  Rank rank(kind, config, 128);
+  Rank rank(kind, config, 128, depth);
   std::minstd_rand random(1);
   int broken = 0;
   rank.script.breaks = [&] { return random() % 80 == 0 && ++broken > 0; };
+  rank.script.peer_needs_commit = [&] { return random() % 10 == 0; };
   rank.Join();
   Answers found;
   std::vector<uint64_t> aborted;
   int submitted = 0;
   int preemptions = 0;
   int stopped = 0;
+  int drafted = 0;
+  int accepted = 0;
   const auto read = [&](const control::StepReport& report) {
     Record(report, found);
     preemptions += report.preemptions();
     stopped += std::ranges::count(report.progress(), v1::FINISH_REASON_STOP,
                                   &control::Progress::finish_reason);
-    if (submitted < kRequests && random() % 20 == 0) rank.Submit(VariedRequest(submitted++));
-    if (report.progress_size() > 0 && random() % 150 == 0) {
+    for (const control::Progress& progress : report.progress()) {
+      drafted += progress.drafted();
+      accepted += progress.accepted();
+    }
+    if (submitted < kRequests && random() % (depth > 0 ? 6 : 20) == 0)
+      rank.Submit(VariedRequest(submitted++));
+    if (report.progress_size() > 0 && random() % 60 == 0) {
       rank.Abort(aborted.emplace_back(report.progress(0).id().request()));
     }
   };
@@ -334,8 +159,10 @@ TEST_P(OverlapEqualityTest, GivesWhatThePlainOrderGivesEachRequestAlone) {
   EXPECT_GT(preemptions, 0);
   EXPECT_GT(stopped, 5);
   EXPECT_FALSE(aborted.empty());
-  if (kind == Kind::kGpu) {
-    EXPECT_GT(CountOf("frt", rank.script.events), 200);
+  EXPECT_GT(rank.steps_ahead, 100);
+  if (depth > 0) {
+    EXPECT_GT(accepted, 100);
+    EXPECT_GT(drafted - accepted, 100);
   }
 }
 
@@ -348,11 +175,7 @@ TEST(SharedExpertsTest, ReadTheirInputBetweenTheDispatchsBeginAndFinish) {
   const StepPlan& plan = engine.scheduler().Plan();
   const auto best_logprob = [&](Moment erases) {
     ScriptedExchange exchange(rank.script, erases);
-    StepGraphs graphs(engine.backend(), exchange, engine.max_step_tokens());
-    const StepHeader header{.token_count = std::ssize(plan.tokens)};
-    StepResult result;
-    EXPECT_TRUE(IsOk(engine.runner().RunPass(plan, {&header, 1}, graphs, result)));
-    return result.sampled_scores.at(1).logprob;
+    return rank.RunPlan(plan, exchange).sampled_scores.at(1).logprob;
   };
   EXPECT_NE(best_logprob(Moment::kBeginDispatch), best_logprob(Moment::kNever));
   EXPECT_EQ(best_logprob(Moment::kFinishDispatch), best_logprob(Moment::kNever));
@@ -412,11 +235,7 @@ class RunnerTest : public testing::TestWithParam<const char*> {
   }
 
   std::vector<float> Logprobs(const StepPlan& plan, ExpertExchange& exchange) const {
-    Engine& engine = *rank_.engine;
-    StepGraphs graphs(engine.backend(), exchange, engine.max_step_tokens());
-    const StepHeader header{.token_count = std::ssize(plan.tokens)};
-    StepResult result;
-    EXPECT_TRUE(IsOk(engine.runner().RunPass(plan, {&header, 1}, graphs, result)));
+    const PassResult result = rank_.RunPlan(plan, exchange);
     std::vector<float> logprobs;
     for (const kernels::TokenScore& score : result.sampled_scores)
       logprobs.push_back(score.logprob);
@@ -465,7 +284,11 @@ TEST_P(RunnerTest, TheScratchFollowsTheTypeOfTheActivations) {
   const auto dummy = checkpoint::Checkpoint::OpenDummy(files.folder.path()).value();
   const LayerStack layers = LayerStack::ForDryRun(*dummy);
   const auto bytes = [&](Encoding type) {
-    return Workspace::Allocate(layers, {4096, 8, type}, kernels::Arena::Counter())->memory.bytes();
+    // What describes the rows has no activations.
+    kernels::Arena plan = kernels::Arena::Counter();
+    EXPECT_TRUE(IsOk(PlanSender::TakeBuffers(4096, plan).status()));
+    return Workspace::Allocate(layers, {4096, 8, type}, kernels::Arena::Counter())->memory.bytes() -
+           plan.bytes() - 4096 * sizeof(kernels::SamplingRow);
   };
   // Indices and the router's logits stay as wide as they were.
   EXPECT_GT(bytes(Encoding::kBfloat16), bytes(Encoding::kFloat32) / 2);

@@ -4,12 +4,13 @@
 
 #include "base/arithmetic.h"
 #include "base/status.h"
+#include "worker/cache/slot_storage.h"
 
 namespace conclave::worker {
 namespace {
 
 // A token's compressor state is many times the size of what remains of it, so its pages are small.
-// Smaller ones would lengthen the page tables that every step uploads.
+// Smaller ones would lengthen the page tables.
 constexpr int kStatePageTokens = 16;
 
 // For a pool that has a window.
@@ -70,7 +71,7 @@ size_t CacheLayout::TableBytesPerBlock() const {
 }
 
 uint64_t CacheLayout::FixedBytes(int max_sequences, int max_step_tokens) const {
-  uint64_t bytes = 0;
+  uint64_t bytes = slot_bytes * std::min(max_sequences, max_step_tokens);
   for (const PoolLayout& pool : pools) {
     if (!IsFixedState(pool)) continue;
     bytes += pool.page_bytes * MostPagesHeld(*this, pool, max_sequences, max_step_tokens);
@@ -102,7 +103,8 @@ CacheLayout LayOutCache(const model::ModelDescription& model, Encoding encoding,
   CONCLAVE_CHECK(block_tokens % LargestCompressionRatio(model) == 0);
   CacheLayout layout{.encoding = encoding,
                      .block_tokens = block_tokens,
-                     .lookahead = model.has_prediction_block() ? 1 : 0};
+                     .lookahead = model.has_prediction_block() ? 1 : 0,
+                     .slot_bytes = SlotStorage::BytesPerSlot(model.vocabulary_size)};
   for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
     for (const model::StoreSpec& store : model.layers[layer].Stores(encoding)) {
       AddStore(layer, store, layout);

@@ -44,6 +44,7 @@ struct CacheLayout {
   int lookahead = 0;
   std::vector<PoolLayout> pools;  // the first has one page for each block
   std::vector<StoreLayout> stores;
+  size_t slot_bytes = 0;  // what a running sequence has in SlotStorage
 
   int PageTokens(const PoolLayout& pool) const { return block_tokens / pool.pages_per_block; }
   // In a model that compresses, the windows take far more than the rest of a token. They then count
@@ -52,9 +53,10 @@ struct CacheLayout {
 
   // What a token takes, apart from fixed state, while it is within every window.
   size_t BytesPerToken() const;
-  // What one sequence's block takes in the page tables of a step.
+  // What one sequence's block takes in its page tables.
   size_t TableBytesPerBlock() const;
-  // The most that Resize gives to fixed state.
+  // What so many sequences take whatever their lengths: their slots, and the most that Resize gives
+  // to fixed state.
   uint64_t FixedBytes(int max_sequences, int max_step_tokens) const;
 
   // Gives the pools pages for `tokens`, a multiple of block_tokens. A window's pool gets no more

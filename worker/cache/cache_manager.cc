@@ -9,16 +9,6 @@
 
 namespace conclave::worker {
 
-namespace {
-
-void ReleasePages(std::span<int32_t> pages, PagePool& pool) {
-  for (int32_t& page : pages) {
-    if (page != kNoPage) pool.Release(std::exchange(page, kNoPage));
-  }
-}
-
-}  // namespace
-
 CacheManager::CacheManager(const CacheLayout& layout, bool prefix_caching)
     : block_tokens_(layout.block_tokens),
       lookahead_(layout.lookahead),
@@ -81,11 +71,11 @@ int CacheManager::BlocksHeldAlone(const CacheLease& lease) const {
       [&](int32_t page) { return page != kNoPage && pool.holders(page) == 1; }));
 }
 
-bool CacheManager::Reserve(int length, CacheLease& lease) {
+bool CacheManager::Reserve(int length, CacheLease& lease, PendingStep pending) {
   bool is_complete = true;
   for (int index = 0; index < pool_count(); ++index) {
-    if (pools_[index].layout.run > 0) ReleaseUnneededPages(index, length, lease);
-    const int missing = CountMissingPages(index, length, lease);
+    if (pools_[index].layout.run > 0) ReleaseUnneededPages(index, length, pending, lease);
+    const int missing = CountMissingPages(index, length, pending, lease);
     if (pools_[index].pages.available() < missing) return false;
     is_complete &= missing == 0;
   }
@@ -96,10 +86,14 @@ bool CacheManager::Reserve(int length, CacheLease& lease) {
   for (int index = 0; index < pool_count(); ++index) {
     Pool& pool = pools_[index];
     std::vector<int32_t>& pages = lease.pages[index];
+    const auto old_size = static_cast<int>(pages.size());
     pages.resize(blocks * pool.layout.pages_per_block, kNoPage);
+    for (int page = old_size; page < std::ssize(pages); ++page)
+      lease.changes.emplace_back(index, page);
     for (int page = lease.computed / pool.page_tokens; page * pool.page_tokens < length; ++page) {
-      if (pages[page] == kNoPage && pool.Needs(page, length, lease)) {
+      if (pages[page] == kNoPage && pool.Needs(page, length, pending, lease)) {
         pages[page] = pool.pages.Allocate();
+        if (page < old_size) lease.changes.emplace_back(index, page);
       }
     }
   }
@@ -111,11 +105,13 @@ void CacheManager::Commit(std::span<const int32_t> tokens, CacheLease& lease) {
   if (prefix_caching_) HashBlocks(lease.computed / block_tokens_, tokens, lease);
   for (int index = 0; index < pool_count(); ++index) {
     if (prefix_caching_) Publish(index, before, lease);
-    Pool& pool = pools_[index];
+    const Pool& pool = pools_[index];
     const std::span<int32_t> pages = lease.pages[index];
     const int first_kept = pool.FirstPageRead(lease.computed);
     CONCLAVE_CHECK(first_kept * pool.page_tokens >= lease.computed || pages[first_kept] != kNoPage);
-    ReleasePages(pages.first(first_kept).subspan(pool.FirstPageRead(before)), pool.pages);
+    for (int page = pool.FirstPageRead(before); page < first_kept; ++page) {
+      ReleasePage(index, page, lease);
+    }
   }
 }
 
@@ -127,6 +123,7 @@ void CacheManager::Release(CacheLease& lease) {
     }
     lease.pages[index].clear();
   }
+  lease.changes.clear();
   lease.computed = 0;
 }
 
@@ -139,8 +136,12 @@ float CacheManager::usage() const {
   return fullest;
 }
 
-bool CacheManager::Pool::Needs(int page, int length, const CacheLease& lease) const {
+bool CacheManager::Pool::Needs(int page, int length, PendingStep pending,
+                               const CacheLease& lease) const {
   if (page * page_tokens >= length) return false;
+  if (page * page_tokens < pending.reserved && page >= FirstPageRead(pending.least_computed)) {
+    return true;
+  }
   return layout.run == 0 || page >= FirstPageRead(length - kMaxUncommittedTokens) ||
          std::ranges::any_of(lease.snapshots, [&](int snapshot) {
            return page >= FirstPageRead(snapshot) && page < snapshot / page_tokens;
@@ -186,24 +187,33 @@ bool CacheManager::HasWindowsAt(int position, const CacheLease& lease) const {
   return true;
 }
 
-int CacheManager::CountMissingPages(int pool_index, int length, const CacheLease& lease) const {
+int CacheManager::CountMissingPages(int pool_index, int length, PendingStep pending,
+                                    const CacheLease& lease) const {
   const Pool& pool = pools_[pool_index];
   const std::vector<int32_t>& pages = lease.pages[pool_index];
   int missing = 0;
   for (int page = lease.computed / pool.page_tokens; page * pool.page_tokens < length; ++page) {
     const bool is_held = page < std::ssize(pages) && pages[page] != kNoPage;
-    if (!is_held && pool.Needs(page, length, lease)) ++missing;
+    if (!is_held && pool.Needs(page, length, pending, lease)) ++missing;
   }
   return missing;
 }
 
-void CacheManager::ReleaseUnneededPages(int pool_index, int length, CacheLease& lease) {
-  Pool& pool = pools_[pool_index];
+void CacheManager::ReleaseUnneededPages(int pool_index, int length, PendingStep pending,
+                                        CacheLease& lease) {
+  const Pool& pool = pools_[pool_index];
   const std::span<int32_t> pages = lease.pages[pool_index];
   for (int page = DivideRoundingUp(lease.computed, pool.page_tokens); page < std::ssize(pages);
        ++page) {
-    if (!pool.Needs(page, length, lease)) ReleasePages(pages.subspan(page, 1), pool.pages);
+    if (!pool.Needs(page, length, pending, lease)) ReleasePage(pool_index, page, lease);
   }
+}
+
+void CacheManager::ReleasePage(int pool_index, int place, CacheLease& lease) {
+  int32_t& page = lease.pages[pool_index][place];
+  if (page == kNoPage) return;
+  pools_[pool_index].pages.Release(std::exchange(page, kNoPage));
+  lease.changes.emplace_back(pool_index, place);
 }
 
 void CacheManager::Publish(int pool_index, int before, const CacheLease& lease) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "worker/cache/block_hash.h"
@@ -18,6 +19,8 @@ struct CacheLease {
   BlockHash scope = {};  // see HashScope
   // For each pool, the pages of whole blocks, with kNoPage where the pool does not keep the tokens.
   std::vector<std::vector<int32_t>> pages;
+  // The pools and places in `pages` that have changed. Whoever keeps a copy of them empties this.
+  std::vector<std::pair<int, int>> changes;
   // How many of the sequence's tokens the pages hold.
   int computed = 0;
   // Of the sequence's leading blocks. They outlast a release, to find the pages again.
@@ -25,6 +28,12 @@ struct CacheLease {
   // The block boundaries at which fixed state is published: the last that the same prompt could
   // reuse, and the one where it parts from earlier prompts, as after a common system prompt.
   std::array<int, 2> snapshots = {};
+};
+
+// A sequence's step that has its pages, and is yet to be committed.
+struct PendingStep {
+  int least_computed = 0;  // by that commit
+  int reserved = 0;
 };
 
 // Pages are addressed by absolute position, and computed tokens are given up only in Commit and
@@ -53,7 +62,8 @@ class CacheManager {
 
   // Adds pages for the first `length` tokens, or adds none and returns false. The next Commit may
   // be short of that by up to kMaxUncommittedTokens, and the pages that it needs stay in place.
-  bool Reserve(int length, CacheLease& lease);
+  // If `pending` is committed first, the next may be short by more: by the drafts that it rejected.
+  bool Reserve(int length, CacheLease& lease, PendingStep pending = {});
   // Records that all of `tokens` are computed: publishes the blocks that are now complete, and
   // gives up those that have left a window.
   void Commit(std::span<const int32_t> tokens, CacheLease& lease);
@@ -76,7 +86,7 @@ class CacheManager {
     // The first page that the token at `position` reads.
     int FirstPageRead(int position) const { return layout.FirstTokenRead(position) / page_tokens; }
     // Whether a step from the lease's computed tokens up to `length` needs a page in this place.
-    bool Needs(int page, int length, const CacheLease& lease) const;
+    bool Needs(int page, int length, PendingStep pending, const CacheLease& lease) const;
     // What a page is published as. The lease must have the hash of its block.
     BlockHash KeyOf(int page, const CacheLease& lease) const;
   };
@@ -86,9 +96,11 @@ class CacheManager {
   // How many leading blocks the pools that keep everything have, given the `first` so many.
   int CountMatchingBlocks(std::span<const int32_t> tokens, int first, CacheLease& lease) const;
   // Of the places in the lease's table that a step up to `length` needs, how many are empty.
-  int CountMissingPages(int pool_index, int length, const CacheLease& lease) const;
+  int CountMissingPages(int pool_index, int length, PendingStep pending,
+                        const CacheLease& lease) const;
   // A step that was abandoned may have ended elsewhere, and so kept other tokens.
-  void ReleaseUnneededPages(int pool_index, int length, CacheLease& lease);
+  void ReleaseUnneededPages(int pool_index, int length, PendingStep pending, CacheLease& lease);
+  void ReleasePage(int pool_index, int place, CacheLease& lease);
   // Publishes what the tokens from `before` on have completed.
   void Publish(int pool_index, int before, const CacheLease& lease);
 

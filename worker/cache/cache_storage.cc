@@ -10,8 +10,9 @@ absl::StatusOr<CacheStorage> CacheStorage::Allocate(const CacheLayout& layout,
   CacheStorage storage(device, layout.encoding);
   for (const PoolLayout& pool : layout.pools) {
     PageTable& table = storage.page_tables_.emplace_back();
-    table.capacity = max_table_entries * pool.pages_per_block;
-    ASSIGN_OR_RETURN(table.entries, storage.memory_.Take<int32_t>(table.capacity));
+    table.pages_per_block = pool.pages_per_block;
+    ASSIGN_OR_RETURN(table.entries,
+                     storage.memory_.Take<int32_t>(max_table_entries * pool.pages_per_block));
   }
   for (const StoreLayout& store : layout.stores) {
     const PoolLayout& pool = layout.pools[store.pool];
@@ -26,13 +27,6 @@ absl::StatusOr<CacheStorage> CacheStorage::Allocate(const CacheLayout& layout,
         .pages_per_block = pool.pages_per_block};
   }
   return storage;
-}
-
-void CacheStorage::SetPageTables(const std::vector<std::vector<int32_t>>& tables) {
-  for (size_t pool = 0; pool < page_tables_.size(); ++pool) {
-    CONCLAVE_CHECK(tables[pool].size() <= page_tables_[pool].capacity);
-    kernels::Upload(*device_, tables[pool], page_tables_[pool].entries);
-  }
 }
 
 kernels::LatentCache CacheStorage::Find(int layer, const std::string& role) const {

@@ -19,29 +19,28 @@ namespace conclave::worker {
 
 class CacheStorage {
  public:
-  // A step's sequences may have `max_table_entries` blocks in all.
+  // The running sequences may have `max_table_entries` blocks in all.
   static absl::StatusOr<CacheStorage> Allocate(const CacheLayout& layout, size_t max_table_entries,
                                                kernels::Device& device);
   // Has no pages.
   static CacheStorage ForDryRun() { return {kernels::DryDevice(), Encoding::kFloat32}; }
 
-  // Takes a step's tables, one for each pool.
-  void SetPageTables(const std::vector<std::vector<int32_t>>& tables);
+  // The slots' tables, end to end.
+  struct PageTable {
+    int32_t* entries = nullptr;
+    int pages_per_block = 1;
+  };
+  // One for each pool.
+  const std::vector<PageTable>& page_tables() const { return page_tables_; }
 
   Encoding encoding() const { return encoding_; }
   // The store that the layer declared under `role`. It has no pages if there is none.
   kernels::LatentCache Find(int layer, const std::string& role) const;
 
  private:
-  struct PageTable {
-    int32_t* entries = nullptr;
-    size_t capacity = 0;
-  };
-
   CacheStorage(kernels::Device& device, Encoding encoding)
-      : device_(&device), encoding_(encoding), memory_(device, kernels::Device::Usage::kGrowing) {}
+      : encoding_(encoding), memory_(device, kernels::Device::Usage::kGrowing) {}
 
-  kernels::Device* device_;
   Encoding encoding_;
   kernels::Arena memory_;
   std::vector<PageTable> page_tables_;

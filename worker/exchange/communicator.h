@@ -22,6 +22,8 @@ struct StepHeader {
   int64_t token_count = 0;
   int64_t drafting = 0;      // how many of its sequences may draft after the step
   int64_t prefill_work = 0;  // see PrefillWork
+  // Not 0 if it has no plan, since it must first commit the step that is still running.
+  int64_t needs_commit = 0;
 };
 
 // One rank's part of an all-to-all with one peer. Both sides must agree on whether each direction

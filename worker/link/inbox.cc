@@ -63,11 +63,6 @@ bool Inbox::closed() const {
   return closed_;
 }
 
-bool Inbox::has_news() const {
-  const Lock lock(mutex_);
-  return HasNews();
-}
-
 bool Inbox::epoch_ended() const {
   const Lock lock(mutex_);
   return closed_ || epoch_endings_ > 0;

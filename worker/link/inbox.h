@@ -21,7 +21,7 @@ class Inbox {
   void Close();
 
   std::optional<control::CoordinatorMessage> Pop();
-  // Returns once there is news, or the inbox is nudged.
+  // Returns once the inbox is closed or nudged, holds a message, or offers a turn.
   void Wait();
   // Wakes the thread for nothing, so that it can show that it is alive, or plan again.
   void Nudge();
@@ -31,8 +31,6 @@ class Inbox {
   bool TakeTurn();
 
   bool closed() const;
-  // Whether the inbox is closed, holds a message, or offers a turn.
-  bool has_news() const;
   // Whether the inbox is closed, or holds a message that ends the current epoch.
   bool epoch_ended() const;
 

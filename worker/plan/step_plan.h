@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/sampling_operations.h"
+#include "kernels/slot_operands.h"
 
 namespace conclave::worker {
 
@@ -15,74 +15,82 @@ enum class Pass : uint8_t {
   kLaterDraft,  // the block, on its own
 };
 
-// Rows whose logits are needed.
-struct LogitRows {
+// Of the pass with this number; see kernels::kModelPass.
+constexpr Pass KindOfPass(int number) {
+  if (number == kernels::kModelPass) return Pass::kModel;
+  return number == kernels::kFirstDraftPass ? Pass::kFirstDraft : Pass::kLaterDraft;
+}
+
+// The log-probabilities that a pass gives.
+struct Scoring {
   static constexpr int kUnscored = -1;
 
-  std::vector<int32_t> rows;
   // How many of the likeliest tokens to score beside the actual one: the most that any row wants.
-  int top = kUnscored;
+  int drawn_top = kUnscored;
+  int prompt_top = kUnscored;
+  // The rows that precede a prompt token whose log-probability was asked for, and that token.
+  std::vector<int32_t> prompt_rows;
+  std::vector<int32_t> prompt_targets;
 };
 
-// One sequence's range of the sampled rows: its last known token's, and then each draft's. It is
-// empty for a sequence that has not caught up.
-struct SequenceDraws {
-  int first = 0;
-  int count = 0;
-  bool may_draft = false;  // whether it has caught up, and has the pages that drafting needs
+// A new entry for a slot's page table.
+struct PageChange {
+  int32_t slot = 0;
+  int32_t place = 0;
+  int32_t page = 0;
 };
 
+// What a slot's tallies and biases are to hold, by token, in place of all that they held.
+struct SlotEdits {
+  int32_t slot = 0;
+  std::vector<kernels::WordPatch> flags;      // set in the tallies
+  std::vector<kernels::WordPatch> generated;  // added to them
+  std::vector<kernels::WordPatch> biases;     // the bits of floats
+};
+
+// It has only what the device does not know from earlier plans, so each must run, and in order.
 struct StepPlan {
-  Pass pass = Pass::kModel;
-  // One of each for each row. A position is RoPE's; `sequences` say where a row is in the KV cache.
-  // V4's compressed entries are rotated by their place in the cache instead.
+  std::vector<kernels::PlannedSequence> sequences;
+  // One of each for each row; a sequence that resumes has kNoToken. A position is RoPE's, and
+  // `sequences` say where a row is in the KV cache. V4's compressed entries are rotated by their
+  // place in the cache instead.
   std::vector<int32_t> tokens;
   std::vector<int32_t> positions;
-  std::vector<kernels::SequenceRows> sequences;
-  // One for each pool, with the same offsets in blocks. A draft pass uses the model's.
-  std::vector<std::vector<int32_t>> page_tables;
-  // In the block's passes, the row of the previous pass whose state each row takes.
-  std::vector<int32_t> state_rows;
+  int draws = 0;
+  int chains = 0;  // the sequences that have caught up, and have the pages that drafting needs
+  std::vector<uint32_t> masks;  // of the draws that a grammar constrains, end to end
+  Scoring scoring;              // in the model's pass
 
-  // The rows after which a token is drawn, and how.
-  std::vector<SequenceDraws> draws;  // in the model's pass, one for each sequence
-  LogitRows sampled;
-  std::vector<kernels::SamplingRow> sampling;  // `allowed` is left for the runner
-  std::vector<kernels::LogitEdit> edits;
-  // The entries of `sampling` that a grammar constrains, in order, and their masks end to end.
-  std::vector<int32_t> masked_draws;
-  std::vector<uint32_t> masks;
-
-  // The rows that precede a prompt token whose log-probability was asked for, and that token.
-  LogitRows prompt;
-  std::vector<int32_t> prompt_targets;
+  std::vector<std::vector<PageChange>> page_changes;  // for each pool
+  std::vector<SlotEdits> slot_edits;
 
   int64_t prefill_work = 0;  // see PrefillWork
 
   bool empty() const { return tokens.empty(); }
 
-  // Keeps the arrays' capacity, since page tables and edits run to megabytes.
+  // Keeps the capacity of the arrays that every step fills.
   void Clear() {
-    for (auto* array :
-         {&tokens, &positions, &sampled.rows, &masked_draws, &prompt.rows, &prompt_targets}) {
-      array->clear();
-    }
-    for (std::vector<int32_t>& table : page_tables) table.clear();
     sequences.clear();
-    draws.clear();
-    sampling.clear();
-    edits.clear();
+    tokens.clear();
+    positions.clear();
+    draws = chains = 0;
     masks.clear();
+    scoring = {};
+    for (std::vector<PageChange>& changes : page_changes) changes.clear();
+    slot_edits.clear();
     prefill_work = 0;
-    sampled.top = prompt.top = LogitRows::kUnscored;
   }
 };
 
-struct StepResult {
+// Of one pass.
+struct PassResult {
   std::vector<int32_t> sampled_tokens;
-  // As Device::Score fills them: 1 + top for each row, which is none if the rows are unscored.
+  // As SamplingOperations::Score fills them: 1 + top for each row, or none if the rows are
+  // unscored.
   std::vector<kernels::TokenScore> sampled_scores;
   std::vector<kernels::TokenScore> prompt_scores;
+  // For each MoE layer that it ran, end to end; see ExpertGroups::offsets.
+  std::vector<int32_t> expert_offsets;
 };
 
 // For each of a step's sequences, guesses at what follows the tokens that the step gives it. It

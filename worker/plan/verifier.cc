@@ -1,16 +1,15 @@
 #include "worker/plan/verifier.h"
 
+#include "base/status.h"
+#include "kernels/slot_passes.h"
+
 namespace conclave::worker {
 
-std::span<const int32_t> VerifiedTokens(const SequenceDraws& draws, const StepPlan& plan,
-                                        const StepResult& result) {
-  const auto drawn = std::span(result.sampled_tokens).subspan(draws.first, draws.count);
-  for (int next = 1; next < draws.count; ++next) {
-    const int32_t draft = plan.tokens[plan.sampled.rows[draws.first + next]];
-    // A failed draw is left for the next step, so that the tokens before it reach the client.
-    if (draft != drawn[next - 1] || drawn[next] == kernels::kNoToken) return drawn.first(next);
-  }
-  return drawn;
+std::span<const int32_t> VerifiedTokens(const kernels::PlannedSequence& sequence,
+                                        std::span<const int32_t> drafts, const PassResult& result) {
+  CONCLAVE_CHECK(std::ssize(drafts) >= sequence.draw_count - 1);
+  const auto drawn = std::span(result.sampled_tokens).subspan(sequence.first_draw);
+  return drawn.first(kernels::CountVerified(drafts.data(), drawn.data(), sequence.draw_count));
 }
 
 }  // namespace conclave::worker

@@ -26,8 +26,22 @@ class OutputHead {
   // What Allocate takes.
   static size_t Bytes(const model::ModelDescription& model);
 
-  // Queues the work. `result` is valid once the device has been synchronised.
-  void Run(const StepPlan& plan, const LayerStack& layers, Rows residual, StepResult& result);
+  // What the head reads after a pass, and where it leaves the tokens.
+  struct Source {
+    Pass pass = Pass::kModel;
+    const LayerStack& layers;
+    Rows residual;
+    kernels::PassInputs inputs;
+    const int32_t* assumed = nullptr;  // see SamplingOperations::Sample
+    int32_t* drawn = nullptr;
+  };
+
+  // Makes the inputs' draws. It involves no host memory, and so can be recorded.
+  void Draw(const Source& source);
+  // These two fill `scores` as the device's downloads arrive.
+  void DrawAndScore(const Source& source, int top, std::vector<kernels::TokenScore>& scores);
+  void ScorePrompt(const Source& source, const Scoring& scoring,
+                   std::vector<kernels::TokenScore>& scores);
 
  private:
   struct Buffers {
@@ -35,10 +49,7 @@ class OutputHead {
     float* gathered = nullptr;
     float* normed = nullptr;
     float* logits = nullptr;
-    kernels::SamplingRow* sampling = nullptr;
-    kernels::LogitEdit* edits = nullptr;
-    uint32_t* masks = nullptr;
-    int32_t* tokens = nullptr;
+    int32_t* targets = nullptr;
     kernels::TokenScore* scores = nullptr;
   };
 
@@ -48,16 +59,12 @@ class OutputHead {
   OutputHead(const model::ModelDescription& model, kernels::Device& device, kernels::Arena arena)
       : model_(model), device_(device), memory_(std::move(arena)) {}
 
-  void SampleRows(const StepPlan& plan, const LayerStack& layers, Rows residual,
-                  StepResult& result);
-  // Leaves the slice of draws from `first` on in the buffers, with their edits and masks.
-  void UploadDraws(const StepPlan& plan, size_t first);
-  void ScorePromptRows(const StepPlan& plan, const LayerStack& layers, Rows residual,
-                       StepResult& result);
-  Rows ComputeLogits(Pass pass, const LayerStack& layers, Rows residual,
-                     std::span<const int32_t> rows);
-  // Scores the buffers' tokens. The logits are those of the rows from `first` on.
-  void Score(Rows logits, int top, size_t first, std::vector<kernels::TokenScore>& scores);
+  // Makes the slice of draws from `first` on, and returns their logits.
+  Rows DrawSlice(const Source& source, int first);
+  Rows ComputeLogits(const Source& source, const int32_t* rows, int count);
+  // The logits are those of the rows from `first` on.
+  void Score(Rows logits, const int32_t* tokens, int top, size_t first,
+             std::vector<kernels::TokenScore>& scores);
 
   const model::ModelDescription& model_;
   kernels::Device& device_;

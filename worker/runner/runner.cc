@@ -1,17 +1,19 @@
 #include "worker/runner/runner.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/status.h"
+#include "kernels/sampling_operations.h"
 
 namespace conclave::worker {
 
 Runner::Runner(const checkpoint::Checkpoint& checkpoint, Backend& backend, Pulse& pulse,
-               CacheStorage cache, ReplicatedWeights weights)
+               CacheStorage cache, SlotStorage slots, ReplicatedWeights weights)
     : device_(backend.device()),
-      is_asynchronous_(backend.traits().asynchronous),
       pulse_(pulse),
       cache_(std::move(cache)),
+      slots_(std::move(slots)),
       experts_(checkpoint, device_),
       layers_(checkpoint.model(), std::move(weights), cache_, &experts_) {}
 
@@ -30,56 +32,112 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Load(const checkpoint::Checkpoin
 
   ASSIGN_OR_RETURN(CacheStorage cache,
                    CacheStorage::Allocate(sizes.cache, sizes.table_blocks, device));
+  ASSIGN_OR_RETURN(SlotStorage slots,
+                   SlotStorage::Allocate(sizes.slots, checkpoint.model().vocabulary_size, device));
+  slots.slots.table_blocks = static_cast<int>(sizes.table_blocks / sizes.slots);
   ASSIGN_OR_RETURN(ReplicatedWeights weights,
                    ReplicatedWeights::Load(checkpoint, sizes.cache.encoding, device));
-  std::unique_ptr<Runner> runner(
-      new Runner(checkpoint, backend, pulse, std::move(cache), std::move(weights)));
+  std::unique_ptr<Runner> runner(new Runner(checkpoint, backend, pulse, std::move(cache),
+                                            std::move(slots), std::move(weights)));
   const auto arena = [&] { return kernels::Arena(device, kernels::Device::Usage::kGrowing); };
   ASSIGN_OR_RETURN(runner->workspace_,
                    Workspace::Allocate(runner->layers_, sizes.workspace, arena()));
   ASSIGN_OR_RETURN(OutputHead head, OutputHead::Allocate(checkpoint.model(), device, arena()));
   runner->head_.emplace(std::move(head));
-  runner->expert_offsets_.resize(runner->workspace_->expert_offset_count);
+  runner->sender_.emplace(device, runner->cache_, runner->slots_, runner->workspace_->plan);
   return runner;
 }
 
-void Runner::BeginPass(const StepPlan& plan, std::span<const StepHeader> headers,
-                       StepGraphs& graphs) {
-  // A GPU is watched apart.
-  if (is_asynchronous_) pulse_.Begin(Pace::kSlow);
-  headers_.assign(headers.begin(), headers.end());
-  if (plan.pass == Pass::kLaterDraft) {
-    for (StepHeader& header : headers_) header.token_count = header.drafting;
+absl::Status Runner::QueueStep(const StepPlan& plan, int depth, std::span<const StepHeader> headers,
+                               StepGraphs& graphs, std::vector<PassResult>& passes) {
+  passes.resize(BeginStep(plan, depth, headers));
+  RETURN_IF_ERROR(QueuePass(kernels::kModelPass, plan.scoring, graphs, passes.front()));
+  for (int number = kernels::kFirstDraftPass; number < std::ssize(passes); ++number) {
+    RETURN_IF_ERROR(QueuePass(number, {}, graphs, passes[number]));
   }
-  shape_ = workspace_->Upload(plan, graphs.BeginStep(headers_), device_);
+  return absl::OkStatus();
 }
 
-absl::Status Runner::QueueLayers(StepGraphs& graphs) {
-  return graphs.Queue(shape_.pass, [this, &graphs] {
-    return layers_.Queue(shape_, *workspace_, graphs.exchange(), device_,
-                         [this] { pulse_.Beat(); });
-  });
+// The block's passes depend on nothing that the model draws, so the step's headers tell every rank
+// what to expect of the others. The first runs even at depth 0.
+int Runner::BeginStep(const StepPlan& plan, int depth, std::span<const StepHeader> headers) {
+  headers_.assign(headers.begin(), headers.end());
+  step_ = sender_->Send(plan);
+  if (depth == 0) step_.chains = 0;
+  if (!layers_.model().has_prediction_block()) return 1;
+  CONCLAVE_CHECK(depth <= kernels::kMostSlotDrafts);
+  return 1 + std::max(depth, 1);
 }
 
-void Runner::QueueOutputs(const StepPlan& plan, StepResult& result) {
-  head_->Run(plan, layers_, workspace_->ResidualOf(shape_.rows).rows, result);
-  kernels::Download(device_, workspace_->expert_offsets.front(), std::span(expert_offsets_));
+absl::Status Runner::QueuePass(int number, const Scoring& scoring, StepGraphs& graphs,
+                               PassResult& result) {
+  const Pass pass = KindOfPass(number);
+  PassShape shape{pass, step_.rows, step_.sequence_count};
+  if (pass == Pass::kLaterDraft) {
+    for (StepHeader& header : headers_) header.token_count = header.drafting;
+    shape.rows = shape.sequences = step_.chains;
+  }
+  if (const int padded = graphs.BeginStep(headers_); padded > 0)
+    shape.rows = shape.sequences = padded;
+  const int draws = pass == Pass::kModel ? step_.draws : step_.chains;
+  const int padded_draws = scoring.drawn_top == Scoring::kUnscored ? graphs.PadDraws(draws) : 0;
+
+  Workspace& space = *workspace_;
+  const OutputHead::Source source{
+      .pass = pass,
+      .layers = layers_,
+      .residual = space.residual.rows,
+      .inputs = space.InputsOf(shape, std::max(draws, padded_draws)),
+      .assumed = pass == Pass::kModel ? space.tokens : step_.slots.tokens,
+      .drawn = space.drawn};
+  device_.sampling().BeginPass(step_, number, space.drawn, source.inputs);
+  RETURN_IF_ERROR(graphs.Queue(pass, [this, shape, &graphs] {
+    return layers_.Queue(shape, *workspace_, graphs.exchange(), device_, [this] { pulse_.Beat(); });
+  }));
+  if (padded_draws > 0) {
+    RETURN_IF_ERROR(graphs.QueueHead(pass, padded_draws, [this, source] { head_->Draw(source); }));
+  } else if (scoring.drawn_top == Scoring::kUnscored) {
+    head_->Draw(source);
+  } else {
+    head_->DrawAndScore(source, scoring.drawn_top, result.sampled_scores);
+  }
+  device_.sampling().EndPass(step_, number, space.drawn, source.inputs);
+  head_->ScorePrompt(source, scoring, result.prompt_scores);
+
+  result.sampled_tokens.resize(draws);
+  kernels::Download(device_, space.drawn, std::span(result.sampled_tokens));
+  DownloadExpertOffsets(pass, result.expert_offsets);
+  return absl::OkStatus();
 }
 
-absl::Status Runner::RunPass(const StepPlan& plan, std::span<const StepHeader> headers,
-                             StepGraphs& graphs, StepResult& result) {
-  if (plan.pass == Pass::kModel) SetPageTables(plan);
-  BeginPass(plan, headers, graphs);
-  RETURN_IF_ERROR(QueueLayers(graphs));
-  QueueOutputs(plan, result);
-  return Wait();
+std::pair<int, int> Runner::LayersOf(Pass pass) const {
+  const model::ModelDescription& model = layers_.model();
+  if (pass == Pass::kModel) return {0, model.main_layers()};
+  return {model.main_layers(), static_cast<int>(model.layers.size())};
 }
 
-std::span<const int32_t> Runner::ExpertOffsets(int layer) const {
-  const model::MoeSpec* moe = layers_.model().layers[layer].moe();
-  if (moe == nullptr) return {};
+void Runner::DownloadExpertOffsets(Pass pass, std::vector<int32_t>& offsets) {
+  const auto [first, end] = LayersOf(pass);
   const std::vector<int32_t*>& starts = workspace_->expert_offsets;
-  return std::span(expert_offsets_).subspan(starts[layer] - starts.front(), moe->experts + 1);
+  const int32_t* last =
+      end < std::ssize(starts) ? starts[end] : starts.front() + workspace_->expert_offset_count;
+  offsets.resize(last - starts[first]);
+  kernels::Download(device_, starts[first], std::span(offsets));
+}
+
+void Runner::ForEachExpertLayer(
+    std::span<const PassResult> passes,
+    absl::FunctionRef<void(int, std::span<const int32_t>)> visit) const {
+  const std::vector<int32_t*>& starts = workspace_->expert_offsets;
+  for (int number = 0; number < std::ssize(passes); ++number) {
+    const std::span<const int32_t> offsets = passes[number].expert_offsets;
+    const auto [first, end] = LayersOf(KindOfPass(number));
+    for (int layer = first; layer < end; ++layer) {
+      const model::MoeSpec* moe = layers_.model().layers[layer].moe();
+      if (moe == nullptr) continue;
+      visit(layer, offsets.subspan(starts[layer] - starts[first], moe->experts + 1));
+    }
+  }
 }
 
 }  // namespace conclave::worker

@@ -5,18 +5,22 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
+#include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
 #include "checkpoint/checkpoint.h"
 #include "worker/backend/backend.h"
 #include "worker/cache/cache_storage.h"
+#include "worker/cache/slot_storage.h"
 #include "worker/health/pulse.h"
 #include "worker/plan/step_plan.h"
 #include "worker/runner/layer_stack.h"
 #include "worker/runner/output_head.h"
+#include "worker/runner/plan_sender.h"
 #include "worker/runner/step_graphs.h"
 #include "worker/weights/expert_shard.h"
 
@@ -27,7 +31,8 @@ class Runner {
   struct Sizes {
     WorkspaceLimits workspace;
     const CacheLayout& cache;
-    size_t table_blocks = 0;  // how many blocks the sequences of a step may list in all
+    size_t table_blocks = 0;  // in all the slots' page tables together
+    int slots = 1;
   };
 
   // Checks the device, allocates the KV cache, and loads all weights but the routed experts. The
@@ -38,42 +43,45 @@ class Runner {
 
   ExpertShard& experts() { return experts_; }
 
-  // A pass is these five calls, in order; a draft pass keeps the model's page tables. Only Wait
-  // waits for the device, so the next step's tables may follow QueueOutputs.
-  void SetPageTables(const StepPlan& plan) { cache_.SetPageTables(plan.page_tables); }
-  // `headers` are those that opened the step.
-  void BeginPass(const StepPlan& plan, std::span<const StepHeader> headers, StepGraphs& graphs);
-  absl::Status QueueLayers(StepGraphs& graphs);
-  // Queues the head and the sampling. `result` is valid after Wait.
-  void QueueOutputs(const StepPlan& plan, StepResult& result);
-  absl::Status Wait() { return device_.Synchronize(); }
+  // Queues a whole step: the model's pass, and an MTP block's, which draft `depth` tokens.
+  // `headers` are those that opened the step. It does not wait for the device, unless the exchange
+  // does or a graph is recorded. `passes` must stay in place until the device has handed its
+  // downloads over.
+  absl::Status QueueStep(const StepPlan& plan, int depth, std::span<const StepHeader> headers,
+                         StepGraphs& graphs, std::vector<PassResult>& passes);
 
-  // All five.
-  absl::Status RunPass(const StepPlan& plan, std::span<const StepHeader> headers,
-                       StepGraphs& graphs, StepResult& result);
+  // That is the first of these, which returns the number of passes, and the second for each.
+  int BeginStep(const StepPlan& plan, int depth, std::span<const StepHeader> headers);
+  absl::Status QueuePass(int number, const Scoring& scoring, StepGraphs& graphs,
+                         PassResult& result);
 
-  // Of the latest pass that ran the layer: where each expert's rows start, and the last one's end.
-  // It is empty for a dense layer.
-  std::span<const int32_t> ExpertOffsets(int layer) const;
+  // Visits each MoE layer that each pass ran, with where each expert's rows start, and the last
+  // one's end.
+  void ForEachExpertLayer(std::span<const PassResult> passes,
+                          absl::FunctionRef<void(int, std::span<const int32_t>)> visit) const;
 
  private:
   Runner(const checkpoint::Checkpoint& checkpoint, Backend& backend, Pulse& pulse,
-         CacheStorage cache, ReplicatedWeights weights);
+         CacheStorage cache, SlotStorage slots, ReplicatedWeights weights);
+
+  // The layers that the pass runs: [first, end).
+  std::pair<int, int> LayersOf(Pass pass) const;
+  void DownloadExpertOffsets(Pass pass, std::vector<int32_t>& offsets);
 
   kernels::Device& device_;
-  const bool is_asynchronous_;
   Pulse& pulse_;
   CacheStorage cache_;
+  SlotStorage slots_;
   ExpertShard experts_;
   const LayerStack layers_;
   // Set by Load, and never empty afterwards.
   std::optional<Workspace> workspace_;
   std::optional<OutputHead> head_;
+  std::optional<PlanSender> sender_;
 
-  // Of the latest pass that was begun.
+  // Of the latest step that was begun.
+  kernels::PlannedStep step_;
   std::vector<StepHeader> headers_;
-  PassShape shape_;
-  std::vector<int32_t> expert_offsets_;
 };
 
 }  // namespace conclave::worker

@@ -31,20 +31,35 @@ int StepGraphs::BeginStep(std::span<const StepHeader> headers) {
 }
 
 absl::Status StepGraphs::Queue(Pass pass, const std::function<absl::Status()>& queue_layers) {
-  if (padded_rows_ == 0) return queue_layers();
+  return padded_rows_ == 0 ? queue_layers() : Replay(layers_, {pass, padded_rows_}, queue_layers);
+}
+
+int StepGraphs::PadDraws(int draws) const {
+  const int padded = std::min(PaddedSize(draws), max_step_tokens_);
+  return draws > 0 && padded <= backend_.traits().max_recorded_rows ? padded : 0;
+}
+
+absl::Status StepGraphs::QueueHead(Pass pass, int padded_draws,
+                                   const std::function<void()>& queue_head) {
+  return Replay(heads_, {pass, padded_draws}, [queue_head] {
+    queue_head();
+    return absl::OkStatus();
+  });
+}
+
+absl::Status StepGraphs::Replay(Replays& replays, Replays::key_type key,
+                                const std::function<absl::Status()>& queue_work) {
   // The first run of a size may load kernels and set up connections, which cannot be recorded.
-  const auto [entry, first_time] = replays_.try_emplace({pass, padded_rows_});
-  if (first_time) return queue_layers();
+  const auto [entry, first_time] = replays.try_emplace(key);
+  if (first_time) return queue_work();
   if (!entry->second) {
-    ASSIGN_OR_RETURN(entry->second, backend_.Record(queue_layers));
+    // Making a graph may wait for the device, and meanwhile nothing would release the device from a
+    // dead peer.
+    RETURN_IF_ERROR(backend_.device().Synchronize());
+    ASSIGN_OR_RETURN(entry->second, backend_.Record(queue_work));
   }
   entry->second();
   return absl::OkStatus();
-}
-
-bool StepGraphs::Replays(Pass pass) const {
-  const auto entry = replays_.find({pass, padded_rows_});
-  return entry != replays_.end() && entry->second != nullptr;
 }
 
 }  // namespace conclave::worker

@@ -1,5 +1,5 @@
-// Replays the layers of small steps as CUDA graphs, which would otherwise spend their time
-// launching kernels.
+// Replays the layers and the head of small steps as CUDA graphs, which would otherwise spend their
+// time launching kernels.
 #pragma once
 
 #include <functional>
@@ -17,7 +17,8 @@
 namespace conclave::worker {
 
 // A recording has a fixed number of rows, so a step is padded to one of a few sizes. Recording and
-// replaying are collective, and every choice here follows from the group's headers alone.
+// replaying the layers are collective, and follow from the group's headers alone. The head has
+// recordings of its own, by the rank's number of draws, which in a prompt's step is far smaller.
 // Recordings hold one epoch's exchange and expert tables, so this must be destroyed before either.
 class StepGraphs {
  public:
@@ -30,19 +31,33 @@ class StepGraphs {
   // step is not to be replayed.
   int BeginStep(std::span<const StepHeader> headers);
 
+  // Whether the exchange would wait for the device in such a step. BeginStep must follow.
+  bool WaitsForDevice(std::span<const StepHeader> headers) {
+    return BeginStep(headers) == 0 && exchange_.waits_for_device();
+  }
+
   // Queues what `queue_layers` does, which must be the same whenever `pass` has this padded size.
   absl::Status Queue(Pass pass, const std::function<absl::Status()>& queue_layers);
-  // Whether that takes a single launch in this step, and so returns long before the device is done.
-  bool Replays(Pass pass) const;
+
+  // The number of draws to pad to, or 0 if so many are not to be replayed.
+  int PadDraws(int draws) const;
+  // As Queue, for a number that PadDraws gave.
+  absl::Status QueueHead(Pass pass, int padded_draws, const std::function<void()>& queue_head);
 
  private:
+  // By pass and size. Null for one that has been seen just once.
+  using Replays = std::map<std::pair<Pass, int>, std::function<void()>>;
+
+  absl::Status Replay(Replays& replays, Replays::key_type key,
+                      const std::function<absl::Status()>& queue_work);
+
   Backend& backend_;
   ExpertExchange& exchange_;
   const int max_step_tokens_;
   int padded_rows_ = 0;
   std::vector<StepHeader> padded_headers_;
-  // Null for a size that has been seen just once.
-  std::map<std::pair<Pass, int>, std::function<void()>> replays_;
+  Replays layers_;
+  Replays heads_;
 };
 
 }  // namespace conclave::worker

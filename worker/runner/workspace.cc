@@ -1,7 +1,5 @@
 #include "worker/runner/workspace.h"
 
-#include <algorithm>
-#include <span>
 #include <utility>
 
 #include "base/status.h"
@@ -40,13 +38,6 @@ absl::Status RunDry(const LayerStack& layers, WorkspaceLimits limits, Workspace&
                          limits.max_rows, limits.group_size);
 }
 
-template <typename Value>
-void UploadPadded(kernels::Device& device, std::vector<Value> values, int size, Value padding,
-                  Value* to) {
-  values.resize(size, padding);
-  kernels::Upload(device, values, to);
-}
-
 }  // namespace
 
 absl::StatusOr<Workspace> Workspace::Allocate(const LayerStack& layers, WorkspaceLimits limits,
@@ -61,6 +52,10 @@ absl::StatusOr<Workspace> Workspace::Allocate(const LayerStack& layers, Workspac
   ASSIGN_OR_RETURN(space.state_rows, memory.Take<int32_t>(rows));
   ASSIGN_OR_RETURN(space.sequences, memory.Take<kernels::SequenceRows>(rows));
   ASSIGN_OR_RETURN(space.live_rows, memory.Take<int32_t>(1));
+  ASSIGN_OR_RETURN(space.drawn_rows, memory.Take<int32_t>(rows));
+  ASSIGN_OR_RETURN(space.sampling, memory.Take<kernels::SamplingRow>(rows));
+  ASSIGN_OR_RETURN(space.drawn, memory.Take<int32_t>(rows));
+  ASSIGN_OR_RETURN(space.plan, PlanSender::TakeBuffers(rows, memory));
   ASSIGN_OR_RETURN(space.residual.rows, TakeRows(rows, model.hidden_size, type, memory));
   ASSIGN_OR_RETURN(space.residual.streams,
                    TakeRows(rows, model.streams.count * model.hidden_size, type, memory));
@@ -72,18 +67,6 @@ absl::StatusOr<Workspace> Workspace::Allocate(const LayerStack& layers, Workspac
   ASSIGN_OR_RETURN(std::byte* const scratch, memory.Take<std::byte>(scratch_bytes));
   space.scratch = {scratch, scratch_bytes, type};
   return space;
-}
-
-PassShape Workspace::Upload(const StepPlan& plan, int padded_rows, kernels::Device& device) const {
-  const auto rows = static_cast<int32_t>(plan.tokens.size());
-  const PassShape shape{plan.pass, std::max(rows, padded_rows),
-                        std::max(static_cast<int>(plan.sequences.size()), padded_rows)};
-  UploadPadded(device, plan.tokens, shape.rows, 0, tokens);
-  UploadPadded(device, plan.positions, shape.rows, 0, positions);
-  if (plan.pass != Pass::kModel) UploadPadded(device, plan.state_rows, shape.rows, 0, state_rows);
-  UploadPadded(device, plan.sequences, shape.sequences, {.first_row = rows}, sequences);
-  kernels::Upload(device, std::span(&rows, 1), live_rows);
-  return shape;
 }
 
 }  // namespace conclave::worker

@@ -12,6 +12,7 @@
 #include "worker/layers/part_offsets.h"
 #include "worker/layers/residual.h"
 #include "worker/plan/step_plan.h"
+#include "worker/runner/plan_sender.h"
 
 namespace conclave::worker {
 
@@ -37,20 +38,27 @@ struct Workspace {
   static absl::StatusOr<Workspace> Allocate(const LayerStack& layers, WorkspaceLimits limits,
                                             kernels::Arena arena);
 
-  // Sends a plan's rows to the device, padded to `padded_rows` unless that is 0.
-  PassShape Upload(const StepPlan& plan, int padded_rows, kernels::Device& device) const;
+  // The arrays below, for a pass of this shape that makes so many draws.
+  kernels::PassInputs InputsOf(PassShape shape, int draws) const {
+    return {tokens,     positions, state_rows, live_rows,       sequences,
+            drawn_rows, sampling,  shape.rows, shape.sequences, draws};
+  }
 
   Residual ResidualOf(int rows) const {
     return {residual.rows.slice(0, rows), residual.streams.slice(0, rows)};
   }
 
   kernels::Arena memory;
-  // As in StepPlan.
+  PlanSender::Buffers plan;
+  // As in kernels::PassInputs.
   int32_t* tokens = nullptr;
   int32_t* positions = nullptr;
   int32_t* state_rows = nullptr;
   kernels::SequenceRows* sequences = nullptr;
   int32_t* live_rows = nullptr;  // how many rows are not padding
+  int32_t* drawn_rows = nullptr;
+  kernels::SamplingRow* sampling = nullptr;
+  int32_t* drawn = nullptr;  // the tokens of the latest pass
 
   // These outlast a pass: the head and an MTP block read the residual, and statistics the offsets.
   Residual residual;

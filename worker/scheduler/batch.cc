@@ -52,8 +52,20 @@ void Batch::Add(std::unique_ptr<Entry> entry) {
   Insert(std::move(entry), waiting_);
 }
 
-void Batch::Forget(Entry& entry) {
+Entry* Batch::FindAdmitted(int slot, uint64_t admission) const {
+  Entry* entry = by_slot_[slot];
+  return entry != nullptr && entry->admission == admission ? entry : nullptr;
+}
+
+// A pending step may yet write to the slot and the pages. The device runs steps in order, so it has
+// done so before any that gives them to another sequence.
+void Batch::Vacate(Entry& entry) {
   cache_.Release(entry.cache);
+  if (entry.running) by_slot_[entry.slot] = nullptr;
+}
+
+void Batch::Forget(Entry& entry) {
+  Vacate(entry);
   by_attempt_.erase(KeyOf(entry.id()));
   Call& call = calls_.at(entry.call);
   --(entry.running ? call.running : call.waiting);
@@ -93,6 +105,11 @@ void Batch::Admit(Entry& entry) {
   ++call.running;
   entry.call_served = std::exchange(call.served, call.served + entry.owed());
   entry.running = true;
+  entry.slot = static_cast<int>(std::ranges::find(by_slot_, nullptr) - by_slot_.begin());
+  if (entry.slot == std::ssize(by_slot_)) by_slot_.emplace_back();
+  by_slot_[entry.slot] = &entry;
+  entry.admission = ++admissions_;
+  entry.has_filled_slot = false;
   entry.kept_out_since.reset();
   Insert(Extract(entry, waiting_), running_);
 }
@@ -101,12 +118,12 @@ void Batch::Preempt(Entry& entry) {
   Call& call = calls_.at(entry.call);
   --call.running;
   ++call.waiting;
-  if (std::exchange(entry.reported_at, std::nullopt)) {
+  if (std::exchange(entry.announced_step, std::nullopt)) {
     preempted_.push_back(entry.id());
   } else {
     call.served -= entry.owed();
   }
-  cache_.Release(entry.cache);
+  Vacate(entry);
   entry.running = false;
   entry.likely_cached = 0;
   entry.grant = {};

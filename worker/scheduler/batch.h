@@ -19,10 +19,12 @@ namespace conclave::worker {
 
 // A sequence, with its standing on the rank.
 struct Entry : Sequence {
-  // Its rows in the step that is being planned.
+  // Its rows in a step.
   struct Grant {
     int known = 0;
     int drafted = 0;
+    int reserved = 0;  // the tokens that it has pages for
+    bool catches_up = false;
     bool may_draft = false;
   };
 
@@ -30,6 +32,11 @@ struct Entry : Sequence {
       : Sequence(submit), call(submit.call()), priority(submit.priority()) {}
 
   bool ready() const;
+  // These count on the pending step, and on its accepting no draft.
+  int computed() const { return cache.computed + pending.known; }
+  int known() const { return length() + (pending.catches_up ? 1 : 0); }
+  // This gap is all that the scheduler serves.
+  int owed() const { return known() - computed(); }
   bool prefilling() const { return owed() > 1; }
   // The tokens that a prefix hit may cover. A row must be computed again if its logits are needed:
   // the last one, and any still unscored.
@@ -37,10 +44,17 @@ struct Entry : Sequence {
 
   const uint64_t call;
   const int64_t priority;
-  Grant grant;
+  Grant grant;  // in the latest plan
+  // While a step is being planned: in the one before it, if that has yet to be committed.
+  Grant pending;
   bool running = false;
-  // If a report has named it since it was admitted, how many steps had been committed by the last.
-  std::optional<int64_t> reported_at;
+  // While it runs: where the device keeps it, and a number that no other admission has.
+  int slot = 0;
+  uint64_t admission = 0;
+  // Whether the plans so far have given the slot its page tables, tallies and biases.
+  bool has_filled_slot = false;
+  // If a report has named it since it was admitted, the number of its latest step, from 0.
+  std::optional<int64_t> announced_step;
   // While it waits: how many of its tokens the cache seems to have.
   int likely_cached = 0;
   // While it runs: the prompt tokens that its call had been given before it.
@@ -107,6 +121,8 @@ class Batch {
   // Both by seniority.
   const std::vector<std::unique_ptr<Entry>>& running() const { return running_; }
   const std::deque<std::unique_ptr<Entry>>& waiting() const { return waiting_; }
+  // Null if the sequence no longer runs.
+  Entry* FindAdmitted(int slot, uint64_t admission) const;
   const Call& CallOf(const Entry& entry) const { return calls_.at(entry.call); }
   // Grows whenever a sequence comes, goes, is admitted or is preempted.
   uint64_t changes() const { return changes_; }
@@ -129,12 +145,15 @@ class Batch {
   template <typename Entries>
   std::unique_ptr<Entry> Extract(const Entry& entry, Entries& entries);
   int PromisedTo(const Entry& entry, int growth) const;
+  void Vacate(Entry& entry);
   void Forget(Entry& entry);
 
   CacheManager cache_;
   Policy policy_;
   std::vector<std::unique_ptr<Entry>> running_;
   std::deque<std::unique_ptr<Entry>> waiting_;
+  std::vector<Entry*> by_slot_;  // null where a slot is free
+  uint64_t admissions_ = 0;
   absl::flat_hash_map<std::pair<uint64_t, uint64_t>, Entry*> by_attempt_;
   absl::flat_hash_map<uint64_t, Call> calls_;
   std::vector<control::AttemptId> preempted_;

@@ -1,6 +1,7 @@
 // Continuous batching with chunked prefill, for one rank. It touches no device and no socket.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -24,10 +25,13 @@ namespace conclave::worker {
 // A sequence whose guide is busy is passed over, and keeps its place and its pages. A guide moves
 // only at a commit.
 //
-// In steady decoding the next step's rows and pages do not depend on the tokens that this one
-// draws. A caller that drafts nothing may then start the next step's layers before it commits:
+// A plan is pending until it is committed. While one is, the next may be made, in which a sequence
+// takes its tokens from the device, and has pages for whatever the pending step accepts:
 //
-//   Plan, (PlanAhead, ResolveAhead, Commit)..., Commit
+//   Plan, (PlanAhead, Commit)..., Commit
+//
+// A sequence that has ended or been aborted keeps its rows in the pending plans. Their results are
+// ignored, and they lie beyond all that it has published.
 class Scheduler {
  public:
   Scheduler(CacheManager cache, SchedulerLimits limits);
@@ -44,43 +48,50 @@ class Scheduler {
 
   // Gives the running sequences' guides a few milliseconds to get ready.
   void AwaitGuides();
-  // Plans the next step. The object is always the same, and holds the latest plan. Add and Abort
-  // discard the plan, which loses nothing.
+  // Plans a step after all that have been committed. Pending ones are abandoned, which loses
+  // nothing, whether they have run or not. A plan stays valid while it is pending, which an empty
+  // one never is.
   const StepPlan& Plan();
-  // Those of the latest plan, in its order.
-  std::vector<const Sequence*> planned() const { return {planned_.begin(), planned_.end()}; }
+  // Plans the step after the one that is pending, if one is. `depth` is how many tokens its MTP
+  // block drafts. Null if its commit must come first, for the sake of a grammar or a preemption.
+  // Whatever this returns, that commit must come before the next call.
+  const StepPlan* PlanAhead(int depth);
+  // Of the oldest pending plan, in its order. Those that have left are null.
+  std::vector<const Sequence*> planned() const;
   // Adds an empty Progress to the report for each of the latest plan's sequences that was not in
   // the step before, and returns whether there is one. If the step kills a rank, the coordinator
   // then knows who was in it.
   bool AnnounceNewcomers();
-  // While the latest plan runs: the rows and page tables of the step after it, with placeholders
-  // for its tokens and with no draws. Null unless that step would be the same sequences, each with
-  // one token more, no grammar and no need to preempt. Ignoring it loses nothing.
-  const StepPlan* PlanAhead();
-  // Gives what PlanAhead has just returned its tokens, unless one of them ends a sequence. If this
-  // succeeds, Commit must follow, and makes it the latest plan, with its draws.
-  bool ResolveAhead(const StepResult& result);
-  // Applies the result of the latest plan, and keeps `drafts`, if there are any, for the next.
-  void Commit(const StepResult& result, Drafts drafts = {});
+  // Applies the result of the oldest pending plan, and keeps `drafts`, if there are any.
+  void Commit(const PassResult& result, Drafts drafts = {});
 
   // What has happened since the last report, if anything has. It first ends the attempts whose
   // guides have failed, which no plan has.
   std::optional<control::StepReport> TakeReport();
 
  private:
-  // Adds the rows that the sequence was granted to the plan.
-  void Schedule(Entry& entry);
-  bool IsSteady() const;
-  void AdoptAhead();
-  void PlanOutputs(const Sequence& sequence, const kernels::SequenceRows& rows, bool may_draft);
+  struct Step {
+    struct Member {
+      uint64_t admission = 0;
+      size_t first_prompt_row = 0;  // among those that are scored
+    };
+
+    StepPlan plan;
+    std::vector<Member> members;  // one for each of the plan's sequences
+  };
+
+  // Makes a plan of the grants.
+  const StepPlan& WritePlan();
+  Entry* FindMember(const Step& step, size_t index) const;
   void EndFailedGrammars();
 
-  // Commits the plan's sequence `index`, and returns whether it has ended. `prompt_row` is its
-  // first among the scored rows of prompts, and is advanced past its last.
-  bool CommitRows(size_t index, const StepResult& result, size_t& prompt_row);
+  // Commits the oldest plan's sequence `index`, and returns whether it has ended.
+  bool CommitRows(Sequence& sequence, size_t index, const PassResult& result);
   // Appends the verified tokens one by one, until one ends the sequence. Returns false if none
   // could be drawn.
-  bool CommitTokens(size_t index, const StepResult& result, control::Progress& progress);
+  bool CommitTokens(Sequence& sequence, size_t index, const PassResult& result,
+                    control::Progress& progress);
+  const Step& oldest() const { return steps_[oldest_]; }
   control::Progress& AddProgress(const Sequence& sequence);
   control::StepReport& report();
 
@@ -88,10 +99,10 @@ class Scheduler {
   Batch batch_;
   CacheManager& cache_ = batch_.cache();
   StepDivider divider_{batch_, limits_};
-  StepPlan plan_;
-  std::vector<Entry*> planned_;  // the plan's sequences
-  StepPlan ahead_;
-  bool ahead_is_resolved_ = false;
+  std::array<Step, 2> steps_;
+  size_t oldest_ = 0;
+  size_t latest_ = 0;
+  size_t pending_ = 0;
   std::optional<control::StepReport> report_;  // empty until something happens
 };
 

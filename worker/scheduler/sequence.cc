@@ -4,9 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <limits>
-
-#include <absl/container/flat_hash_map.h>
+#include <bit>
 
 namespace conclave::worker {
 namespace {
@@ -19,6 +17,24 @@ control::Decoding Slimmed(control::Decoding decoding) {
   stops.erase(std::unique(stops.begin(), stops.end()), stops.end());
   // Cleared fields keep their memory, which a copy does not take along.
   return {decoding};
+}
+
+kernels::SamplingRow SamplingOf(const control::Submit& submit) {
+  const control::Decoding& decoding = submit.decoding();
+  return {.seed = decoding.seed(),
+          .temperature = decoding.temperature(),
+          .min_p = decoding.min_p(),
+          .top_k = decoding.top_k(),
+          .top_p = decoding.top_p(),
+          .edits = {.repetition = decoding.repetition_penalty(),
+                    .presence = decoding.presence_penalty(),
+                    .frequency = decoding.frequency_penalty(),
+                    .first_stop_position = submit.prompt_length() + decoding.min_tokens()}};
+}
+
+void AddPatches(std::span<const int32_t> tokens, uint32_t value,
+                std::vector<kernels::WordPatch>& patches) {
+  for (const int32_t token : tokens) patches.push_back({token, value});
 }
 
 size_t BytesOf(const control::Submit& submit) {
@@ -44,93 +60,49 @@ Sequence::Sequence(const control::Submit& submit)
     : id_(submit.id()),
       decoding_(Slimmed(submit.decoding())),
       prompt_length_(submit.prompt_length()),
-      submit_bytes_(BytesOf(submit)) {
+      submit_bytes_(BytesOf(submit)),
+      tokens_(submit.tokens().begin(), submit.tokens().end()),
+      sampling_(SamplingOf(submit)) {
   cache.prompt_length = prompt_length_;
   cache.scope = HashScope(submit.cache_scope());
   next_scored = decoding_.has_prompt_logprobs() ? 1 : prompt_length_;
-  const auto output = submit.tokens().begin() + std::min(prompt_length_, submit.tokens_size());
-  tokens_.assign(submit.tokens().begin(), output);
-  TabulateEditedTokens(submit);
-  std::for_each(output, submit.tokens().end(), [this](int32_t token) { Record(token); });
+  biases_.reserve(submit.decoding().logit_bias().size());
+  for (const auto& [token, bias] : submit.decoding().logit_bias()) {
+    biases_.push_back({token, std::bit_cast<uint32_t>(bias)});
+  }
 }
 
-Sequence::~Sequence() { NoteFreed(submit_bytes_ + edited_tokens_.size() * sizeof(EditedToken)); }
+Sequence::~Sequence() { NoteFreed(submit_bytes_); }
 
-void Sequence::TabulateEditedTokens(const control::Submit& submit) {
-  absl::flat_hash_map<int32_t, EditedToken> by_token;
-  for (const auto& [token, bias] : submit.decoding().logit_bias()) by_token[token].bias = bias;
+bool Sequence::is_penalized() const {
+  const kernels::LogitEdits& edits = sampling_.edits;
+  return edits.repetition != 1 || edits.presence != 0 || edits.frequency != 0;
+}
+
+bool Sequence::is_edited() const {
+  return is_penalized() || is_biased() || length() < sampling_.edits.first_stop_position;
+}
+
+SlotEdits Sequence::EditsFor(int slot) const {
+  SlotEdits edits{.slot = slot, .biases = biases_};
+  const int prompt = std::min(prompt_length_, length());
   // No other penalty looks at the prompt.
-  if (decoding_.repetition_penalty() != 1) {
-    for (const int32_t token : tokens_) by_token[token].seen = 1;
+  if (sampling_.edits.repetition != 1) {
+    AddPatches(tokens().first(prompt), kernels::kTallyInPrompt, edits.flags);
   }
-  edited_tokens_.reserve(by_token.size());
-  for (const auto& [token, edited] : by_token) edited_tokens_.emplace_back(edited).token = token;
-  std::ranges::sort(edited_tokens_, {}, &EditedToken::token);
-}
-
-bool Sequence::IsEdited(int32_t token) const {
-  return std::ranges::binary_search(edited_tokens_, token, {}, &EditedToken::token);
-}
-
-kernels::SamplingRow Sequence::NextDraw(std::span<const int32_t> assumed,
-                                        std::vector<kernels::LogitEdit>& edits,
-                                        bool is_masked) const {
-  const size_t first_edit = edits.size();
-  const int position = length() + static_cast<int>(assumed.size());
-  const bool may_stop = is_masked || position - prompt_length_ >= decoding_.min_tokens();
-  const auto add_edit = [&](const EditedToken& edited) {
-    const int32_t token = edited.token;
-    const auto count = edited.generated_count + std::ranges::count(assumed, token);
-    kernels::LogitEdit edit{.token = token, .bias = edited.bias};
-    if (edited.seen != 0 || count > 0) edit.repetition = decoding_.repetition_penalty();
-    if (count > 0) {
-      edit.offset -=
-          decoding_.presence_penalty() + decoding_.frequency_penalty() * static_cast<float>(count);
-    }
-    if (!may_stop && StopsAt(token)) edit.offset = -std::numeric_limits<float>::infinity();
-    if (edit.repetition != 1 || edit.offset != 0 || edit.bias != 0) edits.push_back(edit);
-  };
-  std::ranges::for_each(edited_tokens_, add_edit);
-  for (auto token = assumed.begin(); token != assumed.end(); ++token) {
-    const bool is_first = std::ranges::find(assumed, *token) == token;
-    if (is_first && !IsEdited(*token)) add_edit({.token = *token});
+  if (length() < sampling_.edits.first_stop_position) {
+    const auto& stops = decoding_.stop_tokens();
+    AddPatches({stops.data(), static_cast<size_t>(stops.size())}, kernels::kTallyStops,
+               edits.flags);
   }
-  if (!may_stop) {
-    for (const int32_t token : decoding_.stop_tokens()) {
-      if (!IsEdited(token) && std::ranges::count(assumed, token) == 0) add_edit({.token = token});
-    }
-  }
-  return {.seed = decoding_.seed(),
-          .position = position,
-          .temperature = decoding_.temperature(),
-          .min_p = decoding_.min_p(),
-          .top_k = decoding_.top_k(),
-          .top_p = decoding_.top_p(),
-          .first_edit = static_cast<int32_t>(first_edit),
-          .edit_count = static_cast<int32_t>(edits.size() - first_edit)};
-}
-
-bool Sequence::StopsAt(int32_t token) const {
-  return std::binary_search(decoding_.stop_tokens().begin(), decoding_.stop_tokens().end(), token);
+  AddPatches(tokens().subspan(prompt), kernels::kTallyGenerated, edits.generated);
+  return edits;
 }
 
 v1::FinishReason Sequence::Append(int32_t token) {
-  Record(token);
-  if (StopsAt(token)) return v1::FINISH_REASON_STOP;
-  return generated() >= decoding_.max_tokens() ? v1::FINISH_REASON_LENGTH
-                                               : v1::FINISH_REASON_UNSPECIFIED;
-}
-
-void Sequence::Record(int32_t token) {
   tokens_.push_back(token);
-  const bool penalized = decoding_.repetition_penalty() != 1 || decoding_.presence_penalty() != 0 ||
-                         decoding_.frequency_penalty() != 0;
-  if (!penalized) return;
-  auto place = std::ranges::lower_bound(edited_tokens_, token, {}, &EditedToken::token);
-  if (place == edited_tokens_.end() || place->token != token)
-    place = edited_tokens_.insert(place, {.token = token});
-  place->seen = 1;
-  ++place->generated_count;
+  if (std::ranges::binary_search(decoding_.stop_tokens(), token)) return v1::FINISH_REASON_STOP;
+  return length() >= max_length() ? v1::FINISH_REASON_LENGTH : v1::FINISH_REASON_UNSPECIFIED;
 }
 
 }  // namespace conclave::worker

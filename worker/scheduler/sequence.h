@@ -8,8 +8,9 @@
 #include <vector>
 
 #include "conclave/control/control.pb.h"
-#include "kernels/operands.h"
+#include "kernels/slot_operands.h"
 #include "worker/cache/cache_manager.h"
+#include "worker/plan/step_plan.h"
 
 namespace conclave::worker {
 
@@ -29,15 +30,15 @@ class Sequence {
   int length() const { return static_cast<int>(tokens_.size()); }
   int prompt_length() const { return prompt_length_; }
   int max_length() const { return prompt_length_ + decoding_.max_tokens(); }
-  // The tokens that are known but not yet computed. This gap is all that the scheduler serves.
-  int owed() const { return length() - cache.computed; }
 
-  // How to draw the next token, had `assumed` been appended first. Appends its edits to `edits`.
-  // `is_masked` says that a grammar has a mask there, which also sees to min_tokens.
-  kernels::SamplingRow NextDraw(std::span<const int32_t> assumed,
-                                std::vector<kernels::LogitEdit>& edits,
-                                bool is_masked = false) const;
-  bool StopsAt(int32_t token) const;
+  // What all its draws share.
+  const kernels::SamplingRow& sampling() const { return sampling_; }
+  // Whether the draws from now on need tallies. Once this is false it stays so.
+  bool is_edited() const;
+  bool is_biased() const { return !biases_.empty(); }
+  // The tallies of its tokens so far, and its biases.
+  SlotEdits EditsFor(int slot) const;
+
   // Adds a generated token, and says whether it is the last.
   v1::FinishReason Append(int32_t token);
 
@@ -51,26 +52,15 @@ class Sequence {
   bool started = false;
 
  private:
-  // A token that has a `logit_bias`, or may be penalized.
-  struct EditedToken {
-    int32_t token = 0;
-    float bias = 0;
-    int32_t generated_count : 31 = 0;
-    uint32_t seen : 1 = 0;  // in the prompt or the output
-  };
-
-  int generated() const { return length() - prompt_length_; }
-  void TabulateEditedTokens(const control::Submit& submit);
-  bool IsEdited(int32_t token) const;
-  void Record(int32_t token);
+  bool is_penalized() const;
 
   control::AttemptId id_;
   control::Decoding decoding_;  // its stop tokens are sorted
   int prompt_length_;
   size_t submit_bytes_;  // roughly
   std::vector<int32_t> tokens_;
-  // Sorted by token. Every waiting choice has one, so it is dense.
-  std::vector<EditedToken> edited_tokens_;
+  kernels::SamplingRow sampling_;
+  std::vector<kernels::WordPatch> biases_;  // as in SlotEdits
 };
 
 }  // namespace conclave::worker

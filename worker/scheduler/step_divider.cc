@@ -25,10 +25,8 @@ constexpr int kRowsForEachWasted = 20;
 constexpr int kMostRefusals = 32;
 constexpr int kStepsBetweenRetries = 16;
 
-int UsableDrafts(const Sequence& sequence) {
-  return sequence.guide ? sequence.guide->cursor().allowed_drafts()
-                        : static_cast<int>(sequence.drafts.size());
-}
+// Even if the pending step finishes it.
+bool HasUncommittedPrompt(const Entry& entry) { return entry.length() - entry.cache.computed > 1; }
 
 // Rounded up, so that prompts of about one size keep their order.
 int64_t RoundedSize(int tokens) { return std::bit_ceil(static_cast<uint32_t>(tokens)); }
@@ -40,9 +38,9 @@ int StepDivider::free_slots() const {
          static_cast<int>(batch_.running().size());
 }
 
-bool StepDivider::IsSettledAt(int64_t step) const {
+bool StepDivider::is_settled() const {
   return batch_.waiting().empty() ||
-         (batch_.changes() == settled_changes_ && step < settled_until_);
+         (batch_.changes() == settled_changes_ && steps_ < settled_until_);
 }
 
 void StepDivider::OnCommit(int rows) {
@@ -51,59 +49,87 @@ void StepDivider::OnCommit(int rows) {
   waste_allowed_ = std::min(waste_allowed_ + rows, kRowsForEachWasted * most_saved);
 }
 
-void StepDivider::Divide() {
+bool StepDivider::Divide(std::optional<int> pending_depth) {
+  pending_depth_ = pending_depth;
+  needs_commit_ = false;
   for (const std::unique_ptr<Entry>& entry : batch_.running()) entry->grant = {};
   rows_left_ = limits_.max_step_tokens;
   door_ = {};
   GrantDecodes();
-  const bool has_prompts = std::ranges::any_of(batch_.running(), &Entry::prefilling);
-  if (!has_prompts && IsSettledAt(steps_)) return;
+  const bool has_prompts = std::ranges::any_of(
+      batch_.running(), [](const auto& entry) { return HasUncommittedPrompt(*entry); });
+  if (needs_commit_) return false;
+  if (!has_prompts && is_settled()) return true;
 
   const uint64_t changes = batch_.changes();
   const bool was_closed = door_.closed;
   GrantPrefills();
   GrantDecodes();
   settled_changes_ = changes;
-  if (has_prompts || was_closed || door_.saw_unready || batch_.running().empty()) {
+  if (needs_commit_ || has_prompts || was_closed || door_.saw_unready || batch_.running().empty()) {
     settled_until_ = 0;
   } else {
     settled_until_ = free_slots() > 0 || door_.refusals > 0 ? steps_ + kStepsBetweenRetries
                                                             : std::numeric_limits<int64_t>::max();
   }
+  return !needs_commit_;
 }
 
 void StepDivider::GrantDecodes() {
   for (size_t next = 0; next < batch_.running().size() && rows_left_ > 0;) {
     Entry& entry = *batch_.running()[next++];
     if (entry.prefilling() || entry.grant.known > 0 || !entry.ready()) continue;
+    if (entry.pending.catches_up && entry.known() >= entry.max_length()) continue;
     const uint64_t changes = batch_.changes();
     GrantOrPreempt(entry, 1);
     if (batch_.changes() != changes) next = 0;
   }
 }
 
+int StepDivider::UsableDrafts(const Entry& entry) const {
+  if (entry.pending.known == 0) {
+    return entry.guide ? entry.guide->cursor().allowed_drafts()
+                       : static_cast<int>(entry.drafts.size());
+  }
+  // The last token that a sequence may have is drawn, but needs no row.
+  const int useful = entry.max_length() - entry.known() - entry.pending.drafted - 1;
+  return entry.pending.may_draft ? std::clamp(useful, 0, pending_depth_.value_or(0)) : 0;
+}
+
 bool StepDivider::Grant(Entry& entry, int known) {
-  CacheManager& cache = batch_.cache();
   const int rows = rows_left_ + entry.grant.known + entry.grant.drafted;
+  const auto reserve = [&](int length) {
+    return batch_.cache().Reserve(length, entry.cache, {entry.computed(), entry.pending.reserved});
+  };
+  // The pending step may accept all of its drafts.
+  const int end = entry.computed() + entry.pending.drafted + known;
+  const bool catches_up = known == entry.owed();
   int drafted = std::min(UsableDrafts(entry), rows - known);
-  const int reach = std::min(entry.length() + drafted + limits_.draft_room, entry.max_length());
-  const bool may_draft = known == entry.owed() && cache.Reserve(reach, entry.cache);
+  const int reach = std::min(end + drafted + limits_.draft_room, entry.max_length());
+  const bool may_draft = catches_up && reserve(reach);
   if (!may_draft) {
     // No sequence is preempted to make room for a guess.
     drafted = 0;
-    if (!cache.Reserve(entry.cache.computed + known, entry.cache)) return false;
+    if (!reserve(end)) return false;
   }
-  entry.grant = {.known = known, .drafted = drafted, .may_draft = may_draft};
+  entry.grant = {known, drafted, may_draft ? reach : end, catches_up, may_draft};
   rows_left_ = rows - known - drafted;
   return true;
 }
 
 void StepDivider::GrantOrPreempt(Entry& entry, int known) {
   while (entry.running && !Grant(entry, known)) {
-    Preempt(*batch_.RankVictims().front().entry);
     // Room that was just taken from one sequence is not given to another.
     door_.closed = true;
+    if (!MayPreempt()) return;
+    Preempt(*batch_.RankVictims().front().entry);
   }
+}
+
+bool StepDivider::MayPreempt() {
+  needs_commit_ = pending_depth_.has_value();
+  door_.closed |= needs_commit_;
+  return !needs_commit_;
 }
 
 void StepDivider::Preempt(Entry& entry) {
@@ -214,10 +240,10 @@ void StepDivider::Share::Spend(int position, int count) {
 
 void StepDivider::ServeRunning(Entry& entry, Share& share) {
   const int had = entry.grant.known;
-  const int rows = RowsFor(entry, entry.cache.computed, share);
+  const int rows = RowsFor(entry, entry.computed(), share);
   if (rows == 0) return;
   GrantOrPreempt(entry, had + rows);
-  if (entry.running) share.Spend(entry.cache.computed + had, rows);
+  if (entry.running) share.Spend(entry.computed() + had, rows);
 }
 
 void StepDivider::ServeWaiting(Entry& entry, Share& share) {
@@ -227,6 +253,11 @@ void StepDivider::ServeWaiting(Entry& entry, Share& share) {
   const int hit = cache.HasWindowsAt(entry.likely_cached, entry.cache) ? entry.likely_cached : 0;
   const int likely_rows = RowsFor(entry, hit, share);
   if (likely_rows == 0) return;
+  // The next commit gives it a longer hit.
+  if (pending_depth_ && FindForerunner(entry, entry.likely_cached + cache.block_tokens(),
+                                       /*is_pending=*/true) != nullptr) {
+    return;
+  }
   const bool finishes_prefill = hit + likely_rows == entry.length();
   if (!finishes_prefill) {
     // Its turn is better spent on the one that will give it a longer hit.
@@ -234,7 +265,10 @@ void StepDivider::ServeWaiting(Entry& entry, Share& share) {
     if (forerunner == nullptr && hit < entry.likely_cached) {
       forerunner = FindForerunner(entry, entry.likely_cached);
     }
-    if (forerunner != nullptr) return ServeRunning(*forerunner, share);
+    if (forerunner != nullptr) {
+      if (forerunner->prefilling()) ServeRunning(*forerunner, share);
+      return;
+    }
     if (!MayBeginInPart(entry)) return;
   }
 
@@ -285,12 +319,13 @@ bool StepDivider::MayBeginInPart(const Entry& entry) const {
          (!is_long(entry) || is_under(long_partial, flags.max_long_partial_prefills()));
 }
 
-Entry* StepDivider::FindForerunner(const Entry& entry, int length) const {
+Entry* StepDivider::FindForerunner(const Entry& entry, int length, bool is_pending) const {
   const CacheManager& cache = batch_.cache();
   if (!cache.prefix_caching() || length > entry.reusable()) return nullptr;
   const std::span<const int32_t> wanted = entry.tokens().first(length + cache.lookahead());
   for (const std::unique_ptr<Entry>& other : batch_.running()) {
-    if (other->prefilling() && other->cache.computed < length &&
+    if (is_pending && other->computed() < length) continue;
+    if (HasUncommittedPrompt(*other) && other->cache.computed < length &&
         other->length() >= std::ssize(wanted) && other->cache.scope == entry.cache.scope &&
         std::ranges::equal(wanted, other->tokens().first(wanted.size())) && other->ready()) {
       return other.get();
@@ -322,8 +357,9 @@ bool StepDivider::MakeRoom(Entry& entry, bool finishes_prefill) {
   if (!victims && lack.blocks > 0) victims = ClaimBySeniority(entry, lack);
   if (!victims) return false;
   // A victim that gives up only its slot finds its pages again.
-  if (lack.blocks > 0 && !batch_.Outranks(entry, *victims->back())) {
-    if (waste_allowed_ < 0) return false;
+  const bool wastes = lack.blocks > 0 && !batch_.Outranks(entry, *victims->back());
+  if ((wastes && waste_allowed_ < 0) || !MayPreempt()) return false;
+  if (wastes) {
     for (const Entry* victim : *victims) {
       waste_allowed_ -= int64_t{kRowsForEachWasted} * victim->cache.computed;
     }

@@ -38,12 +38,13 @@ class StepDivider {
   StepDivider(Batch& batch, const SchedulerLimits& limits) : batch_(batch), limits_(limits) {}
 
   // Admits and preempts, gives each running sequence its grant, and reserves the pages for it.
-  void Divide();
+  //
+  // `pending_depth` is given if a step is pending, and says how many drafts it makes. Nobody is
+  // preempted then: this returns false instead, and the grants are void.
+  bool Divide(std::optional<int> pending_depth);
   void OnCommit(int rows);
   // Those that have been committed.
   int64_t steps() const { return steps_; }
-  // Whether a Divide after the next commit is sure to admit nobody, if no sequence comes or goes.
-  bool StaysSettled() const { return IsSettledAt(steps_ + 1); }
   // To be called when the limits change the number of slots.
   void Unsettle() { settled_until_ = 0; }
 
@@ -74,14 +75,17 @@ class StepDivider {
 
   bool is_fcfs() const { return limits_.scheduling.policy() == control::Scheduling::POLICY_FCFS; }
   int free_slots() const;
-  bool IsSettledAt(int64_t step) const;
+  bool is_settled() const;
 
   void GrantDecodes();
+  int UsableDrafts(const Entry& entry) const;
   // Replaces the sequence's grant by one of `known` tokens, and its drafts if it catches up.
   // Changes nothing and fails if the cache is full.
   bool Grant(Entry& entry, int known);
   // The same for one that runs, but preempts until it succeeds or is itself preempted.
   void GrantOrPreempt(Entry& entry, int known);
+  // If not, the Divide fails.
+  bool MayPreempt();
   void Preempt(Entry& entry);
 
   void GrantPrefills();
@@ -98,8 +102,9 @@ class StepDivider {
   bool MayTakeSlot(const Entry& entry, const Share& share) const;
   // Whether the limits let it begin a prompt that this step will not finish.
   bool MayBeginInPart(const Entry& entry) const;
-  // A running sequence that shares the entry's first `length` tokens, and has yet to compute some.
-  Entry* FindForerunner(const Entry& entry, int length) const;
+  // A running sequence that shares the entry's first `length` tokens, and has yet to commit some.
+  // With `is_pending`, only one whose pending step has the last of them.
+  Entry* FindForerunner(const Entry& entry, int length, bool is_pending = false) const;
   // Preempts whom the entry, which has claimed its prefix, needs to and may.
   bool MakeRoom(Entry& entry, bool finishes_prefill);
   // Whom the most senior prompt that lacks room preempts, once its patience is over.
@@ -116,6 +121,8 @@ class StepDivider {
   bool seniority_went_last_ = false;
 
   // Of the latest Divide.
+  std::optional<int> pending_depth_;
+  bool needs_commit_ = false;
   int rows_left_ = 0;
   Door door_;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/slot_passes.h"
 #include "worker/plan/verifier.h"
 #include "worker/speculation/ngram.h"
 
@@ -24,18 +25,21 @@ int DraftDepth(const control::Speculation& settings, DraftBudget budget,
   return std::min({settings.depth(), worthwhile, budget.max_step_tokens / sequences - 1});
 }
 
-absl::StatusOr<Drafts> MakeDrafts(const control::Speculation& settings, int depth,
-                                  const FinishedStep& step, const PassRunner& run) {
-  if (settings.method() == control::Speculation::METHOD_MTP) {
-    return DraftWithBlock(step, depth, run);
-  }
-  Drafts drafts(depth > 0 ? step.plan.draws.size() : 0);
+Drafts MakeDrafts(const control::Speculation& settings, int depth, const FinishedStep& step) {
+  Drafts drafts(depth > 0 ? step.plan.sequences.size() : 0);
   for (size_t index = 0; index < drafts.size(); ++index) {
-    const SequenceDraws& draws = step.plan.draws[index];
-    if (!draws.may_draft) continue;
-    drafts[index] =
-        LookUpNgram(step.sequences[index]->tokens(), VerifiedTokens(draws, step.plan, step.result),
-                    {settings.shortest_ngram(), settings.longest_ngram()}, depth);
+    const kernels::PlannedSequence& planned = step.plan.sequences[index];
+    const Sequence* sequence = step.sequences[index];
+    if (planned.chain == kernels::kNoIndex || sequence == nullptr) continue;
+    if (settings.method() == control::Speculation::METHOD_MTP) {
+      for (const PassResult& pass : step.passes.subspan(kernels::kFirstDraftPass)) {
+        drafts[index].push_back(kernels::OrAnyToken(pass.sampled_tokens[planned.chain]));
+      }
+    } else {
+      drafts[index] = LookUpNgram(sequence->tokens(),
+                                  VerifiedTokens(planned, sequence->drafts, step.passes.front()),
+                                  {settings.shortest_ngram(), settings.longest_ngram()}, depth);
+    }
   }
   return drafts;
 }

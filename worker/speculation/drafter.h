@@ -1,14 +1,13 @@
-// Decides how many tokens to draft after a step, and drafts them by the chosen method.
+// Decides how many tokens to draft after a step, and finds them by the chosen method.
 #pragma once
 
 #include <span>
-
-#include <absl/status/statusor.h>
+#include <vector>
 
 #include "conclave/control/control.pb.h"
 #include "worker/exchange/communicator.h"
 #include "worker/plan/step_plan.h"
-#include "worker/speculation/block_drafts.h"
+#include "worker/scheduler/sequence.h"
 
 namespace conclave::worker {
 
@@ -25,8 +24,14 @@ int DraftRoom(const control::Speculation& settings);
 int DraftDepth(const control::Speculation& settings, DraftBudget budget,
                std::span<const StepHeader> headers);
 
-// Every rank of the group must call it.
-absl::StatusOr<Drafts> MakeDrafts(const control::Speculation& settings, int depth,
-                                  const FinishedStep& step, const PassRunner& run);
+// A step that has run and is not yet committed.
+struct FinishedStep {
+  const StepPlan& plan;
+  std::span<const PassResult> passes;
+  std::vector<const Sequence*> sequences;  // as Scheduler::planned gives them
+};
+
+// Collects what the MTP block's passes drew, or looks up n-grams.
+Drafts MakeDrafts(const control::Speculation& settings, int depth, const FinishedStep& step);
 
 }  // namespace conclave::worker

@@ -8,6 +8,7 @@
 #include "kernels/cuda/runtime/launch.h"
 #include "kernels/cuda/sampling/logit_search.h"
 #include "kernels/cuda/sampling/sampling.h"
+#include "kernels/logit_edits.h"
 #include "kernels/sampling_noise.h"
 
 namespace conclave::kernels::cuda {
@@ -44,7 +45,7 @@ struct Round {
 
   __device__ bool HasEdits(int row) const {
     return settings != nullptr &&
-           (settings[row].edit_count > 0 || settings[row].allowed != nullptr);
+           (settings[row].edits.tallies != nullptr || settings[row].allowed != nullptr);
   }
   __device__ float* MaximaOf(int row) const { return maxima + ptrdiff_t{row} * groups; }
   __device__ SurveyedLogits Logits(int row) const {
@@ -96,31 +97,25 @@ __device__ float Masked(float logit, int token, const uint32_t* allowed) {
   return banned ? logit - kInfinity : logit;
 }
 
-__device__ void EditSlice(const Round& round, int row, const LogitEdit* edits) {
+__device__ void EditSlice(const Round& round, int row, const int32_t* assumed) {
   const int begin = static_cast<int>(blockIdx.y) * kSliceTokens;
   const int end = std::min(begin + kSliceTokens, round.logits.width);
   const float* logits = round.logits.row(row);
   float* edited = round.spare.row(row);
   const SamplingRow settings = round.settings[row];
-#pragma unroll 8
+#pragma unroll 4
   for (int token = begin + ThreadIndex(); token < end; token += ThreadCount()) {
-    edited[token] = Masked(__ldg(logits + token), token, settings.allowed);
-  }
-  __syncthreads();
-  for (int index = ThreadIndex(); index < settings.edit_count; index += ThreadCount()) {
-    const LogitEdit edit = edits[settings.first_edit + index];
-    if (edit.token < begin || edit.token >= end) continue;
-    const float logit = edited[edit.token] + edit.bias;
-    edited[edit.token] =
-        (logit > 0 ? logit / edit.repetition : logit * edit.repetition) + edit.offset;
+    const float logit = Masked(__ldg(logits + token), token, settings.allowed);
+    edited[token] =
+        settings.edits.tallies == nullptr ? logit : EditLogit(logit, token, settings, assumed);
   }
   __syncthreads();
 }
 
 // Applies the mask and the edits, and finds each group's largest logit. NaN counts as +infinity.
-__global__ void SurveyKernel(Round round, const LogitEdit* edits) {
+__global__ void SurveyKernel(Round round, const int32_t* assumed) {
   const int row = static_cast<int>(blockIdx.x);
-  if (round.HasEdits(row)) EditSlice(round, row, edits);
+  if (round.HasEdits(row)) EditSlice(round, row, assumed);
   const SurveyedLogits logits = round.Logits(row);
   ForEachGroupOfSlice(round, [&](int group) {
     const LaneLogits lane = logits.Load(group);
@@ -324,9 +319,9 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 }  // namespace
 
 void Sample(cudaStream_t stream, Scratch scratch, Rows logits, const SamplingRow* rows,
-            const LogitEdit* edits, int32_t* tokens) {
+            const int32_t* assumed, int32_t* tokens) {
   ForEachRound(scratch, logits, rows, [&](const Round& round, int first) {
-    Launch(SurveyKernel, round.BlockPerSlice(), stream, round, edits);
+    Launch(SurveyKernel, round.BlockPerSlice(), stream, round, assumed);
     Launch(FilterKernel, round.BlockPerRow(), stream, round, tokens + first);
     Launch(DrawKernel, round.BlockPerSlice(), stream, round);
     Launch(PickKernel, {dim3(round.logits.count), dim3(kLanes)}, stream, round, tokens + first);

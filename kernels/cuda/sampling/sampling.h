@@ -12,7 +12,7 @@
 namespace conclave::kernels::cuda {
 
 void Sample(cudaStream_t stream, Scratch scratch, Rows logits, const SamplingRow* rows,
-            const LogitEdit* edits, int32_t* tokens);
+            const int32_t* assumed, int32_t* tokens);
 void Score(cudaStream_t stream, Scratch scratch, Rows logits, const int32_t* tokens, int top,
            TokenScore* out);
 

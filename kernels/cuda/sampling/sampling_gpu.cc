@@ -1,6 +1,7 @@
 #include "kernels/cuda/sampling/sampling_gpu.h"
 
 #include "kernels/cuda/sampling/sampling.h"
+#include "kernels/cuda/sampling/slots.h"
 
 namespace conclave::kernels::cuda {
 namespace {
@@ -9,13 +10,31 @@ class SamplingGpu final : public SamplingOperations {
  public:
   SamplingGpu(Stream& stream, Scratch scratch) : stream_(stream), scratch_(scratch) {}
 
-  void Sample(Rows logits, const SamplingRow* rows, const LogitEdit* edits,
+  void Sample(Rows logits, const SamplingRow* rows, const int32_t* assumed,
               int32_t* tokens) override {
-    Queue("Sample", cuda::Sample, scratch_, logits, rows, edits, tokens);
+    Queue("Sample", cuda::Sample, scratch_, logits, rows, assumed, tokens);
   }
 
   void Score(Rows logits, const int32_t* tokens, int top, TokenScore* out) override {
     Queue("Score", cuda::Score, scratch_, logits, tokens, top, out);
+  }
+
+  void BeginPass(const PlannedStep& step, int pass, const int32_t* drawn,
+                 const PassInputs& inputs) override {
+    Queue("BeginPass", cuda::BeginPass, step, pass, drawn, inputs);
+  }
+
+  void EndPass(const PlannedStep& step, int pass, const int32_t* drawn,
+               const PassInputs& inputs) override {
+    Queue("EndPass", cuda::EndPass, step, pass, drawn, inputs);
+  }
+
+  void ZeroWords(void* words, int count) override {
+    Queue("ZeroWords", cuda::ZeroWords, words, count);
+  }
+
+  void PatchWords(const WordPatch* patches, int count, PatchRule rule, void* words) override {
+    Queue("PatchWords", cuda::PatchWords, patches, count, rule, words);
   }
 
  private:
