@@ -11,7 +11,6 @@ flags:
   max-model-len: 64K
   max-num-seqs: 64
   distributed-timeout-seconds: 60
-  max-num-batched-tokens: 1024
   gpu-memory-utilization: 0.95
   spare-ranks: 1
   speculative-config: {method: mtp, num_speculative_tokens: 1}

@@ -26,8 +26,6 @@ void AddTo(std::span<std::byte> sums, const std::byte* terms, ncclDataType_t typ
   switch (type) {
     case ncclUint8:
       return AddEach<uint8_t>(terms, sums, std::plus());
-    case ncclFloat32:
-      return AddEach<float>(terms, sums, std::plus());
     case ncclBfloat16:
       return AddEach<uint16_t>(terms, sums, [](uint16_t a, uint16_t b) {
         return FloatToBfloat16(Bfloat16ToFloat(a) + Bfloat16ToFloat(b));

@@ -101,14 +101,12 @@ class Rank {
   kernels::Rows PutRows(const std::vector<float>& values) {
     const int width = spec_.limits.width;
     const int count = static_cast<int>(values.size() / width);
-    if (kGpuActivationType == Encoding::kFloat32) return {Put(values), count, width};
     std::vector<uint16_t> rounded(values.size());
     std::ranges::transform(values, rounded.begin(), FloatToBfloat16);
     return {Put(rounded), count, width, Encoding::kBfloat16};
   }
 
   absl::StatusOr<std::vector<float>> GetRow(kernels::Rows rows, int row) {
-    if (rows.type == Encoding::kFloat32) return Get(rows.row(row), rows.width);
     ASSIGN_OR_RETURN(const std::vector<uint16_t> rounded,
                      Get(static_cast<uint16_t*>(rows.slice(row, 1).data), rows.width));
     std::vector<float> values(rounded.size());
@@ -143,6 +141,11 @@ class Rank {
   std::vector<int32_t> offsets;
 };
 
+// Gloo waits a moment for each pair of ranks, so a large group is slow to close on one thread.
+inline void Close(LoopbackGroup& group) {
+  group.OnEveryRank([&](Communicator& own) { group.Kill(own.rank()); });
+}
+
 // Runs `work` on every rank of a connected group. No rank leaves before all are done.
 inline void OnEveryRank(const GroupSpec& spec,
                         const std::function<void(Rank&, Communicator&)>& work) {
@@ -167,6 +170,7 @@ inline void OnEveryRank(const GroupSpec& spec,
     work(rank, own);
     together.arrive_and_wait();
   });
+  Close(group);
 }
 
 }  // namespace conclave::worker

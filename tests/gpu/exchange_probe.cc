@@ -68,13 +68,15 @@ void PrintTraffic(std::string_view name, const GroupSpec& spec) {
 // How many sizes of step, up to the largest that there is room for, make the host wait for counts.
 int CountWaitingSteps(const GroupSpec& spec) {
   LoopbackGroup unconnected(spec.limits.group_size);
-  const Rank rank(spec, unconnected[0], /*ordinal=*/0);
+  Rank rank(spec, unconnected[0], /*ordinal=*/0);
   int waiting = 0;
   for (int rows = 1; rows <= spec.limits.max_rows; ++rows) {
     const std::vector<StepHeader> headers(spec.limits.group_size, {.token_count = rows});
     rank.exchange->BeginStep(headers);
     waiting += rank.exchange->waits_for_device() ? 1 : 0;
   }
+  rank.exchange.reset();
+  Close(unconnected);
   return waiting;
 }
 

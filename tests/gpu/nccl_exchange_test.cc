@@ -176,7 +176,7 @@ TEST_F(NcclExchangeTest, RecordsWithMoreSlotsThanWereAnnouncedStayWithinThem) {
   Rank rank(spec, unconnected[0], /*ordinal=*/0);
   constexpr int kRecords = 40;
   constexpr int kSlots = 64;
-  const kernels::cuda::RecordFormat format{kPerRow, spec.limits.width, kGpuActivationType};
+  const kernels::cuda::RecordFormat format{kPerRow, spec.limits.width};
   kernels::Rows rows = rank.Zeros(kRecords);
   rows.type = kGpuActivationType;
   const auto numbers = [&](int count) { return rank.Put(std::vector<int32_t>(count)); };

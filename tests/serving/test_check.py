@@ -209,8 +209,8 @@ def test_a_step_that_was_asked_for_is_lowered_only_if_it_does_not_fit(check, lar
         return check(large, "--gpu", gib, *flags)["devices"][0]["max_num_batched_tokens"]
 
     assert step(80) == 4096
-    assert step(65.3) < 4096 == step(65.3, "--max-num-batched-tokens", 4096)
-    assert step(64.7, "--max-num-batched-tokens", 4096) < 4096
+    assert step(64.75) < 4096 == step(64.75, "--max-num-batched-tokens", 4096)
+    assert step(64.45, "--max-num-batched-tokens", 4096) < 4096
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,8 @@ def test_v3_fits_16_h800s_at_the_default_flags(check, tmp_path):
     flags = ("--gpu", "h800", "--data-parallel-size", 16)
     report = check(tmp_path, *flags)
     (h800,) = report["devices"]
-    assert h800["max_num_batched_tokens"] == 2048
-    assert h800["max_model_len"] > 100_000
+    assert (h800["max_num_batched_tokens"], h800["spare_ranks"]) == (2048, 1)
+    assert check(tmp_path, *flags, "--spare-ranks", 0)["devices"][0]["max_model_len"] > 100_000
     cache = h800["kv_cache_tokens"] * 61 * 576 * 2
     assert report["rank"]["weight_bytes"] + h800["activation_bytes"] + cache <= h800["usable_bytes"]
     estimated = check(tmp_path / "config.json", *flags)["rank"]["weight_bytes"]

@@ -30,8 +30,7 @@ absl::StatusOr<NcclBuffers> TakeNcclBuffers(const ExchangeLimits& limits,
   const size_t per_row = limits.per_row;
   const size_t row_bytes = limits.width * BytesPerValue(kGpuActivationType);
   // One of FP8 is smaller.
-  const size_t record_bytes =
-      kernels::cuda::RecordFormat{limits.per_row, limits.width, kGpuActivationType}.bytes();
+  const size_t record_bytes = kernels::cuda::RecordFormat{limits.per_row, limits.width}.bytes();
   const size_t visits = options.deterministic ? per_row : std::min(ranks, per_row);
 
   NcclBuffers out;

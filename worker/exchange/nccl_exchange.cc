@@ -32,6 +32,7 @@ using kernels::cuda::DispatchCounts;
 using kernels::cuda::RecordFormat;
 using kernels::cuda::Records;
 using kernels::cuda::Returns;
+using kernels::cuda::Terms;
 
 // An abort takes about a second, unless it is waiting for a peer.
 constexpr std::chrono::seconds kAbortPatience{2};
@@ -177,7 +178,7 @@ class NcclExchange final : public ExpertExchange {
   absl::Status Dispatch(const MoeCall& call) override {
     CONCLAVE_CHECK(call.rows.type == kGpuActivationType);
     const kernels::DeviceWatch::Call watched(device_.watch());
-    format_ = {call.routing.per_row, call.rows.width, layers_[call.layer].record_type};
+    format_ = {call.routing.per_row, call.rows.width, layers_[call.layer].sends_float8};
     done_ = {};
     return exact_ ? DispatchExactly(call) : DispatchPadded(call);
   }
@@ -232,9 +233,9 @@ class NcclExchange final : public ExpertExchange {
       return absl::OkStatus();
     }
     // An assignment has one output and otherwise zeros, so adding their bytes changes no bit.
-    RETURN_IF_ERROR(links_.ReduceScatter(
-        BytesOf(returns), options_.deterministic ? std::nullopt : std::optional(returns.type),
-        device_.stream()));
+    RETURN_IF_ERROR(links_.ReduceScatter(BytesOf(returns),
+                                         options_.deterministic ? Terms::kBytes : Terms::kBfloat16,
+                                         device_.stream()));
     routing.per_row = ReturnsPerRow(routing.per_row);
     const int own = padded_rows_ * routing.per_row;
     device_.CombineExperts(returns.slice(links_.PartOf(rank()) * own, own), buffers_.indices,
@@ -249,7 +250,7 @@ class NcclExchange final : public ExpertExchange {
  private:
   struct Layer {
     kernels::cuda::ExpertOwners owners;
-    Encoding record_type = kGpuActivationType;
+    bool sends_float8 = false;
     bool is_first = false;  // of those that have experts
   };
 
@@ -290,12 +291,10 @@ class NcclExchange final : public ExpertExchange {
                     .group_size = size()};
     ASSIGN_OR_RETURN(layer.owners.ranks, memory_.Copy(ranks));
     ASSIGN_OR_RETURN(layer.owners.held, memory_.Copy(held));
-    if (!options_.deterministic && !options_.float8_layers.empty() &&
-        options_.float8_layers[index]) {
-      layer.record_type = Encoding::kFloat8;
-    }
+    layer.sends_float8 =
+        !options_.deterministic && !options_.float8_layers.empty() && options_.float8_layers[index];
     layer.is_first = widest_record_bytes_ == 0;
-    const RecordFormat format{setup_.limits.per_row, setup_.limits.width, layer.record_type};
+    const RecordFormat format{setup_.limits.per_row, setup_.limits.width, layer.sends_float8};
     widest_record_bytes_ = std::max(widest_record_bytes_, format.bytes());
     return absl::OkStatus();
   }

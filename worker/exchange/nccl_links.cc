@@ -112,12 +112,12 @@ absl::Status NcclLinks::AllGather(std::span<std::byte> all, CUstream_st* stream)
   return machine_.AllGather(all, stream);
 }
 
-absl::Status NcclLinks::ReduceScatter(std::span<std::byte> all, std::optional<Encoding> type,
+absl::Status NcclLinks::ReduceScatter(std::span<std::byte> all, kernels::cuda::Terms terms,
                                       CUstream_st* stream) {
   if (all.empty()) return absl::OkStatus();
-  if (rails_ == 0) return whole_.ReduceScatter(all, type, stream);
-  RETURN_IF_ERROR(machine_.ReduceScatter(all, type, stream));
-  return rail_.ReduceScatter(OfOwnRail(all), type, stream);
+  if (rails_ == 0) return whole_.ReduceScatter(all, terms, stream);
+  RETURN_IF_ERROR(machine_.ReduceScatter(all, terms, stream));
+  return rail_.ReduceScatter(OfOwnRail(all), terms, stream);
 }
 
 bool NcclLinks::left_call_unfinished() const {

@@ -9,7 +9,6 @@
 
 #include <chrono>
 #include <cstddef>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -43,7 +42,7 @@ class NcclLinks {
     return whole_.AllToAll(transfers, stream);
   }
   absl::Status AllGather(std::span<std::byte> all, CUstream_st* stream);
-  absl::Status ReduceScatter(std::span<std::byte> all, std::optional<Encoding> type,
+  absl::Status ReduceScatter(std::span<std::byte> all, kernels::cuda::Terms terms,
                              CUstream_st* stream);
 
   bool left_call_unfinished() const;

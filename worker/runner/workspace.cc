@@ -56,9 +56,10 @@ absl::StatusOr<Workspace> Workspace::Allocate(const LayerStack& layers, Workspac
   ASSIGN_OR_RETURN(space.sampling, memory.Take<kernels::SamplingRow>(rows));
   ASSIGN_OR_RETURN(space.drawn, memory.Take<int32_t>(rows));
   ASSIGN_OR_RETURN(space.plan, PlanSender::TakeBuffers(rows, memory));
-  ASSIGN_OR_RETURN(space.residual.rows, TakeRows(rows, model.hidden_size, type, memory));
-  ASSIGN_OR_RETURN(space.residual.streams,
-                   TakeRows(rows, model.streams.count * model.hidden_size, type, memory));
+  ASSIGN_OR_RETURN(space.residual.rows,
+                   TakeRows(rows, model.hidden_size, Encoding::kFloat32, memory));
+  ASSIGN_OR_RETURN(space.residual.streams, TakeRows(rows, model.streams.count * model.hidden_size,
+                                                    Encoding::kFloat32, memory));
   RETURN_IF_ERROR(TakeExpertOffsets(model, space));
 
   RETURN_IF_ERROR(RunDry(layers, limits, space));

@@ -1,7 +1,6 @@
 #include "kernels/cuda/exchange/exchange_check.h"
 
 #include <algorithm>
-#include <bit>
 #include <cstring>
 #include <vector>
 
@@ -19,8 +18,8 @@ constexpr int kAssignments = kRows * kPerRow;
 constexpr int kMostWidth = 2 * kScaleBlock;
 constexpr int kRanks = 2;
 constexpr int kExperts = 5;
-constexpr size_t kMostRowBytes = kMostWidth * sizeof(float);
-constexpr size_t kMostRecordBytes = RecordFormat{kPerRow, kMostWidth, Encoding::kFloat32}.bytes();
+constexpr size_t kMostRowBytes = kMostWidth * sizeof(uint16_t);
+constexpr size_t kMostRecordBytes = RecordFormat{kPerRow, kMostWidth}.bytes();
 
 struct Trial {
   bool planned = false;
@@ -62,18 +61,16 @@ float ValueAt(int row, int column) {
 float OutputAt(int slot, int column) { return static_cast<float>((3 * slot + column) % 41); }
 
 void Write(Rows rows, float (*value_at)(int, int)) {
-  const size_t bytes = BytesPerValue(rows.type);
   for (int index = 0; index < rows.count * rows.width; ++index) {
-    const auto bits = std::bit_cast<uint32_t>(value_at(index / rows.width, index % rows.width));
-    const uint32_t leading = bits >> (32 - 8 * bytes);
-    std::memcpy(rows.at(index), &leading, bytes);
+    const uint16_t bits = FloatToBfloat16(value_at(index / rows.width, index % rows.width));
+    std::memcpy(rows.at(index), &bits, sizeof(bits));
   }
 }
 
 float Read(Rows rows, int row, int column) {
-  const void* const value = rows.slice(row, 1).at(column);
-  return rows.type == Encoding::kFloat32 ? *static_cast<const float*>(value)
-                                         : Bfloat16ToFloat(*static_cast<const uint16_t*>(value));
+  uint16_t bits = 0;
+  std::memcpy(&bits, rows.slice(row, 1).at(column), sizeof(bits));
+  return Bfloat16ToFloat(bits);
 }
 
 class RoundTrip {
@@ -120,10 +117,7 @@ class RoundTrip {
   void Queue(CUstream_st* stream, Memory* at) const {
     const ExpertOwners owners{at->owners, at->held, kExperts, 2, /*rank=*/0, kRanks};
     const Routing routing{at->experts, at->weights, kPerRow};
-    const Records records{
-        at->records,
-        record_count(),
-        {kPerRow, trial_.width, trial_.float8 ? Encoding::kFloat8 : kGpuActivationType}};
+    const Records records{at->records, record_count(), {kPerRow, trial_.width, trial_.float8}};
     if (trial_.planned) {
       PlanDispatch(stream, owners, kRows, routing,
                    {at->planned_records, at->planned_slots, at->totals});
@@ -205,7 +199,7 @@ absl::Status CheckExchangeKernels(CudaDevice& device) {
     if (*passes) continue;
     return Internal("the exchange's kernels differ from the CPU on {} rows of {} {} values",
                     trial.planned ? "planned" : "padded", trial.width,
-                    EncodingName(trial.float8 ? Encoding::kFloat8 : kGpuActivationType));
+                    trial.float8 ? "FP8" : "bfloat16");
   }
   return absl::OkStatus();
 }

@@ -22,15 +22,11 @@ struct Run {
   float values[kRun] = {};
 };
 
-constexpr bool HasWholeRuns(Values row, int width) {
-  return !row.is_float32() && width % kRun == 0;
-}
-
-// Channels beyond the width read as zeros.
+// Rows are bfloat16. Channels beyond the width read as zeros.
 __device__ Run LoadRun(Values row, int column, int width) {
   Run run;
   if (column >= width) return run;
-  if (HasWholeRuns(row, width)) {
+  if (width % kRun == 0) {
     const uint4 loaded = *static_cast<const uint4*>((row + column).data);
     const uint32_t pairs[] = {loaded.x, loaded.y, loaded.z, loaded.w};
 #pragma unroll
@@ -50,7 +46,7 @@ __device__ Run LoadRun(Values row, int column, int width) {
 __device__ void StoreRun(const Run& run, Values row, int column, int width) {
   if (column >= width) return;
   const float* const values = run.values;
-  if (HasWholeRuns(row, width)) {
+  if (width % kRun == 0) {
     *static_cast<uint4*>((row + column).data) = {
         RoundPair(values[0], values[1]), RoundPair(values[2], values[3]),
         RoundPair(values[4], values[5]), RoundPair(values[6], values[7])};
@@ -108,7 +104,7 @@ struct Record {
   __device__ uint2& codes(int column) const {
     return Part<uint2>(format.values_offset())[column / kRun];
   }
-  __device__ Values values() const { return {data + format.values_offset(), format.type}; }
+  __device__ Values values() const { return {data + format.values_offset(), kGpuActivationType}; }
 
   template <typename Value>
   __device__ Value* Part(size_t offset) const {
@@ -213,7 +209,7 @@ __global__ void PackKernel(Rows rows, Routing routing, const int32_t* places, Re
   const int column = OwnColumn();
   const bool exists = row < rows.count;
   const Run run = exists ? LoadRun(RowOf(rows, row), column, rows.width) : Run();
-  const Float8Run encoded = out.format.is_float8() ? Encode(run) : Float8Run();
+  const Float8Run encoded = out.format.is_float8 ? Encode(run) : Float8Run();
 
   const int first = row * routing.per_row;
 #pragma unroll 1
@@ -228,7 +224,7 @@ __global__ void PackKernel(Rows rows, Routing routing, const int32_t* places, Re
         record.weight(choice) = exists ? routing.weights[first + choice] : 0;
       }
     }
-    if (!out.format.is_float8()) {
+    if (!out.format.is_float8) {
       StoreRun(run, record.values(), column, rows.width);
     } else if (column < rows.width) {
       record.codes(column) = encoded.codes;
@@ -283,8 +279,8 @@ __device__ void UnpackOneRow(const ExpertOwners& owners, const Arrivals& arrival
   if (!__any_sync(kAllLanes, needed)) return;
   const int width = record.format.width;
   for (int column = ThreadIndex() * kRun; column < width; column += ThreadCount() * kRun) {
-    const Run run = record.format.is_float8() ? Decode({record.codes(column), record.scale(column)})
-                                              : LoadRun(record.values(), column, width);
+    const Run run = record.format.is_float8 ? Decode({record.codes(column), record.scale(column)})
+                                            : LoadRun(record.values(), column, width);
     StoreRun(run, RowOf(arrivals.rows, row), column, width);
   }
 }

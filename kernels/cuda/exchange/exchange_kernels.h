@@ -1,7 +1,7 @@
 // The kernels that pack and unpack what the ranks of a group send each other in an MoE layer.
 //
-// A row travels as a record: its experts, their weights, and its values. What comes back are rows
-// of the activations' own type.
+// A row travels as a record: its experts, their weights, and its values. What comes back are plain
+// rows.
 #pragma once
 
 #include <cstddef>
@@ -16,24 +16,23 @@ struct CUstream_st;
 namespace conclave::kernels::cuda {
 
 // Of the rows that the exchange is given, and of the outputs that it returns.
-inline constexpr Encoding kGpuActivationType = Encoding::kFloat32;
+inline constexpr Encoding kGpuActivationType = Encoding::kBfloat16;
 
 struct RecordFormat {
   int per_row = 0;
   int width = 0;
-  // The rows' own type, or FP8 with a float32 scale for each kScaleBlock channels, of which the
-  // width must then be a multiple.
-  Encoding type = Encoding::kBfloat16;
+  // In place of bfloat16: FP8, with a float32 scale for each kScaleBlock channels. The width must
+  // then be a multiple of that.
+  bool is_float8 = false;
 
-  constexpr bool is_float8() const { return type == Encoding::kFloat8; }
   constexpr size_t weights_offset() const { return per_row * sizeof(int32_t); }
   constexpr size_t scales_offset() const { return weights_offset() + per_row * sizeof(float); }
   constexpr size_t values_offset() const {
-    const size_t scales = is_float8() ? width / kScaleBlock : 0;
+    const size_t scales = is_float8 ? width / kScaleBlock : 0;
     return RoundUp<size_t>(scales_offset() + scales * sizeof(float), 16);
   }
   constexpr size_t bytes() const {
-    return values_offset() + RoundUp<size_t>(width * BytesPerValue(type), 16);
+    return values_offset() + RoundUp<size_t>(width * (is_float8 ? size_t{1} : size_t{2}), 16);
   }
 };
 

@@ -170,14 +170,13 @@ absl::Status NcclGroup::AllGather(std::span<std::byte> all, CUstream_st* stream)
   });
 }
 
-absl::Status NcclGroup::ReduceScatter(std::span<std::byte> all, std::optional<Encoding> type,
-                                      CUstream_st* stream) {
+absl::Status NcclGroup::ReduceScatter(std::span<std::byte> all, Terms terms, CUstream_st* stream) {
   const size_t part = all.size() / size_;
-  const size_t count = type ? part / BytesPerValue(*type) : part;
-  const ncclDataType_t floats = type == Encoding::kFloat32 ? ncclFloat32 : ncclBfloat16;
+  const size_t count = terms == Terms::kBytes ? part : part / sizeof(uint16_t);
+  const ncclDataType_t type = terms == Terms::kBytes ? ncclUint8 : ncclBfloat16;
   return Queue([&](ncclComm* communicator) {
-    return Check(Nccl()->reduce_scatter(all.data(), &all[rank_ * part], count,
-                                        type ? floats : ncclUint8, ncclSum, communicator, stream),
+    return Check(Nccl()->reduce_scatter(all.data(), &all[rank_ * part], count, type, ncclSum,
+                                        communicator, stream),
                  "summing");
   });
 }

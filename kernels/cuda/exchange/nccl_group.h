@@ -4,9 +4,9 @@
 
 #include <chrono>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -14,8 +14,6 @@
 #include <absl/functional/function_ref.h>
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
-
-#include "base/encoding.h"
 
 struct CUstream_st;
 struct ncclComm;
@@ -32,6 +30,12 @@ inline constexpr int kNcclChannels = 16;
 struct DeviceTransfer {
   std::span<const std::byte> send;
   std::span<std::byte> receive;
+};
+
+// What a reduce-scatter adds.
+enum class Terms : uint8_t {
+  kBfloat16,  // each addition rounds, and their order is NCCL's
+  kBytes,     // exact for any type, where only one rank's is not zero
 };
 
 // Fails with a message that says what to install if NCCL cannot be loaded.
@@ -63,11 +67,8 @@ class NcclGroup {
   absl::Status AllToAll(std::span<const DeviceTransfer> transfers, CUstream_st* stream);
   // `all` has an equal part for each rank. A rank gives its own, and gets the others'.
   absl::Status AllGather(std::span<std::byte> all, CUstream_st* stream);
-  // The reverse: a rank's own part becomes the sum of what every rank has there. Each addition
-  // rounds to `type`, and their order is NCCL's. Without a type, bytes are added, which is exact if
-  // only one rank's is not zero.
-  absl::Status ReduceScatter(std::span<std::byte> all, std::optional<Encoding> type,
-                             CUstream_st* stream);
+  // The reverse: a rank's own part becomes the sum of what every rank has there.
+  absl::Status ReduceScatter(std::span<std::byte> all, Terms terms, CUstream_st* stream);
   // Whether one of those has failed while NCCL's own thread had yet to queue the transfers.
   bool left_call_unfinished() const { return call_unfinished_; }
 
