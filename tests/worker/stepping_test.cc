@@ -287,8 +287,12 @@ TEST_P(RunnerTest, TheScratchFollowsTheTypeOfTheActivations) {
     // What describes the rows has no activations.
     kernels::Arena plan = kernels::Arena::Counter();
     EXPECT_TRUE(IsOk(PlanSender::TakeBuffers(4096, plan).status()));
-    return Workspace::Allocate(layers, {4096, 8, type}, kernels::Arena::Counter())->memory.bytes() -
-           plan.bytes() - 4096 * sizeof(kernels::SamplingRow);
+    const Workspace space =
+        Workspace::Allocate(layers, {4096, 8, type}, kernels::Arena::Counter()).value();
+    // The residual is float32 with either.
+    const Residual& residual = space.residual;
+    return space.memory.bytes() - plan.bytes() - 4096 * sizeof(kernels::SamplingRow) -
+           4096 * sizeof(float) * (residual.rows.width + residual.streams.width);
   };
   // Indices and the router's logits stay as wide as they were.
   EXPECT_GT(bytes(Encoding::kBfloat16), bytes(Encoding::kFloat32) / 2);
