@@ -17,6 +17,7 @@
 #include "bench/gpu_workbench.h"
 #include "bench/model_shapes.h"
 #include "kernels/block_float8.h"
+#include "kernels/cuda/libraries/trial.h"
 #include "kernels/latent_operations.h"
 #include "kernels/sampling_operations.h"
 
@@ -51,6 +52,7 @@ struct Sizes {
   Model float8_model;  // in whole blocks of 128
   int latent_streams;
   int latent_context;
+  int latent_prefill_heads;
   int group_divisor;  // of the sizes in kRanksOfGroups
 };
 
@@ -67,6 +69,7 @@ constexpr Sizes kRealSizes{.model = kQwen3,
                            .float8_model = kQwen3,
                            .latent_streams = 128,
                            .latent_context = 4096,
+                           .latent_prefill_heads = 128,
                            .group_divisor = 1};
 constexpr Sizes kTinySizes{.model = {64, 16, 32, 8, 1, 64, 500},
                            .streams = 3,
@@ -81,6 +84,7 @@ constexpr Sizes kTinySizes{.model = {64, 16, 32, 8, 1, 64, 500},
                            .float8_model = {128, 8, 128, 4, 1, 128, 500},
                            .latent_streams = 2,
                            .latent_context = 40,
+                           .latent_prefill_heads = 1,
                            .group_divisor = 16};
 
 // One call of an operation, on operands that are ready.
@@ -193,7 +197,8 @@ struct PagedSequences {
 
   int streams;
   int turns;
-  const SequenceRows* sequences;
+  std::vector<SequenceRows> all;
+  const SequenceRows* sequences;  // the same, on the device
   std::byte* pages;
   const int32_t* page_table;
 
@@ -204,7 +209,7 @@ struct PagedSequences {
     const int pages_each = DivideRoundingUp(length, kPageTokens);
     const size_t step_bytes = token_bytes * kPageTokens * pages_each * streams;
     turns = ColdCopies(sizes, step_bytes);
-    std::vector<SequenceRows> all(static_cast<size_t>(turns) * streams);
+    all.resize(static_cast<size_t>(turns) * streams);
     for (int index = 0; index < std::ssize(all); ++index) {
       all[index] = {index % streams * rows, rows, length - rows, index * pages_each};
     }
@@ -217,6 +222,10 @@ struct PagedSequences {
   }
 
   SequenceBatch batch(int turn) const { return {sequences + ptrdiff_t{turn} * streams, streams}; }
+  Chunks chunks(int turn) const {
+    const bool are_long = all.front().row_count >= kLeastChunkRows;
+    return Chunks(all).subspan(static_cast<size_t>(turn) * streams, are_long ? streams : 0);
+  }
 };
 
 Case Attend(GpuWorkbench& bench, const Sizes& sizes, Encoding encoding, int streams, int length,
@@ -230,9 +239,12 @@ Case Attend(GpuWorkbench& bench, const Sizes& sizes, Encoding encoding, int stre
                          .page_tokens = PagedSequences::kPageTokens,
                          .kv_heads = model.kv_heads,
                          .head_size = model.head_size};
-  const Rows queries = bench.RandomRows(streams * rows, model.heads * model.head_size);
-  const Rows out = bench.UniformRows(queries.count, queries.width);
-  return {[=, &bench](int turn) { bench->Attend(queries, paged.batch(turn), cache, {}, out); },
+  const Rows queries =
+      bench.UniformRows(streams * rows, model.heads * model.head_size, Encoding::kBfloat16);
+  const Rows out = bench.UniformRows(queries.count, queries.width, queries.type);
+  return {[=, &bench](int turn) {
+            bench->Attend(queries, paged.batch(turn), cache, {.chunks = paged.chunks(turn)}, out);
+          },
           paged.turns, 1.0 * token_bytes * length * streams,
           2.0 * queries.count * (length - (rows - 1) / 2.0) * queries.width};
 }
@@ -253,6 +265,42 @@ Case AttendToLatents(GpuWorkbench& bench, const Sizes& sizes, int heads) {
             bench->latent().AttendToLatents(queries, paged.batch(turn), attention, out);
           },
           paged.turns, tokens * kFormat.bytes(), tokens * heads * (kFormat.width + kValueWidth)};
+}
+
+// A prompt of DeepSeek-V3's. The arithmetic that it reports is the expanded form's.
+Case PrefillMla(GpuWorkbench& bench, const Sizes& sizes, int rows) {
+  constexpr LatentRowFormat kFormat{Encoding::kBfloat16, 576, 64};
+  constexpr int kLatentSize = 512;
+  constexpr int kValueSize = 128;
+  constexpr int kQuerySize = 192;
+  const int heads = sizes.latent_prefill_heads;
+  const PagedSequences paged(bench, sizes, kFormat.bytes(), 1, rows, rows);
+  const auto activations = [&](int width) {
+    return bench.UniformRows(rows, width, kFormat.encoding);
+  };
+  const auto matrices = [&](int inputs, int outputs) {
+    std::vector<Matrix> table(heads);
+    for (Matrix& each : table) each = bench.UniformMatrix({kFormat.encoding, outputs, inputs});
+    return HeadMatrices{bench.Upload(table), heads, inputs, outputs};
+  };
+  MlaAttention mla{.inputs = {.latents = activations(kFormat.width),
+                              .latent_rotation = {.head_size = kFormat.width},
+                              .queries = activations(heads * kQuerySize),
+                              .query_rotation = {.head_size = kQuerySize},
+                              .factors = bench.UniformRows(rows, kQuerySize - kValueSize)},
+                   .cache = {paged.pages, paged.page_table, kFormat, PagedSequences::kPageTokens},
+                   .to_latent = matrices(kValueSize, kLatentSize),
+                   .from_latent = matrices(kLatentSize, kValueSize)};
+  mla.working = activations(mla.working_width());
+  const Rows out = activations(heads * kValueSize);
+  return {.queue =
+              [=, &bench](int /*turn*/) mutable {
+                mla.chunks = paged.chunks(0);
+                bench->latent().AttendMla(mla, paged.batch(0), out);
+              },
+          .multiply_adds =
+              1.0 * rows * heads *
+              (2.0 * kLatentSize * kValueSize + (rows + 1) / 2.0 * (kQuerySize + kValueSize))};
 }
 
 Case RouteGroupAndCombine(GpuWorkbench& bench, const Model& model, int rows) {
@@ -297,7 +345,7 @@ class GpuSuite {
   bool failed() const { return failed_; }
 
   absl::Status Register() {
-    ASSIGN_OR_RETURN(device_, MakeCudaDevice({}));
+    ASSIGN_OR_RETURN(device_, MakeCudaDevice({.libraries = {Library::kDense}}));
     ASSIGN_OR_RETURN(copy_bandwidth_, GpuWorkbench(*device_).CopyBandwidth(sizes_.cold_bytes));
     for (const int rows : {1, sizes_.streams, sizes_.prefill_rows}) AddLayer(rows);
     for (const int rows : {1, sizes_.streams}) AddHead(rows);
@@ -314,13 +362,18 @@ class GpuSuite {
     }
     Add("Score", 1, [this](auto& bench) { return Score(bench, sizes_.model); });
 
-    ASSIGN_OR_RETURN(float8_device_, MakeCudaDevice({}));
-    for (const MultiplyKind kind : {MultiplyKind::kDense, MultiplyKind::kGrouped}) {
-      const absl::Status status = float8_device_->AdmitFloat8Library(kind);
-      if (!status.ok()) Add("Float8/admission", 0, [=](auto& /*bench*/) { return status; });
+    if (!FindTrialGround(0).value().is_hopper) return absl::OkStatus();
+    CudaOptions options;
+    for (const LibraryNames& each : kLibraries) {
+      if (const absl::Status status = TryLibrary(0, each.library); status.ok()) {
+        options.libraries.push_back(each.library);
+      } else {
+        Add(fmt::format("Admission/{}", each.key), 0, [=](auto& /*bench*/) { return status; });
+      }
     }
-    if (float8_device_->description().find("FP8") == std::string_view::npos)
-      return absl::OkStatus();
+    ASSIGN_OR_RETURN(library_device_, MakeCudaDevice(options));
+    AddPrefill(/*by_library=*/false);
+    AddPrefill(/*by_library=*/true);
     // The first is twice the least that the libraries take for experts.
     for (const int rows : {sizes_.prefill_rows / 2, sizes_.prefill_rows}) {
       AddFloat8(rows, /*by_library=*/false);
@@ -355,6 +408,19 @@ class GpuSuite {
     });
     add("w13", [=](auto& bench) { return ProjectExperts(bench, sizes, kFp8Weights, rows, true); });
     add("w2", [=](auto& bench) { return ProjectExperts(bench, sizes, kFp8Weights, rows, false); });
+  }
+
+  void AddPrefill(bool by_library) {
+    const int rows = sizes_.prefill_rows;
+    const std::string maker = by_library ? "library" : "portable";
+    Add("Prefill/gqa/" + maker, rows,
+        [=, this](auto& bench) {
+          return Attend(bench, sizes_, Encoding::kBfloat16, 1, rows, rows);
+        },
+        {.by_library = by_library});
+    Add("Prefill/mla/" + maker, rows,
+        [=, this](auto& bench) { return PrefillMla(bench, sizes_, rows); },
+        {.by_library = by_library});
   }
 
   void AddLayer(int rows) {
@@ -422,7 +488,7 @@ class GpuSuite {
 
   void Add(const std::string& name, int rows, const MakeCase& make, Options options) {
     const auto run = [=, this](benchmark::State& state) {
-      const absl::Status status = Run(state, options.by_library ? *float8_device_ : *device_, make,
+      const absl::Status status = Run(state, options.by_library ? *library_device_ : *device_, make,
                                       options.decodes || rows <= sizes_.streams);
       if (status.ok()) return;
       failed_ = true;
@@ -456,7 +522,7 @@ class GpuSuite {
 
   Sizes sizes_;
   std::unique_ptr<CudaDevice> device_;
-  std::unique_ptr<CudaDevice> float8_device_;  // with the libraries' FP8 multiplies
+  std::unique_ptr<CudaDevice> library_device_;  // with the libraries' FP8 multiplies
   double copy_bandwidth_ = 0;
   bool failed_ = false;
 };

@@ -90,7 +90,8 @@ class Group {
     ASSIGN_OR_RETURN(auto checkpoint,
                      checkpoint::Checkpoint::OpenDummy(folder_, {.prediction_block = true}));
     const control::EngineSettings settings = SettingsFor(*checkpoint, ranks_);
-    ASSIGN_OR_RETURN(auto backend, MakeCudaBackend({rank, ranks_}, settings, watch.device));
+    ASSIGN_OR_RETURN(auto backend,
+                     MakeCudaBackend({rank, ranks_}, settings, *checkpoint, watch.device));
     ASSIGN_OR_RETURN(const auto engine,
                      Engine::Load(settings, std::move(checkpoint), std::move(backend), watch));
     const control::Epoch epoch = EpochOf(engine->model(), rank);
@@ -260,6 +261,7 @@ cudaError_t __wrap_cudaStreamQuery(cudaStream_t stream) {
 
 int main(int argc, char** argv) {
   using conclave::worker::ExitUnlessOk;
+  conclave::worker::TryLibraryIfAsked(argc, argv);
   if (argc < 3) {
     ExitUnlessOk(conclave::worker::CountUploads());
     return 0;

@@ -7,6 +7,7 @@
 #include "cli/command_line.h"
 #include "cli/console/logging.h"
 #include "grammar/constraint.h"
+#include "worker/backend/backend.h"
 
 namespace {
 
@@ -30,6 +31,7 @@ void PrepareProcess() {
 
 int main(int argc, char** argv) {
   conclave::grammar::ConvertConstraintsIfAsked(argc, argv);
+  conclave::worker::TryLibraryIfAsked(argc, argv);
   PrepareProcess();
   const auto parsed = conclave::cli::ParseCommandLine({argv, argv + argc});
   if (const int* exit_status = std::get_if<int>(&parsed)) return *exit_status;

@@ -104,6 +104,24 @@ else()
   message(STATUS "Building without the experts' FP8 multiply, which needs CUTLASS 4.2 and sm_90a")
 endif()
 
+# It also fetches FlashInfer's, which build on them.
+find_path(FLASHINFER_INCLUDE_DIR flashinfer/attention/hopper/prefill_sm90.cuh
+  HINTS $ENV{XDG_CACHE_HOME}/conclave/flashinfer-0.7.8 $ENV{HOME}/.cache/conclave/flashinfer-0.7.8
+  PATH_SUFFIXES flashinfer/data/include)
+if(FLASHINFER_INCLUDE_DIR AND CONCLAVE_HAS_CUTLASS)
+  set(CONCLAVE_HAS_FLASHINFER ON)
+  set(licenses ${FLASHINFER_INCLUDE_DIR}/../../../flashinfer_python-*/licenses)
+  file(GLOB flashinfer_licenses ${licenses}/LICENSE ${licenses}/NOTICE)
+  install(FILES ${flashinfer_licenses} DESTINATION share/doc/conclave/third-party/flashinfer-0.7)
+elseif(CONCLAVE_CUDA STREQUAL "ON" AND CONCLAVE_HAS_CUTLASS)
+  message(FATAL_ERROR "CONCLAVE_CUDA is ON, but this is missing: FlashInfer 0.7 "
+    "(FLASHINFER_INCLUDE_DIR), for prefill on sm_90a. scripts/build fetches it, and AUTO does "
+    "without it.")
+else()
+  set(CONCLAVE_HAS_FLASHINFER OFF)
+  message(STATUS "Building without Hopper's prefill, which needs FlashInfer 0.7, CUTLASS and sm_90a")
+endif()
+
 # conclave_gencode_flags(SOURCE) sets gencode_flags. Making PTX takes most of nvcc's time, so all
 # cards' code comes from sm_80's, unless the source has the property CONCLAVE_PTX_FOR_EACH_CARD.
 function(conclave_gencode_flags source)

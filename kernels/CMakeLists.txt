@@ -12,7 +12,7 @@ endif()
 
 conclave_library(kernels
   SOURCES
-    device_watch.cc dry_run.cc dry_sampling.cc scratch_stack.cc
+    device_watch.cc dry_run.cc dry_sampling.cc fused_operations.cc scratch_stack.cc
     cpu/cpu_device.cc cpu/head_projection.cc cpu/hyper_connections.cc cpu/routing.cc
     cpu/row_operations.cc cpu/sampling.cc cpu/sampling_slots.cc cpu/thread_pool.cc
     cpu/attention/attention.cc cpu/attention/cache_writing.cc cpu/attention/compression.cc

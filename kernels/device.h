@@ -103,11 +103,7 @@ class Device {
   virtual void StoreKeysAndValues(Rows keys, Rows values, SequenceBatch batch,
                                   const PagedCache& cache) = 0;
   // A device may do these in one kernel, with the same bits.
-  virtual void RotateAndStore(const GqaInputs& in, SequenceBatch batch, const PagedCache& cache) {
-    NormAndRotate(in.queries, cache.head_size, in.query_norm, in.factors, in.pairing);
-    NormAndRotate(in.keys, cache.head_size, in.key_norm, in.factors, in.pairing);
-    StoreKeysAndValues(in.keys, in.values, batch, cache);
-  }
+  virtual void RotateAndStore(const GqaInputs& in, SequenceBatch batch, const PagedCache& cache);
   // Reads all keys and values from the cache, the step's own included.
   virtual void Attend(Rows queries, SequenceBatch batch, const PagedCache& cache,
                       AttentionParams params, Rows out) = 0;

@@ -94,6 +94,33 @@ struct LatentAttention {
   int value_width = 0;  // a row's value is this many of its leading channels
 };
 
+// MLA between its input and output projections. The inputs and `working` are overwritten.
+struct MlaAttention {
+  LatentInputs inputs;  // with no query_tails
+  LatentCache cache;
+  HeadMatrices to_latent;
+  HeadMatrices from_latent;
+  float score_scale = 1;
+  Rows working;  // working_width() for each row
+  Chunks chunks;
+
+  constexpr int query_size() const { return inputs.query_rotation.head_size; }
+  constexpr int row_size() const { return inputs.latents.width; }
+  constexpr int working_width() const {
+    return to_latent.heads * (row_size() + from_latent.inputs);
+  }
+  constexpr Rows absorbed() const {
+    return {working.data, working.count, to_latent.heads * row_size(), working.type};
+  }
+  constexpr Rows attended() const {
+    return {absorbed().slice(working.count, 0).data, working.count,
+            from_latent.heads * from_latent.inputs, working.type};
+  }
+  constexpr LatentAttention over_latents() const {
+    return {.recent = cache, .score_scale = score_scale, .value_width = from_latent.inputs};
+  }
+};
+
 // Makes row j of `entries` from the r = entries.tokens_per_row tokens from j * r on. A token's gate
 // is first increased by position_bias[position % r]. Each channel is the sum of the tokens' values
 // under the softmax of their gates. The result is normed, and its last channels are rotated, in
@@ -158,20 +185,14 @@ class LatentOperations {
   virtual void StoreLatents(Rows rows, SequenceBatch batch, const LatentCache& cache) = 0;
   // A device may do these in one kernel, with the same bits.
   virtual void RotateAndStoreLatents(const LatentInputs& in, SequenceBatch batch,
-                                     const LatentCache& cache) {
-    NormAndRotateTail(in.latents, in.latent_rotation, in.factors);
-    StoreLatents(in.latents, batch, cache);
-    const int head_size = in.query_rotation.head_size;
-    if (in.query_tails.data != nullptr) {
-      CopyRuns(in.query_tails, {in.queries.count, in.heads(), in.factors.width},
-               HeadsOf(in.queries, head_size, head_size - in.factors.width));
-    }
-    NormAndRotateTail(in.queries, in.query_rotation, in.factors);
-  }
+                                     const LatentCache& cache);
   // `queries` is [rows, heads * format.width] and `out` [rows, heads * value_width]. All rows are
   // read from the caches, the step's own included.
   virtual void AttendToLatents(Rows queries, SequenceBatch batch, const LatentAttention& attention,
                                Rows out) = 0;
+  // Rotates, stores and attends; `out` is [rows, heads * from_latent.outputs]. It is defined by the
+  // absorbed form, which takes the queries to the latent and never expands keys or values.
+  virtual void AttendMla(const MlaAttention& mla, SequenceBatch batch, Rows out);
 
   // Writes the entries whose last token is in this step. The step's own tokens are read from
   // `values` and `gates`, so the past needs pages only for what a later step will read.

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "base/layer_math.h"
 #include "base/matrix_format.h"
@@ -112,9 +113,15 @@ struct GqaInputs {
 };
 
 // Causal grouped-query attention (GQA). Query head h reads key head h / (heads / kv_heads).
+// A device that need not be batch-invariant may treat long chunks of prefill apart, if the host
+// knows them. These are none of a batch's sequences, or all that have at least kLeastChunkRows.
+using Chunks = std::span<const SequenceRows>;
+inline constexpr int kLeastChunkRows = 192;
+
 struct AttentionParams {
   float score_scale = 1;
   int window = 0;  // position p sees (p - window, p]; 0 means everything up to p
+  Chunks chunks;
 };
 
 // ---- Experts

@@ -31,7 +31,8 @@ conclave_library(worker HEADERS product
 
 if(CONCLAVE_HAS_CUDA)
   target_sources(conclave_worker PRIVATE
-    backend/cuda_backend.cc exchange/nccl_exchange.cc exchange/nccl_links.cc exchange/side_stream.cc)
+    backend/cuda_backend.cc backend/library_admission.cc backend/trial_process.cc
+    exchange/nccl_exchange.cc exchange/nccl_links.cc exchange/side_stream.cc)
   target_link_libraries(conclave_worker PRIVATE conclave_cuda_headers)
 else()
   target_sources(conclave_worker PRIVATE backend/no_cuda_backend.cc)

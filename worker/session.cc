@@ -149,7 +149,7 @@ absl::Status Session::LoadEngine(const control::EngineSettings& settings) {
                                             : checkpoint::Checkpoint::Open(model.folder, open));
   ASSIGN_OR_RETURN(std::unique_ptr<Backend> backend,
                    options_.device == "cuda"
-                       ? MakeCudaBackend(options_.local, settings, state_.watch.device)
+                       ? MakeCudaBackend(options_.local, settings, *checkpoint, state_.watch.device)
                        : MakeCpuBackend(options_.local, settings));
   ASSIGN_OR_RETURN(engine,
                    Engine::Load(settings, std::move(checkpoint), std::move(backend), state_.watch));

@@ -11,6 +11,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 #include "conclave/control/control.pb.h"
+#include "kernels/slot_operands.h"
 #include "worker/cache/cache_layout.h"
 
 namespace conclave::cli {
@@ -23,6 +24,7 @@ constexpr int kLongestNgram = 64;
 static_assert(kMostNgramDrafts <= worker::kMaxUncommittedTokens);
 // A step may reject all of its drafts, and has room for all but one of the next.
 static_assert(2 * kMostBlockDrafts - 1 <= worker::kMaxUncommittedTokens);
+static_assert(kMostBlockDrafts <= kernels::kMostSlotDrafts);
 
 constexpr std::string_view kMethod = "method";
 constexpr std::string_view kDepth = "num_speculative_tokens";

@@ -10,8 +10,9 @@ set(sources
   exchange/exchange_check.cc exchange/exchange_kernels.cu exchange/nccl_group.cc
   latent/entry_selection.cu latent/hyper_connections.cu latent/latent_attention.cu
   latent/latent_gpu.cc latent/latent_writing.cu
-  libraries/cublas.cc libraries/cublas_kernels.cu libraries/float8_experts.cu
-  libraries/float8_operands.cu libraries/library_multiplies.cc
+  libraries/cublas.cc libraries/cublas_kernels.cu libraries/dense_operands.cu
+  libraries/float8_experts.cu libraries/float8_operands.cu libraries/library_multiplies.cc
+  libraries/library_prefill.cc libraries/prefill_jobs.cc libraries/trial.cc libraries/trial_jobs.cc
   multiply/code_layout.cc multiply/embed.cu multiply/multiply_streamed.cu multiply/multiply_tiled.cu
   rows/experts.cu rows/rowwise.cu
   runtime/allocator.cc runtime/dynamic_library.cc runtime/progress_mark.cu runtime/stream.cc
@@ -27,13 +28,25 @@ set_source_files_properties(
 
 conclave_cuda_library(cuda SOURCES ${sources} PUBLIC ${libraries})
 
-# tests/cuda_host has a stand-in for this.
-if(CONCLAVE_HAS_CUTLASS)
-  set(object ${CMAKE_CURRENT_BINARY_DIR}/cutlass_multiply.cu.o)
-  conclave_compile_kernels(${CMAKE_CURRENT_SOURCE_DIR}/libraries/cutlass_multiply.cu ${object}
-    -isystem ${CUTE_INCLUDE_DIR} -gencode=arch=compute_90a,code=sm_90a)
+# tests/cuda_host has stand-ins for these.
+function(add_hopper_kernels name)
+  set(object ${CMAKE_CURRENT_BINARY_DIR}/${name}.cu.o)
+  conclave_compile_kernels(${CMAKE_CURRENT_SOURCE_DIR}/libraries/${name}.cu ${object}
+    ${ARGN} -isystem ${CUTE_INCLUDE_DIR} -gencode=arch=compute_90a,code=sm_90a)
   target_sources(conclave_cuda PRIVATE ${object})
   set_property(TARGET conclave_cuda APPEND PROPERTY CONCLAVE_PTXAS_LOGS ${object}.log)
+endfunction()
+
+if(CONCLAVE_HAS_CUTLASS)
+  add_hopper_kernels(cutlass_multiply)
 else()
   target_sources(conclave_cuda PRIVATE libraries/no_cutlass.cc)
+endif()
+if(CONCLAVE_HAS_FLASHINFER)
+  # It needs a later CCCL than the toolkit's, and brings its own. Only -I comes before nvcc's.
+  set(cccl ${FLASHINFER_INCLUDE_DIR}/../cccl)
+  add_hopper_kernels(flashinfer_prefill -I${cccl}/libcudacxx/include -I${cccl}/cub -I${cccl}/thrust
+    -isystem ${FLASHINFER_INCLUDE_DIR} -isystem ${CUTE_INCLUDE_DIR}/../tools/util/include)
+else()
+  target_sources(conclave_cuda PRIVATE libraries/no_flashinfer.cc)
 endif()

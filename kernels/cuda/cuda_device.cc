@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <optional>
-#include <set>
 #include <string>
 
 #include "base/status.h"
@@ -38,33 +37,39 @@ class Gpu final : public CudaDevice {
     watch_.Attach(nullptr);
   }
 
-  absl::Status Start(const cudaDeviceProp& card, bool deterministic) {
+  absl::Status Start(const cudaDeviceProp& card, const CudaOptions& options) {
+    const bool is_hopper = card.major == 9 && card.minor == 0;
+    for (const Library library : options.libraries) {
+      if (!options.deterministic && RunsOn(library, is_hopper)) gates_.Admit(library);
+    }
     ASSIGN_OR_RETURN(stream_, Stream::Create(watch_));
     RETURN_IF_ERROR(ShowProgress());
     ASSIGN_OR_RETURN(transfers_, Transfers::Create(*stream_));
     ASSIGN_OR_RETURN(scratch_, AllocateScratch(kScratchBytes));
     RETURN_IF_ERROR(AllocateForAttention(card.multiProcessorCount));
-    ASSIGN_OR_RETURN(multiplier_,
-                     Multiplier::Create(*stream_, allocator_, card, scratch_, deterministic));
+    ASSIGN_OR_RETURN(multiplier_, Multiplier::Create(*stream_, allocator_, card, scratch_, gates_));
     fusion_.emplace(*stream_, *multiplier_);
-    latent_ = MakeLatentOperations(*stream_, *multiplier_, attention_memory_);
+    prefill_.emplace(*stream_, *multiplier_, gates_, attention_memory_);
+    latent_ = MakeLatentOperations(*stream_, *multiplier_, *prefill_, attention_memory_);
     sampling_ = MakeSamplingOperations(*stream_, scratch_);
-    card_ = fmt::format("{}, sm_{}{}", card.name, card.major, card.minor);
+    description_ = fmt::format("{}, sm_{}{}", card.name, card.major, card.minor);
+    if (options.deterministic) description_ += ", deterministic";
+    for (const LibraryNames& each : kLibraries) {
+      if (gates_.admits(each.library)) {
+        description_ += fmt::format(", {} by {}", each.work, each.maker);
+      }
+    }
     return absl::OkStatus();
   }
 
   std::string_view kind() const override { return "cuda"; }
-  std::string_view description() const override {
-    return *descriptions_.insert(fmt::format("{}, {}", card_, multiplier_->Describe())).first;
-  }
+  std::string_view description() const override { return description_; }
 
   bool TakesActivations(Encoding type) const override {
     return type == Encoding::kFloat32 || type == Encoding::kBfloat16;
   }
 
-  absl::Status AdmitFloat8Library(MultiplyKind kind) override {
-    return multiplier_->AdmitFloat8(*this, kind);
-  }
+  uint64_t library_jobs() const override { return gates_.jobs(); }
 
   absl::StatusOr<Memory> memory() const override {
     size_t free_bytes = 0;
@@ -201,9 +206,11 @@ class Gpu final : public CudaDevice {
 
   void Attend(Rows queries, SequenceBatch batch, const PagedCache& cache, AttentionParams params,
               Rows out) override {
+    const int row_limit = prefill_->Attend(queries, cache, params, out);
     stream_->Queue("Attend", [&] {
-      stream_->Fail(cuda::Attend(stream(), attention_memory_, queries, batch, cache, params, out),
-                    "Attend");
+      stream_->Fail(
+          cuda::Attend(stream(), attention_memory_, queries, batch, cache, params, row_limit, out),
+          "Attend");
     });
   }
 
@@ -282,13 +289,13 @@ class Gpu final : public CudaDevice {
   std::unique_ptr<Transfers> transfers_;
   Scratch scratch_;
   AttentionMemory attention_memory_;
+  LibraryGates gates_;
   std::unique_ptr<Multiplier> multiplier_;
+  std::optional<LibraryPrefill> prefill_;
   std::optional<Fusion> fusion_;
   std::unique_ptr<LatentOperations> latent_;
   std::unique_ptr<SamplingOperations> sampling_;
-  std::string card_;
-  // All that were given out, so that views of them stay valid.
-  mutable std::set<std::string> descriptions_;
+  std::string description_;
 };
 
 }  // namespace
@@ -310,7 +317,7 @@ absl::StatusOr<std::unique_ptr<CudaDevice>> MakeCudaDevice(const CudaOptions& op
   }
   RETURN_IF_ERROR(cuda::ToStatus(cudaSetDevice(options.ordinal), what));
   auto gpu = std::make_unique<cuda::Gpu>(options.watch);
-  RETURN_IF_ERROR(WithContext(gpu->Start(card, options.deterministic), what));
+  RETURN_IF_ERROR(WithContext(gpu->Start(card, options), what));
   return gpu;
 }
 

@@ -5,21 +5,22 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include <absl/status/status.h>
 #include <absl/status/statusor.h>
 
+#include "kernels/cuda/libraries/library.h"
 #include "kernels/cuda/runtime/cuda_graph.h"
 #include "kernels/device.h"
 #include "kernels/device_watch.h"
-#include "kernels/self_check/self_check.h"
 
 struct CUstream_st;
 
 namespace conclave::kernels {
 
-// Every multiply rounds its activations to bfloat16, or to FP8 where AdmitFloat8Library allows
-// it, and accumulates in float32. No operation allocates, waits for the device or reads device
+// Every multiply rounds its activations to bfloat16, or to FP8 where a library takes FP8 weights,
+// and accumulates in float32. No operation allocates, waits for the device or reads device
 // memory on the host, so all of them can be captured. A launch is chosen from the arguments' values
 // and the formats packed so far, so a graph may use only matrices that were packed before it.
 class CudaDevice : public Device {
@@ -30,10 +31,8 @@ class CudaDevice : public Device {
   };
   virtual absl::StatusOr<Memory> memory() const = 0;
 
-  // On sm_90, unless the device is deterministic, compares cuBLASLt's dense or CUTLASS's grouped
-  // FP8 multiply with the CPU's. If it passes, it takes the large jobs on FP8 weights from then on.
-  // After an error they stay with the own kernels, and the device is still usable.
-  virtual absl::Status AdmitFloat8Library(MultiplyKind kind) = 0;
+  // How many jobs the libraries have taken.
+  virtual uint64_t library_jobs() const = 0;
 
   // The device queues everything on this one stream. Work on another must be joined to it before
   // its memory is freed.
@@ -70,6 +69,9 @@ struct CudaOptions {
   bool deterministic = false;
   // If given, it must outlive the device.
   DeviceWatch* watch = nullptr;
+  // They take the jobs that suit them, unchecked: see libraries/trial.h. A deterministic device
+  // ignores them, and any other those that its card cannot run.
+  std::vector<Library> libraries;
 };
 
 // At least one, or else an error that says why none can be used, and what to do about it.

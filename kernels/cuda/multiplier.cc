@@ -7,27 +7,19 @@ namespace conclave::kernels::cuda {
 absl::StatusOr<std::unique_ptr<Multiplier>> Multiplier::Create(Stream& stream, Allocator& allocator,
                                                                const cudaDeviceProp& card,
                                                                Scratch scratch,
-                                                               bool deterministic) {
+                                                               LibraryGates& gates) {
   const size_t ticket_bytes = sizeof(unsigned) * card.multiProcessorCount;
   ASSIGN_OR_RETURN(std::byte * tickets, allocator.Allocate(ticket_bytes));
   RETURN_IF_ERROR(
       ToStatus(cudaMemsetAsync(tickets, 0, ticket_bytes, stream.get()), "cannot clear GPU memory"));
   std::unique_ptr<Multiplier> multiplier(new Multiplier(
       stream, {card.multiProcessorCount, scratch, reinterpret_cast<unsigned*>(tickets)}));
-  if (!deterministic) {
-    ASSIGN_OR_RETURN(std::byte * staging, allocator.Allocate(LibraryMultiplies::kStagingBytes));
-    multiplier->libraries_.emplace(stream, card, scratch,
-                                   Scratch{staging, LibraryMultiplies::kStagingBytes});
-  }
+  if (!LibraryMultiplies::IsNeeded(gates)) return multiplier;
+  ASSIGN_OR_RETURN(std::byte * staging, allocator.Allocate(LibraryMultiplies::kStagingBytes));
+  multiplier->libraries_.emplace(stream, gates, card.multiProcessorCount, scratch,
+                                 Scratch{staging, LibraryMultiplies::kStagingBytes});
+  RETURN_IF_ERROR(multiplier->libraries_->Load());
   return multiplier;
-}
-
-std::string Multiplier::Describe() const {
-  return libraries_ ? libraries_->Describe() : "deterministic";
-}
-
-absl::Status Multiplier::AdmitFloat8(Device& device, MultiplyKind kind) {
-  return libraries_ ? libraries_->AdmitFloat8(device, kind) : absl::OkStatus();
 }
 
 void Multiplier::Multiply(const char* operation, const MultiplyJob& job) {

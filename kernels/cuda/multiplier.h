@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <optional>
-#include <string>
 
 #include <absl/status/statusor.h>
 
@@ -17,16 +16,10 @@ namespace conclave::kernels::cuda {
 
 class Multiplier {
  public:
-  // What it takes from `allocator` lasts as long as that. A deterministic one uses no library.
+  // What it takes from `allocator` lasts as long as that. `gates` must outlive it.
   static absl::StatusOr<std::unique_ptr<Multiplier>> Create(Stream& stream, Allocator& allocator,
                                                             const cudaDeviceProp& card,
-                                                            Scratch scratch, bool deterministic);
-
-  // Such as "with cuBLASLt".
-  std::string Describe() const;
-
-  // For CudaDevice::AdmitFloat8Library. `device` must send its multiplies here.
-  absl::Status AdmitFloat8(Device& device, MultiplyKind kind);
+                                                            Scratch scratch, LibraryGates& gates);
 
   // It is one launch unless a library takes it. A failure stays with the stream, under `operation`.
   void Multiply(const char* operation, const MultiplyJob& job);

@@ -21,12 +21,11 @@ std::vector<Value> Distinct(const std::vector<Value>& values) {
 
 // NaN is never within the tolerance.
 template <typename Value>
-absl::Status Compare(const std::vector<Value>& found, const std::vector<Value>& expected,
-                     double tolerance, std::string_view advice) {
+absl::Status CompareValues(const std::vector<Value>& found, const std::vector<Value>& expected,
+                           double tolerance, std::string_view whose) {
   for (size_t index = 0; index < expected.size(); ++index) {
     if (std::fabs(static_cast<double>(found[index]) - expected[index]) <= tolerance) continue;
-    return Internal("result {} is {}, but the CPU's is {}{}", index, found[index], expected[index],
-                    advice);
+    return Internal("result {} is {}, but {} is {}", index, found[index], whose, expected[index]);
   }
   return absl::OkStatus();
 }
@@ -38,10 +37,8 @@ absl::Status RunOnBoth(const Case& check, Device& device, Device& cpu, std::stri
   Probe expected(cpu);
   check.run(expected);
   RETURN_IF_ERROR(expected.status());
-  float largest = 0;
-  for (const float value : expected.floats()) largest = std::max(largest, std::fabs(value));
-  RETURN_IF_ERROR(Compare(found.integers(), expected.integers(), 0, advice));
-  return Compare(found.floats(), expected.floats(), check.tolerance * largest, advice);
+  const absl::Status status = Compare(found, expected, check.tolerance, "the CPU's");
+  return status.ok() ? status : Internal("{}{}", Message(status), advice);
 }
 
 // `advice` ends the message of a mismatch.
@@ -56,6 +53,15 @@ absl::Status RunCases(const std::vector<Case>& cases, Device& device, std::strin
 }
 
 }  // namespace
+
+absl::Status Compare(const Probe& found, const Probe& expected, float tolerance,
+                     std::string_view whose) {
+  float largest = 0;
+  for (const float value : expected.floats()) largest = std::max(largest, std::fabs(value));
+  RETURN_IF_ERROR(CompareValues(found.integers(), expected.integers(), 0, whose));
+  return CompareValues(found.floats(), expected.floats(), tolerance * largest, whose);
+}
+
 }  // namespace self_check
 
 absl::Status CompareWithCpu(Device& device, const SelfCheckShapes& shapes) {

@@ -26,6 +26,7 @@ class Probe {
   std::vector<float> FineValues(size_t count, float magnitude = 1);
   int32_t RandomBelow(int limit) { return static_cast<int32_t>(random_() % limit); }
 
+  std::byte* Allocate(size_t bytes);
   template <typename Value>
   Value* Upload(const std::vector<Value>& values) {
     std::byte* memory = Allocate(values.size() * sizeof(Value));
@@ -73,7 +74,6 @@ class Probe {
   const std::vector<int32_t>& integers() const { return integers_; }
 
  private:
-  std::byte* Allocate(size_t bytes);
   template <typename Value>
   std::vector<Value> Download(const Value* from, size_t count);
 
@@ -97,6 +97,10 @@ struct Case {
   float tolerance = 0;
   std::function<void(Probe&)> run;
 };
+
+// Of two probes that have observed the same. `whose` names the second in a message.
+absl::Status Compare(const Probe& found, const Probe& expected, float tolerance,
+                     std::string_view whose);
 
 void AddMultiplyCases(Encoding encoding, std::vector<Case>& cases);
 std::vector<Case> BlockFloat8Cases(MultiplyKind kind);

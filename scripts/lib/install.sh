@@ -28,7 +28,7 @@ fi
 install_for_build() {
   install_packages "${build_packages[@]}"
   install_xgrammar
-  install_cutlass
+  install_kernel_headers
 }
 
 # The linters are here for the tests of scripts/lint.
@@ -37,7 +37,7 @@ install_for_tests() {
   install_xgrammar
   install_python_packages
   install_quantizers
-  install_cutlass
+  install_kernel_headers
   export PATH=$PATH:$tools/bin
   install_prometheus
   install_optional_tools grpcurl:grpcurl helm:kubernetes-helm kube-apiserver:kubernetes-server \
@@ -48,7 +48,7 @@ install_for_lint() {
   install_packages "${build_packages[@]}" "${test_packages[@]}" "${lint_packages[@]}"
   install_xgrammar
   install_python_packages
-  install_cutlass
+  install_kernel_headers
 }
 
 install_packages() {
@@ -150,29 +150,41 @@ install_quantizers() {
   ) 9>"$cache/venv.lock"
 }
 
-# Unpacks its headers where cmake/Cuda.cmake looks. Only CONCLAVE_CUDA=ON insists on them.
-install_cutlass() {
-  local version=4.2.0.0 digest=f9599ada45c7bcb6bf53f7d3f0a7d154183e53451c01bfa59eecd37dd4a693f6
-  [[ ! -d $cache/cutlass/cutlass_library ]] || return 0
+# Unpacks them where cmake/Cuda.cmake looks. Only CONCLAVE_CUDA=ON insists on them.
+install_kernel_headers() {
   command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc || ${CONCLAVE_CUDA-} == ON ]] ||
     return 0
+  unpack_wheel cutlass nvidia-cutlass==4.2.0.0 \
+    f9599ada45c7bcb6bf53f7d3f0a7d154183e53451c01bfa59eecd37dd4a693f6 .
+  unpack_wheel flashinfer-0.7.8 flashinfer-python==0.7.8.post1 \
+    aff70527aa7f44c7d149883375d12b2809bf400664160e9eae144872821558e5 \
+    flashinfer/data/{include,cccl} flashinfer_python-0.7.8.post1.dist-info/licenses
+}
+
+# unpack_wheel FOLDER REQUIREMENT SHA256 PATH... keeps those paths of it in $cache/FOLDER.
+unpack_wheel() {
+  local folder=$cache/$1 requirement=$2 digest=$3
+  shift 3
+  [[ ! -d $folder ]] || return 0
   install_packages python3-pip
   mkdir -p "$cache"
   (
     flock 9
-    [[ ! -d $cache/cutlass/cutlass_library ]] || exit 0
-    say "fetching CUTLASS's headers into $cache/cutlass"
+    [[ ! -d $folder ]] || exit 0
+    say "fetching the headers of $requirement into $folder"
     download=$(mktemp --directory "$cache/download.XXXXXX")
     trap 'rm -rf "$download"' EXIT
-    echo "nvidia-cutlass==$version --hash=sha256:$digest" >"$download/requirements.txt"
+    echo "$requirement --hash=sha256:$digest" >"$download/requirements.txt"
     if PATH=/usr/bin:$PATH python3 -m pip install --quiet --disable-pip-version-check \
-      --no-cache-dir --no-deps --no-compile --target "$download/cutlass" \
+      --no-cache-dir --no-deps --no-compile --target "$download/all" \
       --requirement "$download/requirements.txt" >&2; then
-      mv --no-target-directory "$download/cutlass" "$cache/cutlass"
+      mkdir "$download/kept"
+      (cd "$download/all" && cp --recursive --link --parents "$@" ../kept)
+      mv --no-target-directory "$download/kept" "$folder"
     else
-      say "pip could not fetch CUTLASS; without it, FP8 experts use the portable kernel on Hopper"
+      say "pip could not fetch $requirement; Hopper will use the portable kernels in its place"
     fi
-  ) 9>"$cache/cutlass.lock"
+  ) 9>"$folder.lock"
 }
 
 # Installing the package would start a service, so its two programs are only unpacked.

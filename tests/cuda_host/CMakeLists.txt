@@ -13,8 +13,8 @@ function(conclave_stand_in target)
 endfunction()
 
 conclave_stand_in(conclave_cuda_emulator
-  block.cc devices.cc grid.cc hangs.cc memory.cc memory_api.cc stream.cc violation.cc warp.cc
-  work_queue.cc)
+  block.cc devices.cc grid.cc hangs.cc memory.cc memory_api.cc stream.cc tally.cc violation.cc
+  warp.cc work_queue.cc)
 target_compile_options(conclave_cuda_emulator PRIVATE -ftls-model=initial-exec)
 target_link_libraries(conclave_cuda_emulator PRIVATE Boost::context)
 
@@ -27,8 +27,8 @@ set_target_properties(conclave_cublas_stand_in PROPERTIES OUTPUT_NAME cublasLt
   SOVERSION ${CUDAToolkit_VERSION_MAJOR})
 target_link_libraries(conclave_nccl_stand_in PRIVATE conclave_cuda_emulator)
 target_link_libraries(conclave_cublas_stand_in PRIVATE conclave_cuda_emulator)
-conclave_stand_in(conclave_cutlass_stand_in cutlass_multiply.cc)
-target_link_libraries(conclave_cutlass_stand_in PRIVATE conclave_cuda_emulator)
+conclave_stand_in(conclave_hopper_stand_ins cutlass_multiply.cc flashinfer_prefill.cc)
+target_link_libraries(conclave_hopper_stand_ins PRIVATE conclave_cuda_emulator)
 # AddressSanitizer calls dlopen on the program's behalf, which ignores a RUNPATH but not an RPATH.
 target_link_options(conclave_cuda_emulator INTERFACE LINKER:--disable-new-dtags)
 
@@ -44,7 +44,7 @@ add_dependencies(conclave_host_kernels conclave_nccl_stand_in conclave_cublas_st
 get_target_property(sources conclave_cuda CONCLAVE_SOURCES)
 get_target_property(libraries conclave_cuda CONCLAVE_LIBRARIES)
 conclave_library(cuda_host SOURCES ${sources}
-  PUBLIC ${libraries} conclave_cuda_emulator conclave_cutlass_stand_in
+  PUBLIC ${libraries} conclave_cuda_emulator conclave_hopper_stand_ins
   PRIVATE conclave_host_kernels)
 list(FILTER sources INCLUDE REGEX "\\.cu$")
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX

@@ -220,6 +220,7 @@ struct Product {
     const std::vector<float> rows = Widen(a, data[0], scales[0], fault);
     const std::vector<float> columns = Widen(b.Under(CUBLAS_OP_T), data[1], scales[1], fault);
     const size_t depth = a.columns;
+    Account(fault, d.rows * d.columns * depth);
     const bool is_float32 = d.type == CUDA_R_32F;
     for (size_t row = 0; row < d.rows; ++row) {
       for (size_t column = 0; column < d.columns; ++column) {
@@ -361,7 +362,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   Algorithm algorithm = Choose(product.layouts, {.alignments = {16, 16, 16, 16}});
   if (chosen != nullptr) std::memcpy(&algorithm, chosen, sizeof(algorithm));
   if (algorithm.alignments[0] == 0) Violation("an algorithm must come from the heuristic");
-  product.Check(algorithm);
+  if (!IsCapturing(stream)) product.Check(algorithm);
   if (workspace_bytes < algorithm.workspace_bytes) {
     Violation("the workspace must hold what the algorithm needs: expected {} bytes, found {}",
               algorithm.workspace_bytes, workspace_bytes);
@@ -369,9 +370,13 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   if (workspace_bytes > 0) {
     CheckAllocated("the workspace", workspace, workspace_bytes);
     CheckAligned("the workspace", workspace, 256);
-    cudaMemsetAsync(workspace, kPoisonByte, algorithm.workspace_bytes, stream);
   }
-  Enqueue(stream, product);
+  Enqueue(stream, [=] {
+    // A graph may outlive its operands.
+    product.Check(algorithm);
+    std::fill_n(static_cast<unsigned char*>(workspace), algorithm.workspace_bytes, kPoisonByte);
+    product();
+  });
   return CUBLAS_STATUS_SUCCESS;
 }
 

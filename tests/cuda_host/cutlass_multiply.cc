@@ -45,6 +45,7 @@ void Solve(const cuda::Float8Problems& problems, int index, Fault fault) {
   CheckAllocated("the activations' scales", in_scales, sizeof(float) * rows * blocks);
   CheckAllocated("the weights' scales", weight_scales, sizeof(float) * BlocksIn(outputs) * blocks);
 
+  Account(fault, rows * outputs * inputs);
   const std::vector<float> in =
       WidenBlocks(problems.in[index], rows, inputs, stride,
                   [&](size_t row, size_t block) { return in_scales[row * blocks + block]; });

@@ -1,12 +1,14 @@
-// What the stand-ins for cuBLASLt and CUTLASS share.
+// What the stand-ins for cuBLASLt, CUTLASS and FlashInfer share.
 #pragma once
 
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <vector>
 
 #include "base/narrow_float.h"
+#include "tests/cuda_host/tally.h"
 #include "tests/cuda_host/violation.h"
 
 namespace conclave::kernels::cuda_host {
@@ -15,14 +17,23 @@ inline constexpr size_t kScaleBlock = 128;
 
 constexpr size_t BlocksIn(size_t count) { return (count + kScaleBlock - 1) / kScaleBlock; }
 
-// How a library's FP8 multiply is to go wrong, for the tests of the fallback.
+// How a library is to go wrong, for the tests of the fallback.
 enum class Fault : uint8_t {
   kNone,
-  kWrongScales,  // every block of a weight's rows takes the scales of the first
+  kWrongScales,  // every block of an FP8 weight's rows takes the first's, or scores are doubled
   kError,
+  kSlow,
+  kCrash,
 };
 
 inline Fault FaultOf(const char* setting) { return static_cast<Fault>(Setting(setting, 0)); }
+
+// Each stand-in calls this as its work runs.
+inline void Account(Fault fault, uint64_t multiply_adds) {
+  if (fault == Fault::kCrash) std::abort();
+  if (fault == Fault::kSlow) StreamTime() += std::chrono::seconds(1);
+  GetTally().multiply_adds += multiply_adds;
+}
 
 inline void CheckAligned(const char* name, const void* address, size_t alignment) {
   if (reinterpret_cast<uintptr_t>(address) % alignment != 0) {

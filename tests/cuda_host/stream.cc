@@ -10,13 +10,12 @@
 
 #include "tests/cuda_host/devices.h"
 #include "tests/cuda_host/hangs.h"
+#include "tests/cuda_host/tally.h"
 #include "tests/cuda_host/violation.h"
 #include "tests/cuda_host/work_queue.h"
 
 namespace conclave::kernels::cuda_host {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 // Work from all the streams of a capture is kept in the order of its calls, which is one of the
 // orders that the graph allows.
@@ -58,7 +57,7 @@ struct CUevent_st {
   bool timed;
   conclave::kernels::cuda_host::Mark mark;
   std::shared_ptr<conclave::kernels::cuda_host::Capture> capture;
-  std::shared_ptr<conclave::kernels::cuda_host::Clock::time_point> time;
+  std::shared_ptr<std::chrono::nanoseconds> time;
 };
 struct CUgraph_st {
   std::shared_ptr<const std::vector<conclave::kernels::cuda_host::Work>> work;
@@ -123,8 +122,9 @@ void Enqueue(cudaStream_t stream, Work work) {
     Violation("work must be queued with its stream's device current: expected {}, found {}",
               state.device, CurrentDevice());
   }
-  if (state.capture) return state.capture->work.push_back(std::move(work));
-  state.queue->Push(std::move(work));
+  if (!state.capture) return state.queue->Push(std::move(work));
+  state.capture->work.push_back(std::move(work));
+  ++GetTally().graph_nodes;
 }
 
 void EnqueueLaunch(cudaStream_t stream, Work work) {
@@ -221,8 +221,8 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
   if (event->timed) {
-    event->time = std::make_shared<Clock::time_point>();
-    Enqueue(handle, [time = event->time] { *time = Clock::now(); });
+    event->time = std::make_shared<std::chrono::nanoseconds>();
+    Enqueue(handle, [time = event->time] { *time = StreamTime(); });
   }
   const std::lock_guard lock(streams.mutex);
   const CUstream_st& stream = Use(handle);

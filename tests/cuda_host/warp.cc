@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "tests/cuda_host/block.h"
+#include "tests/cuda_host/tally.h"
 #include "tests/cuda_host/violation.h"
 
 namespace conclave::kernels::cuda_host {
@@ -92,6 +93,8 @@ float WidenFloat16(uint16_t bits) { return kFloat16Values[bits]; }
 template <float (*Widen)(uint16_t)>
 void ComputeMma(Lanes lanes) {
   CheckWholeWarp(lanes);
+  GetTally().multiply_adds += uint64_t{16} * 16 * 8;
+  StreamTime() += std::chrono::nanoseconds(10);
   float a[16][16];
   float b[16][8];
   for (int lane = 0; lane < kWarpSize; ++lane) {

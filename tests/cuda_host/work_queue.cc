@@ -2,6 +2,7 @@
 
 #include "tests/cuda_host/hangs.h"
 #include "tests/cuda_host/memory.h"
+#include "tests/cuda_host/tally.h"
 #include "tests/cuda_host/violation.h"
 
 namespace conclave::kernels::cuda_host {
@@ -73,6 +74,7 @@ void WorkQueue::RunReleased(std::unique_lock<std::mutex>& lock) {
     entries_.pop_front();
     lock.unlock();
     StopIfCardHangs();
+    StreamTime() += std::chrono::microseconds(1);
     work();
     work = nullptr;
     lock.lock();

@@ -5,6 +5,8 @@ conclave_test(nccl_exchange SOURCES nccl_exchange_test.cc
 add_executable(exchange_probe exchange_probe.cc)
 target_link_libraries(exchange_probe PRIVATE
   conclave_worker conclave_cuda_host conclave_nccl_stand_in GTest::gtest)
+add_executable(layer_probe layer_probe.cc)
+target_link_libraries(layer_probe PRIVATE conclave_worker conclave_cuda_host GTest::gtest)
 add_executable(empty_blocks_probe empty_blocks_probe.cc)
 target_link_libraries(empty_blocks_probe PRIVATE conclave_base conclave_host_kernels)
 target_compile_options(empty_blocks_probe PRIVATE

@@ -26,6 +26,14 @@ def new_launcher(emulated, tmp_path_factory):
     return lambda: contextlib.closing(Launcher(emulated, tmp_path_factory.mktemp("logs")))
 
 
+@pytest.fixture(scope="module", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keeps the verdicts on emulated libraries out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture
 def conclave(new_launcher):
     with new_launcher() as launcher:

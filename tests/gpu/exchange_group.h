@@ -24,6 +24,7 @@ struct GroupSpec {
   NcclExchangeOptions options;
   int machines = 1;  // the ranks are dealt to them in turn
   std::chrono::milliseconds timeout = std::chrono::seconds(120);
+  std::vector<kernels::Library> libraries;
 };
 
 // One rank's rows in a layer.
@@ -37,7 +38,7 @@ class Rank {
  public:
   Rank(const GroupSpec& spec, Communicator& communicator, int ordinal)
       : spec_(spec),
-        device_(kernels::MakeCudaDevice({.ordinal = ordinal, .deterministic = true}).value()),
+        device_(kernels::MakeCudaDevice({.ordinal = ordinal, .libraries = spec.libraries}).value()),
         memory_(*device_, kernels::Device::Usage::kGrowing),
         scratch_(nullptr, 0, kGpuActivationType) {
     const ExchangeSetup setup{communicator, spec.placement, spec.limits, spec.timeout};

@@ -20,7 +20,7 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "concla
 PACKAGES = (
     "cuda-nvcc-tools cuda-nvcc-impl cuda-nvcc-dev_linux-64 cuda-nvvm-tools cuda-nvvm-impl "
     "cuda-crt-tools cuda-crt-dev_linux-64 cuda-cudart_linux-64 cuda-cudart-dev_linux-64 "
-    "cuda-cudart-static_linux-64 cuda-cccl_linux-64 libcublas-dev"
+    "cuda-cudart-static_linux-64 cuda-cccl_linux-64 cuda-nvtx-dev libcublas-dev"
 )
 
 

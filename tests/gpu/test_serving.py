@@ -1,5 +1,6 @@
 """Whole models through the CUDA back end, in the host harness. CTest runs these."""
 
+import functools
 import json
 import re
 import statistics
@@ -14,15 +15,17 @@ from tests.serving.harness import in_parallel, random_tokens
 EXACT_COUNTS = ("--max-padded-exchange-mib", 0)
 
 
-def answers(server, together):
-    def answer(length):
-        fields = {"temperature": 1, "seed": length, "logprobs": 0, "prompt_logprobs": 0}
-        prompt = random_tokens(length, seed=length)
-        choice = server.complete(prompt, max_tokens=8, **fields)
-        scored = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
-        logprobs = [scores[str(token)]["logprob"] for token, scores in scored]
-        return prompt + choice["token_ids"], logprobs, choice["logprobs"]["token_logprobs"]
+def scored_answer(server, length):
+    fields = {"temperature": 1, "seed": length, "logprobs": 0, "prompt_logprobs": 0}
+    prompt = random_tokens(length, seed=length)
+    choice = server.complete(prompt, max_tokens=8, **fields)
+    scored = zip(prompt[1:], choice["prompt_logprobs"][1:], strict=True)
+    logprobs = [scores[str(token)]["logprob"] for token, scores in scored]
+    return prompt + choice["token_ids"], logprobs, choice["logprobs"]["token_logprobs"]
 
+
+def answers(server, together):
+    answer = functools.partial(scored_answer, server)
     lengths = (1, 3, 17, 140)
     return in_parallel(answer, lengths) if together else list(map(answer, lengths))
 
@@ -159,6 +162,7 @@ def test_hopper_serves_fp8_weights_by_the_libraries_that_pass(
     float8_error, log = error_and_log()
     assert "FP8 dense layers by cuBLASLt, FP8 experts by CUTLASS" in log
 
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CONCLAVE_CUDA_HOST_CUBLAS_FAULT", "2")
     monkeypatch.setenv("CONCLAVE_CUDA_HOST_CUTLASS_FAULT", "1")
     bfloat16_error, log = error_and_log()

@@ -15,7 +15,7 @@ if(NOT CONCLAVE_HAS_CUDA)
 endif()
 
 add_library(cuda_suite OBJECT
-  cuda_activations_test.cc cuda_fusion_test.cc
+  cuda_activations_test.cc cuda_fusion_test.cc cuda_prefill_test.cc
   cuda_device_test.cc cuda_devices.cc cuda_latent_test.cc cuda_limits_test.cc cuda_multiply_test.cc)
 target_link_libraries(cuda_suite PUBLIC conclave_kernels conclave_cuda_headers GTest::gtest)
 

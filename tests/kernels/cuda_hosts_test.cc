@@ -9,6 +9,7 @@
 #include "kernels/cuda/libraries/cublas.h"
 #include "kernels/cuda/libraries/cutlass_multiply.h"
 #include "kernels/cuda/libraries/float8_experts.h"
+#include "kernels/cuda/libraries/trial.h"
 #include "kernels/self_check/self_check.h"
 #include "tests/cuda_host/products.h"
 #include "tests/kernels/device_fixture.h"
@@ -99,22 +100,19 @@ TEST_P(CudaHostsTest, AnOldCardIsRefusedByName) {
   EXPECT_TRUE(FailsWith(MakeCudaDevice({}), "Emulated GPU is sm_75, but sm_80"));
 }
 
-TEST_P(CudaHostsTest, CublasIsUsedUnlessResultsMustBeDeterministic) {
-  EXPECT_TRUE(DescribeAfterSelfCheck({}).ends_with("with cuBLASLt"));
+TEST_P(CudaHostsTest, CublasIsUsedOnlyIfAdmittedAndNeverWhenDeterministic) {
+  EXPECT_TRUE(DescribeAfterSelfCheck({.libraries = {Library::kDense}}).ends_with("by cuBLASLt"));
   EXPECT_GT(host.cublas_multiplies, 0);
-  EXPECT_TRUE(DescribeAfterSelfCheck({.deterministic = true}).ends_with("deterministic"));
+  EXPECT_TRUE(DescribeAfterSelfCheck({}).ends_with("sm_80"));
   EXPECT_EQ(host.cublas_multiplies, 0);
-}
-
-TEST_P(CudaHostsTest, WithoutCublasTheOwnKernelsRun) {
-  host.has_cublas = false;
-  EXPECT_NE(DescribeAfterSelfCheck({}).find("without cuBLASLt: cannot load libcublasLt.so.1"),
-            std::string::npos);
+  EXPECT_TRUE(DescribeAfterSelfCheck({.deterministic = true, .libraries = {Library::kDense}})
+                  .ends_with("deterministic"));
+  EXPECT_EQ(host.cublas_multiplies, 0);
 }
 
 TEST_P(CudaHostsTest, WithoutAnAlgorithmTheOwnKernelsRun) {
   host.has_algorithms = false;
-  EXPECT_TRUE(DescribeAfterSelfCheck({}).ends_with("no algorithm for"));
+  DescribeAfterSelfCheck({.libraries = {Library::kDense}});
   EXPECT_EQ(host.cublas_multiplies, 0);
 }
 
@@ -151,6 +149,7 @@ class HopperHostsTest : public CudaHostsTest {
   static constexpr const char* kCapability = "CONCLAVE_CUDA_HOST_CAPABILITY";
   static constexpr const char* kCublasFault = "CONCLAVE_CUDA_HOST_CUBLAS_FAULT";
   static constexpr const char* kCutlassFault = "CONCLAVE_CUDA_HOST_CUTLASS_FAULT";
+  static constexpr const char* kFlashInferFault = "CONCLAVE_CUDA_HOST_FLASHINFER_FAULT";
   static constexpr MatrixFormat kFormat{Encoding::kFloat8, 16, 256, {128, 128}};
 
   void SetUp() override {
@@ -159,7 +158,8 @@ class HopperHostsTest : public CudaHostsTest {
   }
 
   void TearDown() override {
-    for (const char* name : {kCapability, kCublasFault, kCutlassFault}) unsetenv(name);
+    for (const char* name : {kCapability, kCublasFault, kCutlassFault, kFlashInferFault})
+      unsetenv(name);
     CudaHostsTest::TearDown();
   }
 
@@ -167,19 +167,10 @@ class HopperHostsTest : public CudaHostsTest {
     setenv(library, std::to_string(static_cast<int>(fault)).c_str(), 1);
   }
 
-  // The one refusal of a new device, whose multiplies of that kind must then be right.
-  static absl::Status RefusalOf(MultiplyKind kind) {
-    const std::unique_ptr<CudaDevice> gpu = MakeCudaDevice({}).value();
-    const absl::Status dense = gpu->AdmitFloat8Library(MultiplyKind::kDense);
-    const absl::Status grouped = gpu->AdmitFloat8Library(MultiplyKind::kGrouped);
-    EXPECT_TRUE(IsOk(kind == MultiplyKind::kDense ? grouped : dense));
-    EXPECT_TRUE(IsOk(CompareFloat8WithCpu(*gpu, kind)));
-    const auto mentions = [&](const char* words) {
-      return gpu->description().find(words) != std::string_view::npos;
-    };
-    EXPECT_EQ(mentions("FP8 dense layers by cuBLASLt"), kind != MultiplyKind::kDense);
-    EXPECT_EQ(mentions("FP8 experts by CUTLASS"), kind != MultiplyKind::kGrouped);
-    return kind == MultiplyKind::kDense ? dense : grouped;
+  static absl::Status RefusalOf(Library library) {
+    absl::Status verdict = TryLibrary(0, library);
+    EXPECT_TRUE(absl::IsFailedPrecondition(verdict)) << verdict;
+    return verdict;
   }
 
   cudaStream_t stream() { return static_cast<CudaDevice&>(device()).stream(); }
@@ -189,41 +180,67 @@ class HopperHostsTest : public CudaHostsTest {
 INSTANTIATE_TEST_SUITE_P(, HopperHostsTest, testing::Values(DevicesUnderTest().front()),
                          testing::PrintToStringParamName());
 
-TEST_P(HopperHostsTest, Float8LibrariesAreOnlyForSm90AndNeverDeterministic) {
-  for (const auto& [capability, deterministic] :
-       {std::pair{"89", false}, {"100", false}, {"90", true}}) {
+TEST_P(HopperHostsTest, HoppersLibrariesAreOnlyForSm90) {
+  for (const char* capability : {"89", "100"}) {
     setenv(kCapability, capability, 1);
-    const std::unique_ptr<CudaDevice> gpu = MakeCudaDevice({0, deterministic}).value();
-    EXPECT_TRUE(IsOk(gpu->AdmitFloat8Library(MultiplyKind::kDense)));
-    EXPECT_TRUE(IsOk(gpu->AdmitFloat8Library(MultiplyKind::kGrouped)));
-    EXPECT_EQ(gpu->description().find("FP8"), std::string_view::npos) << gpu->description();
+    EXPECT_FALSE(FindTrialGround(0).value().is_hopper);
+    EXPECT_TRUE(
+        DescribeAfterSelfCheck({.libraries = {Library::kFloat8Dense, Library::kFloat8Experts,
+                                              Library::kGqaPrefill, Library::kMlaPrefill}})
+            .ends_with(capability));
   }
-  EXPECT_EQ(host.cublas_multiplies, 0);
 }
 
-TEST_P(HopperHostsTest, AWrongOrFailingCublasIsReplacedByTheOwnKernels) {
+TEST_P(HopperHostsTest, SoundLibrariesPassTheirTrials) {
+  for (const LibraryNames& each : kLibraries) {
+    EXPECT_TRUE(IsOk(TryLibrary(0, each.library))) << each.key;
+  }
+}
+
+TEST_P(HopperHostsTest, AWrongOrFailingCublasIsRefused) {
   Break(kCublasFault, cuda_host::Fault::kWrongScales);
-  EXPECT_TRUE(FailsWith(RefusalOf(MultiplyKind::kDense),
-                        "FP8 dense layers use the portable kernel: the self-check of Project "
-                        "failed: result 128 is"));
+  EXPECT_TRUE(FailsWith(RefusalOf(Library::kFloat8Dense),
+                        "the self-check of Project failed: result 128 is"));
   Break(kCublasFault, cuda_host::Fault::kError);
-  EXPECT_TRUE(FailsWith(RefusalOf(MultiplyKind::kDense), "cublasLtMatmul failed"));
+  EXPECT_TRUE(FailsWith(RefusalOf(Library::kFloat8Dense), "cublasLtMatmul failed"));
 }
 
-TEST_P(HopperHostsTest, AWrongOrFailingCutlassIsReplacedByTheOwnKernels) {
+TEST_P(HopperHostsTest, AWrongOrFailingCutlassIsRefused) {
   Break(kCutlassFault, cuda_host::Fault::kWrongScales);
-  EXPECT_TRUE(FailsWith(RefusalOf(MultiplyKind::kGrouped),
-                        "FP8 experts use the portable kernel: the self-check of ProjectGroups "
-                        "failed: result"));
+  EXPECT_TRUE(FailsWith(RefusalOf(Library::kFloat8Experts),
+                        "the self-check of ProjectGroups failed: result"));
   Break(kCutlassFault, cuda_host::Fault::kError);
-  EXPECT_TRUE(FailsWith(RefusalOf(MultiplyKind::kGrouped), "CUTLASS cannot multiply"));
+  EXPECT_TRUE(FailsWith(RefusalOf(Library::kFloat8Experts), "CUTLASS cannot multiply"));
 }
 
-TEST_P(HopperHostsTest, ACublasThatTookNoPartInTheComparisonIsNotAdmitted) {
+TEST_P(HopperHostsTest, AWrongOrFailingFlashInferIsRefused) {
+  for (const Library library : {Library::kGqaPrefill, Library::kMlaPrefill}) {
+    Break(kFlashInferFault, cuda_host::Fault::kWrongScales);
+    EXPECT_TRUE(FailsWith(RefusalOf(library), "but the portable kernel's is"));
+  }
+  Break(kFlashInferFault, cuda_host::Fault::kError);
+  EXPECT_TRUE(FailsWith(RefusalOf(Library::kGqaPrefill), "FlashInfer cannot attend"));
+}
+
+TEST_P(HopperHostsTest, ALibraryThatIsRightButSlowerIsRefused) {
+  Break(kCublasFault, cuda_host::Fault::kSlow);
+  EXPECT_TRUE(FailsWith(RefusalOf(Library::kDense), "µs, and the portable kernels"));
+}
+
+TEST_P(HopperHostsTest, ACublasThatTookNoPartInTheTrialIsRefused) {
   host.has_algorithms = false;
-  EXPECT_TRUE(FailsWith(RefusalOf(MultiplyKind::kDense), "no algorithm"));
+  EXPECT_TRUE(FailsWith(RefusalOf(Library::kFloat8Dense), "no algorithm"));
   host.has_cublas = false;
-  EXPECT_TRUE(FailsWith(RefusalOf(MultiplyKind::kDense), "cannot load libcublasLt"));
+  EXPECT_TRUE(FailsWith(RefusalOf(Library::kDense), "cannot load libcublasLt.so.1"));
+}
+
+TEST_P(HopperHostsTest, AnotherCardOrCublasIsAnotherGround) {
+  const std::string ground = FindTrialGround(0).value().description;
+  host.has_cublas = false;
+  EXPECT_NE(FindTrialGround(0).value().description, ground);
+  host.has_cublas = true;
+  setenv(kCapability, "89", 1);
+  EXPECT_NE(FindTrialGround(0).value().description, ground);
 }
 
 TEST_P(HopperHostsTest, CublasTakesAFloat8JobInSlices) {

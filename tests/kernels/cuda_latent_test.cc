@@ -79,7 +79,8 @@ TEST_P(CudaLatentTest, LatentAttentionDoesNotDependOnTheScratch) {
   const auto run = [&](size_t scratch_bytes) {
     const Rows out = AllocateRows(1, kHeads * kWidth);
     cuda::AttendToLatents(gpu().stream(), MakeAttentionMemory(*this, scratch_bytes),
-                          UploadRows(queries, out.width), BatchOf(kLength - 1, 1), attention, out);
+                          UploadRows(queries, out.width), BatchOf(kLength - 1, 1), attention,
+                          cuda::kNoRowLimit, out);
     return Download(out);
   };
   const std::vector<float> spread = run(1 << 16);
@@ -118,7 +119,7 @@ TEST_P(CudaLatentTest, TheLongestContextsAreSplitWhereverTheyStandInTheBatch) {
     const Rows out = AllocateRows(kShort + 1, kWidth);
     cuda::AttendToLatents(gpu().stream(), memory,
                           UploadRows(std::vector<float>(expected.size()), kWidth),
-                          {Upload(sequences), kShort + 1}, attention, out);
+                          {Upload(sequences), kShort + 1}, attention, cuda::kNoRowLimit, out);
     EXPECT_EQ(Download(out), expected);
 
     const std::vector<float> slots = Download(Rows{memory.scratch.data, kSlots, kSlotWidth});

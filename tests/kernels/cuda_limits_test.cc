@@ -40,8 +40,10 @@ TEST_P(DeviceTest, AttentionDoesNotDependOnTheScratch) {
   // A row's partial result for one split takes 384 bytes.
   for (const size_t bytes : {0, 4 * 384, 11 * 384}) {
     const cuda::AttentionMemory memory = MakeAttentionMemory(*this, bytes);
-    attender.AttendWith([&](const auto&... arguments) {
-      EXPECT_TRUE(IsOk(cuda::Attend(StreamOf(device()), memory, arguments...)));
+    attender.AttendWith([&](Rows queries, SequenceBatch batch, const PagedCache& cache,
+                            AttentionParams params, Rows out) {
+      EXPECT_TRUE(IsOk(cuda::Attend(StreamOf(device()), memory, queries, batch, cache, params,
+                                    cuda::kNoRowLimit, out)));
     });
     const auto outputs = attender.Run(sequences, schedule);
     for (size_t index = 0; index < sequences.size(); ++index) {

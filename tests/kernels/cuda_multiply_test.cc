@@ -473,8 +473,6 @@ class CudaFloat8Test : public CudaMultiplyTest {
     if (device().description().find("sm_90") == std::string_view::npos) {
       GTEST_SKIP() << "it needs a Hopper card";
     }
-    ASSERT_TRUE(IsOk(gpu().AdmitFloat8Library(MultiplyKind::kDense)));
-    ASSERT_TRUE(IsOk(gpu().AdmitFloat8Library(MultiplyKind::kGrouped)));
   }
 
   void TearDown() override {
@@ -516,7 +514,15 @@ class CudaFloat8Test : public CudaMultiplyTest {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, CudaFloat8Test, testing::Values(DevicesUnderTest().back()),
+DeviceFactory WithFloat8Libraries() {
+  DeviceFactory factory = DevicesUnderTest().back();
+  factory.make = [](int /*threads*/) {
+    return MakeCudaDevice({.libraries = {Library::kFloat8Dense, Library::kFloat8Experts}}).value();
+  };
+  return factory;
+}
+
+INSTANTIATE_TEST_SUITE_P(, CudaFloat8Test, testing::Values(WithFloat8Libraries()),
                          testing::PrintToStringParamName());
 
 TEST_P(CudaFloat8Test, DenseLayersRoundAllButTheirLastRowsToFloat8) {

@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 CUTLASS_VERSION = "cutlass/include/cutlass/version.h"
+FLASHINFER_HEADER = "cutlass/include/flashinfer/attention/hopper/prefill_sm90.cuh"
 OLD_SWITCH = 'option(CONCLAVE_CUDA "Build the CUDA back end if the toolkit is installed" ON)'
 
 
@@ -83,6 +84,7 @@ def cuda(project):
         project.write(f"toolkit/{name}", "")
     project.write("toolkit/lib/libcudart.so", "")
     project.write("cutlass/include/cute/tensor.hpp", "")
+    project.write(FLASHINFER_HEADER, "")
     project.write(CUTLASS_VERSION, "#define CUTLASS_MAJOR 4\n#define CUTLASS_MINOR 2\n")
     find_cuda(project)
     return project
@@ -104,6 +106,7 @@ def test_a_whole_toolkit_is_used_unless_cuda_is_off(cuda, value, built):
         ("toolkit/include/nccl.h", "nccl.h", "OFF"),
         ("toolkit/include/cublasLt.h", "cublasLt.h", "OFF"),
         (CUTLASS_VERSION, "CUTLASS 4.2", "ON"),
+        (FLASHINFER_HEADER, "FlashInfer 0.7", "ON"),
     ],
 )
 def test_what_is_missing_stops_on_but_not_auto(cuda, absent, name, built_by_auto):

@@ -70,7 +70,11 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeCpuBackend(const LocalRank& local,
 // outlive the back end.
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const LocalRank& local,
                                                          const control::EngineSettings& settings,
+                                                         const checkpoint::Checkpoint& checkpoint,
                                                          kernels::DeviceWatch& watch);
+// That function runs the program again to try GPU libraries, so main must call this first. It does
+// not return in such a run.
+void TryLibraryIfAsked(int argc, char** argv);
 // Changes the environment, so call it before starting threads.
 void PrepareForCuda(const LocalRank& local);
 

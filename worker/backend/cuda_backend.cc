@@ -1,8 +1,5 @@
-#include <algorithm>
 #include <utility>
 #include <vector>
-
-#include <spdlog/spdlog.h>
 
 #include "base/arithmetic.h"
 #include "base/printable.h"
@@ -12,6 +9,7 @@
 #include "kernels/cuda/exchange/exchange_check.h"
 #include "kernels/self_check/self_check.h"
 #include "worker/backend/backend.h"
+#include "worker/backend/library_admission.h"
 #include "worker/exchange/nccl_exchange.h"
 
 namespace conclave::worker {
@@ -20,15 +18,6 @@ namespace {
 // Beyond this a step's kernels run long enough to hide their launches.
 constexpr int kMaxGraphRows = 256;
 constexpr int kGpuSpareRows = 96;
-
-bool HasBlockFloat8Experts(const checkpoint::Checkpoint& checkpoint) {
-  const std::vector<model::LayerSpec>& layers = checkpoint.model().layers;
-  for (int layer = 0; layer < std::ssize(layers); ++layer) {
-    if (layers[layer].moe() == nullptr) continue;
-    if (kernels::IsBlockFloat8(checkpoint.Format({model::kUp, layer, 0}))) return true;
-  }
-  return false;
-}
 
 // It goes by all of a layer's experts, so every rank finds the same.
 std::vector<bool> LayersThatReadFloat8(const checkpoint::Checkpoint& checkpoint) {
@@ -78,10 +67,6 @@ class CudaBackend final : public Backend {
   absl::Status Verify(const checkpoint::Checkpoint& checkpoint,
                       const kernels::SelfCheckShapes& shapes) override {
     RETURN_IF_ERROR(kernels::CompareWithCpu(*device_, shapes));
-    if (std::ranges::count(shapes.weight_encodings, Encoding::kFloat8) > 0) {
-      Admit(kernels::MultiplyKind::kDense);
-    }
-    if (HasBlockFloat8Experts(checkpoint)) Admit(kernels::MultiplyKind::kGrouped);
     exchange_options_.float8_layers = LayersThatReadFloat8(checkpoint);
     return exchanges_ ? kernels::cuda::CheckExchangeKernels(*device_) : absl::OkStatus();
   }
@@ -105,11 +90,6 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  void Admit(kernels::MultiplyKind kind) {
-    const absl::Status status = device_->AdmitFloat8Library(kind);
-    if (!status.ok()) spdlog::warn("{}", Message(status));
-  }
-
   const std::unique_ptr<kernels::CudaDevice> device_;
   const Traits traits_;
   NcclExchangeOptions exchange_options_;
@@ -120,14 +100,15 @@ class CudaBackend final : public Backend {
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const LocalRank& local,
                                                          const control::EngineSettings& settings,
+                                                         const checkpoint::Checkpoint& checkpoint,
                                                          kernels::DeviceWatch& watch) {
   ASSIGN_OR_RETURN(const int cards, kernels::CountCudaDevices());
   const int ordinal = local.index % cards;
   const int ranks_on_card = DivideRoundingUp(local.count - ordinal, cards);
-  ASSIGN_OR_RETURN(
-      std::unique_ptr<kernels::CudaDevice> device,
-      kernels::MakeCudaDevice(
-          {.ordinal = ordinal, .deterministic = settings.deterministic(), .watch = &watch}));
+  kernels::CudaOptions options{
+      .ordinal = ordinal, .deterministic = settings.deterministic(), .watch = &watch};
+  if (!options.deterministic) options.libraries = AdmitLibraries(checkpoint, ordinal);
+  ASSIGN_OR_RETURN(std::unique_ptr<kernels::CudaDevice> device, kernels::MakeCudaDevice(options));
   ASSIGN_OR_RETURN(MemoryRules memory, RulesOf(*device, ranks_on_card, settings));
   return std::make_unique<CudaBackend>(std::move(device), std::move(memory), settings);
 }

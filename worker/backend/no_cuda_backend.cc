@@ -7,8 +7,10 @@ namespace conclave::worker {
 
 absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(
     const LocalRank& /*local*/, const control::EngineSettings& /*settings*/,
-    kernels::DeviceWatch& /*watch*/) {
+    const checkpoint::Checkpoint& /*checkpoint*/, kernels::DeviceWatch& /*watch*/) {
   return kernels::CountCudaDevices().status();
 }
+
+void TryLibraryIfAsked(int /*argc*/, char** /*argv*/) {}
 
 }  // namespace conclave::worker

@@ -46,7 +46,8 @@ class Gqa final : public Sublayer {
     device.RotateAndStore(heads, pass.batch, cache_);
 
     const Rows attended = pass.Activations("attended values", heads.queries.width);
-    device.Attend(heads.queries, pass.batch, cache_, {spec_.score_scale, spec_.window}, attended);
+    device.Attend(heads.queries, pass.batch, cache_, {spec_.score_scale, spec_.window, pass.chunks},
+                  attended);
     out.Add(attended, output_);
     return absl::OkStatus();
   }

@@ -1,6 +1,4 @@
-// Multi-head latent attention (MLA), in its absorbed form: queries are taken to the latent, and
-// keys and values are never expanded. In prefill that is more arithmetic, but a row's bits must not
-// depend on the kind of step that computed it.
+// Multi-head latent attention (MLA).
 #include <array>
 
 #include "worker/layers/sublayer.h"
@@ -24,15 +22,15 @@ class Mla final : public Sublayer {
         cache_(parts.Store("latents")) {}
 
   absl::Status Queue(const PassContext& pass, Rows in, Output& out) const override {
-    const Rows absorbed = pass.Activations("absorbed queries", spec_.heads * spec_.row_size());
-    AbsorbQueriesAndCache(pass, in, absorbed);
-    const Rows attended = pass.Activations("attended latents", spec_.heads * spec_.latent_size);
-    pass.device.latent().AttendToLatents(
-        absorbed, pass.batch,
-        {.recent = cache_, .score_scale = spec_.score_scale, .value_width = spec_.latent_size},
-        attended);
     const Rows values = pass.Activations("attended values", spec_.heads * spec_.value_size);
-    pass.device.latent().ProjectHeads(attended, from_latent_, values);
+    kernels::MlaAttention mla = {.inputs = ProjectInputs(pass, in),
+                                 .cache = cache_,
+                                 .to_latent = to_latent_,
+                                 .from_latent = from_latent_,
+                                 .score_scale = spec_.score_scale,
+                                 .chunks = pass.chunks};
+    mla.working = pass.Activations("absorbed queries and attended latents", mla.working_width());
+    pass.device.latent().AttendMla(mla, pass.batch, values);
     out.Add(values, output_);
     return absl::OkStatus();
   }
@@ -45,30 +43,25 @@ class Mla final : public Sublayer {
   }
 
  private:
-  void AbsorbQueriesAndCache(const PassContext& pass, Rows in, Rows absorbed) const {
-    const kernels::ScratchStack::Scope scope(pass.scratch);
+  kernels::LatentInputs ProjectInputs(const PassContext& pass, Rows in) const {
     kernels::Device& device = pass.device;
     const Rows queries = pass.Activations("queries", spec_.heads * spec_.query_size());
     const Rows latents = pass.Activations("latents", spec_.row_size());
     if (spec_.query_rank == 0) {
       device.Project(in, std::array{query_.To(queries), latent_.To(latents)});
     } else {
+      const kernels::ScratchStack::Scope scope(pass.scratch);
       const Rows low = pass.Activations("low-rank queries", spec_.query_rank);
       const Rows normed = pass.Activations("normed low-rank queries", spec_.query_rank);
       device.Project(in, std::array{query_down_.To(low), latent_.To(latents)});
       device.RmsNorm(low, query_down_norm_, normed);
       device.Project(normed, std::array{query_.To(queries)});
     }
-
-    device.latent().ProjectHeads(queries, to_latent_, absorbed);
-    device.latent().RotateAndStoreLatents(
-        {.latents = latents,
-         .latent_rotation = {spec_.row_size(), spec_.latent_size, latent_norm_, pairing_},
-         .queries = absorbed,
-         .query_rotation = {.head_size = spec_.row_size(), .pairing = pairing_},
-         .query_tails = HeadsOf(queries, spec_.query_size(), spec_.key_size),
-         .factors = pass.rotary_factors[spec_.rope]},
-        pass.batch, cache_);
+    return {.latents = latents,
+            .latent_rotation = {spec_.row_size(), spec_.latent_size, latent_norm_, pairing_},
+            .queries = queries,
+            .query_rotation = {.head_size = spec_.query_size(), .pairing = pairing_},
+            .factors = pass.rotary_factors[spec_.rope]};
   }
 
   const model::MlaSpec spec_;

@@ -66,6 +66,7 @@ struct PassContext {
   ExpertExchange& exchange;
   int rows = 0;  // padding included
   kernels::SequenceBatch batch;
+  kernels::Chunks chunks;
   const int32_t* tokens = nullptr;
   const int32_t* live_rows = nullptr;        // how many rows are not padding
   std::span<const Rows> rotary_factors;      // for each of the model's ropes

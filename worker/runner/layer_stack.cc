@@ -63,6 +63,7 @@ absl::Status LayerStack::Queue(PassShape shape, Workspace& space, ExpertExchange
                             .exchange = exchange,
                             .rows = shape.rows,
                             .batch = {space.sequences, shape.sequences},
+                            .chunks = shape.chunks,
                             .tokens = space.tokens,
                             .live_rows = space.live_rows,
                             .rotary_factors = rotary_factors,

@@ -63,6 +63,14 @@ absl::Status Runner::QueueStep(const StepPlan& plan, int depth, std::span<const 
 int Runner::BeginStep(const StepPlan& plan, int depth, std::span<const StepHeader> headers) {
   headers_.assign(headers.begin(), headers.end());
   step_ = sender_->Send(plan);
+  chunks_.clear();
+  // Only a sequence that resumes has a position which the host does not know.
+  static_assert(kernels::kSlotTokens < kernels::kLeastChunkRows);
+  for (const kernels::PlannedSequence& each : plan.sequences) {
+    if (each.row_count < kernels::kLeastChunkRows) continue;
+    chunks_.push_back({each.first_row, each.row_count, each.first_position,
+                       each.slot * step_.slots.table_blocks});
+  }
   if (depth == 0) step_.chains = 0;
   if (!layers_.model().has_prediction_block()) return 1;
   CONCLAVE_CHECK(depth <= kernels::kMostSlotDrafts);
@@ -77,8 +85,11 @@ absl::Status Runner::QueuePass(int number, const Scoring& scoring, StepGraphs& g
     for (StepHeader& header : headers_) header.token_count = header.drafting;
     shape.rows = shape.sequences = step_.chains;
   }
-  if (const int padded = graphs.BeginStep(headers_); padded > 0)
+  if (const int padded = graphs.BeginStep(headers_); padded > 0) {
     shape.rows = shape.sequences = padded;
+  } else if (pass == Pass::kModel) {
+    shape.chunks = chunks_;
+  }
   const int draws = pass == Pass::kModel ? step_.draws : step_.chains;
   const int padded_draws = scoring.drawn_top == Scoring::kUnscored ? graphs.PadDraws(draws) : 0;
 

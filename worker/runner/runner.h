@@ -81,6 +81,7 @@ class Runner {
 
   // Of the latest step that was begun.
   kernels::PlannedStep step_;
+  std::vector<kernels::SequenceRows> chunks_;
   std::vector<StepHeader> headers_;
 };
 

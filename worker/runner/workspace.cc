@@ -63,7 +63,6 @@ absl::StatusOr<Workspace> Workspace::Allocate(const LayerStack& layers, Workspac
   RETURN_IF_ERROR(TakeExpertOffsets(model, space));
 
   RETURN_IF_ERROR(RunDry(layers, limits, space));
-  RETURN_IF_ERROR(space.part_offsets.Tabulate(rows, memory));
   const size_t scratch_bytes = space.scratch.peak_bytes();
   ASSIGN_OR_RETURN(std::byte* const scratch, memory.Take<std::byte>(scratch_bytes));
   space.scratch = {scratch, scratch_bytes, type};

@@ -9,7 +9,6 @@
 #include "kernels/arena.h"
 #include "kernels/scratch_stack.h"
 #include "model/model_description.h"
-#include "worker/layers/part_offsets.h"
 #include "worker/layers/residual.h"
 #include "worker/plan/step_plan.h"
 #include "worker/runner/plan_sender.h"
@@ -31,6 +30,7 @@ struct PassShape {
   Pass pass = Pass::kModel;
   int rows = 0;
   int sequences = 0;
+  kernels::Chunks chunks;  // none in a pass that is recorded
 };
 
 struct Workspace {
@@ -65,7 +65,6 @@ struct Workspace {
   std::vector<int32_t*> expert_offsets;  // for each layer, end to end; see ExpertGroups::offsets
   size_t expert_offset_count = 0;        // in all
 
-  PartOffsets part_offsets;
   kernels::ScratchStack scratch;
 };
 

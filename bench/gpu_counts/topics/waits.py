@@ -38,6 +38,8 @@ MODEL = {
     "max_position_embeddings": 64,
     "eos_token_id": 0,
 }
+# No verdict on an emulated library is to be remembered.
+NO_CACHE = {"XDG_CACHE_HOME": os.devnull}
 
 
 def observe(build: Path, *arguments: str) -> dict[str, int]:
@@ -45,7 +47,9 @@ def observe(build: Path, *arguments: str) -> dict[str, int]:
     harness = {"DEVICES": "2", "APART": "1", "MEMORY_MIB": "4096"}
     done = subprocess.run(
         [build / "bench/step_waits", *arguments],
-        env=os.environ | {f"CONCLAVE_CUDA_HOST_{name}": value for name, value in harness.items()},
+        env=os.environ
+        | NO_CACHE
+        | {f"CONCLAVE_CUDA_HOST_{name}": value for name, value in harness.items()},
         stdout=subprocess.PIPE,
         text=True,
         timeout=600,

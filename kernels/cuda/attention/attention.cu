@@ -118,7 +118,7 @@ absl::Status Refuse(const std::string& needed, const std::string& found) {
 
 absl::Status Attend(cudaStream_t stream, const AttentionMemory& memory, Rows queries,
                     SequenceBatch batch, const PagedCache& cache, AttentionParams params,
-                    Rows out) {
+                    int row_limit, Rows out) {
   if (queries.count == 0) return absl::OkStatus();
   if (cache.head_size % 2 != 0 || cache.head_size > kMaxHeadSize) {
     return Refuse("an even head size of at most " + std::to_string(kMaxHeadSize),
@@ -132,6 +132,7 @@ absl::Status Attend(cudaStream_t stream, const AttentionMemory& memory, Rows que
       .queries = queries,
       .out = out,
       .batch = batch,
+      .row_limit = row_limit,
       .cache = cache,
       .group = queries.width / cache.head_size / cache.kv_heads,
       .window = params.window > 0 ? params.window : std::numeric_limits<int>::max(),

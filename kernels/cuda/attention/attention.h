@@ -33,6 +33,7 @@ void RotateAndStore(cudaStream_t stream, const RotateAndStoreJob& job);
 // With an FP8 cache, both they and the scaled keys and values are rounded to bfloat16.
 // Refuses a float32 cache, and a head size that is odd or above 256.
 absl::Status Attend(cudaStream_t stream, const AttentionMemory& memory, Rows queries,
-                    SequenceBatch batch, const PagedCache& cache, AttentionParams params, Rows out);
+                    SequenceBatch batch, const PagedCache& cache, AttentionParams params,
+                    int row_limit, Rows out);
 
 }  // namespace conclave::kernels::cuda

@@ -8,6 +8,9 @@
 
 namespace conclave::kernels::cuda {
 
+// The attention kernels leave the sequences with at least `row_limit` rows to a library.
+inline constexpr int kNoRowLimit = INT32_MAX;
+
 struct AttentionMemory {
   // The kernels take up to all of a thread's 255 registers, so a multiprocessor holds no more.
   static constexpr int kResidentThreads = 256;

@@ -16,6 +16,7 @@ struct AttentionJob {
   Rows queries;
   Rows out;
   SequenceBatch batch;
+  int row_limit = 0;
   PagedCache cache;
   int group = 0;          // query heads for each key head
   int window = 0;         // is never 0

@@ -6,9 +6,9 @@
 // free. It depends on context lengths, which only the device knows: every warp works it out for
 // itself, which is quicker than a kernel for the purpose.
 //
-// A Job has the members `out`, `batch` and `partials`. Its FirstSplit(rows) and EndSplit(rows)
-// bound the splits that any of a sequence's rows sees, and Context(rows) is how many cached rows
-// the last of them sees.
+// A Job has the members `out`, `batch`, `row_limit` and `partials`. Its FirstSplit(rows) and
+// EndSplit(rows) bound the splits that any of a sequence's rows sees, and Context(rows) is how many
+// cached rows the last of them sees.
 #pragma once
 
 #include <algorithm>
@@ -25,6 +25,7 @@ namespace conclave::kernels::cuda {
 inline constexpr int kSplitTokens = 256;
 // A sequence with more rows in the step has work enough for the card without being spread.
 inline constexpr int kMaxSpreadRows = 64;
+static_assert(kMaxSpreadRows < kLeastChunkRows);
 
 // A slot holds one row's partial result for one split. For each head, that is value_width sums and
 // then a Softmax.
@@ -204,7 +205,7 @@ __device__ bool FindPlanOfTask(const Job& job, SpreadRule rule, CountTasks count
                                SequencePlan& found) {
   for (AttentionPlanner<Job> planner(job, rule); !planner.done();) {
     const SequencePlan plan = planner.Next();
-    const int tasks = count_tasks(plan);
+    const int tasks = plan.rows.row_count < job.row_limit ? count_tasks(plan) : 0;
     const int end = WarpRunningSum(tasks);
     if (const unsigned lanes = __ballot_sync(kAllLanes, index < end); lanes != 0) {
       found = plan.OfLane(FirstLane(lanes));

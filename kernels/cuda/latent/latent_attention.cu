@@ -116,7 +116,8 @@ __global__ void __launch_bounds__(kMaxWarps* kLanes, 1)
 }  // namespace
 
 void AttendToLatents(cudaStream_t stream, const AttentionMemory& memory, Rows queries,
-                     SequenceBatch batch, const LatentAttention& attention, Rows out) {
+                     SequenceBatch batch, const LatentAttention& attention, int row_limit,
+                     Rows out) {
   // The scratch then holds the splits of enough rows to fill half of a large card without them.
   constexpr int kMaxTasksPerRow = 64;
   if (queries.count == 0) return;
@@ -127,6 +128,7 @@ void AttendToLatents(cudaStream_t stream, const AttentionMemory& memory, Rows qu
       .queries = queries,
       .out = out,
       .batch = batch,
+      .row_limit = row_limit,
       .attention = attention,
       .score_scale = static_cast<float>(attention.score_scale * std::numbers::log2e),
       .partials = {memory.scratch, heads, attention.value_width},

@@ -21,6 +21,7 @@ struct LatentJob {
   Rows queries;
   Rows out;
   SequenceBatch batch;
+  int row_limit;
   LatentAttention attention;
   float score_scale;  // for an exponential to base 2
   Partials partials;

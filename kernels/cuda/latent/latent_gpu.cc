@@ -1,6 +1,7 @@
 #include "kernels/cuda/latent/latent_gpu.h"
 
 #include <string_view>
+#include <vector>
 
 #include "base/status.h"
 #include "kernels/cuda/latent/latent_kernels.h"
@@ -29,10 +30,28 @@ absl::Status CheckSearch(const EntrySearch& search) {
   return CheckAtMost(search.count, kMaxSelectedEntries, "selected entries");
 }
 
+struct RowRange {
+  int first;
+  int count;
+};
+
+std::vector<RowRange> RowsBelow(int row_limit, Chunks chunks, int rows) {
+  std::vector<RowRange> ranges;
+  int next = 0;
+  for (const SequenceRows& chunk : chunks) {
+    if (chunk.row_count < row_limit) continue;
+    if (chunk.first_row > next) ranges.push_back({next, chunk.first_row - next});
+    next = chunk.first_row + chunk.row_count;
+  }
+  if (rows > next) ranges.push_back({next, rows - next});
+  return ranges;
+}
+
 class LatentGpu final : public LatentOperations {
  public:
-  LatentGpu(Stream& stream, Multiplier& multiplier, const AttentionMemory& memory)
-      : stream_(stream), multiplier_(multiplier), memory_(memory) {}
+  LatentGpu(Stream& stream, Multiplier& multiplier, LibraryPrefill& prefill,
+            const AttentionMemory& memory)
+      : stream_(stream), multiplier_(multiplier), prefill_(prefill), memory_(memory) {}
 
   void CopyRuns(Runs from, RunCounts counts, Runs to) override {
     Queue("CopyRuns", cuda::CopyRuns, from, counts, to);
@@ -59,8 +78,17 @@ class LatentGpu final : public LatentOperations {
 
   void AttendToLatents(Rows queries, SequenceBatch batch, const LatentAttention& attention,
                        Rows out) override {
-    stream_.Fail(CheckOperands(attention.recent.format, kMaxLatentWidth), "AttendToLatents");
-    Queue("AttendToLatents", cuda::AttendToLatents, memory_, queries, batch, attention, out);
+    AttendBelow(kNoRowLimit, queries, batch, attention, out);
+  }
+
+  void AttendMla(const MlaAttention& mla, SequenceBatch batch, Rows out) override {
+    const int row_limit = prefill_.FewestRowsToExpand(mla);
+    if (row_limit == kNoRowLimit) return LatentOperations::AttendMla(mla, batch, out);
+    RotateAndStoreLatents(mla.inputs, batch, mla.cache);
+    AttendAbsorbed(mla, batch, row_limit, out);
+    for (const SequenceRows& chunk : mla.chunks) {
+      if (chunk.row_count >= row_limit) prefill_.Expand(mla, chunk, out);
+    }
   }
 
   void Compress(Rows values, Rows gates, SequenceBatch batch,
@@ -84,20 +112,47 @@ class LatentGpu final : public LatentOperations {
   }
 
  private:
+  void AttendBelow(int row_limit, Rows queries, SequenceBatch batch,
+                   const LatentAttention& attention, Rows out) {
+    stream_.Fail(CheckOperands(attention.recent.format, kMaxLatentWidth), "AttendToLatents");
+    Queue("AttendToLatents", cuda::AttendToLatents, memory_, queries, batch, attention, row_limit,
+          out);
+  }
+
+  // For the rows between the chunks that are expanded. The queries have been rotated.
+  void AttendAbsorbed(const MlaAttention& mla, SequenceBatch batch, int row_limit, Rows out) {
+    const std::vector<RowRange> ranges = RowsBelow(row_limit, mla.chunks, out.count);
+    if (ranges.empty()) return;
+    for (const auto [first, count] : ranges) {
+      const Rows queries = mla.inputs.queries.slice(first, count);
+      const Rows absorbed = mla.absorbed().slice(first, count);
+      ProjectHeads(queries, mla.to_latent, absorbed);
+      CopyRuns(HeadsOf(queries, mla.query_size(), mla.to_latent.inputs),
+               {count, mla.to_latent.heads, mla.inputs.factors.width},
+               HeadsOf(absorbed, mla.cache.format.width, mla.to_latent.outputs));
+    }
+    AttendBelow(row_limit, mla.absorbed(), batch, mla.over_latents(), mla.attended());
+    for (const auto [first, count] : ranges) {
+      ProjectHeads(mla.attended().slice(first, count), mla.from_latent, out.slice(first, count));
+    }
+  }
+
   void Queue(const char* operation, auto launch, const auto&... arguments) {
     stream_.Queue(operation, [&] { launch(stream_.get(), arguments...); });
   }
 
   Stream& stream_;
   Multiplier& multiplier_;
+  LibraryPrefill& prefill_;
   const AttentionMemory memory_;
 };
 
 }  // namespace
 
 std::unique_ptr<LatentOperations> MakeLatentOperations(Stream& stream, Multiplier& multiplier,
+                                                       LibraryPrefill& prefill,
                                                        const AttentionMemory& memory) {
-  return std::make_unique<LatentGpu>(stream, multiplier, memory);
+  return std::make_unique<LatentGpu>(stream, multiplier, prefill, memory);
 }
 
 }  // namespace conclave::kernels::cuda

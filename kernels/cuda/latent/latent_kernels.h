@@ -26,7 +26,8 @@ void Compress(cudaStream_t stream, Rows values, Rows gates, SequenceBatch batch,
 // These two run on tensor cores, so they take no float32 cache. Queries and the softmax's weights
 // are rounded to the cache's encoding, or beside FP8 to bfloat16, and sums are float32.
 void AttendToLatents(cudaStream_t stream, const AttentionMemory& memory, Rows queries,
-                     SequenceBatch batch, const LatentAttention& attention, Rows out);
+                     SequenceBatch batch, const LatentAttention& attention, int row_limit,
+                     Rows out);
 void SelectEntries(cudaStream_t stream, Scratch scratch, int multiprocessors,
                    const EntrySearch& search, SequenceBatch batch, int32_t* out);
 

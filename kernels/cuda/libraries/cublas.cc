@@ -29,6 +29,11 @@ absl::Status Check(cublasStatus_t status, const char* function) {
   return Internal("{} failed with cuBLAS status {}", function, static_cast<int>(status));
 }
 
+absl::StatusOr<DynamicLibrary> OpenCublas() {
+  static const std::string soname = fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
+  return DynamicLibrary::Open(soname.c_str());
+}
+
 std::span<const Projection> ProjectionsOf(const MultiplyJob& job) {
   return std::span(job.projections).first(job.projection_count);
 }
@@ -166,9 +171,14 @@ Cublas::~Cublas() {
   if (handle_ != nullptr) functions_->destroy(handle_);
 }
 
+size_t Cublas::InstalledVersion() {
+  const absl::StatusOr<DynamicLibrary> library = OpenCublas();
+  decltype(&cublasLtGetVersion) version = nullptr;
+  return library.ok() && library->Find("cublasLtGetVersion", version).ok() ? version() : 0;
+}
+
 absl::StatusOr<std::unique_ptr<Cublas>> Cublas::Load() {
-  static const std::string soname = fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
-  ASSIGN_OR_RETURN(const DynamicLibrary library, DynamicLibrary::Open(soname.c_str()));
+  ASSIGN_OR_RETURN(const DynamicLibrary library, OpenCublas());
   auto functions = std::make_unique<Functions>();
   RETURN_IF_ERROR(functions->FindIn(library));
   std::unique_ptr<Cublas> cublas(new Cublas(std::move(functions)));

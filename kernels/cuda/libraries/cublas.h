@@ -19,6 +19,8 @@ namespace conclave::kernels::cuda {
 class Cublas {
  public:
   static absl::StatusOr<std::unique_ptr<Cublas>> Load();
+  // 0 if it cannot be loaded. It needs no CUDA context.
+  static size_t InstalledVersion();
   Cublas(const Cublas&) = delete;
   Cublas& operator=(const Cublas&) = delete;
   ~Cublas();

@@ -4,6 +4,8 @@
 #include <thread>
 #include <utility>
 
+#include <nvtx3/nvToolsExt.h>
+
 #include "base/status.h"
 
 namespace conclave::kernels::cuda {
@@ -72,7 +74,10 @@ void Stream::Queue(const char* operation, absl::FunctionRef<void()> queue) {
   ReleaseHeldWork();
   if (!ok()) return;
   const DeviceWatch::Call call(watch_);
+  // A profiler shows the operation's name above its kernels. Without one this does nothing.
+  nvtxRangePushA(operation);
   queue();
+  nvtxRangePop();
   last_operation_ = operation;
   Fail(ToStatus(cudaGetLastError(), "CUDA error"), operation);
 }

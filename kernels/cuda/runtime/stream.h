@@ -78,9 +78,6 @@ class Stream {
   void EndLeg();
   // The failure, which stays, or else the watchdog's error, which does not.
   absl::Status TakeStatus();
-  // For after a trial whose results are not needed. If the card itself has faulted, the next
-  // operation fails again.
-  void ForgiveFailure() { failure_ = absl::OkStatus(); }
 
   // A failure while capturing has run nothing, so it is returned and does not stay.
   absl::StatusOr<std::unique_ptr<CudaGraph>> Capture(

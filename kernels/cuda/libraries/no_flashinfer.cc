@@ -1,0 +1,9 @@
+#include "kernels/cuda/libraries/flashinfer_prefill.h"
+
+namespace conclave::kernels::cuda {
+
+const char* PrefillWithFlashInfer(cudaStream_t /*stream*/, const DensePrefill& /*prefill*/) {
+  return "this build is without FlashInfer";
+}
+
+}  // namespace conclave::kernels::cuda

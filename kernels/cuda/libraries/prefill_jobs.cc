@@ -1,0 +1,106 @@
+#include "kernels/cuda/libraries/prefill_jobs.h"
+
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "kernels/block_float8.h"
+
+namespace conclave::kernels::cuda {
+namespace {
+
+using self_check::Probe;
+
+// Quarter turns are exact, so every device caches the same.
+Rows QuarterTurns(Probe& probe, int rows, int width) {
+  std::vector<float> factors;
+  for (int row = 0; row < rows; ++row) {
+    for (int index = 0; index < width; ++index) {
+      const bool is_sine = index >= width / 2;
+      factors.push_back(((row + index) % 2 == 1) == is_sine ? 1 : 0);
+    }
+  }
+  return {probe.Upload(factors), rows, width};
+}
+
+}  // namespace
+
+ChunkedStep::ChunkedStep(Probe& probe, const std::vector<Part>& parts) {
+  std::vector<SequenceRows> sequences;
+  std::vector<SequenceRows> earlier;
+  for (const Part& part : parts) {
+    sequences.push_back({rows, part.rows, part.earlier, pages});
+    if (part.earlier > 0) earlier.push_back({earlier_rows, part.earlier, 0, pages});
+    if (part.rows >= kLeastChunkRows) chunks.push_back(sequences.back());
+    rows += part.rows;
+    earlier_rows += part.earlier;
+    pages += DivideRoundingUp(part.earlier + part.rows, kPageTokenMultiple);
+  }
+  std::vector<int32_t> reversed(pages);
+  std::iota(reversed.rbegin(), reversed.rend(), 0);
+  page_table = probe.Upload(reversed);
+  batch = {probe.Upload(sequences), static_cast<int>(sequences.size())};
+  earlier_batch = {probe.Upload(earlier), static_cast<int>(earlier.size())};
+}
+
+TrialJob GqaJob(Probe& probe, const ChunkedStep& step, AttentionGeometry geometry, Encoding cache) {
+  const size_t page_bytes =
+      GroupedRowBytes(cache, geometry.kv_heads, geometry.head_size) * kPageTokenMultiple;
+  const PagedCache paged{probe.Allocate(page_bytes * step.pages),
+                         step.page_table,
+                         cache,
+                         kPageTokenMultiple,
+                         geometry.kv_heads,
+                         geometry.head_size};
+  for (const auto& [batch, rows] :
+       {std::pair{step.earlier_batch, step.earlier_rows}, {step.batch, step.rows}}) {
+    const Rows keys = probe.RandomActivations(rows, geometry.kv_heads * geometry.head_size);
+    probe.Run(&Device::StoreKeysAndValues, keys, probe.RandomActivations(rows, keys.width), batch,
+              paged);
+  }
+  const Rows queries = probe.RandomActivations(step.rows, geometry.heads * geometry.head_size);
+  const Rows out = probe.RandomActivations(step.rows, queries.width);
+  const auto queue = [=, &probe] {
+    // Scores this far apart keep the results from averaging out to nothing.
+    probe.Run(&Device::Attend, queries, step.batch, paged, {0.5F, geometry.window, step.chunks},
+              out);
+  };
+  return {queue, out};
+}
+
+TrialJob MlaJob(Probe& probe, const ChunkedStep& step, MlaShape shape) {
+  constexpr int kKeySize = 128;
+  constexpr int kRotarySize = 64;
+  const LatentRowFormat format{shape.cache, shape.latent_size + kRotarySize, kRotarySize};
+  const auto matrices = [&](int inputs, int outputs) {
+    MatrixFormat weights{shape.weights, outputs, inputs};
+    if (weights.is_quantized()) weights.group = {kScaleBlock, kScaleBlock};
+    std::vector<Matrix> table(shape.heads);
+    for (Matrix& matrix : table) matrix = probe.RandomMatrix(weights);
+    return HeadMatrices{probe.Upload(table), shape.heads, inputs, outputs};
+  };
+  MlaAttention mla{.inputs = {.latents = probe.RandomActivations(step.rows, format.width),
+                              .latent_rotation = {.head_size = format.width},
+                              .queries = probe.RandomActivations(
+                                  step.rows, shape.heads * (kKeySize + kRotarySize)),
+                              .query_rotation = {.head_size = kKeySize + kRotarySize},
+                              .factors = QuarterTurns(probe, step.rows, kRotarySize)},
+                   .cache = {probe.Allocate(format.bytes() * step.pages * kPageTokenMultiple),
+                             step.page_table, format, kPageTokenMultiple},
+                   .to_latent = matrices(kKeySize, shape.latent_size),
+                   .from_latent = matrices(shape.latent_size, kKeySize),
+                   .score_scale = 4 / std::sqrt(static_cast<float>(kKeySize * shape.latent_size))};
+  mla.working = probe.RandomActivations(step.rows, mla.working_width());
+  probe.Run(&LatentOperations::StoreLatents,
+            probe.RandomActivations(step.earlier_rows, format.width), step.earlier_batch,
+            mla.cache);
+  const Rows out = probe.RandomActivations(step.rows, shape.heads * kKeySize);
+  const auto queue = [=, &probe]() mutable {
+    mla.chunks = step.chunks;
+    probe.Run(&LatentOperations::AttendMla, mla, step.batch, out);
+  };
+  return {queue, out};
+}
+
+}  // namespace conclave::kernels::cuda

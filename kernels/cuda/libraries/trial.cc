@@ -1,0 +1,107 @@
+#include "kernels/cuda/libraries/trial.h"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+
+#include "base/status.h"
+#include "kernels/cuda/cuda_device.h"
+#include "kernels/cuda/libraries/cublas.h"
+#include "kernels/cuda/libraries/trial_jobs.h"
+#include "kernels/cuda/runtime/stream.h"
+
+namespace conclave::kernels {
+namespace {
+
+using Duration = std::chrono::duration<double, std::micro>;
+using self_check::Probe;
+
+absl::StatusOr<cudaDeviceProp> CardAt(int ordinal) {
+  cudaDeviceProp card{};
+  RETURN_IF_ERROR(cuda::ToStatus(cudaGetDeviceProperties(&card, ordinal), "cannot query the GPU"));
+  return card;
+}
+
+absl::StatusOr<Duration> TimeOnCard(CudaDevice& device, const cuda::TrialJob& job) {
+  std::array<cuda::Event, 2> ends;
+  for (cuda::Event& end : ends) {
+    cudaEvent_t event = nullptr;
+    RETURN_IF_ERROR(cuda::ToStatus(cudaEventCreate(&event), "cannot create an event"));
+    end.reset(event);
+  }
+  cudaEventRecord(ends[0].get(), device.stream());
+  job.queue();
+  cudaEventRecord(ends[1].get(), device.stream());
+  RETURN_IF_ERROR(device.Synchronize());
+  float milliseconds = 0;
+  RETURN_IF_ERROR(cuda::ToStatus(cudaEventElapsedTime(&milliseconds, ends[0].get(), ends[1].get()),
+                                 "cannot time the GPU"));
+  return Duration(1000 * milliseconds);
+}
+
+// The first run loads the kernels, and the probe observes its result. Of the others, the quickest
+// is the least disturbed.
+absl::StatusOr<Duration> RunAndTime(CudaDevice& device, const cuda::TrialJob& job, Probe& probe) {
+  constexpr int kMostRuns = 20;
+  constexpr std::chrono::milliseconds kEnough{100};
+  job.queue();
+  probe.Observe(job.out);
+  RETURN_IF_ERROR(probe.status());
+  Duration quickest = Duration::max();
+  const auto deadline = std::chrono::steady_clock::now() + kEnough;
+  for (int run = 0; run < kMostRuns; ++run) {
+    ASSIGN_OR_RETURN(const Duration time, TimeOnCard(device, job));
+    quickest = std::min(quickest, time);
+    if (std::chrono::steady_clock::now() > deadline) break;
+  }
+  return quickest;
+}
+
+absl::Status Challenge(int ordinal, Library library, int multiprocessors, const Probe& expected,
+                       Duration own_time) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<CudaDevice> device,
+                   MakeCudaDevice({.ordinal = ordinal, .libraries = {library}}));
+  // These have the odd shapes, and activations that FP8 holds exactly.
+  if (library == Library::kFloat8Dense) {
+    RETURN_IF_ERROR(CompareFloat8WithCpu(*device, MultiplyKind::kDense));
+  } else if (library == Library::kFloat8Experts) {
+    RETURN_IF_ERROR(CompareFloat8WithCpu(*device, MultiplyKind::kGrouped));
+  }
+  const uint64_t jobs_before = device->library_jobs();
+  Probe probe(*device);
+  const cuda::TrialJob job = cuda::MakeTrialJob(library, multiprocessors, probe);
+  ASSIGN_OR_RETURN(const Duration time, RunAndTime(*device, job, probe));
+  if (device->library_jobs() == jobs_before) return Internal("it has no algorithm for the trial");
+  RETURN_IF_ERROR(self_check::Compare(probe, expected, job.tolerance, "the portable kernel's"));
+  if (time < own_time) return absl::OkStatus();
+  return Internal("it took {:.0f} µs, and the portable kernels {:.0f}", time.count(),
+                  own_time.count());
+}
+
+}  // namespace
+
+absl::StatusOr<TrialGround> FindTrialGround(int ordinal) {
+  ASSIGN_OR_RETURN(const cudaDeviceProp card, CardAt(ordinal));
+  int driver = 0;
+  RETURN_IF_ERROR(cuda::ToStatus(cudaDriverGetVersion(&driver), "cannot query the driver"));
+  return TrialGround{card.major == 9 && card.minor == 0,
+                     fmt::format("{}, sm_{}{}, {} multiprocessors, driver API {}, cuBLASLt {}",
+                                 card.name, card.major, card.minor, card.multiProcessorCount,
+                                 driver, cuda::Cublas::InstalledVersion())};
+}
+
+absl::Status TryLibrary(int ordinal, Library library) {
+  ASSIGN_OR_RETURN(const cudaDeviceProp card, CardAt(ordinal));
+  ASSIGN_OR_RETURN(const std::unique_ptr<CudaDevice> own, MakeCudaDevice({.ordinal = ordinal}));
+  Probe probe(*own);
+  const cuda::TrialJob job = cuda::MakeTrialJob(library, card.multiProcessorCount, probe);
+  const absl::StatusOr<Duration> own_time = RunAndTime(*own, job, probe);
+  if (!own_time.ok()) return Unavailable("{}", Message(own_time.status()));
+
+  const absl::Status verdict =
+      Challenge(ordinal, library, card.multiProcessorCount, probe, *own_time);
+  if (verdict.ok() || absl::IsResourceExhausted(verdict)) return verdict;
+  return FailedPrecondition("{}", Message(verdict));
+}
+
+}  // namespace conclave::kernels

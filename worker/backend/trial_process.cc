@@ -1,0 +1,108 @@
+#include "worker/backend/trial_process.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <csignal>
+#include <cstring>
+#include <string>
+#include <system_error>
+#include <thread>
+
+#include <absl/cleanup/cleanup.h>
+#include <absl/strings/numbers.h>
+
+#include "base/status.h"
+#include "kernels/cuda/libraries/trial.h"
+#include "worker/backend/backend.h"
+
+namespace conclave::worker {
+namespace {
+
+constexpr std::string_view kTrialCommand = "try-gpu-library";
+// A trial takes seconds, but may first read cuBLASLt from a slow disk, or compile PTX.
+constexpr std::chrono::minutes kTrialTime{3};
+// Libraries may print, so the answer has a descriptor of its own: a status code, then its message.
+constexpr int kAnswerDescriptor = 3;
+
+absl::Status CannotStartTrial(int error) {
+  return Unavailable("cannot start a process: {}", std::generic_category().message(error));
+}
+
+absl::StatusOr<pid_t> SpawnTrial(int ordinal, kernels::Library library, int answer) {
+  std::array<std::string, 4> words = {"conclave", std::string(kTrialCommand),
+                                      std::string(NamesOf(library).key), std::to_string(ordinal)};
+  const std::array<char*, 5> arguments = {words[0].data(), words[1].data(), words[2].data(),
+                                          words[3].data(), nullptr};
+  posix_spawn_file_actions_t files;
+  posix_spawn_file_actions_init(&files);
+  posix_spawn_file_actions_adddup2(&files, answer, kAnswerDescriptor);
+  posix_spawn_file_actions_addclosefrom_np(&files, kAnswerDescriptor + 1);
+  // What it printed would not have the log's format.
+  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+  posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
+  pid_t child = 0;
+  const int error =
+      posix_spawn(&child, "/proc/self/exe", &files, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&files);
+  if (error != 0) return CannotStartTrial(error);
+  return child;
+}
+
+// A process that hangs in the driver may outlive even SIGKILL, so that is not waited for.
+absl::StatusOr<int> AwaitTrial(pid_t child) {
+  const auto deadline = std::chrono::steady_clock::now() + kTrialTime;
+  int how = 0;
+  while (waitpid(child, &how, WNOHANG) == 0) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      kill(child, SIGKILL);
+      return Unavailable("its trial did not end within {} minutes", kTrialTime.count());
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  return how;
+}
+
+}  // namespace
+
+absl::Status TryLibraryApart(int ordinal, kernels::Library library) {
+  const int answer = memfd_create("verdict", MFD_CLOEXEC);
+  if (answer < 0) return CannotStartTrial(errno);
+  const absl::Cleanup closing = [&] { close(answer); };
+  ASSIGN_OR_RETURN(const pid_t child, SpawnTrial(ordinal, library, answer));
+  ASSIGN_OR_RETURN(const int how, AwaitTrial(child));
+
+  std::array<char, 2048> text{};
+  if (pread(answer, text.data(), text.size() - 1, 0) > 0) {
+    return {static_cast<absl::StatusCode>(text.front()), text.data() + 1};
+  }
+  constexpr std::array kCrashes = {SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGSEGV};
+  if (WIFSIGNALED(how) && std::ranges::count(kCrashes, WTERMSIG(how)) > 0) {
+    return FailedPrecondition("its trial crashed with SIG{}", sigabbrev_np(WTERMSIG(how)));
+  }
+  return Unavailable("its trial ended without a verdict");
+}
+
+void TryLibraryIfAsked(int argc, char** argv) {
+  if (argc != 4 || argv[1] != kTrialCommand) return;
+  const auto* named = std::ranges::find(kernels::kLibraries, argv[2], &kernels::LibraryNames::key);
+  int ordinal = 0;
+  if (named == kernels::kLibraries.end() || !absl::SimpleAtoi(argv[3], &ordinal)) return;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  const rlimit no_core{};
+  setrlimit(RLIMIT_CORE, &no_core);
+
+  const absl::Status verdict = kernels::TryLibrary(ordinal, named->library);
+  const std::string text = static_cast<char>(verdict.code()) + std::string(Message(verdict));
+  _exit(write(kAnswerDescriptor, text.data(), text.size()) == std::ssize(text) ? 0 : 1);
+}
+
+}  // namespace conclave::worker
