@@ -81,8 +81,10 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, default=DEFAULT_BINARY)
     parser.add_argument("--tiny", action="store_true", help="a toy model, for the host harness")
     parser.add_argument("--fp8", action="store_true", help="FP8 weights and cache, not bfloat16")
+    parser.add_argument("--deterministic", action="store_true", help="serve with that flag")
     options = parser.parse_args()
-    for result in run(options.binary, options.tiny, options.fp8):
+    flags = ["--deterministic"] if options.deterministic else []
+    for result in run(options.binary, options.tiny, options.fp8, *flags):
         print(
             f"{result.load.streams} streams at {result.load.context} tokens: "
             f"{result.tokens_per_second:.0f} tokens/s, "

@@ -258,8 +258,8 @@ Case AttendToLatents(GpuWorkbench& bench, const Sizes& sizes, int heads) {
   const LatentAttention attention{
       .recent = {paged.pages, paged.page_table, kFormat, PagedSequences::kPageTokens},
       .value_width = kValueWidth};
-  const Rows queries = bench.RandomRows(streams, heads * kFormat.width);
-  const Rows out = bench.UniformRows(streams, heads * kValueWidth);
+  const Rows queries = bench.UniformRows(streams, heads * kFormat.width, kFormat.encoding);
+  const Rows out = bench.UniformRows(streams, heads * kValueWidth, kFormat.encoding);
   const double tokens = 1.0 * streams * sizes.latent_context;
   return {[=, &bench](int turn) {
             bench->latent().AttendToLatents(queries, paged.batch(turn), attention, out);
@@ -372,6 +372,9 @@ class GpuSuite {
       }
     }
     ASSIGN_OR_RETURN(library_device_, MakeCudaDevice(options));
+    Add("AttendToLatents/library/heads:128", sizes_.latent_streams,
+        [this](auto& bench) { return AttendToLatents(bench, sizes_, 128); },
+        {.decodes = true, .by_library = true});
     AddPrefill(/*by_library=*/false);
     AddPrefill(/*by_library=*/true);
     // The first is twice the least that the libraries take for experts.

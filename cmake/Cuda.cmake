@@ -115,11 +115,11 @@ if(FLASHINFER_INCLUDE_DIR AND CONCLAVE_HAS_CUTLASS)
   install(FILES ${flashinfer_licenses} DESTINATION share/doc/conclave/third-party/flashinfer-0.7)
 elseif(CONCLAVE_CUDA STREQUAL "ON" AND CONCLAVE_HAS_CUTLASS)
   message(FATAL_ERROR "CONCLAVE_CUDA is ON, but this is missing: FlashInfer 0.7 "
-    "(FLASHINFER_INCLUDE_DIR), for prefill on sm_90a. scripts/build fetches it, and AUTO does "
+    "(FLASHINFER_INCLUDE_DIR), for attention on sm_90a. scripts/build fetches it, and AUTO does "
     "without it.")
 else()
   set(CONCLAVE_HAS_FLASHINFER OFF)
-  message(STATUS "Building without Hopper's prefill, which needs FlashInfer 0.7, CUTLASS and sm_90a")
+  message(STATUS "Building without FlashInfer 0.7, which also needs CUTLASS and sm_90a")
 endif()
 
 # conclave_gencode_flags(SOURCE) sets gencode_flags. Making PTX takes most of nvcc's time, so all

@@ -20,9 +20,9 @@ from gpu_checks.bundle import (
 )
 from gpu_checks.runner import Check, Row, Verdict
 
-COPY_SHARE_TARGET = 0.7
-# With 128 heads, arithmetic is the limit.
-LATENT_COPY_SHARE_TARGETS = {"AttendToLatents/heads:16": 0.8, "AttendToLatents/heads:128": 0}
+COPY_SHARE_TARGET = 0.8
+# With 128 heads, arithmetic is the limit, and only Hopper's own instructions can reach it.
+FLOP_TARGETS = {"AttendToLatents/heads:128": 0, "AttendToLatents/library/heads:128": 500e12}
 # By whether weights and cache are FP8, then by streams.
 TOKENS_PER_SECOND_TARGETS = {False: {1: 250, 64: 2000}, True: {1: 300, 64: 4300}}
 
@@ -72,9 +72,10 @@ def measure_kernels(times: Path) -> Iterator[Row]:
         cases[name] = case
         record_time(times, name, "FP8" if "Float8" in name else "bfloat16", case["real_time"] / 1e6)
         if share := case.get("copy_share"):
-            target = LATENT_COPY_SHARE_TARGETS.get(name.split("/rows")[0], COPY_SHARE_TARGET)
+            flop = FLOP_TARGETS.get(name.split("/rows")[0])
+            goal = (share, COPY_SHARE_TARGET) if flop is None else (case["FLOP"], flop)
             detail = f"{share:.0%} of the copy bandwidth, {case['FLOP'] / 1e12:.0f} TFLOP/s"
-            yield Row(name, speed_verdict(share, target), detail)
+            yield Row(name, speed_verdict(*goal), detail)
             continue
         library, portable = (
             name.replace("/portable/", "/library/"),

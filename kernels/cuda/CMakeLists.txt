@@ -10,9 +10,10 @@ set(sources
   exchange/exchange_check.cc exchange/exchange_kernels.cu exchange/nccl_group.cc
   latent/entry_selection.cu latent/hyper_connections.cu latent/latent_attention.cu
   latent/latent_gpu.cc latent/latent_writing.cu
-  libraries/cublas.cc libraries/cublas_kernels.cu libraries/dense_operands.cu
-  libraries/float8_experts.cu libraries/float8_operands.cu libraries/library_multiplies.cc
-  libraries/library_prefill.cc libraries/prefill_jobs.cc libraries/trial.cc libraries/trial_jobs.cc
+  libraries/attention_jobs.cc libraries/cublas.cc libraries/cublas_kernels.cu
+  libraries/dense_operands.cu libraries/float8_experts.cu libraries/float8_operands.cu
+  libraries/library_decode.cc libraries/library_multiplies.cc libraries/library_prefill.cc
+  libraries/mla_planner.cu libraries/trial.cc libraries/trial_jobs.cc
   multiply/code_layout.cc multiply/embed.cu multiply/multiply_streamed.cu multiply/multiply_tiled.cu
   rows/experts.cu rows/rowwise.cu
   runtime/allocator.cc runtime/dynamic_library.cc runtime/progress_mark.cu runtime/stream.cc
@@ -45,8 +46,10 @@ endif()
 if(CONCLAVE_HAS_FLASHINFER)
   # It needs a later CCCL than the toolkit's, and brings its own. Only -I comes before nvcc's.
   set(cccl ${FLASHINFER_INCLUDE_DIR}/../cccl)
-  add_hopper_kernels(flashinfer_prefill -I${cccl}/libcudacxx/include -I${cccl}/cub -I${cccl}/thrust
-    -isystem ${FLASHINFER_INCLUDE_DIR} -isystem ${CUTE_INCLUDE_DIR}/../tools/util/include)
+  foreach(name flashinfer_mla flashinfer_prefill)
+    add_hopper_kernels(${name} -I${cccl}/libcudacxx/include -I${cccl}/cub -I${cccl}/thrust
+      -isystem ${FLASHINFER_INCLUDE_DIR} -isystem ${CUTE_INCLUDE_DIR}/../tools/util/include)
+  endforeach()
 else()
   target_sources(conclave_cuda PRIVATE libraries/no_flashinfer.cc)
 endif()

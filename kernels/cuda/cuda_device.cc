@@ -50,7 +50,8 @@ class Gpu final : public CudaDevice {
     ASSIGN_OR_RETURN(multiplier_, Multiplier::Create(*stream_, allocator_, card, scratch_, gates_));
     fusion_.emplace(*stream_, *multiplier_);
     prefill_.emplace(*stream_, *multiplier_, gates_, attention_memory_);
-    latent_ = MakeLatentOperations(*stream_, *multiplier_, *prefill_, attention_memory_);
+    decode_.emplace(*stream_, gates_, attention_memory_);
+    latent_ = MakeLatentOperations(*stream_, *multiplier_, *prefill_, *decode_, attention_memory_);
     sampling_ = MakeSamplingOperations(*stream_, scratch_);
     description_ = fmt::format("{}, sm_{}{}", card.name, card.major, card.minor);
     if (options.deterministic) description_ += ", deterministic";
@@ -292,6 +293,7 @@ class Gpu final : public CudaDevice {
   LibraryGates gates_;
   std::unique_ptr<Multiplier> multiplier_;
   std::optional<LibraryPrefill> prefill_;
+  std::optional<LibraryDecode> decode_;
   std::optional<Fusion> fusion_;
   std::unique_ptr<LatentOperations> latent_;
   std::unique_ptr<SamplingOperations> sampling_;

@@ -79,12 +79,12 @@ inline void StoreOutput(void* data, size_t index, bool is_float32, float value) 
 inline float Dot(const float* a, const float* b, size_t count) {
   // Separate sums let the compiler use vectors.
   float sums[8] = {};
-  size_t i = 0;
-  for (; i + 8 <= count; i += 8) {
+  const size_t whole = count / 8 * 8;
+  for (size_t i = 0; i < whole; i += 8) {
     for (size_t lane = 0; lane < 8; ++lane) sums[lane] += a[i + lane] * b[i + lane];
   }
   float total = 0;
-  for (; i < count; ++i) total += a[i] * b[i];
+  for (size_t i = whole; i < count; ++i) total += a[i] * b[i];
   for (const float sum : sums) total += sum;
   return total;
 }

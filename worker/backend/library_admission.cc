@@ -17,6 +17,7 @@
 #include "base/status.h"
 #include "base/version.h"
 #include "kernels/block_float8.h"
+#include "kernels/cuda/libraries/flashinfer_mla.h"
 #include "kernels/cuda/libraries/flashinfer_prefill.h"
 #include "kernels/cuda/libraries/trial.h"
 #include "worker/backend/trial_process.h"
@@ -54,6 +55,9 @@ bool HasUseFor(Library library, const checkpoint::Checkpoint& checkpoint) {
                  kernels::cuda::FlashInferHasPrefill(gqa->head_size, gqa->head_size);
         case Library::kMlaPrefill:
           return expands;
+        case Library::kMlaDecode:
+          return mla != nullptr &&
+                 kernels::cuda::FlashInferHasMla(mla->heads, mla->row_size(), mla->latent_size);
       }
       return false;
     };

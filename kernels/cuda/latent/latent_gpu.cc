@@ -49,9 +49,13 @@ std::vector<RowRange> RowsBelow(int row_limit, Chunks chunks, int rows) {
 
 class LatentGpu final : public LatentOperations {
  public:
-  LatentGpu(Stream& stream, Multiplier& multiplier, LibraryPrefill& prefill,
+  LatentGpu(Stream& stream, Multiplier& multiplier, LibraryPrefill& prefill, LibraryDecode& decode,
             const AttentionMemory& memory)
-      : stream_(stream), multiplier_(multiplier), prefill_(prefill), memory_(memory) {}
+      : stream_(stream),
+        multiplier_(multiplier),
+        prefill_(prefill),
+        decode_(decode),
+        memory_(memory) {}
 
   void CopyRuns(Runs from, RunCounts counts, Runs to) override {
     Queue("CopyRuns", cuda::CopyRuns, from, counts, to);
@@ -114,6 +118,7 @@ class LatentGpu final : public LatentOperations {
  private:
   void AttendBelow(int row_limit, Rows queries, SequenceBatch batch,
                    const LatentAttention& attention, Rows out) {
+    if (decode_.AttendToLatents(queries, batch, attention, row_limit, out)) return;
     stream_.Fail(CheckOperands(attention.recent.format, kMaxLatentWidth), "AttendToLatents");
     Queue("AttendToLatents", cuda::AttendToLatents, memory_, queries, batch, attention, row_limit,
           out);
@@ -144,6 +149,7 @@ class LatentGpu final : public LatentOperations {
   Stream& stream_;
   Multiplier& multiplier_;
   LibraryPrefill& prefill_;
+  LibraryDecode& decode_;
   const AttentionMemory memory_;
 };
 
@@ -151,8 +157,9 @@ class LatentGpu final : public LatentOperations {
 
 std::unique_ptr<LatentOperations> MakeLatentOperations(Stream& stream, Multiplier& multiplier,
                                                        LibraryPrefill& prefill,
+                                                       LibraryDecode& decode,
                                                        const AttentionMemory& memory) {
-  return std::make_unique<LatentGpu>(stream, multiplier, prefill, memory);
+  return std::make_unique<LatentGpu>(stream, multiplier, prefill, decode, memory);
 }
 
 }  // namespace conclave::kernels::cuda

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "kernels/cuda/attention/attention_memory.h"
+#include "kernels/cuda/libraries/library_decode.h"
 #include "kernels/cuda/libraries/library_prefill.h"
 #include "kernels/cuda/multiplier.h"
 #include "kernels/cuda/runtime/stream.h"
@@ -15,6 +16,7 @@ namespace conclave::kernels::cuda {
 // result.
 std::unique_ptr<LatentOperations> MakeLatentOperations(Stream& stream, Multiplier& multiplier,
                                                        LibraryPrefill& prefill,
+                                                       LibraryDecode& decode,
                                                        const AttentionMemory& memory);
 
 }  // namespace conclave::kernels::cuda

@@ -9,7 +9,14 @@
 
 namespace conclave::kernels {
 
-enum class Library : uint8_t { kDense, kFloat8Dense, kFloat8Experts, kGqaPrefill, kMlaPrefill };
+enum class Library : uint8_t {
+  kDense,
+  kFloat8Dense,
+  kFloat8Experts,
+  kGqaPrefill,
+  kMlaPrefill,
+  kMlaDecode
+};
 
 struct LibraryNames {
   Library library;
@@ -19,12 +26,13 @@ struct LibraryNames {
   bool needs_hopper;
 };
 
-inline constexpr std::array<LibraryNames, 5> kLibraries{{
+inline constexpr std::array<LibraryNames, 6> kLibraries{{
     {Library::kDense, "dense", "bfloat16 dense layers", "cuBLASLt", false},
     {Library::kFloat8Dense, "fp8-dense", "FP8 dense layers", "cuBLASLt", true},
     {Library::kFloat8Experts, "fp8-experts", "FP8 experts", "CUTLASS", true},
     {Library::kGqaPrefill, "gqa-prefill", "GQA prefills", "FlashInfer", true},
     {Library::kMlaPrefill, "mla-prefill", "MLA prefills", "FlashInfer", true},
+    {Library::kMlaDecode, "mla-decode", "MLA decode steps", "FlashInfer", true},
 }};
 
 constexpr const LibraryNames& NamesOf(Library library) {

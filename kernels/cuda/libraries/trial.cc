@@ -22,7 +22,7 @@ absl::StatusOr<cudaDeviceProp> CardAt(int ordinal) {
   return card;
 }
 
-absl::StatusOr<Duration> TimeOnCard(CudaDevice& device, const cuda::TrialJob& job) {
+absl::StatusOr<Duration> TimeOnCard(CudaDevice& device, CudaGraph& graph) {
   std::array<cuda::Event, 2> ends;
   for (cuda::Event& end : ends) {
     cudaEvent_t event = nullptr;
@@ -30,7 +30,7 @@ absl::StatusOr<Duration> TimeOnCard(CudaDevice& device, const cuda::TrialJob& jo
     end.reset(event);
   }
   cudaEventRecord(ends[0].get(), device.stream());
-  job.queue();
+  graph.Replay();
   cudaEventRecord(ends[1].get(), device.stream());
   RETURN_IF_ERROR(device.Synchronize());
   float milliseconds = 0;
@@ -39,18 +39,24 @@ absl::StatusOr<Duration> TimeOnCard(CudaDevice& device, const cuda::TrialJob& jo
   return Duration(1000 * milliseconds);
 }
 
-// The first run loads the kernels, and the probe observes its result. Of the others, the quickest
-// is the least disturbed.
+// The first run loads the kernels. The others are a graph's, as in decoding, and the probe observes
+// the first of those. The quickest is the least disturbed.
 absl::StatusOr<Duration> RunAndTime(CudaDevice& device, const cuda::TrialJob& job, Probe& probe) {
   constexpr int kMostRuns = 20;
   constexpr std::chrono::milliseconds kEnough{100};
   job.queue();
+  RETURN_IF_ERROR(device.Synchronize());
+  ASSIGN_OR_RETURN(const std::unique_ptr<CudaGraph> graph, device.Capture([&] {
+    job.queue();
+    return probe.status();
+  }));
+  graph->Replay();
   probe.Observe(job.out);
   RETURN_IF_ERROR(probe.status());
   Duration quickest = Duration::max();
   const auto deadline = std::chrono::steady_clock::now() + kEnough;
   for (int run = 0; run < kMostRuns; ++run) {
-    ASSIGN_OR_RETURN(const Duration time, TimeOnCard(device, job));
+    ASSIGN_OR_RETURN(const Duration time, TimeOnCard(device, *graph));
     quickest = std::min(quickest, time);
     if (std::chrono::steady_clock::now() > deadline) break;
   }

@@ -6,7 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "kernels/block_float8.h"
-#include "kernels/cuda/libraries/prefill_jobs.h"
+#include "kernels/cuda/libraries/attention_jobs.h"
 
 namespace conclave::kernels::cuda {
 namespace {
@@ -60,6 +60,15 @@ ChunkedStep StepFor(int multiprocessors, Probe& probe) {
   return {probe, {{earlier, 1}, {earlier, std::max(8 * multiprocessors, kLeastChunkRows) + 5}}};
 }
 
+// Contexts of unlike lengths, some of which are cut, and some with a draft.
+ChunkedStep DecodeStepFor(int multiprocessors, Probe& probe) {
+  std::vector<ChunkedStep::Part> parts(std::max(multiprocessors / 4, 1));
+  for (int index = 0; index < std::ssize(parts); ++index) {
+    parts[index] = {2 * 64 + 11 + index * multiprocessors, 1 + index % 2};
+  }
+  return {probe, parts};
+}
+
 }  // namespace
 
 TrialJob MakeTrialJob(Library library, int multiprocessors, Probe& probe) {
@@ -79,6 +88,9 @@ TrialJob MakeTrialJob(Library library, int multiprocessors, Probe& probe) {
       return MlaJob(probe, StepFor(multiprocessors, probe),
                     {.heads = std::clamp(multiprocessors / 4, 6, 32),
                      .latent_size = std::min(RoundUp(4 * multiprocessors, 64), 512)});
+    case Library::kMlaDecode:
+      return MlaJob(probe, DecodeStepFor(multiprocessors, probe),
+                    {.heads = std::clamp(multiprocessors * 2, 34, 128), .latent_size = 512});
   }
   return {};
 }

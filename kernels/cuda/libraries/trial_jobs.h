@@ -17,7 +17,7 @@ struct TrialJob {
   float tolerance = kUsualTolerance;  // as in self_check::Case
 };
 
-// Its size follows the card's, and on a large one is that of a usual step of prefill. `probe` must
+// Its size follows the card's, and on a large one is that of a usual step. `probe` must
 // outlive it.
 TrialJob MakeTrialJob(Library library, int multiprocessors, self_check::Probe& probe);
 

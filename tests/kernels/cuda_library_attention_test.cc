@@ -1,9 +1,9 @@
-// Steps whose long chunks go to FlashInfer, and whose other rows stay with the own kernels.
+// Steps of which FlashInfer takes some or all of the rows.
 #include <cstdlib>
 
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
-#include "kernels/cuda/libraries/prefill_jobs.h"
+#include "kernels/cuda/libraries/attention_jobs.h"
 #include "tests/kernels/device_fixture.h"
 
 namespace conclave::kernels {
@@ -12,15 +12,15 @@ namespace {
 using self_check::Probe;
 using Parts = std::vector<cuda::ChunkedStep::Part>;
 
-class CudaPrefillTest : public testing::Test {
+class LibraryAttentionTest : public testing::Test {
  protected:
   void SetUp() override {
     // A real card ignores this.
     setenv("CONCLAVE_CUDA_HOST_CAPABILITY", "90", 1);
     if (!CountCudaDevices().ok()) GTEST_SKIP() << "it needs a GPU";
-    gpu_ =
-        MakeCudaDevice({.libraries = {Library::kDense, Library::kGqaPrefill, Library::kMlaPrefill}})
-            .value();
+    gpu_ = MakeCudaDevice({.libraries = {Library::kDense, Library::kGqaPrefill,
+                                         Library::kMlaPrefill, Library::kMlaDecode}})
+               .value();
     if (gpu_->description().find("sm_90") == std::string_view::npos) {
       GTEST_SKIP() << "it needs a Hopper card";
     }
@@ -66,30 +66,37 @@ class CudaPrefillTest : public testing::Test {
   std::unique_ptr<CudaDevice> gpu_;
 };
 
-TEST_F(CudaPrefillTest, GqaChunksAmongShortSequences) {
+TEST_F(LibraryAttentionTest, GqaChunksAmongShortSequences) {
   for (const Encoding cache : {Encoding::kBfloat16, Encoding::kFloat8}) {
     EXPECT_EQ(CheckGqa(cache, 0, {{300, 1}, {0, 195}, {20, 7}, {37, 192}, {5, 2}}), 2);
   }
 }
 
-TEST_F(CudaPrefillTest, AChunkThatAWindowCutsKeepsShorterOnesFromTheLibrary) {
+TEST_F(LibraryAttentionTest, AChunkThatAWindowCutsKeepsShorterOnesFromTheLibrary) {
   EXPECT_EQ(CheckGqa(Encoding::kBfloat16, 210, {{0, 192}, {30, 193}, {0, 200}}), 1);
 }
 
-TEST_F(CudaPrefillTest, AFloat16CacheStaysWithTheOwnKernels) {
+TEST_F(LibraryAttentionTest, AFloat16CacheStaysWithTheOwnKernels) {
   EXPECT_EQ(CheckGqa(Encoding::kFloat16, 0, {{3, 192}}), 0);
 }
 
-TEST_F(CudaPrefillTest, MlaChunksAmongShortSequences) {
+TEST_F(LibraryAttentionTest, MlaChunksAmongShortSequences) {
   EXPECT_GE(CheckMla(Encoding::kBfloat16, {{300, 1}, {0, 195}, {20, 7}, {37, 192}, {5, 2}}), 2);
 }
 
 // The working rows hold the keys and values of only some heads at a time.
-TEST_F(CudaPrefillTest, MlaInBandsOfHeadsWithFloat8) {
+TEST_F(LibraryAttentionTest, MlaInBandsOfHeadsWithFloat8) {
   EXPECT_GE(CheckMla(Encoding::kFloat8, {{120, 192}}), 2);
 }
 
-TEST_F(CudaPrefillTest, MlaStaysAbsorbedIfNotOneHeadCanBeExpanded) {
+TEST_F(LibraryAttentionTest, MlaDecodeBesideAChunk) {
+  const auto make = [](Probe& probe) {
+    return cuda::MlaJob(probe, {probe, {{700, 2}, {0, 192}, {70, 1}}}, {34, 512});
+  };
+  EXPECT_GE(ExpectTheCpusResults(make), 2);
+}
+
+TEST_F(LibraryAttentionTest, MlaStaysAbsorbedIfNotOneHeadCanBeExpanded) {
   const auto make = [](Probe& probe) { return cuda::MlaJob(probe, {probe, {{8, 192}}}, {1, 64}); };
   EXPECT_EQ(ExpectTheCpusResults(make), 0);
 }

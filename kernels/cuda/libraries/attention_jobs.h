@@ -1,4 +1,4 @@
-// Steps of attention on random operands, whose long chunks a library may take.
+// Steps of attention on random operands, which a library may take.
 #pragma once
 
 #include <vector>

@@ -1,4 +1,4 @@
-#include "kernels/cuda/libraries/prefill_jobs.h"
+#include "kernels/cuda/libraries/attention_jobs.h"
 
 #include <cmath>
 #include <numeric>
