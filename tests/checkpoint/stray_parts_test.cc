@@ -24,7 +24,7 @@ std::string UsualFingerprint() { return DraftCheckpoint().WriteAndOpen().value()
 // Otherwise a worker of another version would be told that its checkpoint differs.
 TEST(Fingerprint, ChangesOnlyWithTheProtocol) {
   EXPECT_EQ(fmt::format("{} in protocol {}", UsualFingerprint(), int{control::PROTOCOL_VERSION}),
-            "214dfa8a094b0158 in protocol 9")
+            "214dfa8a094b0158 in protocol 10")
       << "if the fingerprint has changed, raise PROTOCOL_VERSION in control.proto";
 }
 

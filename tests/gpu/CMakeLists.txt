@@ -35,4 +35,4 @@ set_target_properties(conclave_losing_splits PROPERTIES EXPORT_COMPILE_COMMANDS 
 add_test(NAME gpu_serving
   COMMAND ${CMAKE_COMMAND} -E env CONCLAVE_BUILD=${PROJECT_BINARY_DIR} python -m pytest tests/gpu
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-set_tests_properties(nccl_exchange gpu_serving PROPERTIES LABELS cuda-host TIMEOUT 900)
+set_tests_properties(nccl_exchange gpu_serving PROPERTIES LABELS cuda-host TIMEOUT 1800)

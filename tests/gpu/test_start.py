@@ -35,7 +35,7 @@ def test_float32_is_refused(conclave, tiny_model):
 
 def test_a_model_that_fits_only_with_smaller_steps_starts_with_them(conclave, tiny_model, tmp_path):
     # A row of the dense MLP takes 256 KiB, so the default 4,096 would take 1 GiB.
-    model = config_only(tiny_model("llama"), tmp_path / "m", intermediate_size=65536)
+    model = config_only(tiny_model("llama"), tmp_path / "m", intermediate_size=131072)
     server = Server(start(conclave, model, "--load-format", "dummy"), patience=300)
     assert "--max-num-batched-tokens is lowered to 2048" in server.program.log()
     assert server.json("/cluster")["max_model_len"] == 2048

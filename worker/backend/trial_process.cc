@@ -13,6 +13,7 @@
 #include <chrono>
 #include <csignal>
 #include <cstring>
+#include <optional>
 #include <string>
 #include <system_error>
 #include <thread>
@@ -57,18 +58,23 @@ absl::StatusOr<pid_t> SpawnTrial(int ordinal, kernels::Library library, int answ
   return child;
 }
 
-// A process that hangs in the driver may outlive even SIGKILL, so that is not waited for.
-absl::StatusOr<int> AwaitTrial(pid_t child) {
-  const auto deadline = std::chrono::steady_clock::now() + kTrialTime;
+// How it ended, if it does so in time.
+std::optional<int> AwaitEnd(pid_t child, std::chrono::seconds patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
   int how = 0;
   while (waitpid(child, &how, WNOHANG) == 0) {
-    if (std::chrono::steady_clock::now() > deadline) {
-      kill(child, SIGKILL);
-      return Unavailable("its trial did not end within {} minutes", kTrialTime.count());
-    }
+    if (std::chrono::steady_clock::now() > deadline) return std::nullopt;
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
   return how;
+}
+
+absl::StatusOr<int> AwaitTrial(pid_t child) {
+  if (const std::optional<int> how = AwaitEnd(child, kTrialTime)) return *how;
+  kill(child, SIGKILL);
+  // It holds the card until it ends, but one that hangs in the driver may outlive even SIGKILL.
+  AwaitEnd(child, std::chrono::seconds(10));
+  return Unavailable("its trial did not end within {} minutes", kTrialTime.count());
 }
 
 }  // namespace

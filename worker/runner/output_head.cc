@@ -78,7 +78,7 @@ Rows OutputHead::DrawSlice(const Source& source, int first) {
 
 Rows OutputHead::ComputeLogits(const Source& source, const int32_t* rows, int count) {
   const Rows gathered{buffers_.gathered, count, model_.hidden_size, source.residual.type};
-  const Rows normed{buffers_.normed, count, model_.hidden_size, source.residual.type};
+  const Rows normed{buffers_.normed, count, model_.hidden_size, source.activation_type};
   const Rows logits{buffers_.logits, count, model_.vocabulary_size};
   device_.GatherRows(source.residual, rows, gathered);
   device_.RmsNorm(gathered, source.layers.FinalNorm(source.pass), normed);

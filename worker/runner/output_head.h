@@ -31,6 +31,7 @@ class OutputHead {
     Pass pass = Pass::kModel;
     const LayerStack& layers;
     Rows residual;
+    Encoding activation_type = Encoding::kFloat32;
     kernels::PassInputs inputs;
     const int32_t* assumed = nullptr;  // see SamplingOperations::Sample
     int32_t* drawn = nullptr;

@@ -49,6 +49,7 @@ struct Workspace {
   }
 
   kernels::Arena memory;
+  Encoding activation_type = Encoding::kFloat32;
   PlanSender::Buffers plan;
   // As in kernels::PassInputs.
   int32_t* tokens = nullptr;

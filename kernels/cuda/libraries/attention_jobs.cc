@@ -1,5 +1,6 @@
 #include "kernels/cuda/libraries/attention_jobs.h"
 
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -96,7 +97,15 @@ TrialJob MlaJob(Probe& probe, const ChunkedStep& step, MlaShape shape) {
             probe.RandomActivations(step.earlier_rows, format.width), step.earlier_batch,
             mla.cache);
   const Rows out = probe.RandomActivations(step.rows, shape.heads * kKeySize);
+  // The operation overwrites its inputs, and not alike on every path.
+  const std::array inputs{mla.inputs.latents, mla.inputs.queries};
+  const std::array originals{probe.RandomActivations(step.rows, inputs[0].width),
+                             probe.RandomActivations(step.rows, inputs[1].width)};
   const auto queue = [=, &probe]() mutable {
+    for (size_t index = 0; index < inputs.size(); ++index) {
+      probe.Run(&LatentOperations::CopyRuns, HeadsOf(originals[index], 0),
+                {step.rows, 1, inputs[index].width}, HeadsOf(inputs[index], 0));
+    }
     mla.chunks = step.chunks;
     probe.Run(&LatentOperations::AttendMla, mla, step.batch, out);
   };

@@ -12,6 +12,8 @@ bool SuitsMla(Rows queries, const LatentAttention& attention, Rows out) {
   const auto is_plain = [](Rows rows) {
     return rows.type == Encoding::kBfloat16 && HasAlignedRuns(rows);
   };
+  // Its offsets into the queries have 32 bits.
+  if (int64_t{queries.count} * queries.width > UINT32_MAX) return false;
   // Its FP8 rows have no bfloat16 channels for RoPE, as ours do.
   return format.encoding == Encoding::kBfloat16 &&
          FlashInferHasMla(queries.width / format.width, format.width, attention.value_width) &&

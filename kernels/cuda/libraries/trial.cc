@@ -80,8 +80,10 @@ absl::Status Challenge(int ordinal, Library library, int multiprocessors, const 
   if (device->library_jobs() == jobs_before) return Internal("it has no algorithm for the trial");
   RETURN_IF_ERROR(self_check::Compare(probe, expected, job.tolerance, "the portable kernel's"));
   if (time < own_time) return absl::OkStatus();
-  return Internal("it took {:.0f} µs, and the portable kernels {:.0f}", time.count(),
-                  own_time.count());
+  const absl::Status slower = Internal("it took {:.0f} µs, and the portable kernels {:.0f}",
+                                       time.count(), own_time.count());
+  // Other work on the card may have decided a close race.
+  return time < 2 * own_time ? absl::AbortedError(slower.message()) : slower;
 }
 
 }  // namespace
@@ -106,7 +108,13 @@ absl::Status TryLibrary(int ordinal, Library library) {
 
   const absl::Status verdict =
       Challenge(ordinal, library, card.multiProcessorCount, probe, *own_time);
-  if (verdict.ok() || absl::IsResourceExhausted(verdict)) return verdict;
+  if (verdict.ok() || absl::IsResourceExhausted(verdict) || absl::IsAborted(verdict))
+    return verdict;
+  // Libraries report a lack of memory in their own ways.
+  const absl::StatusOr<CudaDevice::Memory> memory = own->memory();
+  if (memory.ok() && memory->free_bytes < memory->total_bytes / 20) {
+    return ResourceExhausted("the GPU's memory is nearly full, and {}", Message(verdict));
+  }
   return FailedPrecondition("{}", Message(verdict));
 }
 

@@ -12,7 +12,7 @@ struct TrialJob {
   // Both sides round to bfloat16, in different places.
   static constexpr float kUsualTolerance = 0x1p-5F;
 
-  std::function<void()> queue;  // does as much work each time
+  std::function<void()> queue;  // gives the same result each time
   Rows out;
   float tolerance = kUsualTolerance;  // as in self_check::Case
 };
