@@ -17,7 +17,7 @@
 #include "bench/gpu_workbench.h"
 #include "bench/model_shapes.h"
 #include "kernels/block_float8.h"
-#include "kernels/cuda/libraries/trial.h"
+#include "kernels/cuda/trial/trial.h"
 #include "kernels/latent_operations.h"
 #include "kernels/sampling_operations.h"
 

@@ -70,7 +70,12 @@ const StepPlan* StepLoop::NextPlan() {
   if (held_plan_ != nullptr) return std::exchange(held_plan_, nullptr);
   Scheduler& scheduler = engine_.scheduler();
   if (running_ != nullptr) {
-    return engine_.experts().has_chores() ? nullptr : scheduler.PlanAhead(running_->depth);
+    // What arrives during a long step must not also wait for the next, and its time sets that
+    // one's share of prefill.
+    const bool is_long =
+        Largest(running_->headers, &StepHeader::token_count) > kMostRowsQueuedAhead;
+    if (is_long || engine_.experts().has_chores()) return nullptr;
+    return scheduler.PlanAhead(running_->depth);
   }
   scheduler.AwaitGuides();
   return &scheduler.Plan();

@@ -5,20 +5,20 @@ endif()
 
 # tests/cuda_host builds the same sources with the same libraries.
 set(sources
-  cuda_device.cc device_count.cc fusion.cc multiplier.cc
+  cuda_device.cc device_count.cc fusion.cc latent_gpu.cc library_prefill.cc multiplier.cc
   attention/attention.cu attention/cache_writing.cu
   exchange/exchange_check.cc exchange/exchange_kernels.cu exchange/nccl_group.cc
   latent/entry_selection.cu latent/hyper_connections.cu latent/latent_attention.cu
-  latent/latent_gpu.cc latent/latent_writing.cu
-  libraries/attention_jobs.cc libraries/cublas.cc libraries/cublas_kernels.cu
-  libraries/dense_operands.cu libraries/float8_experts.cu libraries/float8_operands.cu
-  libraries/library_decode.cc libraries/library_multiplies.cc libraries/library_prefill.cc
-  libraries/mla_planner.cu libraries/trial.cc libraries/trial_jobs.cc
+  latent/latent_writing.cu
+  libraries/cublas.cc libraries/cublas_kernels.cu libraries/dense_operands.cu
+  libraries/float8_experts.cu libraries/float8_operands.cu libraries/library_decode.cc
+  libraries/library_multiplies.cc libraries/mla_planner.cu
   multiply/code_layout.cc multiply/embed.cu multiply/multiply_streamed.cu multiply/multiply_tiled.cu
   rows/experts.cu rows/rowwise.cu
   runtime/allocator.cc runtime/dynamic_library.cc runtime/progress_mark.cu runtime/stream.cc
   runtime/transfers.cc
-  sampling/sampling.cu sampling/sampling_gpu.cc sampling/slots.cu)
+  sampling/sampling.cu sampling/sampling_gpu.cc sampling/slots.cu
+  trial/attention_jobs.cc trial/trial.cc trial/trial_jobs.cc)
 set(libraries conclave_kernels ${CMAKE_DL_LIBS})
 
 # These round to FP8, for which cards after sm_80 have an instruction.

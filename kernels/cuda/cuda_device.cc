@@ -8,7 +8,7 @@
 #include "base/status.h"
 #include "kernels/cuda/attention/attention.h"
 #include "kernels/cuda/fusion.h"
-#include "kernels/cuda/latent/latent_gpu.h"
+#include "kernels/cuda/latent_gpu.h"
 #include "kernels/cuda/multiplier.h"
 #include "kernels/cuda/multiply/code_layout.h"
 #include "kernels/cuda/multiply/multiply.h"

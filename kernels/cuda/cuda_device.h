@@ -69,7 +69,7 @@ struct CudaOptions {
   bool deterministic = false;
   // If given, it must outlive the device.
   DeviceWatch* watch = nullptr;
-  // They take the jobs that suit them, unchecked: see libraries/trial.h. A deterministic device
+  // They take the jobs that suit them, unchecked: see trial/trial.h. A deterministic device
   // ignores them, and any other those that its card cannot run.
   std::vector<Library> libraries;
 };

@@ -9,7 +9,7 @@
 #include <fmt/format.h>
 
 #include "cli/flags/serving_flags.h"
-#include "kernels/cuda/libraries/attention_jobs.h"
+#include "kernels/cuda/trial/attention_jobs.h"
 #include "tests/cuda_host/tally.h"
 #include "tests/gpu/exchange_group.h"
 #include "worker/exchange/row_exchange.h"

@@ -9,7 +9,7 @@
 #include "kernels/cuda/libraries/cublas.h"
 #include "kernels/cuda/libraries/cutlass_multiply.h"
 #include "kernels/cuda/libraries/float8_experts.h"
-#include "kernels/cuda/libraries/trial.h"
+#include "kernels/cuda/trial/trial.h"
 #include "kernels/self_check/self_check.h"
 #include "tests/cuda_host/products.h"
 #include "tests/kernels/device_fixture.h"

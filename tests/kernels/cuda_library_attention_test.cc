@@ -3,7 +3,7 @@
 
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
-#include "kernels/cuda/libraries/attention_jobs.h"
+#include "kernels/cuda/trial/attention_jobs.h"
 #include "tests/kernels/device_fixture.h"
 
 namespace conclave::kernels {

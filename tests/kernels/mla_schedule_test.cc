@@ -18,8 +18,8 @@ using std::min;  // NOLINT(misc-unused-using-decls)
 
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
-#include "kernels/cuda/libraries/attention_jobs.h"
 #include "kernels/cuda/libraries/flashinfer_mla.h"
+#include "kernels/cuda/trial/attention_jobs.h"
 #include "tests/status_expectations.h"
 
 namespace conclave::kernels::cuda {

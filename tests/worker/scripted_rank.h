@@ -130,7 +130,8 @@ class GpuLikeBackend final : public Backend {
 // A worker's stepping thread, without the coordinator.
 class Rank {
  public:
-  Rank(Kind kind, const char* config, int cache_tokens, int depth = 0) : kind_(kind) {
+  Rank(Kind kind, const char* config, int cache_tokens, int depth = 0, int step_tokens = 32)
+      : kind_(kind) {
     files_.Configure(config);
     if (depth > 0) files_.Configure(R"({"num_nextn_predict_layers": 1})");
     files_.Write();
@@ -145,7 +146,7 @@ class Rank {
     settings.set_block_size(16);
     settings.set_kv_cache_tokens(cache_tokens);
     settings.set_max_num_seqs(4);
-    settings.set_max_num_batched_tokens(32);
+    settings.set_max_num_batched_tokens(step_tokens);
     settings.set_prefix_caching(true);
     settings.set_expert_parallel_size(2);
     std::unique_ptr<Backend> backend = kind == Kind::kCpu

@@ -97,6 +97,17 @@ TEST(OverlapTest, NothingIsQueuedAheadOfAPeerThatMustCommitFirst) {
   EXPECT_EQ(rank.script.events, "lftlftlftlft");
 }
 
+TEST(OverlapTest, NothingIsPlannedDuringALongStep) {
+  Rank rank(Kind::kEagerGpu, R"({"max_position_embeddings": 2048})", 2048, 0, /*step_tokens=*/2048);
+  rank.Join();
+  control::Submit submit = Request(0, 4);
+  submit.mutable_tokens()->Resize(1025, 1);
+  submit.set_prompt_length(submit.tokens_size());
+  rank.Submit(submit);
+  rank.Serve([](const control::StepReport&) {});
+  EXPECT_EQ(rank.script.events, "lftllftlftft");
+}
+
 // The number is how many tokens an MTP block drafts.
 using DraftingModel = std::pair<const char*, int>;
 class OverlapEqualityTest : public testing::TestWithParam<std::tuple<Kind, DraftingModel>> {};

@@ -19,7 +19,7 @@
 #include "kernels/block_float8.h"
 #include "kernels/cuda/libraries/flashinfer_mla.h"
 #include "kernels/cuda/libraries/flashinfer_prefill.h"
-#include "kernels/cuda/libraries/trial.h"
+#include "kernels/cuda/trial/trial.h"
 #include "worker/backend/trial_process.h"
 
 namespace conclave::worker {

@@ -22,7 +22,7 @@
 #include <absl/strings/numbers.h>
 
 #include "base/status.h"
-#include "kernels/cuda/libraries/trial.h"
+#include "kernels/cuda/trial/trial.h"
 #include "worker/backend/backend.h"
 
 namespace conclave::worker {

@@ -1,8 +1,8 @@
 """The kernels in a layer, and the arithmetic of MLA prefill.
 
 tests/gpu/layer_probe.cc records the real layers' graph on an emulated Hopper, at the real widths
-and with every library admitted. A kernel, a copy, a call of a library and a group of NCCL calls each
-count as one. The count is the mean of the last 16 layers.
+and with every library admitted. A kernel, a copy, a call of a library and a group of NCCL calls
+each count as one. The count is the mean of the last 16 layers.
 
 The arithmetic is the multiply-adds of the tensor cores and of the libraries' stand-ins, from
 DeepSeek-V3's projected queries and latents to its attended values. The stand-in for FlashInfer has

@@ -9,7 +9,7 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/rows/epilogue.h"
+#include "kernels/cuda/multiply/epilogue.h"
 #include "kernels/cuda/runtime/scratch.h"
 #include "kernels/operands.h"
 

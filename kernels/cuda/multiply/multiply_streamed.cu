@@ -2,7 +2,7 @@
 // strip at a time, so that even a small matrix covers the GPU. Each of its warps takes one segment,
 // and loads up to 8 KB of it straight into registers before it uses any.
 #include "kernels/cuda/multiply/multiply_arithmetic.h"
-#include "kernels/cuda/rows/run_epilogue.h"
+#include "kernels/cuda/multiply/run_epilogue.h"
 #include "kernels/cuda/runtime/launch.h"
 
 namespace conclave::kernels::cuda {

@@ -1,4 +1,4 @@
-#include "kernels/cuda/libraries/library_prefill.h"
+#include "kernels/cuda/library_prefill.h"
 
 #include <algorithm>
 

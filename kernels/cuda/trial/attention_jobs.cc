@@ -1,4 +1,4 @@
-#include "kernels/cuda/libraries/attention_jobs.h"
+#include "kernels/cuda/trial/attention_jobs.h"
 
 #include <array>
 #include <cmath>

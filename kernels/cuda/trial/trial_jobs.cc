@@ -1,4 +1,4 @@
-#include "kernels/cuda/libraries/trial_jobs.h"
+#include "kernels/cuda/trial/trial_jobs.h"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "kernels/block_float8.h"
-#include "kernels/cuda/libraries/attention_jobs.h"
+#include "kernels/cuda/trial/attention_jobs.h"
 
 namespace conclave::kernels::cuda {
 namespace {

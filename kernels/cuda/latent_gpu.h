@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/attention/attention_memory.h"
 #include "kernels/cuda/libraries/library_decode.h"
-#include "kernels/cuda/libraries/library_prefill.h"
+#include "kernels/cuda/library_prefill.h"
 #include "kernels/cuda/multiplier.h"
 #include "kernels/cuda/runtime/stream.h"
 #include "kernels/latent_operations.h"

@@ -1,4 +1,4 @@
-#include "kernels/cuda/libraries/trial.h"
+#include "kernels/cuda/trial/trial.h"
 
 #include <algorithm>
 #include <array>
@@ -7,8 +7,8 @@
 #include "base/status.h"
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/libraries/cublas.h"
-#include "kernels/cuda/libraries/trial_jobs.h"
 #include "kernels/cuda/runtime/stream.h"
+#include "kernels/cuda/trial/trial_jobs.h"
 
 namespace conclave::kernels {
 namespace {

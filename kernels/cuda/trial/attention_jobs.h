@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "kernels/cuda/libraries/trial_jobs.h"
+#include "kernels/cuda/trial/trial_jobs.h"
 
 namespace conclave::kernels::cuda {
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/attention/cache_writing.h"
-#include "kernels/cuda/rows/epilogue.h"
+#include "kernels/cuda/multiply/epilogue.h"
 #include "kernels/cuda/rows/norm_arithmetic.h"
 #include "kernels/cuda/rows/routing.h"
 #include "kernels/cuda/runtime/collectives.h"

@@ -1,4 +1,4 @@
-#include "kernels/cuda/latent/latent_gpu.h"
+#include "kernels/cuda/latent_gpu.h"
 
 #include <string_view>
 #include <vector>
