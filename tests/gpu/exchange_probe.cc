@@ -80,15 +80,16 @@ int CountWaitingSteps(const GroupSpec& spec) {
   return waiting;
 }
 
-}  // namespace
-}  // namespace conclave::worker
-
-int main() {
-  using namespace conclave::worker;
-  const uint64_t usual_mib = conclave::cli::CoordinatorFlags().max_padded_exchange_mib;
+void PrintAll() {
+  const uint64_t usual_mib = cli::CoordinatorFlags().max_padded_exchange_mib;
   fmt::print("{{");
   PrintTraffic("exact", GroupOf(2, 1, 0));
   PrintTraffic("padded", GroupOf(32, 1, usual_mib));
   fmt::print(R"("waiting_steps": {}}})", CountWaitingSteps(GroupOf(16, 256, usual_mib)) +
                                              CountWaitingSteps(GroupOf(32, 256, usual_mib)));
 }
+
+}  // namespace
+}  // namespace conclave::worker
+
+int main() { conclave::worker::PrintAll(); }

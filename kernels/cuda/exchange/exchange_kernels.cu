@@ -203,6 +203,14 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 1)
   if (ThreadIndex() == 0 && rank != kNoKey) plan.totals[rank] = {records.count, slots.count};
 }
 
+__device__ void WriteChoices(Routing routing, int first, bool exists, const Record& record) {
+#pragma unroll 1
+  for (int choice = ThreadIndex(); choice < routing.per_row; choice += ThreadCount()) {
+    record.expert(choice) = exists ? routing.experts[first + choice] : kElsewhere;
+    record.weight(choice) = exists ? routing.weights[first + choice] : 0;
+  }
+}
+
 // A row is read and rounded once, however many records it goes to.
 __global__ void PackKernel(Rows rows, Routing routing, const int32_t* places, Records out) {
   const int row = static_cast<int>(blockIdx.x);
@@ -217,13 +225,7 @@ __global__ void PackKernel(Rows rows, Routing routing, const int32_t* places, Re
     const int place = places == nullptr ? row : __ldg(places + first + copy);
     if (place == kElsewhere) continue;
     const Record record(out, place);
-    if (blockIdx.y == 0) {
-#pragma unroll 1
-      for (int choice = ThreadIndex(); choice < routing.per_row; choice += ThreadCount()) {
-        record.expert(choice) = exists ? routing.experts[first + choice] : kElsewhere;
-        record.weight(choice) = exists ? routing.weights[first + choice] : 0;
-      }
-    }
+    if (blockIdx.y == 0) WriteChoices(routing, first, exists, record);
     if (!out.format.is_float8) {
       StoreRun(run, record.values(), column, rows.width);
     } else if (column < rows.width) {
