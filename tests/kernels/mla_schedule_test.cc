@@ -12,12 +12,10 @@
 #include <sstream>
 
 // The planners' header brings in device code, which a host compiler cannot read. One file of it is
-// left out, and the other loses its assembly.
+// left out, and the other loses its volatile assembly.
 // NOLINTBEGIN
-#define asm
-#define volatile(...)
+#define volatile(...) ("")
 #include <flashinfer/utils.cuh>
-#undef asm
 #undef volatile
 #define FLASHINFER_POS_ENC_CUH_
 namespace flashinfer {
