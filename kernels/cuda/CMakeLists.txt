@@ -46,9 +46,12 @@ endif()
 if(CONCLAVE_HAS_FLASHINFER)
   # It needs a later CCCL than the toolkit's, and brings its own. Only -I comes before nvcc's.
   set(cccl ${FLASHINFER_INCLUDE_DIR}/../cccl)
+  # It includes this and uses none of it. The real one needs cuRAND, which a toolkit may lack.
+  file(CONFIGURE OUTPUT unused/cutlass/util/reference/device/tensor_fill.h CONTENT "")
   foreach(name flashinfer_mla flashinfer_prefill)
     add_hopper_kernels(${name} -I${cccl}/libcudacxx/include -I${cccl}/cub -I${cccl}/thrust
-      -isystem ${FLASHINFER_INCLUDE_DIR} -isystem ${CUTE_INCLUDE_DIR}/../tools/util/include)
+      -I${CMAKE_CURRENT_BINARY_DIR}/unused -isystem ${FLASHINFER_INCLUDE_DIR}
+      -isystem ${CUTE_INCLUDE_DIR}/../tools/util/include)
   endforeach()
 else()
   target_sources(conclave_cuda PRIVATE libraries/no_flashinfer.cc)

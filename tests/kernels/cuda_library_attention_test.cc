@@ -17,7 +17,8 @@ class LibraryAttentionTest : public testing::Test {
   void SetUp() override {
     // A real card ignores this.
     setenv("CONCLAVE_CUDA_HOST_CAPABILITY", "90", 1);
-    if (!CountCudaDevices().ok()) GTEST_SKIP() << "it needs a GPU";
+    if (const auto count = CountCudaDevices(); !count.ok())
+      GTEST_SKIP() << count.status().message();
     gpu_ = MakeCudaDevice({.libraries = {Library::kDense, Library::kGqaPrefill,
                                          Library::kMlaPrefill, Library::kMlaDecode}})
                .value();
