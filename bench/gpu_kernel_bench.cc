@@ -298,6 +298,7 @@ Case PrefillMla(GpuWorkbench& bench, const Sizes& sizes, int rows) {
                 mla.chunks = paged.chunks(0);
                 bench->latent().AttendMla(mla, paged.batch(0), out);
               },
+          .read_bytes = 1.0 * rows * kFormat.bytes(),
           .multiply_adds =
               1.0 * rows * heads *
               (2.0 * kLatentSize * kValueSize + (rows + 1) / 2.0 * (kQuerySize + kValueSize))};
