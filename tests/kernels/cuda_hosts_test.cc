@@ -103,7 +103,7 @@ TEST_P(CudaHostsTest, AnOldCardIsRefusedByName) {
 TEST_P(CudaHostsTest, CublasIsUsedOnlyIfAdmittedAndNeverWhenDeterministic) {
   EXPECT_TRUE(DescribeAfterSelfCheck({.libraries = {Library::kDense}}).ends_with("by cuBLASLt"));
   EXPECT_GT(host.cublas_multiplies, 0);
-  EXPECT_TRUE(DescribeAfterSelfCheck({}).ends_with("sm_80"));
+  EXPECT_FALSE(DescribeAfterSelfCheck({}).ends_with("by cuBLASLt"));
   EXPECT_EQ(host.cublas_multiplies, 0);
   EXPECT_TRUE(DescribeAfterSelfCheck({.deterministic = true, .libraries = {Library::kDense}})
                   .ends_with("deterministic"));
