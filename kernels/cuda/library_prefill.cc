@@ -53,28 +53,28 @@ StridedHeads HeadsFrom(Rows rows, const SequenceRows& chunk, int first, int head
 StridedHeads AllHeads(Rows rows, int head_size) { return {rows.data, rows.width, head_size}; }
 
 // Where one chunk's expansion lies in the working rows.
-class Expansion {
- public:
-  Expansion(const MlaAttention& mla, const SequenceRows& chunk)
-      : context_(ContextOf(chunk)),
-        latent_size_(mla.from_latent.inputs),
-        key_size_(mla.query_size()),
-        value_size_(mla.from_latent.outputs) {
+struct Expansion {
+  Expansion(const MlaAttention& mla, const SequenceRows& chunk) {
+    constexpr int kPadding = 5 * 256;  // the cutter aligns each of the five
+    const int context = ContextOf(chunk);
+    const int latent_size = mla.from_latent.inputs;
+    const int key_size = mla.query_size();
+    const int value_size = mla.from_latent.outputs;
     const int64_t room = kValueBytes * mla.working.count * mla.working.width - kPadding -
-                         kValueBytes * context_ * mla.cache.format.width;
+                         kValueBytes * context * mla.cache.format.width;
     band = BandOf(mla.to_latent.heads, room,
-                  kValueBytes * (int64_t{context_} * (key_size_ + value_size_) +
-                                 int64_t{latent_size_} * value_size_));
+                  kValueBytes * (int64_t{context} * (key_size + value_size) +
+                                 int64_t{latent_size} * value_size));
     ScratchCutter cutter({static_cast<std::byte*>(mla.working.data),
                           BytesPerValue(kType) * mla.working.count * mla.working.width});
     const auto take = [&](int width) {
-      return Rows{cutter.Take<uint16_t>(int64_t{context_} * width), context_, width, kType};
+      return Rows{cutter.Take<uint16_t>(int64_t{context} * width), context, width, kType};
     };
-    latents = take(latent_size_);
+    latents = take(latent_size);
     tails = take(mla.inputs.factors.width);
-    keys = take(band * key_size_);
-    values = take(band * value_size_);
-    weights = cutter.Take<std::byte>(kValueBytes * band * latent_size_ * value_size_);
+    keys = take(band * key_size);
+    values = take(band * value_size);
+    weights = cutter.Take<std::byte>(kValueBytes * band * latent_size * value_size);
   }
 
   int band = 0;
@@ -83,14 +83,6 @@ class Expansion {
   Rows keys;
   Rows values;
   std::byte* weights = nullptr;  // of a band: first its keys', and then its values'
-
- private:
-  static constexpr int kPadding = 5 * 256;  // the cutter aligns each of the five
-
-  int context_;
-  int latent_size_;
-  int key_size_;
-  int value_size_;
 };
 
 }  // namespace

@@ -54,13 +54,10 @@ Matrix RandomMatrix(Probe& probe, Encoding encoding, int outputs, int inputs, Gr
   return probe.Pack(matrix);
 }
 
-Rows NarrowRows(Probe& probe, int count, int width) {
-  return probe.NarrowRows(probe.CoarseValues(static_cast<size_t>(count) * width), width);
-}
-
 // Only the tolerance for quantized weights leaves room to round the outputs.
 Rows Outputs(Probe& probe, Encoding weights, int count, int width) {
-  return IsQuantized(weights) ? NarrowRows(probe, count, width) : probe.RandomRows(count, width);
+  return IsQuantized(weights) ? probe.RandomActivations(count, width)
+                              : probe.RandomRows(count, width);
 }
 
 void RunEmbed(Probe& probe, Encoding encoding) {
@@ -80,7 +77,7 @@ void RunProject(Probe& probe, Encoding encoding, Size size) {
        .out = probe.RandomRows(size.rows, kFewOutputs),
        .scale = 0.5F,
        .accumulate = true}};
-  probe.Run(&Device::Project, NarrowRows(probe, size.rows, size.inputs), projections);
+  probe.Run(&Device::Project, probe.RandomActivations(size.rows, size.inputs), projections);
   for (const Projection& projection : projections) probe.Observe(projection.out);
 }
 
@@ -159,7 +156,7 @@ void RunBlockDense(Probe& probe, bool gated) {
   constexpr int kRows = kBlock + 19;
   const Rows in = BlockInputs(probe, kRows);
   const Projection projections[] = {{.weight = BlockMatrix(probe, ScaleType::kFloat32),
-                                     .out = NarrowRows(probe, kRows, kBlockOutputs)},
+                                     .out = probe.RandomActivations(kRows, kBlockOutputs)},
                                     {.weight = BlockMatrix(probe, ScaleType::kBfloat16, 16),
                                      .bias = probe.Upload(probe.FineValues(16, 4)),
                                      .out = probe.RandomRows(kRows, 16),
@@ -189,7 +186,7 @@ void RunBlockGroups(Probe& probe, bool gated) {
   const Matrix first = BlockMatrix(probe, ScaleType::kFloat32);
   const Matrix second = BlockMatrix(probe, ScaleType::kExponent);
   const Rows in = BlockInputs(probe, kCapacity);
-  const Rows out = NarrowRows(probe, kCapacity, kBlockOutputs);
+  const Rows out = probe.RandomActivations(kCapacity, kBlockOutputs);
   if (gated) {
     const std::vector<GatedMatrix> table{{}, {first, second}, {}, {second, first}};
     probe.Run(&Device::ProjectGatedGroups, in, probe.Upload(table), groups, out);

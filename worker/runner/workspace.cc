@@ -9,10 +9,9 @@
 namespace conclave::worker {
 namespace {
 
-absl::StatusOr<Rows> TakeRows(int count, int width, Encoding type, kernels::Arena& memory) {
-  ASSIGN_OR_RETURN(std::byte* const data,
-                   memory.Take<std::byte>(BytesPerValue(type) * count * width));
-  return Rows{data, count, width, type};
+absl::StatusOr<Rows> TakeFloats(int count, int width, kernels::Arena& memory) {
+  ASSIGN_OR_RETURN(float* const data, memory.Take<float>(static_cast<size_t>(count) * width));
+  return Rows{data, count, width};
 }
 
 absl::Status TakeExpertOffsets(const model::ModelDescription& model, Workspace& space) {
@@ -58,10 +57,9 @@ absl::StatusOr<Workspace> Workspace::Allocate(const LayerStack& layers, Workspac
   ASSIGN_OR_RETURN(space.sampling, memory.Take<kernels::SamplingRow>(rows));
   ASSIGN_OR_RETURN(space.drawn, memory.Take<int32_t>(rows));
   ASSIGN_OR_RETURN(space.plan, PlanSender::TakeBuffers(rows, memory));
-  ASSIGN_OR_RETURN(space.residual.rows,
-                   TakeRows(rows, model.hidden_size, Encoding::kFloat32, memory));
-  ASSIGN_OR_RETURN(space.residual.streams, TakeRows(rows, model.streams.count * model.hidden_size,
-                                                    Encoding::kFloat32, memory));
+  ASSIGN_OR_RETURN(space.residual.rows, TakeFloats(rows, model.hidden_size, memory));
+  ASSIGN_OR_RETURN(space.residual.streams,
+                   TakeFloats(rows, model.streams.count * model.hidden_size, memory));
   RETURN_IF_ERROR(TakeExpertOffsets(model, space));
 
   RETURN_IF_ERROR(RunDry(layers, limits, space));
