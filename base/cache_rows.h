@@ -9,9 +9,15 @@
 
 namespace conclave {
 
-// One head's key, or its value. In FP8 each has a bfloat16 scale, which is chosen as it is written.
+// In FP8 each head's key, and its value, has a bfloat16 scale, which is chosen as it is written.
+// Heads of the size that FlashInfer takes leave room to store that as float32, which it reads.
+constexpr size_t CacheScaleBytes(int head_size) {
+  return head_size == 128 ? sizeof(float) : sizeof(uint16_t);
+}
+
+// One head's key, or its value.
 constexpr size_t CachedHeadBytes(Encoding encoding, int head_size) {
-  const size_t scale_bytes = encoding == Encoding::kFloat8 ? sizeof(uint16_t) : 0;
+  const size_t scale_bytes = encoding == Encoding::kFloat8 ? CacheScaleBytes(head_size) : 0;
   return BytesPerValue(encoding) * head_size + scale_bytes;
 }
 

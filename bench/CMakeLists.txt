@@ -12,7 +12,7 @@ if(NOT CONCLAVE_HAS_CUDA)
   return()
 endif()
 
-add_library(gpu_cases OBJECT gpu_kernel_bench.cc gpu_workbench.cc)
+add_library(gpu_cases OBJECT gpu_cases.cc gpu_kernel_bench.cc gpu_workbench.cc)
 target_link_libraries(gpu_cases PUBLIC conclave_kernels conclave_cuda_headers benchmark::benchmark)
 target_link_libraries(kernel_bench PRIVATE gpu_cases conclave_cuda)
 

@@ -137,7 +137,7 @@ class Step:
 
     def dense_seconds(self) -> float:
         return sum(
-            self.seconds_for(w.bytes, w.count * self.streams, w.width == FP8 and self.streams > 64)
+            self.seconds_for(w.bytes, w.count * self.streams, w.width == FP8 and self.streams > 128)
             for w in self.model.replicated
         )
 
@@ -151,7 +151,7 @@ class Step:
         expert, chance = self.model.expert, self.model.chosen / EXPERTS
         tokens = self.ranks * self.streams
         busy, rows = 1 - (1 - chance) ** tokens, tokens * chance
-        in_fp8 = expert.width == FP8 and rows > 16
+        in_fp8 = expert.width == FP8 and rows > 64
         each = self.seconds_for(busy * expert.bytes, rows * expert.count, in_fp8)
         return self.model.moe_layers * self.experts * each
 

@@ -98,10 +98,10 @@ if(cutlass_version MATCHES "MAJOR 4;.*MINOR 2$" AND "90a" IN_LIST CONCLAVE_CUDA_
   install(FILES ${cutlass_license} DESTINATION share/doc/conclave/third-party/cutlass-4.2)
 elseif(CONCLAVE_CUDA STREQUAL "ON" AND "90a" IN_LIST CONCLAVE_CUDA_ARCHITECTURES)
   message(FATAL_ERROR "CONCLAVE_CUDA is ON, but this is missing: CUTLASS 4.2 (CUTE_INCLUDE_DIR), "
-    "for the experts' FP8 multiply on sm_90a. scripts/build fetches it, and AUTO does without it.")
+    "for the experts' grouped GEMM on sm_90a. scripts/build fetches it, and AUTO does without it.")
 else()
   set(CONCLAVE_HAS_CUTLASS OFF)
-  message(STATUS "Building without the experts' FP8 multiply, which needs CUTLASS 4.2 and sm_90a")
+  message(STATUS "Building without the experts' grouped GEMM, which needs CUTLASS 4.2 and sm_90a")
 endif()
 
 # It also fetches FlashInfer's, which build on them.

@@ -2,12 +2,14 @@
 // them addresses device memory.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <span>
 
 #include "base/layer_math.h"
 #include "base/matrix_format.h"
+#include "kernels/expert_format.h"
 
 namespace conclave::kernels {
 
@@ -84,7 +86,16 @@ struct SequenceRows {
 struct SequenceBatch {
   const SequenceRows* sequences = nullptr;
   int count = 0;
+  // Unless it is 0, batches with one stamp have the same sequences, so a device may plan their
+  // attention once.
+  uint32_t stamp = 0;
 };
+
+// One that no recent batch has.
+inline uint32_t NewBatchStamp() {
+  static std::atomic<uint32_t> latest = 0;
+  return ++latest;
+}
 
 // One layer's paged KV cache. Position p of a sequence is in page
 // page_table[table_offset + p / page_tokens]; entries that lie wholly before every row's window are
@@ -150,8 +161,8 @@ struct ExpertGroups {
   int32_t* slots = nullptr;        // [assignments]: the slot of each assignment, or kElsewhere
 
   // A GPU's host can read neither the offsets nor a table of weights, so it picks kernels by these.
-  bool are_block_float8 = false;  // whether IsBlockFloat8 holds for every weight that has slots
-  int absent_assignments = 0;     // of the step's rows that went only to other ranks
+  HeldExperts held;
+  int absent_assignments = 0;  // of the step's rows that went only to other ranks
 };
 
 }  // namespace conclave::kernels

@@ -22,7 +22,11 @@ from gpu_checks.runner import Check, Row, Verdict
 
 COPY_SHARE_TARGET = 0.8
 # With 128 heads, arithmetic is the limit, and only Hopper's own instructions can reach it.
-FLOP_TARGETS = {"AttendToLatents/heads:128": 0, "AttendToLatents/library/heads:128": 500e12}
+FLOP_TARGETS = {
+    f"AttendToLatents{cache}{maker}/heads:128": target
+    for cache in ("", "/fp8")
+    for maker, target in (("", 0), ("/library", 500e12))
+}
 # By whether weights and cache are FP8, then by streams.
 TOKENS_PER_SECOND_TARGETS = {False: {1: 250, 64: 2000}, True: {1: 300, 64: 4300}}
 

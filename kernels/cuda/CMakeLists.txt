@@ -11,8 +11,9 @@ set(sources
   latent/entry_selection.cu latent/hyper_connections.cu latent/latent_attention.cu
   latent/latent_writing.cu
   libraries/cublas.cc libraries/cublas_kernels.cu libraries/dense_operands.cu
-  libraries/float8_experts.cu libraries/float8_operands.cu libraries/library_decode.cc
-  libraries/library_multiplies.cc libraries/mla_planner.cu
+  libraries/gqa_planner.cu libraries/library_decode.cc libraries/library_experts.cu
+  libraries/library_multiplies.cc libraries/mla_planner.cu libraries/staged_rows.cu
+  libraries/widened_weights.cu
   multiply/code_layout.cc multiply/embed.cu multiply/multiply_streamed.cu multiply/multiply_tiled.cu
   rows/experts.cu rows/rowwise.cu
   runtime/allocator.cc runtime/dynamic_library.cc runtime/progress_mark.cu runtime/stream.cc
@@ -23,8 +24,8 @@ set(libraries conclave_kernels ${CMAKE_DL_LIBS})
 
 # These round to FP8, for which cards after sm_80 have an instruction.
 set_source_files_properties(
-  attention/cache_writing.cu latent/latent_writing.cu libraries/float8_operands.cu
-  exchange/exchange_kernels.cu
+  attention/cache_writing.cu latent/latent_writing.cu libraries/staged_rows.cu
+  libraries/widened_weights.cu exchange/exchange_kernels.cu
   PROPERTIES CONCLAVE_PTX_FOR_EACH_CARD ON)
 
 conclave_cuda_library(cuda SOURCES ${sources} PUBLIC ${libraries})
@@ -48,7 +49,7 @@ if(CONCLAVE_HAS_FLASHINFER)
   set(cccl ${FLASHINFER_INCLUDE_DIR}/../cccl)
   # It includes this and uses none of it. The real one needs cuRAND, which a toolkit may lack.
   file(CONFIGURE OUTPUT unused/cutlass/util/reference/device/tensor_fill.h CONTENT "")
-  foreach(name flashinfer_mla flashinfer_prefill)
+  foreach(name flashinfer_gqa flashinfer_mla flashinfer_prefill)
     add_hopper_kernels(${name} -I${cccl}/libcudacxx/include -I${cccl}/cub -I${cccl}/thrust
       -I${CMAKE_CURRENT_BINARY_DIR}/unused -isystem ${FLASHINFER_INCLUDE_DIR}
       -isystem ${CUTE_INCLUDE_DIR}/../tools/util/include)

@@ -38,7 +38,7 @@ class Gpu final : public CudaDevice {
   }
 
   absl::Status Start(const cudaDeviceProp& card, const CudaOptions& options) {
-    const bool is_hopper = card.major == 9 && card.minor == 0;
+    const bool is_hopper = IsHopper(card.major, card.minor);
     for (const Library library : options.libraries) {
       if (!options.deterministic && RunsOn(library, is_hopper)) gates_.Admit(library);
     }
@@ -50,7 +50,8 @@ class Gpu final : public CudaDevice {
     ASSIGN_OR_RETURN(multiplier_, Multiplier::Create(*stream_, allocator_, card, scratch_, gates_));
     fusion_.emplace(*stream_, *multiplier_);
     prefill_.emplace(*stream_, *multiplier_, gates_, attention_memory_);
-    decode_.emplace(*stream_, gates_, attention_memory_);
+    ASSIGN_OR_RETURN(const Scratch schedules, AllocateScratch(KeptSchedules::kBytes));
+    decode_.emplace(*stream_, gates_, attention_memory_, schedules);
     latent_ = MakeLatentOperations(*stream_, *multiplier_, *prefill_, *decode_, attention_memory_);
     sampling_ = MakeSamplingOperations(*stream_, scratch_);
     description_ = fmt::format("{}, sm_{}{}", card.name, card.major, card.minor);
@@ -154,11 +155,11 @@ class Gpu final : public CudaDevice {
   }
 
   void Embed(const Matrix& table, const int32_t* tokens, float scale, Rows out) override {
-    Queue("Embed", cuda::Embed, table, tokens, scale, out);
+    stream_->QueueCall("Embed", cuda::Embed, table, tokens, scale, out);
   }
 
   void GatherRows(Rows in, const int32_t* indices, Rows out) override {
-    Queue("GatherRows", cuda::GatherRows, in, indices, out);
+    stream_->QueueCall("GatherRows", cuda::GatherRows, in, indices, out);
   }
 
   void RmsNorm(Rows in, Norm norm, Rows out) override { fusion_->RmsNorm({in, norm, out}); }
@@ -188,12 +189,14 @@ class Gpu final : public CudaDevice {
 
   void RotaryFactors(const int32_t* positions, const float* inverse_frequencies, float scale,
                      Rows out) override {
-    Queue("RotaryFactors", cuda::RotaryFactors, positions, inverse_frequencies, scale, out);
+    stream_->QueueCall("RotaryFactors", cuda::RotaryFactors, positions, inverse_frequencies, scale,
+                       out);
   }
 
   void NormAndRotate(Rows heads, int head_size, Norm norm, Rows factors,
                      RotaryPairing pairing) override {
-    Queue("NormAndRotate", cuda::NormAndRotate, heads, head_size, norm, factors, pairing);
+    stream_->QueueCall("NormAndRotate", cuda::NormAndRotate, heads, head_size, norm, factors,
+                       pairing);
   }
 
   void StoreKeysAndValues(Rows keys, Rows values, SequenceBatch batch,
@@ -207,10 +210,11 @@ class Gpu final : public CudaDevice {
 
   void Attend(Rows queries, SequenceBatch batch, const PagedCache& cache, AttentionParams params,
               Rows out) override {
-    const int row_limit = prefill_->Attend(queries, cache, params, out);
+    const TakenByLibraries taken{.narrow = decode_->Attend(queries, batch, cache, params, out),
+                                 .row_limit = prefill_->Attend(queries, cache, params, out)};
     stream_->Queue("Attend", [&] {
       stream_->Fail(
-          cuda::Attend(stream(), attention_memory_, queries, batch, cache, params, row_limit, out),
+          cuda::Attend(stream(), attention_memory_, queries, batch, cache, params, taken, out),
           "Attend");
     });
   }
@@ -275,10 +279,6 @@ class Gpu final : public CudaDevice {
     attention_memory_ = {scratch_, multiprocessors, reinterpret_cast<float*>(parked.data),
                          reinterpret_cast<uint32_t*>(counters.data)};
     return absl::OkStatus();
-  }
-
-  void Queue(const char* operation, auto launch, const auto&... arguments) {
-    stream_->Queue(operation, [&] { launch(stream(), arguments...); });
   }
 
   DeviceWatch unobserved_;

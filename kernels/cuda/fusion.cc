@@ -39,7 +39,7 @@ void Fusion::Hold(const Job& job) {
 void Fusion::Launch(const MultiplyJob& job) { multiplier_.Multiply("Project", job); }
 
 void Fusion::Launch(const CombineJob& job) {
-  stream_.Queue("CombineExperts", [&] { cuda::CombineExperts(stream_.get(), job); });
+  stream_.QueueCall("CombineExperts", cuda::CombineExperts, job);
 }
 
 void Fusion::Project(const MultiplyJob& job) {
@@ -62,7 +62,7 @@ void Fusion::RmsNorm(const NormJob& job) {
     epilogue->norm = job;
     return stream_.ReleaseHeldWork();
   }
-  stream_.Queue("RmsNorm", [&] { cuda::RmsNorm(stream_.get(), job); });
+  stream_.QueueCall("RmsNorm", cuda::RmsNorm, job);
 }
 
 void Fusion::RotateAndStore(const RotateAndStoreJob& job) {
@@ -70,7 +70,7 @@ void Fusion::RotateAndStore(const RotateAndStoreJob& job) {
     epilogue->heads = job;
     return stream_.ReleaseHeldWork();
   }
-  stream_.Queue("RotateAndStore", [&] { cuda::RotateAndStore(stream_.get(), job); });
+  stream_.QueueCall("RotateAndStore", cuda::RotateAndStore, job);
 }
 
 void Fusion::Route(const RouteJob& job) {
@@ -78,7 +78,7 @@ void Fusion::Route(const RouteJob& job) {
     epilogue->route = job;
     return;
   }
-  stream_.Queue("Route", [&] { cuda::Route(stream_.get(), job); });
+  stream_.QueueCall("Route", cuda::Route, job);
 }
 
 void Fusion::GroupByExpert(const GroupJob& job) {
@@ -88,7 +88,7 @@ void Fusion::GroupByExpert(const GroupJob& job) {
     multiply->epilogue.group = job;
     return stream_.ReleaseHeldWork();
   }
-  stream_.Queue("GroupByExpert", [&] { cuda::GroupByExpert(stream_.get(), job); });
+  stream_.QueueCall("GroupByExpert", cuda::GroupByExpert, job);
 }
 
 void Fusion::CombineExperts(const CombineJob& job) {
@@ -100,7 +100,7 @@ void Fusion::SetProgressMark(ProgressMark mark) {
     combine->mark = mark;
     return;
   }
-  stream_.Queue("EndLayer", [&] { cuda::SetProgressMark(stream_.get(), mark); });
+  stream_.QueueCall("EndLayer", cuda::SetProgressMark, mark);
 }
 
 }  // namespace conclave::kernels::cuda

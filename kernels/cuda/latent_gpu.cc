@@ -58,7 +58,7 @@ class LatentGpu final : public LatentOperations {
         memory_(memory) {}
 
   void CopyRuns(Runs from, RunCounts counts, Runs to) override {
-    Queue("CopyRuns", cuda::CopyRuns, from, counts, to);
+    stream_.QueueCall("CopyRuns", cuda::CopyRuns, from, counts, to);
   }
 
   void ProjectHeads(Rows in, const HeadMatrices& matrices, Rows out) override {
@@ -68,16 +68,16 @@ class LatentGpu final : public LatentOperations {
   }
 
   void NormAndRotateTail(Rows heads, TailRotation rotation, Rows factors) override {
-    Queue("NormAndRotateTail", cuda::NormAndRotateTail, heads, rotation, factors);
+    stream_.QueueCall("NormAndRotateTail", cuda::NormAndRotateTail, heads, rotation, factors);
   }
 
   void StoreLatents(Rows rows, SequenceBatch batch, const LatentCache& cache) override {
-    Queue("StoreLatents", cuda::StoreLatents, rows, batch, cache);
+    stream_.QueueCall("StoreLatents", cuda::StoreLatents, rows, batch, cache);
   }
 
   void RotateAndStoreLatents(const LatentInputs& in, SequenceBatch batch,
                              const LatentCache& cache) override {
-    Queue("RotateAndStoreLatents", cuda::RotateAndStoreLatents, in, batch, cache);
+    stream_.QueueCall("RotateAndStoreLatents", cuda::RotateAndStoreLatents, in, batch, cache);
   }
 
   void AttendToLatents(Rows queries, SequenceBatch batch, const LatentAttention& attention,
@@ -97,22 +97,23 @@ class LatentGpu final : public LatentOperations {
 
   void Compress(Rows values, Rows gates, SequenceBatch batch,
                 const Compressor& compressor) override {
-    Queue("Compress", cuda::Compress, values, gates, batch, compressor);
+    stream_.QueueCall("Compress", cuda::Compress, values, gates, batch, compressor);
   }
 
   void SelectEntries(const EntrySearch& search, SequenceBatch batch, int32_t* out) override {
     stream_.Fail(CheckSearch(search), "SelectEntries");
-    Queue("SelectEntries", cuda::SelectEntries, memory_.scratch, memory_.multiprocessors, search,
-          batch, out);
+    stream_.QueueCall("SelectEntries", cuda::SelectEntries, memory_.scratch,
+                      memory_.multiprocessors, search, batch, out);
   }
 
   void ReadStreams(Rows streams, const HyperConnection& connection, Rows returns,
                    Rows out) override {
-    Queue("ReadStreams", cuda::ReadStreams, memory_.scratch, streams, connection, returns, out);
+    stream_.QueueCall("ReadStreams", cuda::ReadStreams, memory_.scratch, streams, connection,
+                      returns, out);
   }
 
   void WriteStreams(Rows in, Rows returns, Rows streams) override {
-    Queue("WriteStreams", cuda::WriteStreams, in, returns, streams);
+    stream_.QueueCall("WriteStreams", cuda::WriteStreams, in, returns, streams);
   }
 
  private:
@@ -120,8 +121,8 @@ class LatentGpu final : public LatentOperations {
                    const LatentAttention& attention, Rows out) {
     if (decode_.AttendToLatents(queries, batch, attention, row_limit, out)) return;
     stream_.Fail(CheckOperands(attention.recent.format, kMaxLatentWidth), "AttendToLatents");
-    Queue("AttendToLatents", cuda::AttendToLatents, memory_, queries, batch, attention, row_limit,
-          out);
+    stream_.QueueCall("AttendToLatents", cuda::AttendToLatents, memory_, queries, batch, attention,
+                      row_limit, out);
   }
 
   // For the rows between the chunks that are expanded. The queries have been rotated.
@@ -140,10 +141,6 @@ class LatentGpu final : public LatentOperations {
     for (const auto [first, count] : ranges) {
       ProjectHeads(mla.attended().slice(first, count), mla.from_latent, out.slice(first, count));
     }
-  }
-
-  void Queue(const char* operation, auto launch, const auto&... arguments) {
-    stream_.Queue(operation, [&] { launch(stream_.get(), arguments...); });
   }
 
   Stream& stream_;

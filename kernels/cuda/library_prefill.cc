@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "kernels/cuda/libraries/dense_operands.h"
+#include "kernels/cuda/libraries/library_uses.h"
 #include "kernels/cuda/multiply/weight_layout.h"
 #include "kernels/cuda/rows/rowwise.h"
 
@@ -18,11 +19,6 @@ int ContextOf(const SequenceRows& chunk) { return chunk.first_position + chunk.r
 int BlocksOf(const SequenceRows& chunk, int heads) {
   return DivideRoundingUp(chunk.row_count, kFlashInferTileRows) * heads;
 }
-
-// A float16 cache would lose bits.
-bool CanGather(Encoding cache) { return cache == kType || cache == Encoding::kFloat8; }
-
-bool IsPlain(Rows rows) { return rows.type == kType && HasAlignedRuns(rows); }
 
 // The own kernels tell their sequences by the number of rows alone, so a chunk that does not suit
 // the library keeps all shorter ones from it too.
@@ -99,8 +95,8 @@ void LibraryPrefill::Prefill(const DensePrefill& prefill) {
 int LibraryPrefill::Attend(Rows queries, const PagedCache& cache, const AttentionParams& params,
                            Rows out) {
   const int size = cache.head_size;
-  if (!gates_.admits(Library::kGqaPrefill) || !FlashInferHasPrefill(size, size) ||
-      !CanGather(cache.encoding) || !IsPlain(queries) || !IsPlain(out)) {
+  if (!gates_.admits(Library::kGqaPrefill) || !CanPrefill(size, size, cache.encoding) ||
+      !IsAlignedBfloat16(queries) || !IsAlignedBfloat16(out)) {
     return kNoRowLimit;
   }
   const int group = queries.width / size / cache.kv_heads;
@@ -121,9 +117,8 @@ int LibraryPrefill::Attend(Rows queries, const PagedCache& cache, const Attentio
       const int kv_heads = std::min(band, cache.kv_heads - first);
       const Rows keys{memory_.scratch.data, ContextOf(chunk), kv_heads * size, kType};
       const Rows values = keys.slice(keys.count, keys.count);
-      stream_.Queue("GatherKeysAndValues", [&] {
-        GatherKeysAndValues(stream_.get(), cache, chunk.table_offset, first, keys, values);
-      });
+      stream_.QueueCall("GatherKeysAndValues", GatherKeysAndValues, cache, chunk.table_offset,
+                        first, keys, values);
       Prefill({.queries = HeadsFrom(queries, chunk, first * group, size),
                .keys = AllHeads(keys, size),
                .values = AllHeads(values, size),
@@ -142,10 +137,10 @@ int LibraryPrefill::Attend(Rows queries, const PagedCache& cache, const Attentio
 
 int LibraryPrefill::FewestRowsToExpand(const MlaAttention& mla) const {
   const int value_size = mla.from_latent.outputs;
-  if (!gates_.admits(Library::kMlaPrefill) || !FlashInferHasPrefill(mla.query_size(), value_size) ||
+  if (!gates_.admits(Library::kMlaPrefill) ||
+      !CanPrefill(mla.query_size(), value_size, mla.cache.format.encoding) ||
       mla.to_latent.inputs != value_size || mla.from_latent.inputs % kStepColumns != 0 ||
-      !CanGather(mla.cache.format.encoding) || !IsPlain(mla.inputs.queries) ||
-      !IsPlain(mla.working)) {
+      !IsAlignedBfloat16(mla.inputs.queries) || !IsAlignedBfloat16(mla.working)) {
     return kNoRowLimit;
   }
   // It is so much the faster that a quarter of the card will do.
@@ -161,13 +156,11 @@ void LibraryPrefill::Expand(const MlaAttention& mla, const SequenceRows& chunk, 
   const int key_size = mla.query_size();
   const int value_size = mla.from_latent.outputs;
   const auto copy_to_keys = [&](Runs from, RunCounts counts, int first_channel) {
-    stream_.Queue("CopyRuns", [&] {
-      CopyRuns(stream_.get(), from, counts, HeadsOf(staged.keys, key_size, first_channel));
-    });
+    stream_.QueueCall("CopyRuns", CopyRuns, from, counts,
+                      HeadsOf(staged.keys, key_size, first_channel));
   };
-  stream_.Queue("GatherLatents", [&] {
-    GatherLatents(stream_.get(), mla.cache, chunk.table_offset, staged.latents, staged.tails);
-  });
+  stream_.QueueCall("GatherLatents", GatherLatents, mla.cache, chunk.table_offset, staged.latents,
+                    staged.tails);
   // Every head has the same rotary channels.
   copy_to_keys(HeadsOf(staged.tails, 0), {context, staged.band, staged.tails.width}, value_size);
 

@@ -13,19 +13,15 @@ absl::StatusOr<std::unique_ptr<Multiplier>> Multiplier::Create(Stream& stream, A
   RETURN_IF_ERROR(
       ToStatus(cudaMemsetAsync(tickets, 0, ticket_bytes, stream.get()), "cannot clear GPU memory"));
   std::unique_ptr<Multiplier> multiplier(new Multiplier(
-      stream, {card.multiProcessorCount, scratch, reinterpret_cast<unsigned*>(tickets)}));
-  if (!LibraryMultiplies::IsNeeded(gates)) return multiplier;
-  ASSIGN_OR_RETURN(std::byte * staging, allocator.Allocate(LibraryMultiplies::kStagingBytes));
-  multiplier->libraries_.emplace(stream, gates, card.multiProcessorCount, scratch,
-                                 Scratch{staging, LibraryMultiplies::kStagingBytes});
-  RETURN_IF_ERROR(multiplier->libraries_->Load());
+      stream, gates, {card.multiProcessorCount, scratch, reinterpret_cast<unsigned*>(tickets)}));
+  RETURN_IF_ERROR(multiplier->libraries_.Load(allocator));
   return multiplier;
 }
 
 void Multiplier::Multiply(const char* operation, const MultiplyJob& job) {
   CONCLAVE_CHECK(!job.epilogue.is_set() || (job.is_streamed() && !job.grouped()));
   stream_.Queue(operation, [&] {
-    const absl::StatusOr<bool> queued = libraries_ ? libraries_->Multiply(job) : false;
+    const absl::StatusOr<bool> queued = libraries_.Multiply(job);
     stream_.Fail(queued.status(), operation);
     if (queued.value_or(true)) return;
     if (job.is_streamed()) {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
 #include <absl/status/statusor.h>
 
@@ -33,12 +32,14 @@ class Multiplier {
   unsigned* ticket() const { return resources_.tickets; }
 
  private:
-  Multiplier(Stream& stream, const MultiplyResources& resources)
-      : stream_(stream), resources_(resources) {}
+  Multiplier(Stream& stream, LibraryGates& gates, const MultiplyResources& resources)
+      : stream_(stream),
+        resources_(resources),
+        libraries_(stream, gates, resources.multiprocessors, resources.scratch) {}
 
   Stream& stream_;
   const MultiplyResources resources_;
-  std::optional<LibraryMultiplies> libraries_;
+  LibraryMultiplies libraries_;
 };
 
 }  // namespace conclave::kernels::cuda

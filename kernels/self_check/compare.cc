@@ -84,6 +84,12 @@ absl::Status CompareWithCpu(Device& device, const SelfCheckShapes& shapes) {
                               "try another card, or --device cpu");
 }
 
+absl::Status CompareGqaWithCpu(Device& device, AttentionGeometry geometry, Encoding cache) {
+  std::vector<self_check::Case> cases;
+  self_check::AddAttentionCases(geometry, cache, cases);
+  return self_check::RunCases(cases, device, "");
+}
+
 absl::Status CompareFloat8WithCpu(Device& device, MultiplyKind kind) {
   return self_check::RunCases(self_check::BlockFloat8Cases(kind), device, "");
 }

@@ -31,8 +31,6 @@ constexpr Size kUnalignedSize{
     "streamed kernel for unaligned rows", 3, 19, 77, {1, 16, ScaleType::kFloat8, true}};
 constexpr Size kCublasSize{"cuBLASLt where it is used", 129, 128, 256};
 constexpr Grouping kPermuted{1, 64, ScaleType::kFloat16, true, true};
-constexpr Grouping kMxfp4{1, 32, ScaleType::kExponent};
-constexpr Grouping kNvfp4{1, 16, ScaleType::kFloat8};
 
 // One for each of a GPU's ways to decode the checkpoints that have this encoding.
 std::vector<Grouping> UsualGroups(Encoding encoding) {
@@ -43,15 +41,8 @@ std::vector<Grouping> UsualGroups(Encoding encoding) {
 
 Matrix RandomMatrix(Probe& probe, Encoding encoding, int outputs, int inputs, Grouping group) {
   if (encoding != Encoding::kInt4 && encoding != Encoding::kInt8) group.has_zero_points = false;
-  HostMatrix matrix = probe.RandomHostMatrix(
+  return probe.RandomMatrix(
       {encoding, outputs, inputs, IsQuantized(encoding) ? group : Grouping{}});
-  if (encoding == Encoding::kTable4 && (group == kMxfp4 || group == kNvfp4)) {
-    matrix.table = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, 0, -0.5F, -1, -1.5F, -2, -3, -4, -6};
-  }
-  if (encoding == Encoding::kTable4 && group == kNvfp4) {
-    for (std::byte& scale : matrix.scales) scale &= std::byte{0x7F};
-  }
-  return probe.Pack(matrix);
 }
 
 // Only the tolerance for quantized weights leaves room to round the outputs.
@@ -180,7 +171,7 @@ void RunBlockGroups(Probe& probe, bool gated) {
   const ExpertGroups groups{.experts = 4,
                             .offsets = probe.Upload<int32_t>({0, 0, 3, 3, kCapacity - 1}),
                             .source_rows = probe.Upload(source_rows),
-                            .are_block_float8 = true,
+                            .held = {ExpertFormat::kBlockFloat8, 2},
                             // Experts of few rows are not the library's.
                             .absent_assignments = 4 * kBlock};
   const Matrix first = BlockMatrix(probe, ScaleType::kFloat32);

@@ -36,6 +36,17 @@ HostMatrix Probe::RandomHostMatrix(MatrixFormat format) {
   return self_check::RandomHostMatrix(format, random_());
 }
 
+Matrix Probe::RandomMatrix(MatrixFormat format) {
+  HostMatrix matrix = RandomHostMatrix(format);
+  if (format.encoding == Encoding::kTable4 && (format.group == kMxfp4 || format.group == kNvfp4)) {
+    matrix.table = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, 0, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+  }
+  if (format.encoding == Encoding::kTable4 && format.group == kNvfp4) {
+    for (std::byte& scale : matrix.scales) scale &= std::byte{0x7F};
+  }
+  return Pack(matrix);
+}
+
 Matrix Probe::Pack(const HostMatrix& matrix) {
   std::byte* memory = Allocate(device_.PackedBytes(matrix.format));
   return status_.ok() ? device_.PackMatrix(matrix, memory) : Matrix{};

@@ -14,6 +14,9 @@
 
 namespace conclave::kernels::self_check {
 
+inline constexpr Grouping kMxfp4{1, 32, ScaleType::kExponent};
+inline constexpr Grouping kNvfp4{1, 16, ScaleType::kFloat8};
+
 // One run of a case on one device. Every probe draws the same random inputs. After a failure it
 // does nothing, so a case need not look for one.
 class Probe {
@@ -40,7 +43,8 @@ class Probe {
   Rows NarrowRows(const std::vector<float>& values, int width);
   HostMatrix RandomHostMatrix(MatrixFormat format);
   Matrix Pack(const HostMatrix& matrix);
-  Matrix RandomMatrix(MatrixFormat format) { return Pack(RandomHostMatrix(format)); }
+  // With the groups of MXFP4 or NVFP4, it is in that format.
+  Matrix RandomMatrix(MatrixFormat format);
 
   template <typename... Params>
   void Run(void (Device::*operation)(Params...), std::type_identity_t<Params>... arguments) {

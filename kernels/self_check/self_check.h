@@ -50,6 +50,9 @@ struct SelfCheckShapes {
 // kernels behind it. The error names the first whose results differ by more than rounding explains.
 absl::Status CompareWithCpu(Device& device, const SelfCheckShapes& shapes);
 
+// The same for GQA alone.
+absl::Status CompareGqaWithCpu(Device& device, AttentionGeometry geometry, Encoding cache);
+
 enum class MultiplyKind : uint8_t { kDense, kGrouped };
 
 // The same for multiplies of many rows by FP8 weights in blocks of 128 x 128. Their activations

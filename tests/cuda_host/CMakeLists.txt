@@ -28,7 +28,7 @@ set_target_properties(conclave_cublas_stand_in PROPERTIES OUTPUT_NAME cublasLt
 target_link_libraries(conclave_nccl_stand_in PRIVATE conclave_cuda_emulator)
 target_link_libraries(conclave_cublas_stand_in PRIVATE conclave_cuda_emulator)
 conclave_stand_in(conclave_hopper_stand_ins
-  cutlass_multiply.cc flashinfer_mla.cc flashinfer_prefill.cc)
+  cutlass_multiply.cc flashinfer_gqa.cc flashinfer_mla.cc flashinfer_prefill.cc)
 target_link_libraries(conclave_hopper_stand_ins PRIVATE conclave_cuda_emulator)
 # AddressSanitizer calls dlopen on the program's behalf, which ignores a RUNPATH but not an RPATH.
 target_link_options(conclave_cuda_emulator INTERFACE LINKER:--disable-new-dtags)

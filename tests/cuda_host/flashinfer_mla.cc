@@ -4,10 +4,9 @@
 #include "kernels/cuda/libraries/flashinfer_mla.h"
 
 #include <algorithm>
-#include <cmath>
-#include <numbers>
 #include <vector>
 
+#include "tests/cuda_host/attention_sums.h"
 #include "tests/cuda_host/devices.h"
 #include "tests/cuda_host/memory.h"
 #include "tests/cuda_host/products.h"
@@ -20,30 +19,17 @@ using cuda::kMlaLatentSize;
 using cuda::kMlaRowSize;
 using cuda::kMlaTile;
 
-void AppendRow(const void* data, size_t row, size_t width, std::vector<float>& values) {
-  for (size_t channel = 0; channel < width; ++channel) {
-    values.push_back(LoadOutput(data, row * width + channel, /*is_float32=*/false));
+void AppendCached(const cuda::PagedMla& mla, size_t row, std::vector<float>& values) {
+  if (!mla.is_float8) return AppendRow(mla.pages, row, kMlaRowSize, values);
+  const auto* rotary = static_cast<const uint8_t*>(mla.pages) + row * cuda::kMlaFloat8RowBytes;
+  const uint8_t* codes = rotary + sizeof(uint16_t) * cuda::kMlaRotarySize;
+  const auto* scales = reinterpret_cast<const float*>(codes + kMlaLatentSize);
+  for (size_t run = 0; run < cuda::kMlaRowScales; ++run) {
+    // The kernel narrows it.
+    const float scale = Bfloat16ToFloat(FloatToBfloat16(scales[run]));
+    AppendCodes(codes + run * kScaleBlock, kScaleBlock, scale, values);
   }
-}
-
-// Writes the rows' first channels, averaged under the weights 2^score. Returns the logarithm of
-// the weights' sum.
-float WriteAverage(const std::vector<float>& scores, const std::vector<float>& rows, size_t width,
-                   void* out, size_t out_row) {
-  const float largest = scores.empty() ? 0 : std::ranges::max(scores);
-  float total = 0;
-  std::vector<float> sums(kMlaLatentSize);
-  for (size_t row = 0; row < scores.size(); ++row) {
-    const float weight = std::exp2(scores[row] - largest);
-    total += weight;
-    for (size_t channel = 0; channel < sums.size(); ++channel) {
-      sums[channel] += weight * rows[row * width + channel];
-    }
-  }
-  for (size_t channel = 0; channel < sums.size(); ++channel) {
-    StoreOutput(out, out_row * sums.size() + channel, false, total > 0 ? sums[channel] / total : 0);
-  }
-  return largest + std::log2(total);
+  AppendRow(rotary, 0, cuda::kMlaRotarySize, values);
 }
 
 void RunPiece(const cuda::PagedMla& mla, int piece, Fault fault) {
@@ -57,10 +43,9 @@ void RunPiece(const cuda::PagedMla& mla, int piece, Fault fault) {
   std::vector<float> cached;
   for (int position = begin; position < end; ++position) {
     const size_t page = mla.page_table[schedule.first_page[piece] + position / mla.page_rows];
-    AppendRow(mla.pages, page * mla.page_rows + position % mla.page_rows, kMlaRowSize, cached);
+    AppendCached(mla, page * mla.page_rows + position % mla.page_rows, cached);
   }
-  const float scale =
-      std::numbers::log2e_v<float> * mla.score_scale * (fault == Fault::kWrongScales ? 2 : 1);
+  const float scale = ScoreScale(mla.score_scale, fault);
   const int queries = std::min(schedule.row_count[piece] * mla.heads - schedule.first_query[piece],
                                schedule.cluster_blocks * kMlaTile);
   for (int index = 0; index < queries; ++index) {
@@ -72,10 +57,10 @@ void RunPiece(const cuda::PagedMla& mla, int piece, Fault fault) {
       scores[seen] = scale * Dot(query.data(), &cached[seen * kMlaRowSize], kMlaRowSize);
     }
     if (const int first = schedule.first_partial[piece]; first == cuda::MlaSchedule::kWhole) {
-      WriteAverage(scores, cached, kMlaRowSize, mla.out, number);
+      WriteAverage(scores, cached, kMlaRowSize, mla.out, number, kMlaLatentSize);
     } else {
-      mla.partial_totals[first + index] =
-          WriteAverage(scores, cached, kMlaRowSize, mla.partial_outs, first + index);
+      mla.partial_totals[first + index] = WriteAverage(
+          scores, cached, kMlaRowSize, mla.partial_outs, first + index, kMlaLatentSize);
     }
     Account(fault, scores.size() * (kMlaRowSize + kMlaLatentSize));
   }
@@ -91,7 +76,8 @@ void RunMerges(const cuda::PagedMla& mla, int block) {
       totals.push_back(mla.partial_totals[partial]);
       AppendRow(mla.partial_outs, partial, kMlaLatentSize, outs);
     }
-    WriteAverage(totals, outs, kMlaLatentSize, mla.out, schedule.merged_begin[block] + index);
+    WriteAverage(totals, outs, kMlaLatentSize, mla.out, schedule.merged_begin[block] + index,
+                 kMlaLatentSize);
   }
 }
 

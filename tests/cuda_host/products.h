@@ -20,7 +20,9 @@ constexpr size_t BlocksIn(size_t count) { return (count + kScaleBlock - 1) / kSc
 // How a library is to go wrong, for the tests of the fallback.
 enum class Fault : uint8_t {
   kNone,
-  kWrongScales,  // every block of an FP8 weight's rows takes the first's, or scores are doubled
+  // Every block of an FP8 weight's rows takes the first's. Scores, and CUTLASS's bfloat16 weights,
+  // are doubled.
+  kWrongScales,
   kError,
   kSlow,
   kCrash,

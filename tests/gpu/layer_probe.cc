@@ -33,11 +33,17 @@ void PrintKernels(const checkpoint::Checkpoint& checkpoint, kernels::CudaDevice&
   CacheLayout layout = LayOutCache(model, Encoding::kBfloat16, /*block_tokens=*/16);
   layout.Resize(/*tokens=*/16, /*max_sequences=*/1, /*max_step_tokens=*/16);
   const CacheStorage cache = CacheStorage::Allocate(layout, 1, device).value();
-  // The tables of a rank that holds no expert say that all are FP8.
   ExpertShard experts(checkpoint, device);
   const Placement elsewhere(model.layers.size(),
                             std::vector(model.layers.back().moe()->experts, 1));
   CONCLAVE_CHECK(experts.Hold(elsewhere, /*rank=*/0, [] { return false; }).ok());
+  // Kernels are chosen as if the rank held its share.
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    if (model.layers[layer].moe() == nullptr) continue;
+    const_cast<ExpertTables&>(experts.tables(layer)).held = {
+        kernels::ExpertFormatOf(checkpoint.Format({model::kUp, layer, 0})),
+        model.layers[layer].moe()->experts / ranks};
+  }
   const LayerStack layers(model, ReplicatedWeights::ForDryRun(checkpoint), cache, &experts);
   Workspace space =
       Workspace::Allocate(layers, {std::ranges::max(sizes), ranks, kGpuActivationType},

@@ -16,6 +16,7 @@ endif()
 
 add_library(cuda_suite OBJECT
   cuda_activations_test.cc cuda_fusion_test.cc cuda_library_attention_test.cc
+  cuda_library_multiply_test.cc
   cuda_device_test.cc cuda_devices.cc cuda_latent_test.cc cuda_limits_test.cc cuda_multiply_test.cc)
 target_link_libraries(cuda_suite PUBLIC conclave_kernels conclave_cuda_headers GTest::gtest)
 
@@ -29,8 +30,9 @@ target_link_options(kernels_cuda_host_test PRIVATE
 set_tests_properties(kernels_cuda_host PROPERTIES LABELS cuda-host)
 
 if(CONCLAVE_HAS_FLASHINFER)
-  conclave_test(mla_schedule SOURCES mla_schedule_test.cc LIBRARIES conclave_cuda_host)
+  conclave_test(schedules SOURCES gqa_schedule_test.cc mla_schedule_test.cc
+    LIBRARIES conclave_cuda_host)
   list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cccl)
-  target_include_directories(mla_schedule_test SYSTEM PRIVATE ${FLASHINFER_INCLUDE_DIR} ${cccl})
-  set_tests_properties(mla_schedule PROPERTIES LABELS cuda-host)
+  target_include_directories(schedules_test SYSTEM PRIVATE ${FLASHINFER_INCLUDE_DIR} ${cccl})
+  set_tests_properties(schedules PROPERTIES LABELS cuda-host)
 endif()

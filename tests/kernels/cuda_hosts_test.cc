@@ -3,12 +3,13 @@
 #include <cublasLt.h>
 
 #include <cstdlib>
+#include <map>
 #include <numeric>
 
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/libraries/cublas.h"
 #include "kernels/cuda/libraries/cutlass_multiply.h"
-#include "kernels/cuda/libraries/float8_experts.h"
+#include "kernels/cuda/libraries/library_experts.h"
 #include "kernels/cuda/trial/trial.h"
 #include "kernels/self_check/self_check.h"
 #include "tests/cuda_host/products.h"
@@ -209,14 +210,22 @@ TEST_P(HopperHostsTest, AWrongOrFailingCutlassIsRefused) {
   Break(kCutlassFault, cuda_host::Fault::kWrongScales);
   EXPECT_TRUE(FailsWith(RefusalOf(Library::kFloat8Experts),
                         "the self-check of ProjectGroups failed: result"));
+  for (const Library library : {Library::kBfloat16Experts, Library::kFourBitExperts}) {
+    EXPECT_TRUE(FailsWith(RefusalOf(library), "but the portable kernel's is"));
+  }
+  EXPECT_TRUE(FailsWith(RefusalOf(Library::kMxfp4Experts), "failed: result"));
   Break(kCutlassFault, cuda_host::Fault::kError);
   EXPECT_TRUE(FailsWith(RefusalOf(Library::kFloat8Experts), "CUTLASS cannot multiply"));
 }
 
 TEST_P(HopperHostsTest, AWrongOrFailingFlashInferIsRefused) {
-  for (const Library library : {Library::kGqaPrefill, Library::kMlaPrefill}) {
-    Break(kFlashInferFault, cuda_host::Fault::kWrongScales);
+  Break(kFlashInferFault, cuda_host::Fault::kWrongScales);
+  for (const Library library : {Library::kGqaPrefill, Library::kMlaPrefill, Library::kMlaDecode,
+                                Library::kFloat8MlaDecode}) {
     EXPECT_TRUE(FailsWith(RefusalOf(library), "but the portable kernel's is"));
+  }
+  for (const Library library : {Library::kGqaDecode, Library::kFloat8GqaDecode}) {
+    EXPECT_TRUE(FailsWith(RefusalOf(library), "the self-check of StoreKeysAndValues and Attend"));
   }
   Break(kFlashInferFault, cuda_host::Fault::kError);
   EXPECT_TRUE(FailsWith(RefusalOf(Library::kGqaPrefill), "FlashInfer cannot attend"));
@@ -267,37 +276,59 @@ TEST_P(HopperHostsTest, CublasTakesAFloat8JobInSlices) {
   EXPECT_TRUE(HasSameBits(multiply(kOneSlice, 6), multiply(3 * kOneSlice, 2)));
 }
 
-TEST_P(HopperHostsTest, ExpertsGoInSlicesThatCutThroughThem) {
+TEST_P(HopperHostsTest, ExpertsGoInRoundsThatCutThroughThem) {
   constexpr int kSlots = 200;
+  constexpr int kUsed = 195;
   const Rows in = UploadRows(RandomFloats(kSlots * kFormat.columns), kFormat.columns);
-  const Matrix first = Pack(RandomMatrix(kFormat));
-  const Matrix second = Pack(RandomMatrix(kFormat));
   std::vector<int32_t> source_rows(kSlots);
   std::iota(source_rows.rbegin(), source_rows.rend(), 0);
-  cuda::MultiplyJob job{
-      .in = in,
-      .rows = kSlots,
-      .groups = {4, Upload<int32_t>({0, 3, 64, 64, 150}), Upload(source_rows)},
-      .table = Upload<Matrix>({first, second, {}, first}),
-      .gated_table = Upload<GatedMatrix>(
-          {{first, second}, {second, first, Activation::kSilu, 0.5F}, {}, {first, first}})};
-  // Returns nothing if the job is declined.
-  const auto multiply = [&](size_t staging_bytes, size_t product_bytes) {
-    job.projections[0].out = AllocateRows(kSlots, kFormat.rows);
-    const cuda::Scratch staging = Scratch(cuda::kCutlassWorkspaceBytes + staging_bytes);
-    return cuda::MultiplyFloat8Experts(stream(), 4, staging, Scratch(product_bytes), job).value()
-               ? Download(job.projections[0].out.slice(0, 150))
-               : std::vector<float>();
-  };
-  constexpr size_t kRoomFor64 = 24 << 10;
-  constexpr size_t kPlenty = 128 << 10;
-  for (const bool gated : {false, true}) {
-    job.gated = gated;
-    const std::vector<float> whole = multiply(kPlenty, kPlenty);
-    ASSERT_TRUE(std::ranges::none_of(whole, [](float value) { return std::isnan(value); }));
-    EXPECT_TRUE(HasSameBits(multiply(kRoomFor64, kPlenty), whole));
-    EXPECT_TRUE(HasSameBits(multiply(kPlenty, sizeof(float) * 2 * 64 * kFormat.rows), whole));
-    EXPECT_TRUE(multiply(kRoomFor64 / 2, kPlenty).empty());
+  // The planner takes 256 experts at a time.
+  const std::map<int, int> rows_of{{0, 3}, {1, 61}, {7, 1}, {255, 2}, {256, 127}, {299, 1}};
+  std::vector<int32_t> offsets{0};
+  for (int expert = 0; expert < 300; ++expert) {
+    offsets.push_back(offsets.back() + (rows_of.contains(expert) ? rows_of.at(expert) : 0));
+  }
+  for (const MatrixFormat format : {kFormat,
+                                    {Encoding::kBfloat16, 16, 256},
+                                    {Encoding::kInt4, 16, 256, {1, 32}},
+                                    {Encoding::kTable4, 16, 256, {1, 32, ScaleType::kExponent}}}) {
+    SCOPED_TRACE(Describe(format));
+    std::vector<Matrix> table(300);
+    std::vector<GatedMatrix> gated_table(300);
+    for (const auto& [expert, rows] : rows_of) {
+      table[expert] = Pack(RandomMatrix(format));
+      gated_table[expert] = {table[0], table[expert], Activation::kSilu, expert == 1 ? 0.5F : 0};
+    }
+    cuda::MultiplyJob job{
+        .in = in,
+        .rows = kSlots,
+        .groups = {300, Upload(offsets), Upload(source_rows), nullptr, {ExpertFormatOf(format), 6}},
+        .table = Upload(table),
+        .gated_table = Upload(gated_table)};
+    // Returns nothing if the job is declined.
+    const auto multiply = [&](size_t row_bytes, size_t product_bytes, size_t weight_bytes) {
+      job.projections[0].out = AllocateRows(kSlots, format.rows);
+      const cuda::ExpertStaging staging{Scratch(cuda::kCutlassWorkspaceBytes + row_bytes),
+                                        Scratch(product_bytes), Scratch(weight_bytes)};
+      return cuda::MultiplyExperts(stream(), 4, staging, job).value()
+                 ? Download(job.projections[0].out.slice(0, kUsed))
+                 : std::vector<float>();
+    };
+    constexpr size_t kRoomFor64 = 36 << 10;
+    constexpr size_t kProductsOf64 = sizeof(float) * 2 * 64 * kFormat.rows;
+    constexpr size_t kTwoMatrices = 16 << 10;
+    constexpr size_t kPlenty = 256 << 10;
+    for (const bool gated : {false, true}) {
+      job.gated = gated;
+      const std::vector<float> whole = multiply(kPlenty, kPlenty, kPlenty);
+      ASSERT_EQ(std::ranges::count_if(whole, [](float value) { return std::isfinite(value); }),
+                kUsed * format.rows);
+      EXPECT_TRUE(HasSameBits(multiply(kRoomFor64, kPlenty, kPlenty), whole));
+      EXPECT_TRUE(HasSameBits(multiply(kPlenty, kPlenty, kTwoMatrices), whole));
+      EXPECT_TRUE(HasSameBits(multiply(kPlenty, kProductsOf64, kTwoMatrices), whole));
+      EXPECT_TRUE(multiply(kRoomFor64 / 3, kPlenty, kPlenty).empty());
+      EXPECT_EQ(multiply(kPlenty, kPlenty, 1 << 10).empty(), BitsPerValue(format.encoding) == 4);
+    }
   }
 }
 

@@ -19,8 +19,9 @@ class LibraryAttentionTest : public testing::Test {
     setenv("CONCLAVE_CUDA_HOST_CAPABILITY", "90", 1);
     if (const auto count = CountCudaDevices(); !count.ok())
       GTEST_SKIP() << count.status().message();
-    gpu_ = MakeCudaDevice({.libraries = {Library::kDense, Library::kGqaPrefill,
-                                         Library::kMlaPrefill, Library::kMlaDecode}})
+    gpu_ = MakeCudaDevice({.libraries = {Library::kDense, Library::kGqaPrefill, Library::kGqaDecode,
+                                         Library::kFloat8GqaDecode, Library::kMlaPrefill,
+                                         Library::kMlaDecode, Library::kFloat8MlaDecode}})
                .value();
     if (gpu_->description().find("sm_90") == std::string_view::npos) {
       GTEST_SKIP() << "it needs a Hopper card";
@@ -81,6 +82,18 @@ TEST_F(LibraryAttentionTest, AFloat16CacheStaysWithTheOwnKernels) {
   EXPECT_EQ(CheckGqa(Encoding::kFloat16, 0, {{3, 192}}), 0);
 }
 
+TEST_F(LibraryAttentionTest, GqaDecodeBesideAShortPrompt) {
+  for (const Encoding cache : {Encoding::kBfloat16, Encoding::kFloat8}) {
+    for (const int window : {0, 290}) {
+      const auto make = [&](Probe& probe) {
+        return cuda::GqaJob(probe, {probe, {{700, 2}, {300, 9}, {0, 1}, {290, 4}, {31, 5}}},
+                            {8, 2, 128, window}, cache);
+      };
+      EXPECT_EQ(ExpectTheCpusResults(make), 1);
+    }
+  }
+}
+
 TEST_F(LibraryAttentionTest, MlaChunksAmongShortSequences) {
   EXPECT_GE(CheckMla(Encoding::kBfloat16, {{300, 1}, {0, 195}, {20, 7}, {37, 192}, {5, 2}}), 2);
 }
@@ -95,6 +108,13 @@ TEST_F(LibraryAttentionTest, MlaDecodeBesideAChunk) {
     return cuda::MlaJob(probe, {probe, {{700, 2}, {0, 192}, {70, 1}}}, {34, 512});
   };
   EXPECT_GE(ExpectTheCpusResults(make), 2);
+}
+
+TEST_F(LibraryAttentionTest, MlaDecodeReadsAFloat8Cache) {
+  const auto make = [](Probe& probe) {
+    return cuda::MlaJob(probe, {probe, {{700, 2}, {70, 1}}}, {34, 512, Encoding::kFloat8});
+  };
+  EXPECT_EQ(ExpectTheCpusResults(make), 1);
 }
 
 TEST_F(LibraryAttentionTest, MlaStaysAbsorbedIfNotOneHeadCanBeExpanded) {

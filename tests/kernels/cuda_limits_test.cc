@@ -43,7 +43,7 @@ TEST_P(DeviceTest, AttentionDoesNotDependOnTheScratch) {
     attender.AttendWith([&](Rows queries, SequenceBatch batch, const PagedCache& cache,
                             AttentionParams params, Rows out) {
       EXPECT_TRUE(IsOk(cuda::Attend(StreamOf(device()), memory, queries, batch, cache, params,
-                                    cuda::kNoRowLimit, out)));
+                                    /*taken=*/{}, out)));
     });
     const auto outputs = attender.Run(sequences, schedule);
     for (size_t index = 0; index < sequences.size(); ++index) {

@@ -1,20 +1,16 @@
 // The CUDA multiply against the CPU's, and its kernels against each other.
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <numeric>
 
 #include "base/narrow_float.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/multiply/multiply.h"
-#include "tests/kernels/device_fixture.h"
+#include "tests/kernels/cuda_multiply_fixture.h"
 
 namespace conclave::kernels {
 namespace {
-
-// The largest relative error of rounding to the 8 bits of bfloat16.
-constexpr double kBfloat16Rounding = 0x1p-8;
 
 struct CudaShape {
   int rows;
@@ -46,92 +42,8 @@ std::vector<float> Magnitudes(std::vector<float> values) {
   return values;
 }
 
-std::vector<float> Narrowed(std::vector<float> values) {
-  for (float& value : values) value = reference::RoundTo(Encoding::kBfloat16, value);
-  return values;
-}
-
-class CudaMultiplyTest : public DeviceTest {
+class CudaMultiplyTest : public CudaMultiplyFixture {
  protected:
-  std::vector<float> Project(const HostMatrix& weight, const std::vector<float>& values) {
-    const Rows in = UploadRows(values, weight.format.columns);
-    const Projection projection{.weight = Pack(weight),
-                                .out = AllocateRows(in.count, weight.format.rows)};
-    device().Project(in, {&projection, 1});
-    return Download(projection.out);
-  }
-
-  CudaDevice& gpu() { return static_cast<CudaDevice&>(device()); }
-
-  Rows RowsOfType(Encoding type, const std::vector<float>& values, int width) {
-    const int count = static_cast<int>(values.size()) / width;
-    return {Upload(reference::Encode({type, count, width}, values).values), count, width, type};
-  }
-
-  std::vector<float> ValuesOf(Rows rows) {
-    if (rows.type == Encoding::kFloat32) return Download(rows);
-    std::vector<float> values;
-    for (const uint16_t bits : Download(static_cast<const uint16_t*>(rows.data),
-                                        static_cast<size_t>(rows.count) * rows.width)) {
-      values.push_back(Bfloat16ToFloat(bits));
-    }
-    return values;
-  }
-
-  // `multiply(in, out)` must give the same for every mix of types, but for one rounding.
-  void ExpectOneRounding(int rows, int inputs, int outputs, auto multiply) {
-    const std::vector<float> in = Narrowed(RandomFloats(rows * inputs, 0.2F));
-    const std::vector<float> before = Narrowed(RandomFloats(rows * outputs));
-    const auto run = [&](Encoding in_type, Encoding out_type) {
-      const Rows out = RowsOfType(out_type, before, outputs);
-      multiply(RowsOfType(in_type, in, inputs), out);
-      return ValuesOf(out);
-    };
-    const std::vector<float> wide = run(Encoding::kFloat32, Encoding::kFloat32);
-    EXPECT_NE(wide, before);
-    EXPECT_TRUE(HasSameBits(run(Encoding::kBfloat16, Encoding::kFloat32), wide));
-    EXPECT_TRUE(HasSameBits(run(Encoding::kBfloat16, Encoding::kBfloat16), Narrowed(wide)));
-  }
-
-  // On a dense layer with each of its options, then on one expert that stands for many.
-  void ExpectOneRoundingOfEachMultiply(int rows, const HostMatrix& up, const HostMatrix& gate) {
-    const int inputs = up.format.columns;
-    const int outputs = up.format.rows;
-    const GatedMatrix weight{Pack(gate), Pack(up)};
-    const float* const biases[] = {nullptr, Upload(RandomFloats(outputs))};
-    for (const float* bias : biases) {
-      ExpectOneRounding(rows, inputs, outputs, [&](Rows in, Rows out) {
-        device().Project(in, std::array{Projection{weight.up, bias, out, 0.3F, true}});
-      });
-    }
-    ExpectOneRounding(rows, inputs, outputs,
-                      [&](Rows in, Rows out) { device().ProjectGated(in, weight, out); });
-    std::vector<int32_t> source_rows(rows);
-    std::iota(source_rows.rbegin(), source_rows.rend(), 0);
-    const ExpertGroups groups{1, Upload<int32_t>({0, rows}), Upload(source_rows), nullptr,
-                              up.format.encoding == Encoding::kFloat8};
-    ExpectOneRounding(rows, inputs, outputs, [&](Rows in, Rows out) {
-      device().ProjectGatedGroups(in, Upload(std::vector{weight}), groups, out);
-    });
-    ExpectOneRounding(rows, inputs, outputs, [&](Rows in, Rows out) {
-      device().ProjectGroups(in, Upload(std::vector{weight.up}), groups, out);
-    });
-  }
-
-  // MXFP4 or NVFP4, as a checkpoint has them.
-  HostMatrix Float4Matrix(int outputs, int inputs, ScaleType scale_type) {
-    constexpr float kMagnitudes[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
-    const bool is_nv = scale_type == ScaleType::kFloat8;
-    HostMatrix matrix =
-        RandomMatrix({Encoding::kTable4, outputs, inputs, {1, is_nv ? 16 : 32, scale_type}});
-    for (int code = 0; code < 16; ++code) {
-      matrix.table[code] = (code < 8 ? 1.0F : -1.0F) * kMagnitudes[code % 8] / (is_nv ? 37.0F : 1);
-    }
-    // Subnormal scales are among these.
-    if (is_nv) std::ranges::generate(matrix.scales, [&] { return std::byte(random()() % 127); });
-    return matrix;
-  }
-
   // Those with decoders of their own.
   std::vector<HostMatrix> UsualMatrices(int outputs, int inputs) {
     const auto of = [&](Encoding encoding, Grouping group) {
@@ -450,208 +362,6 @@ TEST_P(CudaKernelsTest, NanStaysInItsRow) {
       EXPECT_EQ(std::isnan(out[index]), index / 5 == 1) << rows << " rows, value " << index;
     }
   }
-}
-
-// The FP8 multiplies of cuBLASLt and CUTLASS, with the kernels around them.
-class CudaFloat8Test : public CudaMultiplyTest {
- protected:
-  static constexpr int kBlock = 128;
-  static constexpr int kInputs = 5 * kBlock;
-  static constexpr int kOutputs = kBlock + 16;
-
-  // `given` is 3% off `rounded`, to which FP8 brings it back and bfloat16 does not.
-  struct Activations {
-    std::vector<float> given;
-    std::vector<float> rounded;
-  };
-
-  void SetUp() override {
-    // A real card ignores this.
-    setenv("CONCLAVE_CUDA_HOST_CAPABILITY", "90", 1);
-    CudaMultiplyTest::SetUp();
-    if (IsSkipped()) return;
-    if (device().description().find("sm_90") == std::string_view::npos) {
-      GTEST_SKIP() << "it needs a Hopper card";
-    }
-  }
-
-  void TearDown() override {
-    CudaMultiplyTest::TearDown();
-    unsetenv("CONCLAVE_CUDA_HOST_CAPABILITY");
-  }
-
-  HostMatrix BlockMatrix(Grouping group = {kBlock, kBlock}) {
-    return RandomMatrix({Encoding::kFloat8, kOutputs, kInputs, group});
-  }
-
-  // Integers up to 14 are E4M3 codes once the largest is scaled to 448. A block's unit is not a
-  // power of two, but its scale needs few bits.
-  Activations RandomActivations(int rows) {
-    Activations in;
-    for (int block = 0; block < rows * kInputs / kBlock; ++block) {
-      const float unit = static_cast<float>(1 + random()() % 7) / 512;
-      const size_t largest = random()() % kBlock;
-      for (size_t column = 0; column < kBlock; ++column) {
-        const float code = column == largest ? -14 : static_cast<float>(random()() % 27) - 13;
-        in.rounded.push_back(code * unit);
-        in.given.push_back(code * unit * (column == largest ? 1 : 1.03F));
-      }
-    }
-    return in;
-  }
-
-  // FP8 tensor cores keep about 13 bits of each term and sum within a block.
-  static std::vector<reference::Expected> Expect(const HostMatrix& weight, reference::Floats row) {
-    std::vector<reference::Expected> expected(weight.format.rows);
-    for (int output = 0; output < weight.format.rows; ++output) {
-      const std::vector<float> weights = reference::DecodeRow(weight, output);
-      for (size_t column = 0; column < row.size(); ++column) {
-        expected[output].value += double{weights[column]} * row[column];
-        expected[output].tolerance += 0x1p-10 * std::fabs(weights[column] * row[column]);
-      }
-    }
-    return expected;
-  }
-};
-
-DeviceFactory WithFloat8Libraries() {
-  DeviceFactory factory = DevicesUnderTest().back();
-  factory.make = [](int /*threads*/) {
-    return MakeCudaDevice({.libraries = {Library::kFloat8Dense, Library::kFloat8Experts}}).value();
-  };
-  return factory;
-}
-
-INSTANTIATE_TEST_SUITE_P(, CudaFloat8Test, testing::Values(WithFloat8Libraries()),
-                         testing::PrintToStringParamName());
-
-TEST_P(CudaFloat8Test, DenseLayersRoundAllButTheirLastRowsToFloat8) {
-  constexpr int kRows = 131;
-  for (const Grouping group : {Grouping{kBlock, kBlock, ScaleType::kFloat16},
-                               {1 << 20, 1 << 20},
-                               {kBlock, 2 * kBlock, ScaleType::kFloat8}}) {
-    const HostMatrix weight = BlockMatrix(group);
-    SCOPED_TRACE(Describe(weight.format));
-    const Activations in = RandomActivations(kRows);
-    const std::vector<float> out = Project(weight, in.given);
-    for (const int row : {0, 1, 42, 127}) {
-      EXPECT_TRUE(
-          IsNear(RowOf(out, row, kOutputs), Expect(weight, RowOf(in.rounded, row, kInputs))))
-          << "row " << row;
-    }
-    const std::vector<float> last_rows(in.given.end() - 3 * ptrdiff_t{kInputs}, in.given.end());
-    EXPECT_TRUE(HasSameBits(std::span(out).last(size_t{3} * kOutputs), Project(weight, last_rows)));
-  }
-}
-
-TEST_P(CudaFloat8Test, AReplayedStepOfExpertsFollowsTheCountsOnTheDevice) {
-  constexpr int kSlots = 70;
-  const HostMatrix weights[] = {BlockMatrix(), BlockMatrix({kBlock, kBlock, ScaleType::kBfloat16})};
-  const Matrix packed[] = {Pack(weights[0]), Pack(weights[1])};
-  const std::vector<GatedMatrix> firsts{
-      {packed[0], packed[1], Activation::kSilu}, {}, {packed[1], packed[0], Activation::kGeluTanh}};
-  std::vector<int32_t> source_rows(kSlots);
-  std::iota(source_rows.rbegin(), source_rows.rend(), 0);
-  const ExpertGroups groups{3, Allocate<int32_t>(4), Upload(source_rows), nullptr, true, 200};
-  const Activations in = RandomActivations(kSlots);
-  const Rows given = UploadRows(in.given, kInputs);
-  const Rows gated = AllocateRows(kSlots, kOutputs);
-  const Rows plain = AllocateRows(kSlots, kOutputs);
-  const GatedMatrix* gated_table = Upload(firsts);
-  const Matrix* table = Upload<Matrix>({packed[0], {}, packed[1]});
-  const auto queue = [&] {
-    device().ProjectGatedGroups(given, gated_table, groups, gated);
-    device().ProjectGroups(given, table, groups, plain);
-    return absl::OkStatus();
-  };
-  const std::unique_ptr<CudaGraph> graph = gpu().Capture(queue).value();
-
-  // Each uses more slots than the one before.
-  for (const std::vector<int32_t>& offsets :
-       {std::vector{0, 0, 0, 0}, {0, 0, 0, 2}, {0, 5, 5, 9}, {0, 1, 1, kSlots}}) {
-    device().Upload(std::as_bytes(std::span(offsets)),
-                    reinterpret_cast<std::byte*>(groups.offsets));
-    graph->Replay();
-    const std::vector<float> gated_out = Download(gated);
-    const std::vector<float> plain_out = Download(plain);
-    for (const int slot : {0, 1, 4, 5, 8, 9, kSlots - 1}) {
-      SCOPED_TRACE(testing::Message() << "slot " << slot << " of " << offsets.back());
-      if (slot >= offsets.back()) {
-        EXPECT_TRUE(std::isnan(RowOf(gated_out, slot, kOutputs)[0]));
-        EXPECT_TRUE(std::isnan(RowOf(plain_out, slot, kOutputs)[0]));
-        continue;
-      }
-      const size_t own = slot < offsets[1] ? 0 : 1;
-      const auto source = RowOf(in.rounded, source_rows[slot], kInputs);
-      EXPECT_TRUE(IsNear(RowOf(gated_out, slot, kOutputs),
-                         reference::Gate(firsts[2 * own].activation, Expect(weights[own], source),
-                                         Expect(weights[1 - own], source))));
-      EXPECT_TRUE(IsNear(RowOf(plain_out, slot, kOutputs),
-                         Expect(weights[own], RowOf(in.rounded, slot, kInputs))));
-    }
-  }
-}
-
-TEST_P(CudaFloat8Test, TheRowsOfTheWholeGroupDecideWhetherExpertsHaveMany) {
-  constexpr int kSlots = 20;
-  const HostMatrix weight = BlockMatrix();
-  const Matrix* table = Upload<Matrix>({Pack(weight), {}});
-  const Activations in = RandomActivations(kSlots);
-  ExpertGroups groups{
-      .experts = 2, .offsets = Upload<int32_t>({0, kSlots, kSlots}), .are_block_float8 = true};
-  const auto rounds_to_float8 = [&] {
-    const Rows out = AllocateRows(kSlots, kOutputs);
-    device().ProjectGroups(UploadRows(in.given, kInputs), table, groups, out);
-    return IsNear(RowOf(Download(out), 0, kOutputs), Expect(weight, RowOf(in.rounded, 0, kInputs)));
-  };
-  EXPECT_FALSE(rounds_to_float8());
-  groups.absent_assignments = 2 * cuda::kTiledRows;
-  EXPECT_TRUE(rounds_to_float8());
-}
-
-TEST_P(CudaFloat8Test, ZerosStayZerosAndWhatIsNotFiniteSpoilsOnlyItsRow) {
-  std::vector<float> in = RandomFloats(144 * kInputs);
-  std::fill_n(in.begin(), kInputs, 0);
-  in[2 * kInputs + 200] = kNan;
-  in[4 * kInputs - 1] = kInfinity;
-  const std::vector<float> out = Project(BlockMatrix(), in);
-  for (size_t index = 0; index < out.size(); ++index) {
-    const size_t row = index / kOutputs;
-    ASSERT_EQ(std::isnan(out[index]), row == 2 || row == 3) << "value " << index;
-    ASSERT_EQ(out[index] == 0, row == 0) << "value " << index;
-  }
-}
-
-TEST_P(CudaFloat8Test, TheLibrariesRoundOutputsOfEitherTypeOnce) {
-  ExpectOneRoundingOfEachMultiply(144, BlockMatrix(), BlockMatrix());
-  constexpr MatrixFormat kFormat{Encoding::kBfloat16, 128, 256};
-  const GatedMatrix weight{Pack(RandomMatrix(kFormat)), Pack(RandomMatrix(kFormat))};
-  ExpectOneRounding(130, kFormat.columns, kFormat.rows, [&](Rows in, Rows out) {
-    device().Project(in, std::array{Projection{weight.up, nullptr, out, 0.3F, true}});
-  });
-  ExpectOneRounding(130, kFormat.columns, kFormat.rows,
-                    [&](Rows in, Rows out) { device().ProjectGated(in, weight, out); });
-}
-
-TEST_P(CudaFloat8Test, OtherFormatsStayWithTheOwnKernels) {
-  constexpr int kRows = 130;
-  const std::vector<float> in = RandomFloats(kRows * kInputs);
-  // No library takes so few rows, and the own kernels give a row the same bits in any batch.
-  const auto first_row = [&](const HostMatrix& weight) {
-    return Project(weight, {in.begin(), in.begin() + kInputs});
-  };
-  for (const Grouping group :
-       {Grouping{1, kBlock}, {kBlock, 64}, {kBlock, kBlock, ScaleType::kFloat32, false, true}}) {
-    const HostMatrix weight = BlockMatrix(group);
-    EXPECT_TRUE(HasSameBits(RowOf(Project(weight, in), 0, kOutputs), first_row(weight)))
-        << Describe(weight.format);
-  }
-
-  const HostMatrix odd = BlockMatrix({1, kBlock});
-  const Matrix* table = Upload<Matrix>({Pack(odd), Pack(BlockMatrix())});
-  const Rows out = AllocateRows(kRows, kOutputs);
-  device().ProjectGroups(UploadRows(in, kInputs), table, {2, Upload<int32_t>({0, 1, 40})}, out);
-  EXPECT_TRUE(HasSameBits(RowOf(Download(out), 0, kOutputs), first_row(odd)));
 }
 
 }  // namespace

@@ -1,35 +1,13 @@
 // Two planners for the stand-in for FlashInfer's MLA. The library's own shows that the stand-in
 // reads a schedule as the real kernel does, and so that it can judge ours.
-#include <cuda_fp8.h>
-#include <cuda_runtime.h>
-
-#include <algorithm>
-#include <atomic>
-#include <cstdlib>
-#include <iostream>
 #include <numeric>
 #include <random>
-#include <sstream>
-
-// The planners' header brings in device code, which a host compiler cannot read. One file of it is
-// left out, and the other loses its volatile assembly.
-// NOLINTBEGIN
-#define volatile(...) ("")
-#include <flashinfer/utils.cuh>
-#undef volatile
-#define FLASHINFER_POS_ENC_CUH_
-namespace flashinfer {
-enum class PosEncodingMode : uint8_t { kNone };
-using std::max;
-using std::min;
-}  // namespace flashinfer
-// NOLINTEND
-#include <flashinfer/attention/scheduler.cuh>
 
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/libraries/flashinfer_mla.h"
 #include "kernels/cuda/trial/attention_jobs.h"
+#include "tests/kernels/flashinfer_planners.h"
 #include "tests/status_expectations.h"
 
 namespace conclave::kernels::cuda {

@@ -1,8 +1,6 @@
 """A quantized checkpoint answers as transformers does with the same weights unpacked."""
 
 import itertools
-import json
-import shutil
 from functools import partial
 
 import pytest
@@ -10,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import quantizers, tiny_models
+from tests.packed_models import for_experts, write_packed
 from tests.quantizers import PACKERS
 from tests.serving.harness import SAMPLE_BYTES, random_tokens
 
@@ -49,31 +48,7 @@ def original(request, tmp_path_factory):
 
 @pytest.fixture
 def quantize(original, tmp_path):
-    """Takes a function from a module's name to its packer, or None. Gives the packed folder, and
-    one with the same values as floats."""
-
-    def write(choose, labels=None, edit=lambda tensors: None):
-        weights = {k: v.clone() for k, v in load_file(original / "model.safetensors").items()}
-        edit(weights)
-        packed = {}
-        for name, weight in sorted(weights.items()):
-            module, ending = name.rsplit(".", 1)
-            tensors = {ending: weight}
-            if weight.dim() == 2 and (packer := choose(module)):
-                tensors, weights[name] = packer(weight)
-            packed |= {f"{module}.{suffix}": each for suffix, each in tensors.items()}
-
-        folders = [shutil.copytree(original, tmp_path / name) for name in ("packed", "floats")]
-        for folder, tensors in zip(folders, (packed, weights), strict=True):
-            tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
-            save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-        config = json.loads((original / "config.json").read_text())
-        (folders[0] / "config.json").write_text(
-            json.dumps(config | {"quantization_config": labels})
-        )
-        return folders
-
-    return write
+    return partial(write_packed, original, tmp_path)
 
 
 def assert_same_answers(conclave, packed, floats, ranks=2):
@@ -88,10 +63,6 @@ def assert_same_answers(conclave, packed, floats, ranks=2):
     expected = [reference[row, token].item() for row, token in enumerate(tokens[1:])]
     assert found == pytest.approx(expected, abs=TOLERANCE)
     return server
-
-
-def for_experts(packer):
-    return lambda module: packer if ".experts." in module else None
 
 
 @pytest.mark.parametrize("first", [0, 7])

@@ -66,7 +66,11 @@ class CudaBackend final : public Backend {
 
   absl::Status Verify(const checkpoint::Checkpoint& checkpoint,
                       const kernels::SelfCheckShapes& shapes) override {
-    RETURN_IF_ERROR(kernels::CompareWithCpu(*device_, shapes));
+    if (const absl::Status status = kernels::CompareWithCpu(*device_, shapes); !status.ok()) {
+      if (device_->library_jobs() == 0) return status;
+      return {status.code(),
+              fmt::format("{}. A library took part; --deterministic uses none", Message(status))};
+    }
     exchange_options_.float8_layers = LayersThatReadFloat8(checkpoint);
     return exchanges_ ? kernels::cuda::CheckExchangeKernels(*device_) : absl::OkStatus();
   }
@@ -107,7 +111,7 @@ absl::StatusOr<std::unique_ptr<Backend>> MakeCudaBackend(const LocalRank& local,
   const int ranks_on_card = DivideRoundingUp(local.count - ordinal, cards);
   kernels::CudaOptions options{
       .ordinal = ordinal, .deterministic = settings.deterministic(), .watch = &watch};
-  if (!options.deterministic) options.libraries = AdmitLibraries(checkpoint, ordinal);
+  if (!options.deterministic) options.libraries = AdmitLibraries(checkpoint, settings, ordinal);
   ASSIGN_OR_RETURN(std::unique_ptr<kernels::CudaDevice> device, kernels::MakeCudaDevice(options));
   ASSIGN_OR_RETURN(MemoryRules memory, RulesOf(*device, ranks_on_card, settings));
   return std::make_unique<CudaBackend>(std::move(device), std::move(memory), settings);

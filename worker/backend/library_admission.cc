@@ -2,10 +2,11 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <optional>
+#include <set>
 #include <string>
 #include <variant>
 
@@ -16,9 +17,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 #include "base/version.h"
-#include "kernels/block_float8.h"
-#include "kernels/cuda/libraries/flashinfer_mla.h"
-#include "kernels/cuda/libraries/flashinfer_prefill.h"
+#include "kernels/cuda/libraries/library_uses.h"
 #include "kernels/cuda/trial/trial.h"
 #include "worker/backend/trial_process.h"
 
@@ -31,39 +30,43 @@ namespace fs = std::filesystem;
 // A verdict's file holds this, or else why the library was refused.
 constexpr std::string_view kAdmitted = "admitted";
 
-bool HasUseFor(Library library, const checkpoint::Checkpoint& checkpoint) {
-  const auto has_weights = [&](Encoding encoding) {
-    return std::ranges::count(checkpoint.matrix_encodings(), encoding) > 0;
+// Those that the model has a use for, with this KV cache.
+std::set<Library> UsefulLibraries(const checkpoint::Checkpoint& checkpoint,
+                                  const control::EngineSettings& settings) {
+  namespace cuda = kernels::cuda;
+  std::set<Library> useful;
+  const auto add = [&](std::optional<Library> library) {
+    if (library) useful.insert(*library);
   };
-  const std::vector<model::LayerSpec>& layers = checkpoint.model().layers;
-  for (int index = 0; index < std::ssize(layers); ++index) {
-    const auto* gqa = std::get_if<model::GqaSpec>(&layers[index].attention);
-    const auto* mla = std::get_if<model::MlaSpec>(&layers[index].attention);
-    const bool expands =
-        mla != nullptr && kernels::cuda::FlashInferHasPrefill(mla->query_size(), mla->value_size);
-    const auto uses = [&] {
-      switch (library) {
-        case Library::kDense:
-          return has_weights(Encoding::kBfloat16) || expands;
-        case Library::kFloat8Dense:
-          return has_weights(Encoding::kFloat8);
-        case Library::kFloat8Experts:
-          return layers[index].moe() != nullptr &&
-                 kernels::IsBlockFloat8(checkpoint.Format({model::kUp, index, 0}));
-        case Library::kGqaPrefill:
-          return gqa != nullptr &&
-                 kernels::cuda::FlashInferHasPrefill(gqa->head_size, gqa->head_size);
-        case Library::kMlaPrefill:
-          return expands;
-        case Library::kMlaDecode:
-          return mla != nullptr &&
-                 kernels::cuda::FlashInferHasMla(mla->heads, mla->row_size(), mla->latent_size);
-      }
-      return false;
-    };
-    if (uses()) return true;
+  for (const Encoding weights : checkpoint.matrix_encodings()) {
+    if (weights == Encoding::kBfloat16) add(Library::kDense);
+    if (weights == Encoding::kFloat8) add(Library::kFloat8Dense);
   }
-  return false;
+  // The engine refuses a type that it does not know.
+  const Encoding cache = FindEncoding(settings.cache_type()).value_or(Encoding::kFloat32);
+  for (int index = 0; const model::LayerSpec& layer : checkpoint.model().layers) {
+    if (const auto* gqa = std::get_if<model::GqaSpec>(&layer.attention)) {
+      if (cuda::CanPrefill(gqa->head_size, gqa->head_size, cache)) add(Library::kGqaPrefill);
+      add(cuda::GqaDecoderFor(gqa->heads, gqa->kv_heads, gqa->head_size, cache,
+                              settings.block_size()));
+    } else if (const auto* mla = std::get_if<model::MlaSpec>(&layer.attention)) {
+      if (cuda::CanPrefill(mla->query_size(), mla->value_size, cache)) {
+        add(Library::kMlaPrefill);
+        add(Library::kDense);  // for the expansion
+      }
+      add(cuda::MlaDecoderFor(mla->heads, {cache, mla->row_size(), mla->rotary_size},
+                              mla->latent_size));
+    }
+    if (layer.moe() != nullptr) {
+      kernels::HeldExperts first;
+      first.Add(checkpoint.Format({model::kGate, index, 0}),
+                checkpoint.Format({model::kUp, index, 0}),
+                checkpoint.Format({model::kDown, index, 0}));
+      if (const auto choice = cuda::LibraryFor(first.format)) add(choice->library);
+    }
+    ++index;
+  }
+  return useful;
 }
 
 // Empty if the user has no folder for caches.
@@ -110,16 +113,18 @@ absl::Status Judge(const kernels::LibraryNames& library, int ordinal, const fs::
 
 }  // namespace
 
-std::vector<Library> AdmitLibraries(const checkpoint::Checkpoint& checkpoint, int ordinal) {
+std::vector<Library> AdmitLibraries(const checkpoint::Checkpoint& checkpoint,
+                                    const control::EngineSettings& settings, int ordinal) {
   const absl::StatusOr<kernels::TrialGround> ground = kernels::FindTrialGround(ordinal);
   // Making the device then fails too, and says why.
   if (!ground.ok()) return {};
   const fs::path folder = FolderOfVerdicts(*ground);
   std::vector<Library> admitted;
-  for (const kernels::LibraryNames& each : kernels::kLibraries) {
-    if (!RunsOn(each.library, ground->is_hopper) || !HasUseFor(each.library, checkpoint)) continue;
+  for (const Library library : UsefulLibraries(checkpoint, settings)) {
+    if (!RunsOn(library, ground->is_hopper)) continue;
+    const kernels::LibraryNames& each = NamesOf(library);
     if (const absl::Status verdict = Judge(each, ordinal, folder); verdict.ok()) {
-      admitted.push_back(each.library);
+      admitted.push_back(library);
     } else {
       spdlog::warn("{} use the portable kernels, not {}: {}", each.work, each.maker,
                    Printable(Message(verdict)));

@@ -5,12 +5,14 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "conclave/control/control.pb.h"
 #include "kernels/cuda/libraries/library.h"
 
 namespace conclave::worker {
 
 // Those that the model has a use for, and that pass. Call it before creating a context on the card,
 // which may admit only one process at a time.
-std::vector<kernels::Library> AdmitLibraries(const checkpoint::Checkpoint& checkpoint, int ordinal);
+std::vector<kernels::Library> AdmitLibraries(const checkpoint::Checkpoint& checkpoint,
+                                             const control::EngineSettings& settings, int ordinal);
 
 }  // namespace conclave::worker

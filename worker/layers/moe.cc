@@ -91,7 +91,7 @@ class Moe final : public Sublayer {
         pass.scratch.Activations("the experts' hidden rows", arrived.max_slots, spec_.width);
     const Rows outputs =
         pass.scratch.Activations("the experts' outputs", arrived.max_slots, arrived.rows.width);
-    arrived.groups.are_block_float8 = experts_.are_block_float8;
+    arrived.groups.held = experts_.held;
     pass.device.ProjectGatedGroups(arrived.rows, experts_.w13, arrived.groups, hidden);
     pass.device.ProjectGroups(hidden, experts_.w2, arrived.groups, outputs);
     return outputs;

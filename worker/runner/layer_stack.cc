@@ -62,7 +62,7 @@ absl::Status LayerStack::Queue(PassShape shape, Workspace& space, ExpertExchange
                             .scratch = space.scratch,
                             .exchange = exchange,
                             .rows = shape.rows,
-                            .batch = {space.sequences, shape.sequences},
+                            .batch = {space.sequences, shape.sequences, kernels::NewBatchStamp()},
                             .chunks = shape.chunks,
                             .tokens = space.tokens,
                             .live_rows = space.live_rows,

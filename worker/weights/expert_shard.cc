@@ -3,17 +3,8 @@
 #include <utility>
 
 #include "base/status.h"
-#include "kernels/block_float8.h"
 
 namespace conclave::worker {
-namespace {
-
-bool IsAllBlockFloat8(const PackedExpert& expert) {
-  return kernels::IsBlockFloat8(expert.w13.gate.format) &&
-         kernels::IsBlockFloat8(expert.w13.up.format) && kernels::IsBlockFloat8(expert.w2.format);
-}
-
-}  // namespace
 
 ExpertShard::ExpertShard(const checkpoint::Checkpoint& checkpoint, kernels::Device& device)
     : checkpoint_(checkpoint),
@@ -97,13 +88,13 @@ absl::Status ExpertShard::UploadTables() {
   for (Layer& layer : layers_) {
     std::vector<kernels::GatedMatrix> w13(layer.slots.size());
     std::vector<kernels::Matrix> w2(layer.slots.size());
-    layer.tables.are_block_float8 = true;
+    layer.tables.held = {};
     for (size_t expert = 0; expert < layer.slots.size(); ++expert) {
       const auto& [packed, serves] = layer.slots[expert];
       if (!serves) continue;
       w13[expert] = packed.w13;
       w2[expert] = packed.w2;
-      layer.tables.are_block_float8 &= IsAllBlockFloat8(packed);
+      layer.tables.held.Add(packed.w13.gate.format, packed.w13.up.format, packed.w2.format);
       bytes_ += packed.bytes;
     }
     ASSIGN_OR_RETURN(layer.tables.w13, table_memory_.Copy(w13));

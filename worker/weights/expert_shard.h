@@ -21,7 +21,7 @@ namespace conclave::worker {
 struct ExpertTables {
   const kernels::GatedMatrix* w13 = nullptr;
   const kernels::Matrix* w2 = nullptr;
-  bool are_block_float8 = false;  // all the matrices in the tables
+  kernels::HeldExperts held;
 };
 
 // Each expert is an allocation of its own behind the tables, so a new placement costs only the

@@ -103,9 +103,8 @@ void LaunchBothShapes(cudaStream_t stream, const AttentionMemory& memory, const 
   using Wide = AttentionShape<kChannels, 4, kChannels <= 128 ? 2 : 1>;
   using Narrow = AttentionShape<kChannels, 1, 1>;
   static_assert(Narrow::kQueries == kMaxNarrowQueries);
-  if (job.queries.count * job.group > kMaxNarrowQueries)
-    LaunchForEncoding<Wide>(stream, memory, job);
-  if (job.group <= kMaxNarrowQueries) LaunchForEncoding<Narrow>(stream, memory, job);
+  if (!job.IsNarrow(job.queries.count)) LaunchForEncoding<Wide>(stream, memory, job);
+  if (job.IsNarrow(1) && !job.leaves_narrow) LaunchForEncoding<Narrow>(stream, memory, job);
 }
 
 // nvcc cannot compile the format strings of base/status.h.
@@ -118,7 +117,7 @@ absl::Status Refuse(const std::string& needed, const std::string& found) {
 
 absl::Status Attend(cudaStream_t stream, const AttentionMemory& memory, Rows queries,
                     SequenceBatch batch, const PagedCache& cache, AttentionParams params,
-                    int row_limit, Rows out) {
+                    TakenByLibraries taken, Rows out) {
   if (queries.count == 0) return absl::OkStatus();
   if (cache.head_size % 2 != 0 || cache.head_size > kMaxHeadSize) {
     return Refuse("an even head size of at most " + std::to_string(kMaxHeadSize),
@@ -132,13 +131,15 @@ absl::Status Attend(cudaStream_t stream, const AttentionMemory& memory, Rows que
       .queries = queries,
       .out = out,
       .batch = batch,
-      .row_limit = row_limit,
+      .row_limit = taken.row_limit,
+      .leaves_narrow = taken.narrow,
       .cache = cache,
       .group = queries.width / cache.head_size / cache.kv_heads,
       .window = params.window > 0 ? params.window : std::numeric_limits<int>::max(),
       .score_scale = static_cast<float>(params.score_scale * std::numbers::log2e),
       .partials = {memory.scratch, queries.width / cache.head_size, cache.head_size},
       .parked = memory.parked};
+  if (job.leaves_narrow && job.IsNarrow(queries.count)) return absl::OkStatus();
   if (cache.head_size <= 64) {
     LaunchBothShapes<64>(stream, memory, job);
   } else if (cache.head_size <= 128) {

@@ -29,11 +29,17 @@ struct RotateAndStoreJob {
 // of the whole head in the rows that see it.
 void RotateAndStore(cudaStream_t stream, const RotateAndStoreJob& job);
 
+// The sequences that Attend is to leave alone.
+struct TakenByLibraries {
+  bool narrow = false;  // those with up to kMaxNarrowQueries for each key head; padding is zeros
+  int row_limit = kNoRowLimit;
+};
+
 // Rounds the queries and the softmax's weights to the cache's encoding, and accumulates in float32.
 // With an FP8 cache, both they and the scaled keys and values are rounded to bfloat16.
 // Refuses a float32 cache, and a head size that is odd or above 256.
 absl::Status Attend(cudaStream_t stream, const AttentionMemory& memory, Rows queries,
                     SequenceBatch batch, const PagedCache& cache, AttentionParams params,
-                    int row_limit, Rows out);
+                    TakenByLibraries taken, Rows out);
 
 }  // namespace conclave::kernels::cuda

@@ -11,6 +11,9 @@ namespace conclave::kernels::cuda {
 // The attention kernels leave the sequences with at least `row_limit` rows to a library.
 inline constexpr int kNoRowLimit = INT32_MAX;
 
+// In GQA, a sequence with up to so many queries for each key head goes to blocks of one warp.
+inline constexpr int kMaxNarrowQueries = 16;
+
 struct AttentionMemory {
   // The kernels take up to all of a thread's 255 registers, so a multiprocessor holds no more.
   static constexpr int kResidentThreads = 256;

@@ -4,19 +4,18 @@
 #include <algorithm>
 
 #include "base/arithmetic.h"
+#include "kernels/cuda/attention/attention_memory.h"
 #include "kernels/cuda/attention/attention_splits.h"
 #include "kernels/operands.h"
 
 namespace conclave::kernels::cuda {
-
-// A sequence with up to so many queries for each key head goes to blocks of one warp.
-inline constexpr int kMaxNarrowQueries = 16;
 
 struct AttentionJob {
   Rows queries;
   Rows out;
   SequenceBatch batch;
   int row_limit = 0;
+  bool leaves_narrow = false;
   PagedCache cache;
   int group = 0;          // query heads for each key head
   int window = 0;         // is never 0
@@ -24,11 +23,13 @@ struct AttentionJob {
   Partials partials;
   float* parked = nullptr;
 
+  constexpr bool IsNarrow(int rows) const { return rows * group <= kMaxNarrowQueries; }
   constexpr int FirstVisible(int position) const { return std::max(position - window + 1, 0); }
   constexpr int FirstSplit(const SequenceRows& rows) const {
     return FirstVisible(rows.first_position) / kSplitTokens;
   }
-  static constexpr int EndSplit(const SequenceRows& rows) {
+  constexpr int EndSplit(const SequenceRows& rows) const {
+    if (leaves_narrow && IsNarrow(rows.row_count)) return FirstSplit(rows);
     return DivideRoundingUp(rows.first_position + rows.row_count, kSplitTokens);
   }
   constexpr int Context(const SequenceRows& rows) const {
@@ -54,9 +55,8 @@ struct AttentionTask {
 
 template <int kQueries>
 __device__ int CountTasks(const AttentionJob& job, const SequencePlan& plan) {
-  const int queries = plan.rows.row_count * job.group;
-  if ((queries <= kMaxNarrowQueries) != (kQueries == kMaxNarrowQueries)) return 0;
-  return DivideRoundingUp(queries, kQueries) * job.cache.kv_heads *
+  if (job.IsNarrow(plan.rows.row_count) != (kQueries == kMaxNarrowQueries)) return 0;
+  return DivideRoundingUp(plan.rows.row_count * job.group, kQueries) * job.cache.kv_heads *
          (plan.spread() ? plan.splits : 1);
 }
 

@@ -48,8 +48,8 @@ struct HeadToStore {
     const float key_scale = Quantize(key, cache.head_size / 2, block.pairs(key_row));
     const float value_scale = Quantize(value, cache.head_size / 2, block.pairs(value_row));
     if (LaneIndex() != 0) return;
-    block.scale(key_row) = __float2bfloat16(isnan(value_scale) ? kNan : key_scale);
-    block.scale(value_row) = __float2bfloat16(isnan(value_scale) ? 0 : value_scale);
+    block.SetScale(key_row, isnan(value_scale) ? kNan : key_scale);
+    block.SetScale(value_row, isnan(value_scale) ? 0 : value_scale);
   }
 
   // Returns the scale.

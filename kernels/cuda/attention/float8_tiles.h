@@ -35,7 +35,7 @@ class Float8Tiles : public QueryTiles<Bfloat16Cache, Shape> {
 
   static_assert(Float8Block::kBlockTokens == kFragmentSize);
   static constexpr int kTileBlocks = kTileTokens / kFragmentSize;
-  static constexpr int kSlotBytes = Float8Block::Bytes(Shape::kChannels);
+  static constexpr int kSlotBytes = Float8BlockLayout{Shape::kChannels}.bytes();
   static constexpr size_t kSlotsOffset = Shape::OperandBytes(1);
 
  public:
@@ -69,8 +69,8 @@ class Float8Tiles : public QueryTiles<Bfloat16Cache, Shape> {
  private:
   // `block` counts from the start of the sequence.
   __device__ Float8Block Slot(unsigned block) const {
-    return {SharedMemory<std::byte>() + kSlotsOffset + block % (kAhead * kTileBlocks) * kSlotBytes,
-            job_.cache.head_size};
+    return {{job_.cache.head_size},
+            SharedMemory<std::byte>() + kSlotsOffset + block % (kAhead * kTileBlocks) * kSlotBytes};
   }
 
   __device__ void Copy(int block) const {
@@ -79,11 +79,11 @@ class Float8Tiles : public QueryTiles<Bfloat16Cache, Shape> {
     const std::byte* from =
         any ? Float8Block::Find(job_.cache, task_.plan.rows.table_offset, task_.kv_head, start).data
             : job_.cache.pages;
-    std::byte* to = Slot(block).data;
+    const Float8Block to = Slot(block);
 #pragma unroll 1
-    for (int byte = ThreadIndex() * kChunkBytes; byte < Float8Block::Bytes(job_.cache.head_size);
+    for (int byte = ThreadIndex() * kChunkBytes; byte < to.bytes();
          byte += Shape::kThreads * kChunkBytes) {
-      CopyAsync16(to + byte, from + byte, any);
+      CopyAsync16(to.data + byte, from + byte, any);
     }
   }
 

@@ -5,7 +5,7 @@
 
 #include "base/status.h"
 #include "kernels/cuda/libraries/cublas_kernels.h"
-#include "kernels/cuda/libraries/float8_operands.h"
+#include "kernels/cuda/libraries/staged_rows.h"
 #include "kernels/cuda/multiply/code_layout.h"
 #include "kernels/cuda/runtime/dynamic_library.h"
 #include "kernels/cuda/runtime/scratch.h"
@@ -300,10 +300,8 @@ absl::StatusOr<bool> Cublas::Multiply(cudaStream_t stream, int multiprocessors, 
 absl::Status Cublas::MultiplySlice(cudaStream_t stream, Scratch workspace, const Staging& staging,
                                    const MultiplyJob& slice) {
   if (IsFloat8(slice)) {
-    Quantize(stream, {.in = slice.in,
-                      .count = slice.rows,
-                      .codes = staging.rounded,
-                      .scales = {staging.rounded_scales, 1, slice.rows}});
+    StageAsFloat8(stream, {slice.in, slice.rows}, staging.rounded,
+                  {staging.rounded_scales, 1, slice.rows});
   } else if (!ReadsInputInPlace(slice)) {
     RoundRows(stream, slice.in, staging.rounded);
   }

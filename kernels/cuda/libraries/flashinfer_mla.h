@@ -9,7 +9,11 @@
 namespace conclave::kernels::cuda {
 
 inline constexpr int kMlaLatentSize = 512;
-inline constexpr int kMlaRowSize = kMlaLatentSize + 64;
+inline constexpr int kMlaRotarySize = 64;
+inline constexpr int kMlaRowSize = kMlaLatentSize + kMlaRotarySize;
+// A cached row in FP8 has RoPE's channels as bfloat16, then the codes, then float32 scales.
+inline constexpr int kMlaRowScales = 4;
+inline constexpr int kMlaFloat8RowBytes = 2 * kMlaRotarySize + kMlaLatentSize + 4 * kMlaRowScales;
 // A block takes so many heads, and so many cached rows at a time.
 inline constexpr int kMlaTile = 64;
 
@@ -50,10 +54,12 @@ struct MlaSchedule {
   constexpr int blocks() const { return clusters * cluster_blocks; }
 };
 
-// All values are bfloat16, at multiples of 16 bytes. No mask is applied within a piece's range.
+// All values are bfloat16 but the cache's, which may be FP8. They lie at multiples of 16 bytes. No
+// mask is applied within a piece's range.
 struct PagedMla {
   void* queries = nullptr;  // [rows, heads, kMlaRowSize]
   void* pages = nullptr;    // [pages, page_rows, kMlaRowSize]
+  bool is_float8 = false;
   const int32_t* page_table = nullptr;
   void* out = nullptr;              // [rows, heads, kMlaLatentSize]
   void* partial_outs = nullptr;     // [partials, kMlaLatentSize]

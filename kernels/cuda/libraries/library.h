@@ -12,10 +12,16 @@ namespace conclave::kernels {
 enum class Library : uint8_t {
   kDense,
   kFloat8Dense,
+  kBfloat16Experts,
   kFloat8Experts,
+  kMxfp4Experts,
+  kFourBitExperts,
   kGqaPrefill,
+  kGqaDecode,
+  kFloat8GqaDecode,
   kMlaPrefill,
-  kMlaDecode
+  kMlaDecode,
+  kFloat8MlaDecode,
 };
 
 struct LibraryNames {
@@ -26,18 +32,26 @@ struct LibraryNames {
   bool needs_hopper;
 };
 
-inline constexpr std::array<LibraryNames, 6> kLibraries{{
+inline constexpr std::array<LibraryNames, 12> kLibraries{{
     {Library::kDense, "dense", "bfloat16 dense layers", "cuBLASLt", false},
     {Library::kFloat8Dense, "fp8-dense", "FP8 dense layers", "cuBLASLt", true},
+    {Library::kBfloat16Experts, "experts", "bfloat16 experts", "CUTLASS", true},
     {Library::kFloat8Experts, "fp8-experts", "FP8 experts", "CUTLASS", true},
+    {Library::kMxfp4Experts, "mxfp4-experts", "MXFP4 experts", "CUTLASS", true},
+    {Library::kFourBitExperts, "4-bit-experts", "4-bit experts", "CUTLASS", true},
     {Library::kGqaPrefill, "gqa-prefill", "GQA prefills", "FlashInfer", true},
+    {Library::kGqaDecode, "gqa-decode", "GQA decode steps", "FlashInfer", true},
+    {Library::kFloat8GqaDecode, "fp8-gqa-decode", "FP8 GQA decode steps", "FlashInfer", true},
     {Library::kMlaPrefill, "mla-prefill", "MLA prefills", "FlashInfer", true},
     {Library::kMlaDecode, "mla-decode", "MLA decode steps", "FlashInfer", true},
+    {Library::kFloat8MlaDecode, "fp8-mla-decode", "FP8 MLA decode steps", "FlashInfer", true},
 }};
 
 constexpr const LibraryNames& NamesOf(Library library) {
   return kLibraries[static_cast<size_t>(library)];
 }
+
+constexpr bool IsHopper(int major, int minor) { return major == 9 && minor == 0; }
 
 constexpr bool RunsOn(Library library, bool is_hopper) {
   return is_hopper || !NamesOf(library).needs_hopper;

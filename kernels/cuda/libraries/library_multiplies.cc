@@ -1,30 +1,41 @@
 #include "kernels/cuda/libraries/library_multiplies.h"
 
 #include "base/status.h"
-#include "kernels/cuda/libraries/float8_experts.h"
+#include "kernels/cuda/libraries/library_experts.h"
+#include "kernels/cuda/libraries/library_uses.h"
 
 namespace conclave::kernels::cuda {
 namespace {
 
-bool NeedsCublas(const LibraryGates& gates) {
-  return gates.admits(Library::kDense) || gates.admits(Library::kFloat8Dense);
+// Enough that slices of the usual shapes have thousands of rows.
+constexpr size_t kStagingBytes = 64 << 20;
+// The first multiply of two of Kimi K2's experts, or of seven of DeepSeek V4-Flash's.
+constexpr size_t kWidenedWeightBytes = 128 << 20;
+
+absl::Status Allocate(Allocator& allocator, size_t bytes, Scratch& scratch) {
+  ASSIGN_OR_RETURN(scratch.data, allocator.Allocate(bytes));
+  scratch.bytes = bytes;
+  return absl::OkStatus();
 }
 
 }  // namespace
 
-bool LibraryMultiplies::IsNeeded(const LibraryGates& gates) {
-  return NeedsCublas(gates) || gates.admits(Library::kFloat8Experts);
-}
-
-absl::Status LibraryMultiplies::Load() {
-  if (NeedsCublas(gates_)) {
+absl::Status LibraryMultiplies::Load(Allocator& allocator) {
+  const auto admits_any = [&](auto... libraries) { return (gates_.admits(libraries) || ...); };
+  const bool uses_cublas = admits_any(Library::kDense, Library::kFloat8Dense);
+  const bool widens = admits_any(Library::kMxfp4Experts, Library::kFourBitExperts);
+  if (uses_cublas || widens || admits_any(Library::kBfloat16Experts, Library::kFloat8Experts)) {
+    RETURN_IF_ERROR(Allocate(allocator, kStagingBytes, staging_));
+  }
+  if (widens) RETURN_IF_ERROR(Allocate(allocator, kWidenedWeightBytes, widened_weights_));
+  if (uses_cublas) {
     ASSIGN_OR_RETURN(cublas_, Cublas::Load());
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<bool> LibraryMultiplies::Multiply(const MultiplyJob& job) {
-  ASSIGN_OR_RETURN(const bool queued, job.grouped() ? MultiplyExperts(job) : MultiplyDense(job));
+  ASSIGN_OR_RETURN(const bool queued, job.grouped() ? MultiplyGrouped(job) : MultiplyDense(job));
   if (queued) gates_.CountJob();
   return queued;
 }
@@ -37,14 +48,15 @@ absl::StatusOr<bool> LibraryMultiplies::MultiplyDense(const MultiplyJob& job) {
   return cublas_->Multiply(stream_.get(), multiprocessors_, scratch_, staging_, job);
 }
 
-absl::StatusOr<bool> LibraryMultiplies::MultiplyExperts(const MultiplyJob& job) {
-  // Up to a tile of rows an expert, the own kernel's one launch is set against three or four.
-  if (!gates_.admits(Library::kFloat8Experts) || !job.groups.are_block_float8 ||
-      !job.has_more_rows_than(kTiledRows) || !HasAlignedRuns(job.in) ||
-      !HasAlignedRuns(job.projections[0].out)) {
+absl::StatusOr<bool> LibraryMultiplies::MultiplyGrouped(const MultiplyJob& job) {
+  const std::optional<ExpertsLibrary> choice = LibraryFor(job.groups.held.format);
+  if (!choice || !gates_.admits(choice->library) || !job.has_more_rows_than(choice->rows) ||
+      !HasAlignedRuns(job.in) || !HasAlignedRuns(job.projections[0].out)) {
     return false;
   }
-  return MultiplyFloat8Experts(stream_.get(), multiprocessors_, staging_, scratch_, job);
+  return MultiplyExperts(stream_.get(), multiprocessors_,
+                         {.rows = staging_, .products = scratch_, .weights = widened_weights_},
+                         job);
 }
 
 }  // namespace conclave::kernels::cuda

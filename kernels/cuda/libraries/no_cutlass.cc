@@ -3,7 +3,7 @@
 namespace conclave::kernels::cuda {
 
 const char* MultiplyWithCutlass(cudaStream_t /*stream*/, int /*multiprocessors*/,
-                                Scratch /*workspace*/, const Float8Problems& /*problems*/) {
+                                Scratch /*workspace*/, const GroupedProblems& /*problems*/) {
   return "this build is without CUTLASS";
 }
 

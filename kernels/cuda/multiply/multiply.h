@@ -78,6 +78,10 @@ inline bool HasAlignedRuns(Rows rows) {
   return rows.width % 8 == 0 && reinterpret_cast<uintptr_t>(rows.data) % 16 == 0;
 }
 
+inline bool IsAlignedBfloat16(Rows rows) {
+  return rows.type == Encoding::kBfloat16 && HasAlignedRuns(rows);
+}
+
 // What the kernels need of their device.
 struct MultiplyResources {
   int multiprocessors = 0;

@@ -58,6 +58,10 @@ class Stream {
 
   // Calls `queue`, and keeps a failure of the runtime under the name `operation`, a literal.
   void Queue(const char* operation, absl::FunctionRef<void()> queue);
+  // Likewise, for a function that takes the stream and then these arguments.
+  void QueueCall(const char* operation, auto launch, const auto&... arguments) {
+    Queue(operation, [&] { launch(get(), arguments...); });
+  }
   // Puts `queue` off until the stream is next used. It may be dropped if the stream fails.
   void Hold(std::function<void()> queue) {
     if (ok()) held_ = std::move(queue);

@@ -12,36 +12,32 @@ class SamplingGpu final : public SamplingOperations {
 
   void Sample(Rows logits, const SamplingRow* rows, const int32_t* assumed,
               int32_t* tokens) override {
-    Queue("Sample", cuda::Sample, scratch_, logits, rows, assumed, tokens);
+    stream_.QueueCall("Sample", cuda::Sample, scratch_, logits, rows, assumed, tokens);
   }
 
   void Score(Rows logits, const int32_t* tokens, int top, TokenScore* out) override {
-    Queue("Score", cuda::Score, scratch_, logits, tokens, top, out);
+    stream_.QueueCall("Score", cuda::Score, scratch_, logits, tokens, top, out);
   }
 
   void BeginPass(const PlannedStep& step, int pass, const int32_t* drawn,
                  const PassInputs& inputs) override {
-    Queue("BeginPass", cuda::BeginPass, step, pass, drawn, inputs);
+    stream_.QueueCall("BeginPass", cuda::BeginPass, step, pass, drawn, inputs);
   }
 
   void EndPass(const PlannedStep& step, int pass, const int32_t* drawn,
                const PassInputs& inputs) override {
-    Queue("EndPass", cuda::EndPass, step, pass, drawn, inputs);
+    stream_.QueueCall("EndPass", cuda::EndPass, step, pass, drawn, inputs);
   }
 
   void ZeroWords(void* words, int count) override {
-    Queue("ZeroWords", cuda::ZeroWords, words, count);
+    stream_.QueueCall("ZeroWords", cuda::ZeroWords, words, count);
   }
 
   void PatchWords(const WordPatch* patches, int count, PatchRule rule, void* words) override {
-    Queue("PatchWords", cuda::PatchWords, patches, count, rule, words);
+    stream_.QueueCall("PatchWords", cuda::PatchWords, patches, count, rule, words);
   }
 
  private:
-  void Queue(const char* operation, auto launch, const auto&... arguments) {
-    stream_.Queue(operation, [&] { launch(stream_.get(), arguments...); });
-  }
-
   Stream& stream_;
   const Scratch scratch_;
 };

@@ -25,6 +25,17 @@ Rows QuarterTurns(Probe& probe, int rows, int width) {
   return {probe.Upload(factors), rows, width};
 }
 
+// Runs of unlike magnitudes get unlike scales in an FP8 cache, so that a misplaced one shows.
+Rows UnevenRows(Probe& probe, int count, int width) {
+  std::vector<float> values = probe.CoarseValues(static_cast<size_t>(count) * width);
+  int exponent = 0;
+  for (size_t index = 0; index < values.size(); ++index) {
+    if (index % width % kLatentScaleChannels == 0) exponent = -probe.RandomBelow(3);
+    values[index] = std::ldexp(values[index], exponent);
+  }
+  return probe.NarrowRows(values, width);
+}
+
 }  // namespace
 
 ChunkedStep::ChunkedStep(Probe& probe, const std::vector<Part>& parts) {
@@ -41,25 +52,30 @@ ChunkedStep::ChunkedStep(Probe& probe, const std::vector<Part>& parts) {
   std::vector<int32_t> reversed(pages);
   std::iota(reversed.rbegin(), reversed.rend(), 0);
   page_table = probe.Upload(reversed);
-  batch = {probe.Upload(sequences), static_cast<int>(sequences.size())};
+  batch = {probe.Upload(sequences), static_cast<int>(sequences.size()), NewBatchStamp()};
   earlier_batch = {probe.Upload(earlier), static_cast<int>(earlier.size())};
 }
 
-TrialJob GqaJob(Probe& probe, const ChunkedStep& step, AttentionGeometry geometry, Encoding cache) {
-  const size_t page_bytes =
-      GroupedRowBytes(cache, geometry.kv_heads, geometry.head_size) * kPageTokenMultiple;
-  const PagedCache paged{probe.Allocate(page_bytes * step.pages),
+PagedCache FilledGqaCache(Probe& probe, const ChunkedStep& step, int kv_heads, int head_size,
+                          Encoding encoding) {
+  const size_t page_bytes = GroupedRowBytes(encoding, kv_heads, head_size) * kPageTokenMultiple;
+  const PagedCache cache{probe.Allocate(page_bytes * step.pages),
                          step.page_table,
-                         cache,
+                         encoding,
                          kPageTokenMultiple,
-                         geometry.kv_heads,
-                         geometry.head_size};
+                         kv_heads,
+                         head_size};
   for (const auto& [batch, rows] :
        {std::pair{step.earlier_batch, step.earlier_rows}, {step.batch, step.rows}}) {
-    const Rows keys = probe.RandomActivations(rows, geometry.kv_heads * geometry.head_size);
-    probe.Run(&Device::StoreKeysAndValues, keys, probe.RandomActivations(rows, keys.width), batch,
-              paged);
+    const Rows keys = UnevenRows(probe, rows, kv_heads * head_size);
+    probe.Run(&Device::StoreKeysAndValues, keys, UnevenRows(probe, rows, keys.width), batch, cache);
   }
+  return cache;
+}
+
+TrialJob GqaJob(Probe& probe, const ChunkedStep& step, AttentionGeometry geometry, Encoding cache) {
+  const PagedCache paged =
+      FilledGqaCache(probe, step, geometry.kv_heads, geometry.head_size, cache);
   const Rows queries = probe.RandomActivations(step.rows, geometry.heads * geometry.head_size);
   const Rows out = probe.RandomActivations(step.rows, queries.width);
   const auto queue = [=, &probe] {
@@ -93,9 +109,8 @@ TrialJob MlaJob(Probe& probe, const ChunkedStep& step, MlaShape shape) {
                    .from_latent = matrices(shape.latent_size, kKeySize),
                    .score_scale = 4 / std::sqrt(static_cast<float>(kKeySize * shape.latent_size))};
   mla.working = probe.RandomActivations(step.rows, mla.working_width());
-  probe.Run(&LatentOperations::StoreLatents,
-            probe.RandomActivations(step.earlier_rows, format.width), step.earlier_batch,
-            mla.cache);
+  probe.Run(&LatentOperations::StoreLatents, UnevenRows(probe, step.earlier_rows, format.width),
+            step.earlier_batch, mla.cache);
   const Rows out = probe.RandomActivations(step.rows, shape.heads * kKeySize);
   // The operation overwrites its inputs, and not alike on every path.
   const std::array inputs{mla.inputs.latents, mla.inputs.queries};

@@ -8,6 +8,7 @@
 namespace conclave::kernels::cuda {
 
 // A step's sequences, and the context that earlier steps left. Their pages lie in reverse order.
+// Its runs stand for the layers of one pass, and so share a schedule.
 struct ChunkedStep {
   struct Part {
     int earlier;
@@ -24,6 +25,10 @@ struct ChunkedStep {
   SequenceBatch earlier_batch;
   std::vector<SequenceRows> chunks;
 };
+
+// It holds the step's own rows too.
+PagedCache FilledGqaCache(self_check::Probe& probe, const ChunkedStep& step, int kv_heads,
+                          int head_size, Encoding encoding);
 
 TrialJob GqaJob(self_check::Probe& probe, const ChunkedStep& step, AttentionGeometry geometry,
                 Encoding cache);

@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/libraries/cublas.h"
+#include "kernels/cuda/libraries/flashinfer_gqa.h"
 #include "kernels/cuda/runtime/stream.h"
 #include "kernels/cuda/trial/trial_jobs.h"
 
@@ -63,16 +64,33 @@ absl::StatusOr<Duration> RunAndTime(CudaDevice& device, const cuda::TrialJob& jo
   return quickest;
 }
 
+// Those that the timed job lacks. What a worker's self-check would find in a library must be found
+// here, where it costs only a warning.
+absl::Status CheckOddShapes(Device& device, Library library) {
+  switch (library) {
+    // These have activations that FP8 holds exactly.
+    case Library::kFloat8Dense:
+      return CompareFloat8WithCpu(device, MultiplyKind::kDense);
+    case Library::kFloat8Experts:
+    case Library::kMxfp4Experts:
+      return CompareFloat8WithCpu(device, MultiplyKind::kGrouped);
+    case Library::kGqaDecode:
+    case Library::kFloat8GqaDecode:
+      return CompareGqaWithCpu(
+          device, {.heads = 6, .kv_heads = 2, .head_size = cuda::kGqaHeadSize},
+          library == Library::kGqaDecode ? Encoding::kBfloat16 : Encoding::kFloat8);
+    default:
+      return absl::OkStatus();
+  }
+}
+
 absl::Status Challenge(int ordinal, Library library, int multiprocessors, const Probe& expected,
                        Duration own_time) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<CudaDevice> device,
-                   MakeCudaDevice({.ordinal = ordinal, .libraries = {library}}));
-  // These have the odd shapes, and activations that FP8 holds exactly.
-  if (library == Library::kFloat8Dense) {
-    RETURN_IF_ERROR(CompareFloat8WithCpu(*device, MultiplyKind::kDense));
-  } else if (library == Library::kFloat8Experts) {
-    RETURN_IF_ERROR(CompareFloat8WithCpu(*device, MultiplyKind::kGrouped));
-  }
+  CudaOptions options{.ordinal = ordinal, .libraries = {library}};
+  // It ends in the same kernel.
+  if (library == Library::kMxfp4Experts) options.libraries.push_back(Library::kFloat8Experts);
+  ASSIGN_OR_RETURN(const std::unique_ptr<CudaDevice> device, MakeCudaDevice(options));
+  RETURN_IF_ERROR(CheckOddShapes(*device, library));
   const uint64_t jobs_before = device->library_jobs();
   Probe probe(*device);
   const cuda::TrialJob job = cuda::MakeTrialJob(library, multiprocessors, probe);
@@ -92,7 +110,7 @@ absl::StatusOr<TrialGround> FindTrialGround(int ordinal) {
   ASSIGN_OR_RETURN(const cudaDeviceProp card, CardAt(ordinal));
   int driver = 0;
   RETURN_IF_ERROR(cuda::ToStatus(cudaDriverGetVersion(&driver), "cannot query the driver"));
-  return TrialGround{card.major == 9 && card.minor == 0,
+  return TrialGround{IsHopper(card.major, card.minor),
                      fmt::format("{}, sm_{}{}, {} multiprocessors, driver API {}, cuBLASLt {}",
                                  card.name, card.major, card.minor, card.multiProcessorCount,
                                  driver, cuda::Cublas::InstalledVersion())};

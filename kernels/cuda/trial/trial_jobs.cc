@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <vector>
 
 #include "base/arithmetic.h"
 #include "kernels/block_float8.h"
+#include "kernels/cuda/libraries/library_uses.h"
 #include "kernels/cuda/trial/attention_jobs.h"
 
 namespace conclave::kernels::cuda {
@@ -34,24 +36,40 @@ TrialJob DenseJob(bool is_float8, int multiprocessors, Probe& probe) {
           is_float8 ? kFloat8Tolerance : TrialJob::kUsualTolerance};
 }
 
-TrialJob ExpertsJob(int multiprocessors, Probe& probe) {
-  const int experts = std::max(multiprocessors / 8, 2);
-  const int rows_each = std::max(2 * multiprocessors, 70);
-  const int inputs = WidthFor(multiprocessors);
-  const int outputs = RoundUp(inputs / 2, kScaleBlock);
-  std::vector<Matrix> weights;
+// Both of the experts' multiplies, which have a kernel each. A library gains the least where there
+// are few rows, so there are not many more than it takes.
+TrialJob ExpertsJob(MatrixFormat stored, int multiprocessors, Probe& probe) {
+  const int experts = std::max(multiprocessors / 16, 2);
+  const int width = WidthFor(multiprocessors);
+  const int hidden_width = RoundUp(width / 2, kScaleBlock);
+  const auto format = [&](int outputs, int inputs) {
+    return MatrixFormat{stored.encoding, outputs, inputs, stored.group};
+  };
+  const ExpertFormat kind = ExpertFormatOf(format(width, hidden_width));
+  const int rows_each = std::max(2 * multiprocessors, LibraryFor(kind)->rows + 6);
+  std::vector<GatedMatrix> firsts;
+  std::vector<Matrix> seconds;
   std::vector<int32_t> offsets{0};
   for (int expert = 0; expert < experts; ++expert) {
-    weights.push_back(probe.RandomMatrix(FormatOf(/*is_float8=*/true, outputs, inputs)));
+    firsts.push_back({probe.RandomMatrix(format(hidden_width, width)),
+                      probe.RandomMatrix(format(hidden_width, width))});
+    seconds.push_back(probe.RandomMatrix(format(width, hidden_width)));
     offsets.push_back(offsets.back() + rows_each);
   }
-  const ExpertGroups groups{
-      .experts = experts, .offsets = probe.Upload(offsets), .are_block_float8 = true};
-  const Matrix* table = probe.Upload(weights);
-  const Rows in = probe.RandomActivations(offsets.back(), inputs);
-  const Rows out = probe.RandomActivations(in.count, outputs);
-  return {[=, &probe] { probe.Run(&Device::ProjectGroups, in, table, groups, out); }, out,
-          kFloat8Tolerance};
+  std::vector<int32_t> source_rows(offsets.back());
+  std::iota(source_rows.rbegin(), source_rows.rend(), 0);
+  const ExpertGroups groups{.experts = experts,
+                            .offsets = probe.Upload(offsets),
+                            .source_rows = probe.Upload(source_rows),
+                            .held = {kind, experts}};
+  const Rows in = probe.RandomActivations(offsets.back(), width);
+  const Rows hidden = probe.RandomActivations(in.count, hidden_width);
+  const Rows out = probe.RandomActivations(in.count, width);
+  const auto queue = [=, &probe, first = probe.Upload(firsts), second = probe.Upload(seconds)] {
+    probe.Run(&Device::ProjectGatedGroups, in, first, groups, hidden);
+    probe.Run(&Device::ProjectGroups, hidden, second, groups, out);
+  };
+  return {queue, out, MultipliesInFloat8(kind) ? kFloat8Tolerance : TrialJob::kUsualTolerance};
 }
 
 // A row that decodes, and then a chunk that follows some context and fills no tile.
@@ -61,12 +79,26 @@ ChunkedStep StepFor(int multiprocessors, Probe& probe) {
 }
 
 // Contexts of unlike lengths, some of which are cut, and some with a draft.
-ChunkedStep DecodeStepFor(int multiprocessors, Probe& probe) {
-  std::vector<ChunkedStep::Part> parts(std::max(multiprocessors / 4, 1));
-  for (int index = 0; index < std::ssize(parts); ++index) {
-    parts[index] = {2 * 64 + 11 + index * multiprocessors, 1 + index % 2};
+ChunkedStep DecodeStepFor(int sequences, int spacing, Probe& probe) {
+  std::vector<ChunkedStep::Part> parts(sequences);
+  for (int index = 0; index < sequences; ++index) {
+    parts[index] = {2 * 64 + 11 + index * spacing, 1 + index % 2};
   }
   return {probe, parts};
+}
+
+// Its window cuts the longest contexts.
+TrialJob GqaDecodeJob(Encoding cache, int multiprocessors, Probe& probe) {
+  const int sequences = std::max(multiprocessors / 2, 3);
+  const int kv_heads = std::max(multiprocessors / 32, 1);
+  constexpr int kSpacing = 37;
+  return GqaJob(probe, DecodeStepFor(sequences, kSpacing, probe),
+                {8 * kv_heads, kv_heads, kGqaHeadSize, 100 + (sequences - 1) * kSpacing}, cache);
+}
+
+TrialJob MlaDecodeJob(Encoding cache, int multiprocessors, Probe& probe) {
+  return MlaJob(probe, DecodeStepFor(std::max(multiprocessors / 4, 1), multiprocessors, probe),
+                {std::clamp(multiprocessors * 2, 34, 128), kMlaLatentSize, cache});
 }
 
 }  // namespace
@@ -76,8 +108,19 @@ TrialJob MakeTrialJob(Library library, int multiprocessors, Probe& probe) {
     case Library::kDense:
     case Library::kFloat8Dense:
       return DenseJob(library == Library::kFloat8Dense, multiprocessors, probe);
+    case Library::kBfloat16Experts:
     case Library::kFloat8Experts:
-      return ExpertsJob(multiprocessors, probe);
+      return ExpertsJob(FormatOf(library == Library::kFloat8Experts, 0, 0), multiprocessors, probe);
+    case Library::kMxfp4Experts:
+      return ExpertsJob({.encoding = Encoding::kTable4, .group = self_check::kMxfp4},
+                        multiprocessors, probe);
+    case Library::kFourBitExperts:
+      return ExpertsJob({.encoding = Encoding::kInt4, .group = {1, 128, ScaleType::kFloat16, true}},
+                        multiprocessors, probe);
+    case Library::kGqaDecode:
+      return GqaDecodeJob(Encoding::kBfloat16, multiprocessors, probe);
+    case Library::kFloat8GqaDecode:
+      return GqaDecodeJob(Encoding::kFloat8, multiprocessors, probe);
     case Library::kGqaPrefill: {
       const int kv_heads = std::max(multiprocessors / 32, 1);
       const int heads = kv_heads * std::clamp(multiprocessors / 2, 2, 8);
@@ -89,8 +132,9 @@ TrialJob MakeTrialJob(Library library, int multiprocessors, Probe& probe) {
                     {.heads = std::clamp(multiprocessors / 4, 6, 32),
                      .latent_size = std::min(RoundUp(4 * multiprocessors, 64), 512)});
     case Library::kMlaDecode:
-      return MlaJob(probe, DecodeStepFor(multiprocessors, probe),
-                    {.heads = std::clamp(multiprocessors * 2, 34, 128), .latent_size = 512});
+      return MlaDecodeJob(Encoding::kBfloat16, multiprocessors, probe);
+    case Library::kFloat8MlaDecode:
+      return MlaDecodeJob(Encoding::kFloat8, multiprocessors, probe);
   }
   return {};
 }

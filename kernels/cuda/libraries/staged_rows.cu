@@ -1,7 +1,7 @@
 #include <cuda_fp8.h>
 
 #include "kernels/cache_scales.h"
-#include "kernels/cuda/libraries/float8_operands.h"
+#include "kernels/cuda/libraries/staged_rows.h"
 #include "kernels/cuda/multiply/code_layout.h"
 #include "kernels/cuda/runtime/activations.h"
 #include "kernels/cuda/runtime/collectives.h"
@@ -26,15 +26,33 @@ __device__ float4 LoadFour(Values row, int index) {
   return {first.x, first.y, second.x, second.y};
 }
 
-// A warp takes a row. A block that is not finite gets a scale of NaN, which spoils only its row.
-__global__ void QuantizeKernel(Quantizing job) {
+// In both kernels a warp takes a row. Its data is null if there is none.
+__device__ Values SourceOfWarp(const RowsToStage& job) {
   const int index = WarpIndexInGrid();
-  const int row = job.first + index;
-  if (index >= job.count || (job.end != nullptr && row >= __ldg(job.end))) return;
-  const int source = job.source_rows != nullptr ? __ldg(job.source_rows + row) : row;
-  const Values from = RowOf(job.in, source);
+  const int row = (job.bounds != nullptr ? __ldg(job.bounds) : 0) + index;
+  if (index >= job.count || (job.bounds != nullptr && row >= __ldg(job.bounds + 1))) return {};
+  return RowOf(job.in, job.source_rows != nullptr ? __ldg(job.source_rows + row) : row);
+}
+
+__global__ void StageAsBfloat16Kernel(RowsToStage job, uint2* to) {
+  const Values from = SourceOfWarp(job);
+  if (from.data == nullptr) return;
+  const int fours = job.in.width / 4;
+  to += int64_t{WarpIndexInGrid()} * fours;
+#pragma unroll 4
+  for (int index = LaneIndex(); index < fours; index += kLanes) {
+    const auto [x, y, z, w] = LoadFour(from, index);
+    to[index] = {RoundPair(x, y), RoundPair(z, w)};
+  }
+}
+
+// A block that is not finite gets a scale of NaN, which spoils only its row.
+__global__ void StageAsFloat8Kernel(RowsToStage job, std::byte* codes, ScaleGrid scales) {
+  const Values from = SourceOfWarp(job);
+  if (from.data == nullptr) return;
+  const int index = WarpIndexInGrid();
   std::byte* to =
-      job.codes + int64_t{index} * job.in.width + CodeStep<8>::Place(LaneIndex() * kLaneValues);
+      codes + int64_t{index} * job.in.width + CodeStep<8>::Place(LaneIndex() * kLaneValues);
   const int blocks = job.in.width / kScaleBlock;
 
   for (int first = 0; first < blocks; first += kBlocksAtOnce) {
@@ -54,15 +72,20 @@ __global__ void QuantizeKernel(Quantizing job) {
       const float inverse = 1 / scale;
       *reinterpret_cast<uint32_t*>(to + block * kScaleBlock) =
           EncodePair(x * inverse, y * inverse) | EncodePair(z * inverse, w * inverse) << 16;
-      if (LaneIndex() == 0) job.scales.at(index, block) = scale;
+      if (LaneIndex() == 0) scales.at(index, block) = scale;
     }
   }
 }
 
 }  // namespace
 
-void Quantize(cudaStream_t stream, const Quantizing& job) {
-  Launch(QuantizeKernel, WarpPerItem(job.count), stream, job);
+void StageAsFloat8(cudaStream_t stream, const RowsToStage& job, std::byte* codes,
+                   ScaleGrid scales) {
+  Launch(StageAsFloat8Kernel, WarpPerItem(job.count), stream, job, codes, scales);
+}
+
+void StageAsBfloat16(cudaStream_t stream, const RowsToStage& job, std::byte* to) {
+  Launch(StageAsBfloat16Kernel, WarpPerItem(job.count), stream, job, reinterpret_cast<uint2*>(to));
 }
 
 }  // namespace conclave::kernels::cuda

@@ -1,5 +1,4 @@
-// The activations of a library's FP8 multiply, which have a scale for each 128 columns. It reads a
-// weight's codes and scales where they lie.
+// Copies a multiply's activations into the type that a library takes.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -24,16 +23,16 @@ struct ScaleGrid {
   }
 };
 
-// Rounds `count` rows from `first` on into E4M3 codes, in the order of a weight's columns.
-struct Quantizing {
+// They become [count, in.width].
+struct RowsToStage {
   Rows in;  // with aligned runs
-  int first = 0;
   int count = 0;
-  const int32_t* end = nullptr;          // if not null, rows from *end on are left out
+  const int32_t* bounds = nullptr;       // if not null, only rows bounds[0] up to bounds[1]
   const int32_t* source_rows = nullptr;  // if not null, row r is in.row(source_rows[r])
-  std::byte* codes = nullptr;            // [count, in.width]
-  ScaleGrid scales;
 };
-void Quantize(cudaStream_t stream, const Quantizing& job);
+
+// E4M3 codes in the order of an FP8 weight's columns, with a scale for each kScaleBlock.
+void StageAsFloat8(cudaStream_t stream, const RowsToStage& job, std::byte* codes, ScaleGrid scales);
+void StageAsBfloat16(cudaStream_t stream, const RowsToStage& job, std::byte* to);
 
 }  // namespace conclave::kernels::cuda
