@@ -2,21 +2,7 @@
 
 import math
 
-from bench.dummy_models import CUT_V4_FLASH
-
-V4_FLASH = {
-    **CUT_V4_FLASH,
-    "num_hidden_layers": 43,
-    "n_routed_experts": 256,
-    "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
-    "expert_dtype": "fp4",
-    "quantization_config": {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "scale_fmt": "ue8m0",
-        "weight_block_size": [128, 128],
-    },
-}
+from bench.dummy_models import V3, V4_FLASH
 
 
 def _under(prefix, tensors):
@@ -117,29 +103,6 @@ def v2_marlin_shards():
     ends = _under("model.", _floats("F16", embed_tokens=[102400, 5120], norm=[5120]))
     ends += _floats("F16", lm_head=[102400, 5120])
     return [ends, *(_under(f"model.layers.{number}.", layer(number)) for number in range(60))]
-
-
-V3 = {
-    "architectures": ["DeepseekV3ForCausalLM"],
-    "vocab_size": 129280,
-    "hidden_size": 7168,
-    "intermediate_size": 18432,
-    "moe_intermediate_size": 2048,
-    "num_hidden_layers": 61,
-    "first_k_dense_replace": 3,
-    "num_attention_heads": 128,
-    "num_key_value_heads": 128,
-    "q_lora_rank": 1536,
-    "kv_lora_rank": 512,
-    "qk_nope_head_dim": 128,
-    "qk_rope_head_dim": 64,
-    "v_head_dim": 128,
-    "n_routed_experts": 256,
-    "n_shared_experts": 1,
-    "num_experts_per_tok": 8,
-    "max_position_embeddings": 163840,
-    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
-}
 
 
 def v3_shards():

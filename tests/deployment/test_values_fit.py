@@ -6,8 +6,9 @@ import subprocess
 import pytest
 import yaml
 
+from bench.dummy_models import V3, V4_FLASH
 from bench.hollow_checkpoint import HollowModel, tensor_bytes, write_hollow
-from tests.deepseek_releases import V3, V4_FLASH, v3_shards, v4_flash_shards
+from tests.deepseek_releases import v3_shards, v4_flash_shards
 from tests.deployment.control_plane import CHART
 from tests.deployment.local_node import expand
 

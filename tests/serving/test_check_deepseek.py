@@ -5,9 +5,10 @@ import json
 
 import pytest
 
+from bench.dummy_models import V3, V4_FLASH
 from bench.hollow_checkpoint import tensor_bytes, write_hollow
 from tests import tiny_models
-from tests.deepseek_releases import V3, V4_FLASH, v2_marlin_shards, v3_shards, v4_flash_shards
+from tests.deepseek_releases import v2_marlin_shards, v3_shards, v4_flash_shards
 
 
 def total_bytes(shards, is_wanted=lambda name: True):

@@ -14,10 +14,9 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from dummy_models import QWEN3_30B_A3B, Config, model_folder
+from dummy_models import QWEN3_30B_A3B, V3, Config, model_folder
 
 from gpu_counts.count import Count
-from tests.deepseek_releases import V3
 
 GRAPH_SIZES = (1, 2, 4, 8, *range(16, 129, 16))
 

@@ -11,10 +11,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from dummy_models import V3
 from hollow_checkpoint import write_hollow
 
 from gpu_counts.count import Count
-from tests.deepseek_releases import V3, v3_shards
+from tests.deepseek_releases import v3_shards
 
 GIB = 2**30
 DEFAULT_STEP = 2048
