@@ -14,11 +14,14 @@ endif()
 
 add_library(gpu_cases OBJECT gpu_cases.cc gpu_kernel_bench.cc gpu_workbench.cc)
 target_link_libraries(gpu_cases PUBLIC conclave_kernels conclave_cuda_headers benchmark::benchmark)
-target_link_libraries(kernel_bench PRIVATE gpu_cases conclave_cuda)
+add_library(rank_bench OBJECT rank/made_up_context.cc rank/made_up_peers.cc rank/rank_bench.cc)
+target_link_libraries(rank_bench PRIVATE absl::strings conclave_worker spdlog::spdlog)
+target_link_libraries(kernel_bench PRIVATE gpu_cases rank_bench conclave_worker conclave_cuda)
 
 # The GPU's cases alone, to be rehearsed in the host harness.
 add_executable(kernel_bench_host)
-target_link_libraries(kernel_bench_host PRIVATE gpu_cases conclave_cuda_host)
+target_link_libraries(kernel_bench_host PRIVATE
+  gpu_cases rank_bench conclave_worker conclave_cuda_host)
 add_test(NAME kernel_bench_host COMMAND kernel_bench_host --tiny)
 set_tests_properties(kernel_bench_host PROPERTIES LABELS cuda-host TIMEOUT 600)
 

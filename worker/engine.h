@@ -63,6 +63,7 @@ class Engine {
   int max_step_tokens() const { return max_step_tokens_; }
   ExchangeLimits LimitsInGroup(int group_size) const;
   const model::ModelDescription& model() const { return checkpoint_->model(); }
+  const CacheLayout& cache_layout() const { return cache_layout_; }
   Backend& backend() { return *backend_; }
   StepWatch& watch() { return watch_; }
   Runner& runner() { return *runner_; }

@@ -42,6 +42,7 @@ class Runner {
                                                       const Sizes& sizes);
 
   ExpertShard& experts() { return experts_; }
+  const CacheStorage& cache() const { return cache_; }
 
   // Queues a whole step: the model's pass, and an MTP block's, which draft `depth` tokens.
   // `headers` are those that opened the step. It does not wait for the device, unless the exchange
