@@ -11,6 +11,7 @@
 #include "base/arithmetic.h"
 #include "base/status.h"
 #include "bench/gpu_cases.h"
+#include "bench/rank/rank_bench.h"
 #include "kernels/cuda/trial/trial.h"
 
 namespace conclave::kernels {
@@ -269,6 +270,7 @@ class GpuSuite {
 }  // namespace conclave::kernels
 
 int main(int argc, char** argv) {
+  conclave::worker::BenchRankIfAsked(argc, argv);
   benchmark::Initialize(&argc, argv);
   const bool tiny = argc == 2 && std::string_view(argv[1]) == "--tiny";
   if (!tiny && benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
