@@ -1,15 +1,18 @@
 """How fast the card runs the kernels and whole steps, beside targets for an H100."""
 
 import importlib.util
+import itertools
 import json
 import subprocess
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gpu_decode
+import gpu_rank
 
 from gpu_checks.bundle import (
     BUNDLE,
@@ -18,7 +21,7 @@ from gpu_checks.bundle import (
     ON_GPU,
     REHEARSAL,
 )
-from gpu_checks.runner import Check, Row, Verdict
+from gpu_checks.runner import Check, Row, Verdict, failure
 
 COPY_SHARE_TARGET = 0.8
 # With 128 heads, arithmetic is the limit, and only Hopper's own instructions can reach it.
@@ -30,6 +33,11 @@ FLOP_TARGETS = {
 # By whether weights and cache are FP8, then by streams.
 TOKENS_PER_SECOND_TARGETS = {False: {1: 250, 64: 2000}, True: {1: 300, 64: 4300}}
 
+# Loading the whole of V3's rank, 56 GiB, for each way of serving it would take most of this part.
+RANK_LAYERS = 2 if REHEARSAL else 6
+RANK_LOAD = gpu_rank.TINY_LOAD if REHEARSAL else replace(gpu_rank.REAL_LOAD, streams=(1, 8, 32, 96))
+
+KERNEL_BENCH = BUNDLE / "bin/kernel_bench"
 TINY = ["--tiny"] if REHEARSAL else []
 
 
@@ -45,11 +53,7 @@ def speed_verdict(value: float, target: float) -> Verdict:
 
 def benchmark_cases() -> Iterator[dict[str, Any]]:
     """Yields each as it ends. The report is one JSON object, indented, and flushed case by case."""
-    command = [
-        str(BUNDLE / "bin/kernel_bench"),
-        "--benchmark_filter=^cuda/",
-        "--benchmark_format=json",
-    ]
+    command = [str(KERNEL_BENCH), "--benchmark_filter=^cuda/", "--benchmark_format=json"]
     with subprocess.Popen([*command, *TINY], stdout=subprocess.PIPE, text=True) as bench:
         assert bench.stdout is not None
         lines: list[str] = []
@@ -110,6 +114,25 @@ def measure_decode(times: Path, fp8: bool) -> Iterator[Row]:
         )
 
 
+def measure_ranks() -> Iterator[Row]:
+    groups = gpu_rank.TINY_GROUPS if REHEARSAL else gpu_rank.REAL_GROUPS
+    # The most useful come first, in case time runs out.
+    for deterministic, cache_type, (model, whole) in itertools.product(
+        (False, True), ("fp8", "bfloat16"), groups.items()
+    ):
+        serving = gpu_rank.Serving(cache_type, deterministic)
+        name = f"{model}, 1 of {whole.ranks} ranks, {serving}"
+        timed = gpu_rank.cut_down(whole, RANK_LAYERS)
+        try:
+            for index, result in enumerate(gpu_rank.run(KERNEL_BENCH, timed, RANK_LOAD, serving)):
+                if index == 0:
+                    yield Row(name, "ok", result.device)
+                load = f"{result.streams} streams at {RANK_LOAD.context} tokens"
+                yield Row(f"{name}, {load}", "ok", gpu_rank.describe(result, timed, whole))
+        except RuntimeError as error:
+            yield failure(name, error)
+
+
 def measure_pytorch(times: Path) -> Iterator[Row]:
     if importlib.util.find_spec("torch") is None:
         yield Row("PyTorch", "skip", "it is not installed")
@@ -139,7 +162,8 @@ def checks(times: Path) -> list[Check]:
     """`times` is an empty file."""
     return [
         Check("kernel benchmarks", 125, partial(measure_kernels, times), "slow"),
-        Check("decode in FP8", 160, partial(measure_decode, times, fp8=True), "slow"),
-        Check("decode in bfloat16", 190, partial(measure_decode, times, fp8=False), "slow"),
-        Check("PyTorch", 95, partial(measure_pytorch, times), "skip"),
+        Check("decode in FP8", 130, partial(measure_decode, times, fp8=True), "slow"),
+        Check("decode in bfloat16", 160, partial(measure_decode, times, fp8=False), "slow"),
+        Check("one rank of a group", 90, measure_ranks, "slow"),
+        Check("PyTorch", 70, partial(measure_pytorch, times), "skip"),
     ]
