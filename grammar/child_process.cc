@@ -1,21 +1,17 @@
 #include "grammar/child_process.h"
 
-#include <fcntl.h>
 #include <poll.h>
-#include <spawn.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
-#include <csignal>
 #include <cstring>
-#include <system_error>
 #include <utility>
-#include <vector>
 
 #include <absl/cleanup/cleanup.h>
 
+#include "base/spawn.h"
 #include "base/status.h"
 #include "grammar/child_protocol.h"
 
@@ -27,48 +23,19 @@ using child_protocol::Receive;
 
 constexpr std::chrono::milliseconds kLaunchersDeath{500};
 
-absl::Status CannotStart(int error) {
-  return Unavailable("cannot start a process: {}", std::generic_category().message(error));
-}
-
 // Only what the loader and the sanitizers read, since the rest may hold keys.
-std::vector<char*> BareEnvironment() {
-  std::vector<char*> kept;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    const std::string_view name(*entry, std::strcspn(*entry, "="));
-    if (name.starts_with("LD_") || name.ends_with("SAN_OPTIONS")) kept.push_back(*entry);
-  }
-  kept.push_back(nullptr);
-  return kept;
+bool IsPassedOn(std::string_view variable) {
+  return variable.starts_with("LD_") || variable.ends_with("SAN_OPTIONS");
 }
 
-absl::Status SpawnLauncher(std::string subcommand, int socket) {
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_adddup2(&files, socket, STDIN_FILENO);
-  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-  posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
-  posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
-  // In a process group of its own it misses the terminal's Ctrl-C, and so serves through a drain.
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  sigset_t signals;
-  sigemptyset(&signals);
-  posix_spawnattr_setsigmask(&attributes, &signals);
-  sigaddset(&signals, SIGALRM);
-  posix_spawnattr_setsigdefault(&attributes, &signals);
-  posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
-
-  std::string name = "conclave";
-  const std::array<char*, 3> arguments = {name.data(), subcommand.data(), nullptr};
-  pid_t pid = 0;
-  // This path is the running program even if its file has been replaced or deleted.
-  const int error = posix_spawn(&pid, "/proc/self/exe", &files, &attributes, arguments.data(),
-                                BareEnvironment().data());
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&files);
-  if (error != 0) return CannotStart(error);
+absl::Status SpawnLauncher(const std::string& subcommand, int socket) {
+  // Detached, it serves through the drain that a Ctrl-C begins.
+  ASSIGN_OR_RETURN(const int pid, SpawnSelf({.arguments = {subcommand},
+                                             .environment = EnvironmentWhere(IsPassedOn),
+                                             .descriptor = socket,
+                                             .inherited_as = STDIN_FILENO,
+                                             .is_silent = true,
+                                             .is_detached = true}));
   // It exits as soon as it has been loaded, and leaves a copy of itself to serve.
   int status = 0;
   while (waitpid(pid, &status, 0) < 0 && errno == EINTR) {
@@ -89,7 +56,7 @@ absl::Status HandOver(int socket, int launcher) {
       .cmsg_len = CMSG_LEN(sizeof socket), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
   std::memcpy(CMSG_DATA(rights), &socket, sizeof socket);
   const bool sent = sendmsg(launcher, &handover.message, MSG_DONTWAIT | MSG_NOSIGNAL) > 0;
-  return sent ? absl::OkStatus() : CannotStart(errno);
+  return sent ? absl::OkStatus() : CannotStartProcess(errno);
 }
 
 absl::Status Died() { return absl::AbortedError("the child process ended without an answer"); }
@@ -136,7 +103,7 @@ absl::Status ChildLauncher::Start() {
   }
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    return CannotStart(errno);
+    return CannotStartProcess(errno);
   }
   launcher_socket_ = ends[0];
   const absl::Cleanup closing = [&] { close(ends[1]); };
@@ -162,7 +129,7 @@ absl::StatusOr<std::string> ChildLauncher::AskOnce(std::string_view question,
   RETURN_IF_ERROR(Start());
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    return CannotStart(errno);
+    return CannotStartProcess(errno);
   }
   const absl::Cleanup closing = [&] { close(ends[0]); };
   {

@@ -11,6 +11,7 @@
 #include <fstream>
 #include <optional>
 
+#include "base/spawn.h"
 #include "base/status.h"
 #include "grammar/child_process.h"
 #include "grammar/child_protocol.h"
@@ -112,7 +113,7 @@ void ChildLauncher::Serve(const Work& work) {
     const pid_t child = fork();
     if (child == 0) BeChild(*socket, work);
     if (child < 0) {
-      SendAnswer(*socket, Unavailable("cannot start a process: {}", std::strerror(errno)));
+      SendAnswer(*socket, CannotStartProcess(errno));
     }
     close(*socket);
   }

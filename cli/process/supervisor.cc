@@ -1,7 +1,5 @@
 #include "cli/process/supervisor.h"
 
-#include <fcntl.h>
-#include <spawn.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -11,11 +9,11 @@
 #include <chrono>
 #include <csignal>
 #include <cstring>
-#include <system_error>
 #include <utility>
 
 #include <spdlog/spdlog.h>
 
+#include "base/spawn.h"
 #include "base/status.h"
 #include "cli/flags/credentials.h"
 
@@ -27,7 +25,7 @@ constexpr std::chrono::milliseconds kLongestRestartDelay{10000};
 
 std::vector<std::string> ArgumentsFor(const WorkerFlags& flags, int index, int count,
                                       bool pin_rank) {
-  std::vector<std::string> arguments = {"conclave", "worker"};
+  std::vector<std::string> arguments = {"worker"};
   const auto add = [&](std::string_view name, const auto& value) {
     arguments.push_back(fmt::format("--{}={}", name, value));
   };
@@ -51,47 +49,10 @@ std::vector<std::string> ArgumentsFor(const WorkerFlags& flags, int index, int c
 }
 
 std::vector<std::string> EnvironmentWith(const std::string& token) {
-  const std::string assignment = fmt::format("{}=", kTokenVariable);
-  std::vector<std::string> environment;
-  for (char** entry = environ; *entry != nullptr; ++entry) {
-    if (!std::string_view(*entry).starts_with(assignment)) environment.emplace_back(*entry);
-  }
-  if (!token.empty()) environment.push_back(assignment + token);
+  std::vector<std::string> environment =
+      EnvironmentWhere([](std::string_view name) { return name != kTokenVariable; });
+  if (!token.empty()) environment.push_back(fmt::format("{}={}", kTokenVariable, token));
   return environment;
-}
-
-std::vector<char*> NullTerminated(std::vector<std::string>& strings) {
-  std::vector<char*> pointers(strings.size() + 1);
-  std::ranges::transform(strings, pointers.begin(), [](std::string& text) { return text.data(); });
-  return pointers;
-}
-
-absl::StatusOr<int> SpawnSelf(std::vector<std::string> arguments,
-                              std::vector<std::string> environment, const VitalsBoard& board) {
-  // A worker must not keep the coordinator's ports open.
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_adddup2(&files, board.descriptor(), VitalsBoard::kInheritedDescriptor);
-  posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addclosefrom_np(&files, VitalsBoard::kInheritedDescriptor + 1);
-  // In a process group of its own it misses the terminal's Ctrl-C, which would look like a crash.
-  sigset_t none;
-  sigemptyset(&none);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setsigmask(&attributes, &none);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
-
-  // This path is the running binary even if an upgrade has replaced its file.
-  pid_t pid = 0;
-  const int error =
-      posix_spawn(&pid, "/proc/self/exe", &files, &attributes, NullTerminated(arguments).data(),
-                  NullTerminated(environment).data());
-  posix_spawnattr_destroy(&attributes);
-  posix_spawn_file_actions_destroy(&files);
-  if (error != 0)
-    return Internal("could not be started: {}", std::generic_category().message(error));
-  return pid;
 }
 
 WorkerExit Describe(int index, const siginfo_t& info) {
@@ -181,8 +142,13 @@ std::optional<WorkerExit> Supervisor::RunOnce(int index,
   worker::Vitals& vitals = board_.workers()[index];
   vitals.draining = false;
   vitals.delayed = false;
-  const absl::StatusOr<int> pid = SpawnSelf(arguments, environment_, board_);
-  if (!pid.ok()) return WorkerExit{index, 1, std::string(Message(pid.status()))};
+  // Unless it is detached, a Ctrl-C looks like a crash.
+  const absl::StatusOr<int> pid = SpawnSelf({.arguments = arguments,
+                                             .environment = environment_,
+                                             .descriptor = board_.descriptor(),
+                                             .inherited_as = VitalsBoard::kInheritedDescriptor,
+                                             .is_detached = true});
+  if (!pid.ok()) return WorkerExit{index, 1, fmt::format("failed: {}", Message(pid.status()))};
   pids_[index] = *pid;
   lock.unlock();
 

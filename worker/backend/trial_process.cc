@@ -1,7 +1,5 @@
 #include "worker/backend/trial_process.h"
 
-#include <fcntl.h>
-#include <spawn.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -15,12 +13,12 @@
 #include <cstring>
 #include <optional>
 #include <string>
-#include <system_error>
 #include <thread>
 
 #include <absl/cleanup/cleanup.h>
 #include <absl/strings/numbers.h>
 
+#include "base/spawn.h"
 #include "base/status.h"
 #include "kernels/cuda/trial/trial.h"
 #include "worker/backend/backend.h"
@@ -33,30 +31,6 @@ constexpr std::string_view kTrialCommand = "try-gpu-library";
 constexpr std::chrono::minutes kTrialTime{3};
 // Libraries may print, so the answer has a descriptor of its own: a status code, then its message.
 constexpr int kAnswerDescriptor = 3;
-
-absl::Status CannotStartTrial(int error) {
-  return Unavailable("cannot start a process: {}", std::generic_category().message(error));
-}
-
-absl::StatusOr<pid_t> SpawnTrial(int ordinal, kernels::Library library, int answer) {
-  std::array<std::string, 4> words = {"conclave", std::string(kTrialCommand),
-                                      std::string(NamesOf(library).key), std::to_string(ordinal)};
-  const std::array<char*, 5> arguments = {words[0].data(), words[1].data(), words[2].data(),
-                                          words[3].data(), nullptr};
-  posix_spawn_file_actions_t files;
-  posix_spawn_file_actions_init(&files);
-  posix_spawn_file_actions_adddup2(&files, answer, kAnswerDescriptor);
-  posix_spawn_file_actions_addclosefrom_np(&files, kAnswerDescriptor + 1);
-  // What it printed would not have the log's format.
-  posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-  posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
-  pid_t child = 0;
-  const int error =
-      posix_spawn(&child, "/proc/self/exe", &files, nullptr, arguments.data(), environ);
-  posix_spawn_file_actions_destroy(&files);
-  if (error != 0) return CannotStartTrial(error);
-  return child;
-}
 
 // How it ended, if it does so in time.
 std::optional<int> AwaitEnd(pid_t child, std::chrono::seconds patience) {
@@ -81,9 +55,15 @@ absl::StatusOr<int> AwaitTrial(pid_t child) {
 
 absl::Status TryLibraryApart(int ordinal, kernels::Library library) {
   const int answer = memfd_create("verdict", MFD_CLOEXEC);
-  if (answer < 0) return CannotStartTrial(errno);
+  if (answer < 0) return CannotStartProcess(errno);
   const absl::Cleanup closing = [&] { close(answer); };
-  ASSIGN_OR_RETURN(const pid_t child, SpawnTrial(ordinal, library, answer));
+  // What it printed would not have the log's format.
+  ASSIGN_OR_RETURN(const pid_t child, SpawnSelf({.arguments = {std::string(kTrialCommand),
+                                                               std::string(NamesOf(library).key),
+                                                               std::to_string(ordinal)},
+                                                 .descriptor = answer,
+                                                 .inherited_as = kAnswerDescriptor,
+                                                 .is_silent = true}));
   ASSIGN_OR_RETURN(const int how, AwaitTrial(child));
 
   std::array<char, 2048> text{};
