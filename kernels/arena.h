@@ -41,17 +41,6 @@ class Arena {
     return reinterpret_cast<const Value*>(copy);
   }
 
-  // Room for `count` values, which are `value_at` each index.
-  template <typename Value>
-  absl::StatusOr<Value*> Tabulate(size_t count, auto value_at) {
-    ASSIGN_OR_RETURN(Value* const table, Take<Value>(count));
-    if (device_ == nullptr) return table;
-    std::vector<Value> values(count);
-    for (size_t index = 0; index < count; ++index) values[index] = value_at(index);
-    device_->Upload(std::as_bytes(std::span(values)), reinterpret_cast<std::byte*>(table));
-    return table;
-  }
-
  private:
   Arena() = default;
 

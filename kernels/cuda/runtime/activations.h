@@ -42,10 +42,6 @@ struct Values {
       static_cast<__nv_bfloat16*>(data)[index] = __float2bfloat16_rn(value);
     }
   }
-  // What would be read back after Store.
-  __device__ float Rounded(float value) const {
-    return is_float32() ? value : __bfloat162float(__float2bfloat16_rn(value));
-  }
 
   // Values 2 * pair and the next, which must be aligned as a pair.
   __device__ float2 Pair(ptrdiff_t pair) const {
