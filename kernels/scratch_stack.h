@@ -51,6 +51,7 @@ class ScratchStack {
     return reinterpret_cast<Value*>(TakeBytes(name, count * sizeof(Value)));
   }
 
+  Encoding activation_type() const { return activation_type_; }
   size_t peak_bytes() const { return peak_; }
   // Whether some buffer had more rows than an operation can index.
   bool had_too_many_rows() const { return had_too_many_rows_; }

@@ -98,7 +98,7 @@ absl::Status Runner::QueuePass(int number, const Scoring& scoring, StepGraphs& g
       .pass = pass,
       .layers = layers_,
       .residual = space.residual.rows,
-      .activation_type = space.activation_type,
+      .activation_type = space.scratch.activation_type(),
       .inputs = space.InputsOf(shape, std::max(draws, padded_draws)),
       .assumed = pass == Pass::kModel ? space.tokens : step_.slots.tokens,
       .drawn = space.drawn};

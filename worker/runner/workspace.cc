@@ -44,9 +44,7 @@ absl::StatusOr<Workspace> Workspace::Allocate(const LayerStack& layers, Workspac
   const model::ModelDescription& model = layers.model();
   const int rows = limits.max_rows;
   const Encoding type = limits.activation_type;
-  Workspace space{.memory = std::move(arena),
-                  .activation_type = type,
-                  .scratch = kernels::ScratchStack::ForDryRun(type)};
+  Workspace space{.memory = std::move(arena), .scratch = kernels::ScratchStack::ForDryRun(type)};
   kernels::Arena& memory = space.memory;
   ASSIGN_OR_RETURN(space.tokens, memory.Take<int32_t>(rows));
   ASSIGN_OR_RETURN(space.positions, memory.Take<int32_t>(rows));

@@ -49,7 +49,6 @@ struct Workspace {
   }
 
   kernels::Arena memory;
-  Encoding activation_type = Encoding::kFloat32;
   PlanSender::Buffers plan;
   // As in kernels::PassInputs.
   int32_t* tokens = nullptr;
