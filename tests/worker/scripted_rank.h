@@ -19,6 +19,7 @@ namespace conclave::worker::scripted {
 // reports tokens.
 struct Script {
   std::string events;
+  int recordings = 0;
   std::function<bool()> breaks = [] { return false; };  // asked at each round with the peers
   std::function<bool()> peer_needs_commit = [] { return false; };
 };
@@ -98,9 +99,9 @@ enum class Kind : uint8_t { kCpu, kEagerGpu, kGpu };
 // The CPU, with a GPU's traits. A replay runs the layers again.
 class GpuLikeBackend final : public Backend {
  public:
-  GpuLikeBackend(Kind kind, Script& script) : script_(script) {
+  GpuLikeBackend(int max_recorded_rows, Script& script) : script_(script) {
     traits_.asynchronous = true;
-    traits_.max_recorded_rows = kind == Kind::kGpu ? 16 : 0;
+    traits_.max_recorded_rows = max_recorded_rows;
   }
 
   kernels::Device& device() override { return cpu_->device(); }
@@ -115,6 +116,7 @@ class GpuLikeBackend final : public Backend {
   }
   absl::StatusOr<std::function<void()>> Record(
       const std::function<absl::Status()>& queue_work) override {
+    ++script_.recordings;
     return [this, queue_work] {
       script_.events += 'r';
       CONCLAVE_CHECK(queue_work().ok());
@@ -149,9 +151,9 @@ class Rank {
     settings.set_max_num_batched_tokens(step_tokens);
     settings.set_prefix_caching(true);
     settings.set_expert_parallel_size(2);
-    std::unique_ptr<Backend> backend = kind == Kind::kCpu
-                                           ? MakeCpuBackend({.threads = 1}, {}).value()
-                                           : std::make_unique<GpuLikeBackend>(kind, script);
+    std::unique_ptr<Backend> backend =
+        kind == Kind::kCpu ? MakeCpuBackend({.threads = 1}, {}).value()
+                           : std::make_unique<GpuLikeBackend>(kind == Kind::kGpu ? 16 : 0, script);
     engine = Engine::Load(settings, std::move(checkpoint), std::move(backend), watch_).value();
   }
 

@@ -1,42 +1,15 @@
 #include "worker/runner/step_graphs.h"
 
 #include <array>
-#include <string>
 
-#include "kernels/dry_run.h"
 #include "tests/status_expectations.h"
+#include "tests/worker/scripted_rank.h"
 #include "worker/exchange/row_exchange.h"
 
 namespace conclave::worker {
 namespace {
 
-// Writes a letter for each step that reaches the device: e if run eagerly, r if replayed.
-class RecordingBackend final : public Backend {
- public:
-  kernels::Device& device() override { return kernels::DryDevice(); }
-  const Traits& traits() const override { return traits_; }
-  absl::Status Verify(const checkpoint::Checkpoint& /*checkpoint*/,
-                      const kernels::SelfCheckShapes& /*shapes*/) override {
-    return {};
-  }
-  absl::StatusOr<std::unique_ptr<ExpertExchange>> MakeExchange(
-      const ExchangeSetup& /*setup*/) override {
-    return Unimplemented("unused");
-  }
-
-  absl::StatusOr<std::function<void()>> Record(
-      const std::function<absl::Status()>& /*queue_work*/) override {
-    ++recordings;
-    return [this] { steps += 'r'; };
-  }
-
-  std::string steps;
-  int recordings = 0;
-
- private:
-  Traits traits_{.max_recorded_rows = 64};
-};
-
+// The layers write l and the head h, after an r if they are replayed.
 class StepGraphsTest : public testing::Test {
  protected:
   // Returns the padded size.
@@ -45,13 +18,14 @@ class StepGraphsTest : public testing::Test {
         {{.token_count = own_tokens}, {.token_count = peer_tokens}}};
     const int padded = graphs.BeginStep(headers);
     EXPECT_TRUE(IsOk(graphs.Queue(pass, [&] {
-      backend.steps += 'e';
+      script.events += "l ";
       return absl::OkStatus();
     })));
     return padded;
   }
 
-  RecordingBackend backend;
+  scripted::Script script;
+  scripted::GpuLikeBackend backend{/*max_recorded_rows=*/64, script};
   std::unique_ptr<ExpertExchange> exchange = MakeLocalExchange();
 };
 
@@ -61,8 +35,8 @@ TEST_F(StepGraphsTest, ASizeRunsOnceAndIsThenReplayedWhicheverRankHasTheTokens) 
   EXPECT_EQ(Step(graphs, 0, 4), 4);
   EXPECT_EQ(Step(graphs, 1, 17), 32);
   EXPECT_EQ(Step(graphs, 3, 3), 4);
-  EXPECT_EQ(backend.steps, "erer");
-  EXPECT_EQ(backend.recordings, 1);
+  EXPECT_EQ(script.events, "l rl l rl ");
+  EXPECT_EQ(script.recordings, 1);
 }
 
 TEST_F(StepGraphsTest, EachPassHasRecordingsOfItsOwn) {
@@ -72,8 +46,8 @@ TEST_F(StepGraphsTest, EachPassHasRecordingsOfItsOwn) {
       Step(graphs, 1, 0, pass);
     }
   }
-  EXPECT_EQ(backend.steps, "eeerrr");
-  EXPECT_EQ(backend.recordings, 3);
+  EXPECT_EQ(script.events, "l l l rl rl rl ");
+  EXPECT_EQ(script.recordings, 3);
 }
 
 TEST_F(StepGraphsTest, TheHeadIsRecordedByItsOwnNumberOfDraws) {
@@ -83,16 +57,16 @@ TEST_F(StepGraphsTest, TheHeadIsRecordedByItsOwnNumberOfDraws) {
   for (const int draws : {3, 4, 5, 3}) {
     EXPECT_EQ(Step(graphs, 90, 0), 0);
     EXPECT_TRUE(IsOk(
-        graphs.QueueHead(Pass::kModel, graphs.PadDraws(draws), [&] { backend.steps += 'h'; })));
+        graphs.QueueHead(Pass::kModel, graphs.PadDraws(draws), [&] { script.events += "h "; })));
   }
-  EXPECT_EQ(backend.steps, "ehereher");
+  EXPECT_EQ(script.events, "l h l rh l h l rh ");
 }
 
 TEST_F(StepGraphsTest, LargeStepsAreNeitherPaddedNorRecorded) {
   StepGraphs graphs(backend, *exchange, 100);
   EXPECT_EQ(Step(graphs, 1, 65), 0);
   EXPECT_EQ(Step(graphs, 1, 65), 0);
-  EXPECT_EQ(backend.steps, "ee");
+  EXPECT_EQ(script.events, "l l ");
 }
 
 TEST_F(StepGraphsTest, PaddingStaysWithinTheLargestStep) {
@@ -106,7 +80,7 @@ TEST_F(StepGraphsTest, AnExchangeThatWaitsForTheDeviceIsNeverRecorded) {
   StepGraphs graphs(backend, *waiting, 100);
   EXPECT_EQ(Step(graphs, 1, 1), 0);
   EXPECT_EQ(Step(graphs, 1, 1), 0);
-  EXPECT_EQ(backend.steps, "ee");
+  EXPECT_EQ(script.events, "l l ");
 }
 
 }  // namespace
