@@ -41,6 +41,15 @@ absl::Status RunOnBoth(const Case& check, Device& device, Device& cpu, std::stri
   return status.ok() ? status : Internal("{}{}", Message(status), advice);
 }
 
+void AddAllAttentionCases(const SelfCheckShapes& shapes, std::vector<Case>& cases) {
+  for (const AttentionGeometry& geometry : Distinct(shapes.attention)) {
+    AddAttentionCases(geometry, shapes.cache_encoding, cases);
+  }
+  for (const LatentGeometry& geometry : Distinct(shapes.latent_attention)) {
+    AddLatentCases(geometry, shapes.cache_encoding, cases);
+  }
+}
+
 // `advice` ends the message of a mismatch.
 absl::Status RunCases(const std::vector<Case>& cases, Device& device, std::string_view advice) {
   const std::unique_ptr<Device> cpu = MakeCpuDevice(1);
@@ -71,12 +80,7 @@ absl::Status CompareWithCpu(Device& device, const SelfCheckShapes& shapes) {
   for (const Encoding encoding : self_check::Distinct(shapes.weight_encodings)) {
     self_check::AddMultiplyCases(encoding, cases);
   }
-  for (const AttentionGeometry& geometry : self_check::Distinct(shapes.attention)) {
-    self_check::AddAttentionCases(geometry, shapes.cache_encoding, cases);
-  }
-  for (const LatentGeometry& geometry : self_check::Distinct(shapes.latent_attention)) {
-    self_check::AddLatentCases(geometry, shapes.cache_encoding, cases);
-  }
+  self_check::AddAllAttentionCases(shapes, cases);
   if (shapes.streams > 0) self_check::AddStreamCases(shapes.streams, cases);
   self_check::AddFusedCases(cases);
   return self_check::RunCases(cases, device,
@@ -84,9 +88,9 @@ absl::Status CompareWithCpu(Device& device, const SelfCheckShapes& shapes) {
                               "try another card, or --device cpu");
 }
 
-absl::Status CompareGqaWithCpu(Device& device, AttentionGeometry geometry, Encoding cache) {
+absl::Status CompareAttentionWithCpu(Device& device, const SelfCheckShapes& shapes) {
   std::vector<self_check::Case> cases;
-  self_check::AddAttentionCases(geometry, cache, cases);
+  self_check::AddAllAttentionCases(shapes, cases);
   return self_check::RunCases(cases, device, "");
 }
 

@@ -50,8 +50,8 @@ struct SelfCheckShapes {
 // kernels behind it. The error names the first whose results differ by more than rounding explains.
 absl::Status CompareWithCpu(Device& device, const SelfCheckShapes& shapes);
 
-// The same for GQA alone.
-absl::Status CompareGqaWithCpu(Device& device, AttentionGeometry geometry, Encoding cache);
+// The same for the shapes' attention alone, and with no advice.
+absl::Status CompareAttentionWithCpu(Device& device, const SelfCheckShapes& shapes);
 
 enum class MultiplyKind : uint8_t { kDense, kGrouped };
 

@@ -1,6 +1,7 @@
 """Libraries are tried in a process of their own, and take their share of a server's steps."""
 
 import dataclasses
+import json
 import re
 import statistics
 
@@ -20,6 +21,7 @@ LONG_STEPS = ("--max-num-batched-tokens", 320, "--kv-cache-tokens", 2048)
 # The sizes of head that FlashInfer has kernels for.
 HEADS = {
     "qwen3-moe": {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1},
+    "gemma3-text": {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 1},
     "deepseek-v3": {
         "num_attention_heads": 4,
         "num_key_value_heads": 4,
@@ -131,6 +133,23 @@ def test_a_verdict_is_remembered_and_not_needed_when_deterministic(conclave, tmp
     portable, log = logprobs_and_log("--deterministic")
     assert "FlashInfer" not in log
     assert portable == pytest.approx(sound, abs=0.05)
+
+
+def test_page_tables_past_32_bits_are_not_given_to_the_library(conclave, tmp_path):
+    model = build("qwen3-moe", tmp_path, max_position_embeddings=1 << 24)
+    for sequences, is_used in ((255, True), (256, False)):
+        log = serve(conclave, model, "--max-num-seqs", sequences).program.log()
+        assert ("GQA decode steps by FlashInfer" in log) == is_used
+
+
+def test_drafts_and_windows_are_close_to_transformers(conclave, tmp_path):
+    model = build("gemma3-text", tmp_path)
+    drafts = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1})
+    server = serve(conclave, model, "--speculative-config", drafts)
+    assert "GQA decode steps by FlashInfer" in server.program.log()
+    found = in_parallel(lambda length: scored_answer(server, length), (3, 17, 300))
+    assert_close_to_transformers(model, found)
+    assert server.metric("spec_decode_num_draft_tokens_total") > 0
 
 
 def test_a_library_that_fails_the_self_check_after_its_trial_is_named(

@@ -220,12 +220,15 @@ TEST_P(HopperHostsTest, AWrongOrFailingCutlassIsRefused) {
 
 TEST_P(HopperHostsTest, AWrongOrFailingFlashInferIsRefused) {
   Break(kFlashInferFault, cuda_host::Fault::kWrongScales);
-  for (const Library library : {Library::kGqaPrefill, Library::kMlaPrefill, Library::kMlaDecode,
-                                Library::kFloat8MlaDecode}) {
+  for (const Library library : {Library::kGqaPrefill, Library::kMlaPrefill}) {
     EXPECT_TRUE(FailsWith(RefusalOf(library), "but the portable kernel's is"));
   }
   for (const Library library : {Library::kGqaDecode, Library::kFloat8GqaDecode}) {
     EXPECT_TRUE(FailsWith(RefusalOf(library), "the self-check of StoreKeysAndValues and Attend"));
+  }
+  for (const Library library : {Library::kMlaDecode, Library::kFloat8MlaDecode}) {
+    EXPECT_TRUE(
+        FailsWith(RefusalOf(library), "the self-check of StoreLatents and AttendToLatents"));
   }
   Break(kFlashInferFault, cuda_host::Fault::kError);
   EXPECT_TRUE(FailsWith(RefusalOf(Library::kGqaPrefill), "FlashInfer cannot attend"));

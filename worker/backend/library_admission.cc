@@ -20,6 +20,7 @@
 #include "kernels/cuda/libraries/library_uses.h"
 #include "kernels/cuda/trial/trial.h"
 #include "worker/backend/trial_process.h"
+#include "worker/cache/cache_budget.h"
 
 namespace conclave::worker {
 namespace {
@@ -44,18 +45,25 @@ std::set<Library> UsefulLibraries(const checkpoint::Checkpoint& checkpoint,
   }
   // The engine refuses a type that it does not know.
   const Encoding cache = FindEncoding(settings.cache_type()).value_or(Encoding::kFloat32);
+  const bool decodes = cuda::CanAddress(settings.max_num_seqs(),
+                                        ContextLimit(settings, checkpoint.model().max_positions),
+                                        settings.block_size());
   for (int index = 0; const model::LayerSpec& layer : checkpoint.model().layers) {
     if (const auto* gqa = std::get_if<model::GqaSpec>(&layer.attention)) {
       if (cuda::CanPrefill(gqa->head_size, gqa->head_size, cache)) add(Library::kGqaPrefill);
-      add(cuda::GqaDecoderFor(gqa->heads, gqa->kv_heads, gqa->head_size, cache,
-                              settings.block_size()));
+      if (decodes) {
+        add(cuda::GqaDecoderFor(gqa->heads, gqa->kv_heads, gqa->head_size, cache,
+                                settings.block_size()));
+      }
     } else if (const auto* mla = std::get_if<model::MlaSpec>(&layer.attention)) {
       if (cuda::CanPrefill(mla->query_size(), mla->value_size, cache)) {
         add(Library::kMlaPrefill);
         add(Library::kDense);  // for the expansion
       }
-      add(cuda::MlaDecoderFor(mla->heads, {cache, mla->row_size(), mla->rotary_size},
-                              mla->latent_size));
+      if (decodes) {
+        add(cuda::MlaDecoderFor(mla->heads, {cache, mla->row_size(), mla->rotary_size},
+                                mla->latent_size));
+      }
     }
     if (layer.moe() != nullptr) {
       kernels::HeldExperts first;

@@ -13,7 +13,7 @@
 namespace conclave::kernels::cuda {
 namespace {
 
-// So many of the GQA kernel's blocks fit in a multiprocessor's shared memory.
+// So many of the GQA kernel's blocks fit in a multiprocessor's registers.
 constexpr int kResidentGqaBlocks = 2;
 
 static_assert(kGqaTileQueries == kMaxNarrowQueries);

@@ -20,6 +20,13 @@ constexpr bool CanPrefill(int key_size, int value_size, Encoding cache) {
          (cache == Encoding::kBfloat16 || cache == Encoding::kFloat8);
 }
 
+// The decode libraries count the tokens of all sequences' page tables together, in 32 bits. They
+// also look a few tiles past a sequence's end.
+constexpr bool CanAddress(int sequences, int64_t longest_context, int page_tokens) {
+  constexpr int kOverhang = 1024;
+  return sequences * RoundUp(longest_context, int64_t{page_tokens}) + kOverhang <= UINT32_MAX;
+}
+
 constexpr std::optional<Library> GqaDecoderFor(int heads, int kv_heads, int head_size,
                                                Encoding cache, int page_tokens) {
   if (!FlashInferHasGqa(heads, kv_heads, head_size)) return std::nullopt;

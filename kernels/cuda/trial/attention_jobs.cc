@@ -114,8 +114,13 @@ TrialJob MlaJob(Probe& probe, const ChunkedStep& step, MlaShape shape) {
   const Rows out = probe.RandomActivations(step.rows, shape.heads * kKeySize);
   // The operation overwrites its inputs, and not alike on every path.
   const std::array inputs{mla.inputs.latents, mla.inputs.queries};
+  std::vector<float> queries = probe.CoarseValues(static_cast<size_t>(step.rows) * inputs[1].width);
+  // The other channels grow on their way to the latent, and would drown these.
+  for (size_t index = 0; index < queries.size(); ++index) {
+    if (index % (kKeySize + kRotarySize) >= kKeySize) queries[index] *= 16;
+  }
   const std::array originals{probe.RandomActivations(step.rows, inputs[0].width),
-                             probe.RandomActivations(step.rows, inputs[1].width)};
+                             probe.NarrowRows(queries, inputs[1].width)};
   const auto queue = [=, &probe]() mutable {
     for (size_t index = 0; index < inputs.size(); ++index) {
       probe.Run(&LatentOperations::CopyRuns, HeadsOf(originals[index], 0),

@@ -8,6 +8,7 @@
 #include "kernels/cuda/cuda_device.h"
 #include "kernels/cuda/libraries/cublas.h"
 #include "kernels/cuda/libraries/flashinfer_gqa.h"
+#include "kernels/cuda/libraries/flashinfer_mla.h"
 #include "kernels/cuda/runtime/stream.h"
 #include "kernels/cuda/trial/trial_jobs.h"
 
@@ -67,6 +68,10 @@ absl::StatusOr<Duration> RunAndTime(CudaDevice& device, const cuda::TrialJob& jo
 // Those that the timed job lacks. What a worker's self-check would find in a library must be found
 // here, where it costs only a warning.
 absl::Status CheckOddShapes(Device& device, Library library) {
+  const Encoding cache =
+      library == Library::kFloat8GqaDecode || library == Library::kFloat8MlaDecode
+          ? Encoding::kFloat8
+          : Encoding::kBfloat16;
   switch (library) {
     // These have activations that FP8 holds exactly.
     case Library::kFloat8Dense:
@@ -76,9 +81,16 @@ absl::Status CheckOddShapes(Device& device, Library library) {
       return CompareFloat8WithCpu(device, MultiplyKind::kGrouped);
     case Library::kGqaDecode:
     case Library::kFloat8GqaDecode:
-      return CompareGqaWithCpu(
-          device, {.heads = 6, .kv_heads = 2, .head_size = cuda::kGqaHeadSize},
-          library == Library::kGqaDecode ? Encoding::kBfloat16 : Encoding::kFloat8);
+      return CompareAttentionWithCpu(
+          device, {.cache_encoding = cache,
+                   .attention = {{3, 1, cuda::kGqaHeadSize}, {4, 2, cuda::kGqaHeadSize, 135}}});
+    // So few heads make clusters of one block.
+    case Library::kMlaDecode:
+    case Library::kFloat8MlaDecode:
+      return CompareAttentionWithCpu(
+          device, {.cache_encoding = cache,
+                   .latent_attention = {
+                       {40, cuda::kMlaRowSize, cuda::kMlaRotarySize, cuda::kMlaLatentSize}}});
     default:
       return absl::OkStatus();
   }

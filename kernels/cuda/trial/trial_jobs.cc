@@ -54,14 +54,19 @@ TrialJob ExpertsJob(MatrixFormat stored, int multiprocessors, Probe& probe) {
     firsts.push_back({probe.RandomMatrix(format(hidden_width, width)),
                       probe.RandomMatrix(format(hidden_width, width))});
     seconds.push_back(probe.RandomMatrix(format(width, hidden_width)));
-    offsets.push_back(offsets.back() + rows_each);
+    offsets.push_back(offsets.back() + rows_each + (expert % 2 == 0 ? 37 : -37));
   }
+  // One more is idle.
+  firsts.push_back(firsts.back());
+  seconds.push_back(seconds.back());
+  offsets.push_back(offsets.back());
   std::vector<int32_t> source_rows(offsets.back());
   std::iota(source_rows.rbegin(), source_rows.rend(), 0);
-  const ExpertGroups groups{.experts = experts,
+  const ExpertGroups groups{.experts = experts + 1,
                             .offsets = probe.Upload(offsets),
                             .source_rows = probe.Upload(source_rows),
-                            .held = {kind, experts}};
+                            .held = {kind, experts + 1},
+                            .absent_assignments = rows_each};
   const Rows in = probe.RandomActivations(offsets.back(), width);
   const Rows hidden = probe.RandomActivations(in.count, hidden_width);
   const Rows out = probe.RandomActivations(in.count, width);
