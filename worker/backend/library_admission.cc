@@ -26,54 +26,65 @@ namespace conclave::worker {
 namespace {
 
 using kernels::Library;
+namespace cuda = kernels::cuda;
 namespace fs = std::filesystem;
 
 // A verdict's file holds this, or else why the library was refused.
 constexpr std::string_view kAdmitted = "admitted";
 
-// Those that the model has a use for, with this KV cache.
+// The libraries for one layer's attention, with this KV cache.
+struct AttentionUses {
+  std::optional<Library> prefill;
+  std::optional<Library> decode;
+};
+
+AttentionUses UsesOf(const model::LayerSpec& layer, Encoding cache, int page_tokens) {
+  AttentionUses uses;
+  if (const auto* gqa = std::get_if<model::GqaSpec>(&layer.attention)) {
+    if (cuda::CanPrefill(gqa->head_size, gqa->head_size, cache))
+      uses.prefill = Library::kGqaPrefill;
+    uses.decode =
+        cuda::GqaDecoderFor(gqa->heads, gqa->kv_heads, gqa->head_size, cache, page_tokens);
+  } else if (const auto* mla = std::get_if<model::MlaSpec>(&layer.attention)) {
+    if (cuda::CanPrefill(mla->query_size(), mla->value_size, cache)) {
+      uses.prefill = Library::kMlaPrefill;
+    }
+    uses.decode = cuda::MlaDecoderFor(mla->heads, {cache, mla->row_size(), mla->rotary_size},
+                                      mla->latent_size);
+  }
+  return uses;
+}
+
+// It goes by the layer's first expert.
+std::optional<cuda::ExpertsLibrary> LibraryOfExperts(const checkpoint::Checkpoint& checkpoint,
+                                                     int layer) {
+  if (checkpoint.model().layers[layer].moe() == nullptr) return std::nullopt;
+  const auto format = [&](auto role) { return checkpoint.Format({role, layer, 0}); };
+  kernels::HeldExperts first;
+  first.Add(format(model::kGate), format(model::kUp), format(model::kDown));
+  return cuda::LibraryFor(first.format);
+}
+
 std::set<Library> UsefulLibraries(const checkpoint::Checkpoint& checkpoint,
                                   const control::EngineSettings& settings) {
-  namespace cuda = kernels::cuda;
+  const model::ModelDescription& model = checkpoint.model();
   std::set<Library> useful;
-  const auto add = [&](std::optional<Library> library) {
-    if (library) useful.insert(*library);
-  };
   for (const Encoding weights : checkpoint.matrix_encodings()) {
-    if (weights == Encoding::kBfloat16) add(Library::kDense);
-    if (weights == Encoding::kFloat8) add(Library::kFloat8Dense);
+    if (weights == Encoding::kBfloat16) useful.insert(Library::kDense);
+    if (weights == Encoding::kFloat8) useful.insert(Library::kFloat8Dense);
   }
   // The engine refuses a type that it does not know.
   const Encoding cache = FindEncoding(settings.cache_type()).value_or(Encoding::kFloat32);
-  const bool decodes = cuda::CanAddress(settings.max_num_seqs(),
-                                        ContextLimit(settings, checkpoint.model().max_positions),
-                                        settings.block_size());
-  for (int index = 0; const model::LayerSpec& layer : checkpoint.model().layers) {
-    if (const auto* gqa = std::get_if<model::GqaSpec>(&layer.attention)) {
-      if (cuda::CanPrefill(gqa->head_size, gqa->head_size, cache)) add(Library::kGqaPrefill);
-      if (decodes) {
-        add(cuda::GqaDecoderFor(gqa->heads, gqa->kv_heads, gqa->head_size, cache,
-                                settings.block_size()));
-      }
-    } else if (const auto* mla = std::get_if<model::MlaSpec>(&layer.attention)) {
-      if (cuda::CanPrefill(mla->query_size(), mla->value_size, cache)) {
-        add(Library::kMlaPrefill);
-        add(Library::kDense);  // for the expansion
-      }
-      if (decodes) {
-        add(cuda::MlaDecoderFor(mla->heads, {cache, mla->row_size(), mla->rotary_size},
-                                mla->latent_size));
-      }
-    }
-    if (layer.moe() != nullptr) {
-      kernels::HeldExperts first;
-      first.Add(checkpoint.Format({model::kGate, index, 0}),
-                checkpoint.Format({model::kUp, index, 0}),
-                checkpoint.Format({model::kDown, index, 0}));
-      if (const auto choice = cuda::LibraryFor(first.format)) add(choice->library);
-    }
-    ++index;
+  const bool can_decode = cuda::CanAddress(
+      settings.max_num_seqs(), ContextLimit(settings, model.max_positions), settings.block_size());
+  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+    const auto [prefill, decode] = UsesOf(model.layers[layer], cache, settings.block_size());
+    if (prefill) useful.insert(*prefill);
+    if (decode && can_decode) useful.insert(*decode);
+    if (const auto experts = LibraryOfExperts(checkpoint, layer)) useful.insert(experts->library);
   }
+  // It does the expansion.
+  if (useful.contains(Library::kMlaPrefill)) useful.insert(Library::kDense);
   return useful;
 }
 

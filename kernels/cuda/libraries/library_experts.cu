@@ -56,7 +56,7 @@ Round LayOutRound(const MultiplyJob& job, ScratchCutter cutter, const ExpertStag
     round.most_experts = static_cast<int>(std::min<size_t>(
         round.most_experts, staging.weights.bytes / (job.factors() * widening.matrix_bytes())));
     widening.count = job.factors() * round.most_experts;
-    widening.sources = cutter.Take<const Matrix*>(widening.count);
+    widening.sources = cutter.Take<Matrix>(widening.count);
   }
   const int count = job.factors() * round.most_experts;
   round.problems = {.count = count,
@@ -91,9 +91,9 @@ __device__ void Describe(const MultiplyJob& job, const Round& round, int first_o
   const Rows out = job.projections[0].out;
   const GroupedProblems& problems = round.problems;
   const int problem = factor * round.most_experts + place;
-  const Matrix* weight = !job.gated    ? job.table + share.expert
-                         : factor == 1 ? &job.gated_table[share.expert].gate
-                                       : &job.gated_table[share.expert].up;
+  const Matrix& weight = !job.gated    ? job.table[share.expert]
+                         : factor == 1 ? job.gated_table[share.expert].gate
+                                       : job.gated_table[share.expert].up;
   const int64_t in_round = share.first - first_of_round;
   problems.shapes[problem] = {share.rows, out.width, job.in.width};
   problems.in[problem] = round.rows + in_round * RowBytes(job, problems);
@@ -103,10 +103,10 @@ __device__ void Describe(const MultiplyJob& job, const Round& round, int first_o
     problems.weights[problem] = round.widening.values(problem);
     problems.weight_scales[problem] = round.widening.scales(problem);
   } else {
-    problems.weights[problem] = weight->data;
+    problems.weights[problem] = weight.data;
     if (problems.is_float8) {
       problems.weight_scales[problem] =
-          reinterpret_cast<const float*>(weight->data + SectionsOf(weight->format).block_scales);
+          reinterpret_cast<const float*>(weight.data + SectionsOf(weight.format).block_scales);
     }
   }
   problems.out[problem] = job.gated ? round.products + (2 * in_round + factor) * out.width
@@ -140,7 +140,7 @@ __global__ void PlanRoundKernel(MultiplyJob job, Round round, bool is_first) {
   for (int problem = ThreadIndex(); problem < round.problems.count; problem += ThreadCount()) {
     if (problem % round.most_experts < experts) continue;
     round.problems.shapes[problem] = {0, job.projections[0].out.width, job.in.width};
-    if (round.widening.sources != nullptr) round.widening.sources[problem] = nullptr;
+    if (round.widening.sources != nullptr) round.widening.sources[problem].data = nullptr;
   }
   end = BlockReduce(end, Largest());
   __syncthreads();

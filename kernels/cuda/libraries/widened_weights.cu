@@ -100,9 +100,9 @@ __device__ void StoreFloat8(const Widening& job, const LaneRuns& weights) {
 }
 
 __global__ void __launch_bounds__(kThreads) WidenKernel(Widening job) {
-  const Matrix* source = job.sources[blockIdx.z];
-  if (source == nullptr) return;
-  const WeightView matrix(*source);
+  const Matrix& source = job.sources[blockIdx.z];
+  if (source.data == nullptr) return;
+  const WeightView matrix(source);
   const LaneRuns weights = matrix.format.encoding == Encoding::kInt4
                                ? Decode<IntegerCodes<4>>(matrix)
                                : Decode<TableCodes>(matrix);

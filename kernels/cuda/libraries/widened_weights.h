@@ -21,7 +21,7 @@ constexpr bool IsWidened(ExpertFormat format) {
 // As bfloat16, a weight is rounded once. As FP8, a block gets a power of two for its scale, and
 // MXFP4 loses no bit in any group whose scale is within 2^14 of the block's largest.
 struct Widening {
-  const Matrix** sources = nullptr;  // in device memory; a null one is passed over
+  Matrix* sources = nullptr;  // in device memory; one with no data is passed over
   int count = 0;
   std::byte* to = nullptr;
   int rows = 0;
