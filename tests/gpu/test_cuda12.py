@@ -64,9 +64,7 @@ def test_it_compiles_every_kernel_with_no_header_of_another_toolkit(program, too
 
 
 def test_no_kernel_spills(program):
-    # As in tests/cuda_host/tests/CMakeLists.txt.
-    found = (BUILD / "kernels/cuda").glob("*.cu.o.log")
-    logs = ";".join(str(log) for log in found if "flashinfer_prefill" not in log.name)
+    logs = ";".join(map(str, (BUILD / "kernels/cuda").glob("*.cu.o.log")))
     script = ROOT / "tests/cuda_host/tests/check_spills.cmake"
     command = ["cmake", f"-DLOGS={logs}", "-DARCHITECTURES=80;90a;100;120", "-P", script]
     assert subprocess.run(command, check=False).returncode == 0

@@ -2,8 +2,8 @@
 // each expert's problem, so the host never learns the counts.
 //
 // FP8 and bfloat16 weights are read where they lie. 4-bit weights are widened first: MXFP4 to FP8,
-// which holds it, and the others to bfloat16. CUTLASS's kernel for mixed types will not do, as it
-// has no groups of 16 or 32, and would need the scales a second time in a layout of its own.
+// which holds it, and the others to bfloat16. CUTLASS's kernel for mixed types will not do: a
+// group must span a whole tile of inputs, and it needs the scales again in a layout of its own.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -19,9 +19,6 @@ function(conclave_spill_test name logs)
 endfunction()
 
 get_target_property(logs conclave_cuda CONCLAVE_PTXAS_LOGS)
-# These are FlashInfer's to tune. Its prefill spills 8 bytes with CUDA 12.9, and its GQA spills in
-# tiles that are too large for its launcher to choose on Hopper.
-list(FILTER logs EXCLUDE REGEX "flashinfer_(gqa|prefill)")
 conclave_spill_test(cuda_no_spills "${logs}")
 
 set(spilling ${CMAKE_CURRENT_BINARY_DIR}/spilling_kernel.cu.o)
