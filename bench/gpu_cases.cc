@@ -46,40 +46,38 @@ absl::StatusOr<std::vector<int32_t>> KeepExperts(GpuWorkbench& bench, int held,
   return offsets;
 }
 
-// A step's sequences for each turn, and the scattered pages that hold them.
+// A step's sequences, and for each turn the scattered pages that hold them. Turns share the batch,
+// as the layers of a pass do, so a library's planning is not timed with each.
 struct PagedSequences {
   static constexpr int kPageTokens = 16;
 
-  int streams;
   int turns;
-  std::vector<SequenceRows> all;
-  const SequenceRows* sequences;  // the same, on the device
+  std::vector<SequenceRows> sequences;
+  SequenceBatch batch;
   std::byte* pages;
-  const int32_t* page_table;
+  std::vector<const int32_t*> page_tables;  // by turn
 
   // The step has the last `rows` of each sequence.
-  PagedSequences(GpuWorkbench& bench, const Sizes& sizes, size_t token_bytes, int stream_count,
-                 int length, int rows)
-      : streams(stream_count) {
+  PagedSequences(GpuWorkbench& bench, const Sizes& sizes, size_t token_bytes, int streams,
+                 int length, int rows) {
     const int pages_each = DivideRoundingUp(length, kPageTokens);
-    const size_t step_bytes = token_bytes * kPageTokens * pages_each * streams;
+    const size_t step_pages = static_cast<size_t>(pages_each) * streams;
+    const size_t step_bytes = token_bytes * kPageTokens * step_pages;
     turns = ColdCopies(sizes, step_bytes);
-    all.resize(static_cast<size_t>(turns) * streams);
-    for (int index = 0; index < std::ssize(all); ++index) {
-      all[index] = {index % streams * rows, rows, length - rows, index * pages_each};
+    for (int index = 0; index < streams; ++index) {
+      sequences.push_back({index * rows, rows, length - rows, index * pages_each});
     }
-    std::vector<int32_t> table(all.size() * pages_each);
+    std::vector<int32_t> table(turns * step_pages);
     std::iota(table.begin(), table.end(), 0);
     std::ranges::shuffle(table, bench.random());
-    sequences = bench.Upload(all);
+    batch = {bench.Upload(sequences), streams, NewBatchStamp()};
     pages = bench.Allocate(turns * step_bytes);
-    page_table = bench.Upload(table);
+    const int32_t* uploaded = bench.Upload(table);
+    for (int turn = 0; turn < turns; ++turn) page_tables.push_back(uploaded + turn * step_pages);
   }
 
-  SequenceBatch batch(int turn) const { return {sequences + ptrdiff_t{turn} * streams, streams}; }
-  Chunks chunks(int turn) const {
-    const bool are_long = all.front().row_count >= kLeastChunkRows;
-    return Chunks(all).subspan(static_cast<size_t>(turn) * streams, are_long ? streams : 0);
+  Chunks chunks() const {
+    return sequences.front().row_count >= kLeastChunkRows ? Chunks(sequences) : Chunks();
   }
 };
 
@@ -148,17 +146,17 @@ Case Attend(GpuWorkbench& bench, const Sizes& sizes, Encoding encoding, int stre
   const Model& model = sizes.model;
   const size_t token_bytes = GroupedRowBytes(encoding, model.kv_heads, model.head_size);
   const PagedSequences paged(bench, sizes, token_bytes, streams, length, rows);
-  const PagedCache cache{.pages = paged.pages,
-                         .page_table = paged.page_table,
-                         .encoding = encoding,
-                         .page_tokens = PagedSequences::kPageTokens,
-                         .kv_heads = model.kv_heads,
-                         .head_size = model.head_size};
+  PagedCache cache{.pages = paged.pages,
+                   .encoding = encoding,
+                   .page_tokens = PagedSequences::kPageTokens,
+                   .kv_heads = model.kv_heads,
+                   .head_size = model.head_size};
   const Rows queries =
       bench.UniformRows(streams * rows, model.heads * model.head_size, Encoding::kBfloat16);
   const Rows out = bench.UniformRows(queries.count, queries.width, queries.type);
-  return {[=, &bench](int turn) {
-            bench->Attend(queries, paged.batch(turn), cache, {.chunks = paged.chunks(turn)}, out);
+  return {[=, &bench](int turn) mutable {
+            cache.page_table = paged.page_tables[turn];
+            bench->Attend(queries, paged.batch, cache, {.chunks = paged.chunks()}, out);
           },
           paged.turns, 1.0 * token_bytes * length * streams,
           2.0 * queries.count * (length - (rows - 1) / 2.0) * queries.width};
@@ -169,14 +167,14 @@ Case AttendToLatents(GpuWorkbench& bench, const Sizes& sizes, int heads, Encodin
   constexpr int kValueWidth = 512;
   const int streams = sizes.latent_streams;
   const PagedSequences paged(bench, sizes, format.bytes(), streams, sizes.latent_context, 1);
-  const LatentAttention attention{
-      .recent = {paged.pages, paged.page_table, format, PagedSequences::kPageTokens},
-      .value_width = kValueWidth};
+  LatentAttention attention{.recent = {paged.pages, nullptr, format, PagedSequences::kPageTokens},
+                            .value_width = kValueWidth};
   const Rows queries = bench.UniformRows(streams, heads * format.width, Encoding::kBfloat16);
   const Rows out = bench.UniformRows(streams, heads * kValueWidth, Encoding::kBfloat16);
   const double tokens = 1.0 * streams * sizes.latent_context;
-  return {[=, &bench](int turn) {
-            bench->latent().AttendToLatents(queries, paged.batch(turn), attention, out);
+  return {[=, &bench](int turn) mutable {
+            attention.recent.page_table = paged.page_tables[turn];
+            bench->latent().AttendToLatents(queries, paged.batch, attention, out);
           },
           paged.turns, tokens * format.bytes(), tokens * heads * (format.width + kValueWidth)};
 }
@@ -196,20 +194,21 @@ Case PrefillMla(GpuWorkbench& bench, const Sizes& sizes, int rows) {
     for (Matrix& each : table) each = bench.UniformMatrix({kFormat.encoding, outputs, inputs});
     return HeadMatrices{bench.Upload(table), heads, inputs, outputs};
   };
-  MlaAttention mla{.inputs = {.latents = activations(kFormat.width),
-                              .latent_rotation = {.head_size = kFormat.width},
-                              .queries = activations(heads * kQuerySize),
-                              .query_rotation = {.head_size = kQuerySize},
-                              .factors = bench.UniformRows(rows, kQuerySize - kValueSize)},
-                   .cache = {paged.pages, paged.page_table, kFormat, PagedSequences::kPageTokens},
-                   .to_latent = matrices(kValueSize, kLatentSize),
-                   .from_latent = matrices(kLatentSize, kValueSize)};
+  MlaAttention mla{
+      .inputs = {.latents = activations(kFormat.width),
+                 .latent_rotation = {.head_size = kFormat.width},
+                 .queries = activations(heads * kQuerySize),
+                 .query_rotation = {.head_size = kQuerySize},
+                 .factors = bench.UniformRows(rows, kQuerySize - kValueSize)},
+      .cache = {paged.pages, paged.page_tables[0], kFormat, PagedSequences::kPageTokens},
+      .to_latent = matrices(kValueSize, kLatentSize),
+      .from_latent = matrices(kLatentSize, kValueSize)};
   mla.working = activations(mla.working_width());
   const Rows out = activations(heads * kValueSize);
   return {.queue =
               [=, &bench](int /*turn*/) mutable {
-                mla.chunks = paged.chunks(0);
-                bench->latent().AttendMla(mla, paged.batch(0), out);
+                mla.chunks = paged.chunks();
+                bench->latent().AttendMla(mla, paged.batch, out);
               },
           .read_bytes = 1.0 * rows * kFormat.bytes(),
           .multiply_adds =
