@@ -45,12 +45,12 @@ class Gpu final : public CudaDevice {
     ASSIGN_OR_RETURN(stream_, Stream::Create(watch_));
     RETURN_IF_ERROR(ShowProgress());
     ASSIGN_OR_RETURN(transfers_, Transfers::Create(*stream_));
-    ASSIGN_OR_RETURN(scratch_, AllocateScratch(kScratchBytes));
+    ASSIGN_OR_RETURN(scratch_, allocator_.AllocateScratch(kScratchBytes));
     RETURN_IF_ERROR(AllocateForAttention(card.multiProcessorCount));
     ASSIGN_OR_RETURN(multiplier_, Multiplier::Create(*stream_, allocator_, card, scratch_, gates_));
     fusion_.emplace(*stream_, *multiplier_);
     prefill_.emplace(*stream_, *multiplier_, gates_, attention_memory_);
-    ASSIGN_OR_RETURN(const Scratch schedules, AllocateScratch(KeptSchedules::kBytes));
+    ASSIGN_OR_RETURN(const Scratch schedules, allocator_.AllocateScratch(KeptSchedules::kBytes));
     decode_.emplace(*stream_, gates_, attention_memory_, schedules);
     latent_ = MakeLatentOperations(*stream_, *multiplier_, *prefill_, *decode_, attention_memory_);
     sampling_ = MakeSamplingOperations(*stream_, scratch_);
@@ -265,17 +265,12 @@ class Gpu final : public CudaDevice {
   }
 
   // It lasts as long as the device.
-  absl::StatusOr<Scratch> AllocateScratch(size_t bytes) {
-    ASSIGN_OR_RETURN(std::byte * data, allocator_.Allocate(bytes));
-    return Scratch{data, bytes};
-  }
-
   absl::Status AllocateForAttention(int multiprocessors) {
     constexpr std::array<uint32_t, AttentionMemory::kTaskCounters> kZeros{};
-    ASSIGN_OR_RETURN(const Scratch counters, AllocateScratch(sizeof kZeros));
+    ASSIGN_OR_RETURN(const Scratch counters, allocator_.AllocateScratch(sizeof kZeros));
     Upload(std::as_bytes(std::span(kZeros)), counters.data);
     ASSIGN_OR_RETURN(const Scratch parked,
-                     AllocateScratch(AttentionMemory::ParkedBytes(multiprocessors)));
+                     allocator_.AllocateScratch(AttentionMemory::ParkedBytes(multiprocessors)));
     attention_memory_ = {scratch_, multiprocessors, reinterpret_cast<float*>(parked.data),
                          reinterpret_cast<uint32_t*>(counters.data)};
     return absl::OkStatus();

@@ -231,7 +231,7 @@ TEST_P(LibraryMultiplyTest, OtherFormatsStayWithTheOwnKernels) {
 }
 
 TEST_P(LibraryMultiplyTest, Mxfp4LosesNoBitAsFloat8) {
-  // A row that is 1 in one column reads out that column's weights.
+  // A row that is zero but for one column reads out that column's weights.
   std::vector<float> identity(size_t{kInputs} * kInputs);
   for (int row = 0; row < kInputs; ++row) identity[row * kInputs + row] = 448;
   HostMatrix weight = Float4Matrix(kOutputs, kInputs, ScaleType::kExponent);

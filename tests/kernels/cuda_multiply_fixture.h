@@ -6,7 +6,6 @@
 #include <numeric>
 #include <vector>
 
-#include "base/narrow_float.h"
 #include "kernels/cuda/cuda_device.h"
 #include "tests/kernels/device_fixture.h"
 
@@ -22,39 +21,16 @@ inline std::vector<float> Narrowed(std::vector<float> values) {
 
 class CudaMultiplyFixture : public DeviceTest {
  protected:
-  std::vector<float> Project(const HostMatrix& weight, const std::vector<float>& values) {
-    const Rows in = UploadRows(values, weight.format.columns);
-    const Projection projection{.weight = Pack(weight),
-                                .out = AllocateRows(in.count, weight.format.rows)};
-    device().Project(in, {&projection, 1});
-    return Download(projection.out);
-  }
-
   CudaDevice& gpu() { return static_cast<CudaDevice&>(device()); }
-
-  Rows RowsOfType(Encoding type, const std::vector<float>& values, int width) {
-    const int count = static_cast<int>(values.size()) / width;
-    return {Upload(reference::Encode({type, count, width}, values).values), count, width, type};
-  }
-
-  std::vector<float> ValuesOf(Rows rows) {
-    if (rows.type == Encoding::kFloat32) return Download(rows);
-    std::vector<float> values;
-    for (const uint16_t bits : Download(static_cast<const uint16_t*>(rows.data),
-                                        static_cast<size_t>(rows.count) * rows.width)) {
-      values.push_back(Bfloat16ToFloat(bits));
-    }
-    return values;
-  }
 
   // `multiply(in, out)` must give the same for every mix of types, but for one rounding.
   void ExpectOneRounding(int rows, int inputs, int outputs, auto multiply) {
     const std::vector<float> in = Narrowed(RandomFloats(rows * inputs, 0.2F));
     const std::vector<float> before = Narrowed(RandomFloats(rows * outputs));
     const auto run = [&](Encoding in_type, Encoding out_type) {
-      const Rows out = RowsOfType(out_type, before, outputs);
-      multiply(RowsOfType(in_type, in, inputs), out);
-      return ValuesOf(out);
+      const Rows out = UploadRows(before, outputs, out_type);
+      multiply(UploadRows(in, inputs, in_type), out);
+      return Download(out);
     };
     const std::vector<float> wide = run(Encoding::kFloat32, Encoding::kFloat32);
     EXPECT_NE(wide, before);

@@ -269,7 +269,7 @@ TEST_P(CudaKernelsTest, Float4ScalesOfAnySizeAndSignAreRight) {
 TEST_P(CudaKernelsTest, EveryKernelGivesTheSameBitsFromBfloat16Rows) {
   constexpr CudaShape kShape{19, 19, 448};
   const std::vector<float> values = RandomFloats(kShape.rows * kShape.inputs, 0.1F);
-  const Rows narrow = RowsOfType(Encoding::kBfloat16, values, kShape.inputs);
+  const Rows narrow = UploadRows(values, kShape.inputs, Encoding::kBfloat16);
   const Rows wide = UploadRows(values, kShape.inputs);
   std::vector<HostMatrix> ups = UsualMatrices(kShape.outputs, kShape.inputs);
   std::vector<HostMatrix> gates = UsualMatrices(kShape.outputs, kShape.inputs);
@@ -306,9 +306,9 @@ TEST_P(CudaKernelsTest, OutputsOfEitherTypeAreRoundedOnce) {
     ExpectOneRoundingOfEachMultiply(rows, RandomMatrix(kFormat), RandomMatrix(kFormat));
   }
   const HostMatrix table = RandomMatrix(kFormat);
-  const Rows out = RowsOfType(Encoding::kBfloat16, std::vector<float>(64), 64);
+  const Rows out = UploadRows(std::vector<float>(64), 64, Encoding::kBfloat16);
   device().Embed(Pack(table), Upload<int32_t>({20}), 1, out);
-  EXPECT_TRUE(HasSameBits(ValuesOf(out), Narrowed(reference::DecodeRow(table, 20))));
+  EXPECT_TRUE(HasSameBits(Download(out), Narrowed(reference::DecodeRow(table, 20))));
 }
 
 TEST_P(CudaKernelsTest, EachPartOfARowHasItsOwnMatrix) {
@@ -333,7 +333,7 @@ TEST_P(CudaKernelsTest, EachPartOfARowHasItsOwnMatrix) {
   }
   for (const bool tiled : {false, true}) {
     const Rows out = UploadRows(std::vector<float>(expected.size()), kOutputs);
-    const cuda::MultiplyJob job{.in = {RowsOfType(Encoding::kBfloat16, in, kInPart).data, kRows,
+    const cuda::MultiplyJob job{.in = {UploadRows(in, kInPart, Encoding::kBfloat16).data, kRows,
                                        kInputs, Encoding::kBfloat16},
                                 .rows = kRows,
                                 .projections = {{.out = out}},

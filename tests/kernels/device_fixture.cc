@@ -71,6 +71,14 @@ Matrix DeviceTest::Pack(const HostMatrix& matrix) {
   return device_->PackMatrix(matrix, Allocate(device_->PackedBytes(matrix.format)));
 }
 
+std::vector<float> DeviceTest::Project(const HostMatrix& weight, const std::vector<float>& values) {
+  const Rows in = UploadRows(values, weight.format.columns);
+  const Projection projection{.weight = Pack(weight),
+                              .out = AllocateRows(in.count, weight.format.rows)};
+  device_->Project(in, {&projection, 1});
+  return Download(projection.out);
+}
+
 std::vector<float> DeviceTest::RandomFloats(int count, float deviation) {
   std::normal_distribution<float> normal(0, deviation);
   std::vector<float> values(count);

@@ -101,6 +101,8 @@ class DeviceTest : public testing::TestWithParam<DeviceFactory> {
   Rows UploadRows(const std::vector<float>& values, int width, Encoding type = Encoding::kFloat32);
   std::vector<float> Download(Rows rows);
   Matrix Pack(const HostMatrix& matrix);
+  // On the device, in float32 rows.
+  std::vector<float> Project(const HostMatrix& weight, const std::vector<float>& values);
 
   std::vector<float> RandomFloats(int count, float deviation = 1);
   HostMatrix RandomMatrix(MatrixFormat format);

@@ -38,17 +38,7 @@ struct GqaStep {
 };
 
 PagedGqa PlanOnHost(Probe& probe, const GqaStep& gqa, const Parts& parts, int window) {
-  std::vector<int32_t> first_rows{0};
-  std::vector<int32_t> first_pages{0};
-  std::vector<int32_t> row_counts;
-  std::vector<int32_t> contexts;
-  for (const ChunkedStep::Part& part : parts) {
-    row_counts.push_back(part.rows);
-    contexts.push_back(part.earlier + part.rows);
-    first_rows.push_back(first_rows.back() + part.rows);
-    first_pages.push_back(first_pages.back() +
-                          DivideRoundingUp(contexts.back(), kPageTokenMultiple));
-  }
+  auto [first_rows, first_pages, row_counts, contexts] = PlannerInputs(parts);
   constexpr size_t kPartialBytes = size_t{8} << 20;
   std::byte* partials = probe.Allocate(kPartialBytes);
   std::vector<int32_t> arrays(1 << 16);

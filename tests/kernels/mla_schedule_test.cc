@@ -1,6 +1,5 @@
 // Two planners for the stand-in for FlashInfer's MLA. The library's own shows that the stand-in
 // reads a schedule as the real kernel does, and so that it can judge ours.
-#include <numeric>
 #include <random>
 
 #include "kernels/cpu/cpu_device.h"
@@ -46,15 +45,7 @@ struct Decode {
 
 // Every part has one row, which needs no mask.
 PagedMla PlanOnHost(Probe& probe, const Decode& decode, const Parts& parts, int heads) {
-  std::vector<int32_t> first_rows(parts.size() + 1);
-  std::iota(first_rows.begin(), first_rows.end(), 0);
-  std::vector<int32_t> first_pages{0};
-  std::vector<int32_t> contexts;
-  for (const ChunkedStep::Part& part : parts) {
-    contexts.push_back(part.earlier + 1);
-    first_pages.push_back(first_pages.back() +
-                          DivideRoundingUp(contexts.back(), kPageTokenMultiple));
-  }
+  auto [first_rows, first_pages, row_counts, contexts] = PlannerInputs(parts);
   constexpr size_t kPartialBytes = size_t{32} << 20;
   std::byte* partials = probe.Allocate(kPartialBytes);
   std::vector<int32_t> arrays(1 << 18);

@@ -56,14 +56,6 @@ class RoundedTest : public DeviceTest {
     return inputs;
   }
 
-  std::vector<float> Project(const HostMatrix& weight, const std::vector<float>& in) {
-    const Rows rows = UploadRows(in, weight.format.columns);
-    const Projection projection{.weight = Pack(weight),
-                                .out = AllocateRows(rows.count, weight.format.rows)};
-    device().Project(rows, {&projection, 1});
-    return Download(projection.out);
-  }
-
   void ExpectProduct(const HostMatrix& weight, const Inputs& inputs) {
     const auto [encoding, outputs, columns, group] = weight.format;
     const std::vector<float> out = Project(weight, inputs.given);

@@ -5,8 +5,8 @@
 #include "kernels/cuda/libraries/cutlass_multiply.h"
 
 // clang-format off: CUTLASS's headers do not include all that they use.
-#include <cute/tensor.hpp>
 #include <cutlass/cutlass.h>
+#include <cute/tensor.hpp>
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/device/gemm_universal_adapter.h>

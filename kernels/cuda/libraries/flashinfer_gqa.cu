@@ -61,13 +61,13 @@ cudaError_t LaunchGqa(cudaStream_t stream, const PagedGqa& gqa) {
   using Windowed = flashinfer::DefaultAttention</*use_custom_mask=*/false,
                                                 /*use_sliding_window=*/true,
                                                 /*use_logits_soft_cap=*/false, /*use_alibi=*/false>;
-  return flashinfer::BatchPrefillWithPagedKVCacheDispatched <
-             /*SAME_KV_STRIDES=*/true,
-         kGqaTileQueries, kGqaHeadSize, kGqaHeadSize, flashinfer::PosEncodingMode::kNone,
-         /*USE_FP16_QK_REDUCTION=*/false, flashinfer::MaskMode::kCausal,
-         /*USE_TOKEN_HEAD_SF=*/sizeof(Cached) == 1,
-         Windowed > (params, static_cast<Value*>(gqa.partial_outs), gqa.partial_totals,
-                     /*enable_pdl=*/false, stream);
+  constexpr bool kHasScales = sizeof(Cached) == 1;
+  return flashinfer::BatchPrefillWithPagedKVCacheDispatched<
+      /*SAME_KV_STRIDES=*/true, kGqaTileQueries, kGqaHeadSize, kGqaHeadSize,
+      flashinfer::PosEncodingMode::kNone, /*USE_FP16_QK_REDUCTION=*/false,
+      flashinfer::MaskMode::kCausal, /*USE_TOKEN_HEAD_SF=*/kHasScales, Windowed>(
+      params, static_cast<Value*>(gqa.partial_outs), gqa.partial_totals, /*enable_pdl=*/false,
+      stream);
 }
 
 }  // namespace

@@ -12,12 +12,6 @@ constexpr size_t kStagingBytes = 64 << 20;
 // The first multiply of two of Kimi K2's experts, or of seven of DeepSeek V4-Flash's.
 constexpr size_t kWidenedWeightBytes = 128 << 20;
 
-absl::Status Allocate(Allocator& allocator, size_t bytes, Scratch& scratch) {
-  ASSIGN_OR_RETURN(scratch.data, allocator.Allocate(bytes));
-  scratch.bytes = bytes;
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::Status LibraryMultiplies::Load(Allocator& allocator) {
@@ -25,9 +19,11 @@ absl::Status LibraryMultiplies::Load(Allocator& allocator) {
   const bool uses_cublas = admits_any(Library::kDense, Library::kFloat8Dense);
   const bool widens = admits_any(Library::kMxfp4Experts, Library::kFourBitExperts);
   if (uses_cublas || widens || admits_any(Library::kBfloat16Experts, Library::kFloat8Experts)) {
-    RETURN_IF_ERROR(Allocate(allocator, kStagingBytes, staging_));
+    ASSIGN_OR_RETURN(staging_, allocator.AllocateScratch(kStagingBytes));
   }
-  if (widens) RETURN_IF_ERROR(Allocate(allocator, kWidenedWeightBytes, widened_weights_));
+  if (widens) {
+    ASSIGN_OR_RETURN(widened_weights_, allocator.AllocateScratch(kWidenedWeightBytes));
+  }
   if (uses_cublas) {
     ASSIGN_OR_RETURN(cublas_, Cublas::Load());
   }

@@ -1,8 +1,6 @@
 // A block takes kScaleBlock rows and columns of a matrix, and each of its warps a strip.
 #include <cuda_fp8.h>
 
-#include <type_traits>
-
 #include "kernels/cache_scales.h"
 #include "kernels/cuda/libraries/widened_weights.h"
 #include "kernels/cuda/multiply/code_decoders.h"

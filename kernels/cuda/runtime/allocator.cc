@@ -53,6 +53,11 @@ absl::StatusOr<std::byte*> Allocator::Allocate(size_t bytes) {
   return start;
 }
 
+absl::StatusOr<Scratch> Allocator::AllocateScratch(size_t bytes) {
+  ASSIGN_OR_RETURN(std::byte * data, Allocate(bytes));
+  return Scratch{data, bytes};
+}
+
 void Allocator::Free(std::byte* memory, size_t bytes) {
   std::byte* start = memory;
   std::byte* end = memory + PieceBytes(bytes);

@@ -9,6 +9,8 @@
 
 #include <absl/status/statusor.h>
 
+#include "kernels/cuda/runtime/scratch.h"
+
 namespace conclave::kernels::cuda {
 
 // Freed memory is reused at once, which is safe because all work is ordered by one stream.
@@ -20,6 +22,7 @@ class Allocator {
   ~Allocator();
 
   absl::StatusOr<std::byte*> Allocate(size_t bytes);
+  absl::StatusOr<Scratch> AllocateScratch(size_t bytes);
   void Free(std::byte* memory, size_t bytes);
 
   // Returns wholly unused slabs to the driver. That waits for the GPU, so the stream must be idle.
