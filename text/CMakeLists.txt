@@ -1,6 +1,6 @@
 conclave_library(text HEADERS product
   SOURCES
-    detokenizer.cc stop_filter.cc tokenizer.cc tokenizer_settings.cc
+    detokenizer.cc engram_tokens.cc stop_filter.cc tokenizer.cc tokenizer_settings.cc
     bpe/added_tokens.cc bpe/byte_alphabet.cc bpe/declared_tokens.cc bpe/decoder.cc bpe/model.cc
     bpe/normalizer.cc bpe/pattern.cc bpe/post_processor.cc bpe/pre_tokenizer.cc bpe/regex_dialect.cc
     bpe/round_trip.cc bpe/special_tokens.cc bpe/tokenizer_file.cc bpe/vocabulary.cc

@@ -11,6 +11,7 @@
 #include "text/chat/built_in_chat.h"
 #include "text/chat/chat_template.h"
 #include "text/detokenizer.h"
+#include "text/engram_tokens.h"
 #include "text/parsers/output_parser.h"
 #include "text/tokenizer.h"
 #include "text/tokenizer_settings.h"
@@ -67,6 +68,7 @@ class Probe {
       ASSIGN_OR_RETURN(tokenizer_, Tokenizer::Load(request["file"]));
       return tokenizer_->size();
     }
+    if (operation == "engram") return EngramTokenMap(*tokenizer_);
     if (operation == "encode") {
       return tokenizer_->Encode(request["text"].get<std::string>(), request["add_special_tokens"]);
     }
