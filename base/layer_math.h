@@ -9,6 +9,18 @@ namespace conclave {
 enum class Activation : uint8_t {
   kSilu,      // x / (1 + exp(-x))
   kGeluTanh,  // x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))
+  // gpt-oss's: x / (1 + exp(-1.702 x)), and the up projection is increased by 1.
+  kOffsetSwiglu,
+};
+
+// What a gate's logit becomes before it multiplies a head.
+enum class GateFunction : uint8_t { kSigmoid, kSilu };
+
+// How a compressor joins a run of tokens, channel by channel.
+enum class Pooling : uint8_t {
+  kSoftmax,  // of their gates
+  kMean,
+  kLast,  // takes the last token alone
 };
 
 // RoPE: which two channels of a head make the j-th of its n rotated pairs.

@@ -7,7 +7,7 @@ conclave_library(checkpoint HEADERS product
     formats/awq_gemm.cc formats/awq_gemv.cc formats/bitsandbytes.cc formats/expert_numbers.cc
     formats/floats.cc formats/format.cc formats/fp4.cc formats/gptq.cc formats/input_order.cc
     formats/marlin.cc formats/packed_integers.cc formats/quantized_parts.cc formats/repack.cc
-    formats/scaled_bytes.cc formats/scales.cc formats/table.cc formats/unimplemented.cc
+    formats/row_choice.cc formats/scaled_bytes.cc formats/scales.cc formats/table.cc formats/unimplemented.cc
     formats/zero_points.cc
     hub/cache.cc hub/cached_copy.cc hub/downloader.cc hub/header_copies.cc hub/http.cc hub/hub.cc
     hub/listing.cc hub/login.cc hub/needed_files.cc hub/partial_blob.cc hub/rate_limit.cc

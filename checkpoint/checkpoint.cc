@@ -93,7 +93,8 @@ class FolderCheckpoint final : public Checkpoint {
     if (family == nullptr) return findings.Verdict();
     model_ = model::DescribeModel(
         *family, config,
-        options.prediction_block && FindPredictionBlock(*family, &store_.tensors(), findings));
+        options.prediction_block ? FindPredictionBlock(*family, config, &store_.tensors(), findings)
+                                 : model::PredictionBlock::kNone);
     end_tokens_ = ReadEndTokens(folder, config, model_.vocabulary_size, findings);
     const QuantizationLabels labels = ReadQuantizationLabels(folder, findings);
     // After a fault in the files or the config, the manifest would only list its consequences.
@@ -107,13 +108,14 @@ class FolderCheckpoint final : public Checkpoint {
     // Only a model that was released in float16 is known to stay within its range.
     model_.narrow_type = stored == Encoding::kFloat16 ? Encoding::kFloat16 : Encoding::kBfloat16;
     CheckTypeLabel(config.TextModel(), stored, findings);
-    CheckLabels(labels, options.quantization, manifest_, model::ModelTensors(model_, ties_head()),
-                findings);
+    const model::ModelTensors tensors(model_, ties_head());
+    CheckLabels(labels, options.quantization, manifest_, tensors, findings);
     warnings_ = findings.Warnings();
     notices_ = findings.Notices();
     for (const auto& [id, matrix] : manifest_) {
-      (id.expert == model::WeightId::kNone ? replicated_bytes_ : expert_bytes_) +=
-          matrix->format().bytes();
+      const bool stays = tensors.Find(id).kind == model::TensorKind::kHostTable;
+      uint64_t& held = id.expert == model::WeightId::kNone ? replicated_bytes_ : expert_bytes_;
+      (stays ? host_table_bytes_ : held) += matrix->format().bytes();
     }
     return findings.Verdict();
   }
@@ -128,6 +130,8 @@ class FolderCheckpoint final : public Checkpoint {
   bool ties_head() const override { return !manifest_.contains({model::kHead}); }
   uint64_t replicated_bytes() const override { return replicated_bytes_; }
   uint64_t expert_bytes() const override { return expert_bytes_; }
+  uint64_t host_table_bytes() const override { return host_table_bytes_; }
+  std::filesystem::path folder() const override { return store_.folder(); }
   uint64_t bytes_read() const override { return store_.bytes_read(); }
 
   std::vector<FormatUse> formats() const override {
@@ -163,6 +167,17 @@ class FolderCheckpoint final : public Checkpoint {
     return Widen(row);
   }
 
+  absl::StatusOr<MappedTable> MapTable(const model::WeightId& id) const override {
+    const std::vector<const Tensor*> tensors = Find(id).tensors();
+    MappedTable table;
+    ASSIGN_OR_RETURN(table.values, store_.Map(*tensors.front()));
+    if (tensors.size() > 1) {
+      ASSIGN_OR_RETURN(table.scales, store_.Map(*tensors.back()));
+    }
+    RETURN_IF_ERROR(samples_.Verify(id, store_));
+    return table;
+  }
+
  private:
   const StoredMatrix& Find(const model::WeightId& id) const {
     const auto entry = manifest_.find(id);
@@ -179,6 +194,7 @@ class FolderCheckpoint final : public Checkpoint {
   std::vector<std::string> notices_;
   uint64_t replicated_bytes_ = 0;
   uint64_t expert_bytes_ = 0;
+  uint64_t host_table_bytes_ = 0;
 };
 
 }  // namespace

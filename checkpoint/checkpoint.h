@@ -12,6 +12,7 @@
 #include <absl/status/statusor.h>
 
 #include "base/matrix_format.h"
+#include "checkpoint/files/open_file.h"
 #include "model/model_description.h"
 
 namespace conclave::checkpoint {
@@ -24,12 +25,18 @@ struct FormatUse {
   uint64_t bytes = 0;
 };
 
+// A matrix where it lies in its file: rows of plain floats or of FP8, with no padding.
+struct MappedTable {
+  MappedBytes values;
+  MappedBytes scales;  // as HostMatrix has them
+};
+
 struct OpenOptions {
   // What --quantization says. A name that the tensors contradict gets a warning.
   std::string quantization;
   // The files hold true headers but no data, so nothing is concluded from a tensor's values.
   bool headers_only = false;
-  // Include the multi-token prediction (MTP) block. If there is none, a notice says so.
+  // Include the model's drafter: its MTP block, or DSpark. If there is none, a notice says so.
   bool prediction_block = false;
 };
 
@@ -68,6 +75,8 @@ class Checkpoint {
   // The stored size of the weights that every rank holds, and of all routed experts.
   virtual uint64_t replicated_bytes() const = 0;
   virtual uint64_t expert_bytes() const = 0;
+  // Of the tables that stay in host memory, which those two leave out.
+  virtual uint64_t host_table_bytes() const = 0;
   // Covers every matrix.
   virtual std::vector<FormatUse> formats() const = 0;
   // Each encoding that some matrix has, once.
@@ -83,6 +92,10 @@ class Checkpoint {
   virtual absl::Status ReadRows(const model::WeightId& id, int first, int count,
                                 HostMatrix& out) const = 0;
   virtual absl::StatusOr<std::vector<float>> ReadVector(const model::WeightId& id) const = 0;
+  // For model::TensorKind::kHostTable.
+  virtual absl::StatusOr<MappedTable> MapTable(const model::WeightId& id) const = 0;
+  // Empty if the weights are made up.
+  virtual std::filesystem::path folder() const = 0;
   // The total over all reads so far.
   virtual uint64_t bytes_read() const = 0;
 };

@@ -2,12 +2,14 @@
 // memory, or with only their sizes, for planning.
 
 #include <algorithm>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <utility>
 
 #include "base/findings.h"
 #include "base/status.h"
+#include "base/word_list.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/dummy_matrices.h"
 #include "checkpoint/files/config_file.h"
@@ -38,8 +40,10 @@ absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& folder,
   Outline outline = {.family = model::FindFamily(config)};
   if (outline.family == nullptr) return findings.Verdict();
   const model::Family& family = *outline.family;
-  outline.model = model::DescribeModel(
-      family, config, options.prediction_block && FindPredictionBlock(family, nullptr, findings));
+  outline.model = model::DescribeModel(family, config,
+                                       options.prediction_block
+                                           ? FindPredictionBlock(family, config, nullptr, findings)
+                                           : model::PredictionBlock::kNone);
   outline.ties_head = model::MayTieHead(family, config);
   outline.labels = ReadQuantizationLabels(folder, findings);
   const std::optional<Encoding> type =
@@ -49,6 +53,14 @@ absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& folder,
   outline.warnings = findings.Warnings();
   outline.notices = findings.Notices();
   return outline;
+}
+
+// Gains are 1, and the rest 0. The taps of a convolution add up to about 1.
+float DummyValue(std::string_view role, model::TensorKind kind, float norm_offset) {
+  if (kind == model::TensorKind::kNorm) return 1 - norm_offset;
+  if (kind == model::TensorKind::kTaps) return 0.25F;
+  if (kind == model::TensorKind::kIntegers) return 0x1.234566p-125F;  // a multiplier of 56 bits
+  return IsListed(role, "output_norm, router_norm, expert_scales, mlp_residual_scale") ? 1 : 0;
 }
 
 enum class Values : uint8_t { kRandom, kNone };
@@ -79,6 +91,8 @@ class DummyCheckpoint final : public Checkpoint {
   bool ties_head() const override { return ties_head_; }
   uint64_t replicated_bytes() const override { return replicated_bytes_; }
   uint64_t expert_bytes() const override { return expert_bytes_; }
+  uint64_t host_table_bytes() const override { return host_table_bytes_; }
+  std::filesystem::path folder() const override { return {}; }
   uint64_t bytes_read() const override { return 0; }
 
   std::vector<FormatUse> formats() const override {
@@ -109,9 +123,9 @@ class DummyCheckpoint final : public Checkpoint {
   }
 
   absl::StatusOr<std::vector<float>> ReadVector(const model::WeightId& id) const override {
-    const auto& [kind, format] = Find(id);
-    std::vector<float> values(format.columns,
-                              kind == model::TensorKind::kNorm ? 1 - model_.norm_offset : 0);
+    const auto& [kind, format, required] = Find(id);
+    std::vector<float> values(format.columns, DummyValue(id.role, kind, model_.norm_offset));
+    if (!required.empty()) std::memcpy(values.data(), required.data(), format.bytes());
     if (kind == model::TensorKind::kExpertNumbers) {
       const int experts = model_.layers[id.layer].moe()->experts;
       for (int at = 0; at < format.columns; ++at) values[at] = static_cast<float>(at % experts);
@@ -119,10 +133,16 @@ class DummyCheckpoint final : public Checkpoint {
     return values;
   }
 
+  absl::StatusOr<MappedTable> MapTable(const model::WeightId& id) const override {
+    if (values_ == Values::kNone) return FailedPrecondition("a config alone has no weights");
+    return DummyTable(Format(id));
+  }
+
  private:
   struct Weight {
     model::TensorKind kind;
     MatrixFormat format;
+    std::vector<int64_t> required;
   };
 
   // Expert 0 stands for all of its layer's.
@@ -132,16 +152,24 @@ class DummyCheckpoint final : public Checkpoint {
 
   void Add(const model::ModelTensors::Entry& entry, const FormatRule& format_of) {
     const auto& [id, spec, copies] = entry;
-    if (spec.kind != model::TensorKind::kMatrix) {
-      weights_[id] = {spec.kind, {Encoding::kFloat32, 1, std::max(spec.rows, 1) * spec.columns}};
+    if (!spec.is_matrix()) {
+      const int words = spec.kind == model::TensorKind::kIntegers ? 2 : std::max(spec.rows, 1);
+      weights_[id] = {spec.kind, {Encoding::kFloat32, 1, words * spec.columns}, spec.required};
       replicated_bytes_ += Format(id).bytes();
       return;
     }
-    const MatrixFormat format = format_of(entry);
+    MatrixFormat format = format_of(entry);
+    if (spec.kind == model::TensorKind::kHostTable) {
+      // Each row has scales of its own.
+      format.group.rows = std::min(format.group.rows, 1);
+      if (format.is_quantized()) format.group.scale_type = ScaleType::kExponent;
+      host_table_bytes_ += format.bytes();
+      if (values_ == Values::kRandom) format.rows = std::min(format.rows, kDummyTableRows);
+    } else {
+      if (values_ == Values::kRandom) matrices_.Prepare(id.role, format);
+      (entry.is_routed() ? expert_bytes_ : replicated_bytes_) += format.bytes() * copies;
+    }
     weights_[id] = {spec.kind, format};
-    if (values_ == Values::kRandom) matrices_.Prepare(id.role, format);
-
-    (entry.is_routed() ? expert_bytes_ : replicated_bytes_) += format.bytes() * copies;
     FormatUse& use = formats_[format.encoding];
     use = {.kind = "any",
            .format = fmt::format("{}, {}", EncodingName(format.encoding),
@@ -160,6 +188,7 @@ class DummyCheckpoint final : public Checkpoint {
   DummyMatrices matrices_;
   uint64_t replicated_bytes_ = 0;
   uint64_t expert_bytes_ = 0;
+  uint64_t host_table_bytes_ = 0;
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 #include "checkpoint/dummy_matrices.h"
 
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <random>
 
@@ -48,9 +49,11 @@ MatrixFormat DummyFormat(const QuantizationLabels& labels,
   const int columns = matrix.spec.columns;
   const MatrixFormat floats = {Encoding::kBfloat16, rows, columns};
   if (labels.method.empty() || !matrix.spec.is_usually_quantized) return floats;
-  if (matrix.is_routed() && labels.expert_type == "fp4") {
+  const bool is_mxfp4 = labels.expert_type == "fp4" || labels.method == "mxfp4";
+  if (matrix.is_routed() && is_mxfp4) {
     return {Encoding::kTable4, rows, columns, {1, 32, ScaleType::kExponent}};
   }
+  if (matrix.spec.kind == model::TensorKind::kHostTable && labels.method != "fp8") return floats;
   Grouping group = {.rows = 1, .columns = columns};
   if (!labels.block.empty()) {
     group = {.rows = labels.block.front(), .columns = labels.block.back()};
@@ -64,6 +67,19 @@ MatrixFormat DummyFormat(const QuantizationLabels& labels,
   if (bits != 4 && bits != 8) return floats;
   group.scale_type = ScaleType::kBfloat16;
   return {bits == 4 ? Encoding::kInt4 : Encoding::kInt8, rows, columns, group};
+}
+
+MappedTable DummyTable(const MatrixFormat& format) {
+  const auto zeros = [](size_t size) {
+    constexpr size_t kPageBytes = 64 << 10;
+    const size_t bytes = RoundUp(size + 1, kPageBytes);
+    void* pages = std::memset(std::aligned_alloc(kPageBytes, bytes), 0, bytes);
+    return MappedBytes{{static_cast<const std::byte*>(pages),
+                        [pages](const std::byte* /*start*/) { std::free(pages); }},
+                       0,
+                       size};
+  };
+  return {zeros(format.value_bytes()), zeros(format.bytes() - format.value_bytes())};
 }
 
 void DummyMatrices::Prepare(std::string_view role, const MatrixFormat& format) {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/matrix_format.h"
+#include "checkpoint/checkpoint.h"
 #include "checkpoint/labels/quantization_labels.h"
 #include "model/model_tensors.h"
 
@@ -15,6 +16,11 @@ namespace conclave::checkpoint {
 // FP8, MXFP4 experts or integers if the labels ask for them, and otherwise bfloat16.
 MatrixFormat DummyFormat(const QuantizationLabels& labels,
                          const model::ModelTensors::Entry& matrix);
+
+// A made-up n-gram table has only so many rows, which its reader repeats.
+inline constexpr int kDummyTableRows = 4096;
+// All zeros.
+MappedTable DummyTable(const MatrixFormat& format);
 
 // Each row is a run of a table of random values, so tens of gigabytes take only as long as copying.
 // Projections keep their input's size, and the embedding is large enough that tokens stay distinct

@@ -22,6 +22,8 @@ void AddValue(Digest& digest, const Value& value) {
     digest.Add(fmt::format("{} ", value));
   } else if constexpr (std::ranges::range<Value>) {
     for (const auto& item : value) AddValue(digest, item);
+  } else if constexpr (requires { value.has_value(); }) {
+    if (value) AddValue(digest, *value);
   } else if constexpr (requires { value.index(); }) {
     AddValue(digest, value.index());
     std::visit([&](const auto& alternative) { AddValue(digest, alternative); }, value);
@@ -37,10 +39,7 @@ std::string Fingerprint(const model::ModelDescription& model, const Manifest& ma
   Digest digest(Digest::Algorithm::kSha256);
   AddValue(digest, samples);
   AddValue<model::ModelBasics>(digest, model);
-  for (const auto& [attention, mlp] : model.layers) {
-    AddValue(digest, attention);
-    AddValue(digest, mlp);
-  }
+  AddValue(digest, model.layers);
   for (const auto& [id, matrix] : manifest) {
     AddValue(digest, id.role);
     AddValue(digest, matrix->format());

@@ -11,8 +11,9 @@
 namespace conclave::checkpoint {
 namespace {
 
-constexpr auto kKinds = std::to_array<std::string_view>(
-    {"embedding", "attention", "mlp", "router", "shared experts", "experts", "MTP input", "head"});
+constexpr auto kKinds = std::to_array<std::string_view>({"embedding", "n-grams", "attention", "mlp",
+                                                         "router", "shared experts", "experts",
+                                                         "MTP input", "DSpark input", "head"});
 
 std::string DescribeScales(const MatrixFormat& format) {
   if (format.column_groups() == 1 && format.row_groups() == 1) return "one scale";
@@ -37,7 +38,7 @@ std::vector<FormatUse> SummarizeFormats(const Manifest& manifest,
   std::vector<FormatUse> uses;
   for (const auto& [id, matrix] : manifest) {
     const model::TensorSpec& spec = tensors.Find(id);
-    if (spec.kind != model::TensorKind::kMatrix) continue;
+    if (!spec.is_matrix()) continue;
     FormatUse next = {.kind = std::string(spec.part), .format = Describe(*matrix)};
     auto use = std::ranges::find_if(uses, [&](const FormatUse& known) {
       return known.kind == next.kind && known.format == next.format;

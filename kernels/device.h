@@ -16,7 +16,9 @@
 
 namespace conclave::kernels {
 
+class GateOperations;
 class LatentOperations;
+class RecurrentOperations;
 class SamplingOperations;
 
 // Owns device memory. It must not outlive the device that allocated it.
@@ -54,6 +56,11 @@ class Device {
   };
   // The contents are unspecified.
   virtual absl::StatusOr<DeviceMemory> Allocate(size_t bytes, Usage usage) = 0;
+  // Lets kernels read host memory where it lies, for as long as the result lasts. `host` may be a
+  // read-only mapping of a file. It starts on a page, and overlaps no other that is shared.
+  virtual absl::StatusOr<DeviceMemory> ShareHostMemory(std::span<const std::byte> host) {
+    return DeviceMemory(const_cast<std::byte*>(host.data()), [](std::byte* /*start*/) {});
+  }
 
   // `from` may be reused as soon as the call returns.
   virtual void Upload(std::span<const std::byte> from, std::byte* to) = 0;
@@ -110,6 +117,10 @@ class Device {
 
   // Those of kernels/latent_operations.h.
   virtual LatentOperations& latent() = 0;
+  // Those of kernels/recurrent_operations.h.
+  virtual RecurrentOperations& recurrent() = 0;
+  // Those of kernels/gate_operations.h.
+  virtual GateOperations& gates() = 0;
 
   // ---- Experts
 

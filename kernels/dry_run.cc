@@ -1,13 +1,18 @@
 #include "kernels/dry_run.h"
 
+#include "kernels/gate_operations.h"
 #include "kernels/latent_operations.h"
+#include "kernels/recurrent_operations.h"
 #include "kernels/sampling_operations.h"
 
 namespace conclave::kernels {
 namespace {
 
 // NOLINTBEGIN(readability-named-parameter)
-class IdleDevice final : public Device, public LatentOperations {
+class IdleDevice final : public Device,
+                         public LatentOperations,
+                         public RecurrentOperations,
+                         public GateOperations {
  public:
   std::string_view kind() const override { return "none"; }
   std::string_view description() const override { return "a dry run"; }
@@ -18,6 +23,8 @@ class IdleDevice final : public Device, public LatentOperations {
   size_t PackedBytes(const MatrixFormat& format) const override { return format.bytes(); }
   Matrix PackMatrix(const HostMatrix& from, std::byte* to) override { return {from.format, to}; }
   LatentOperations& latent() override { return *this; }
+  RecurrentOperations& recurrent() override { return *this; }
+  GateOperations& gates() override { return *this; }
   SamplingOperations& sampling() override { return DrySampling(); }
 
   void Upload(std::span<const std::byte>, std::byte*) override {}
@@ -45,7 +52,17 @@ class IdleDevice final : public Device, public LatentOperations {
   void Compress(Rows, Rows, SequenceBatch, const Compressor&) override {}
   void SelectEntries(const EntrySearch&, SequenceBatch, int32_t*) override {}
   void ReadStreams(Rows, const HyperConnection&, Rows, Rows) override {}
+  void SumStreams(Rows, const float*, Rows) override {}
   void WriteStreams(Rows, Rows, Rows) override {}
+  void EncodeLatents(Rows, LatentRowFormat, std::byte*) override {}
+  void Convolve(Rows, SequenceBatch, const Convolution&, Rows) override {}
+  void RunDeltaRule(const DeltaRule&, SequenceBatch, Rows) override {}
+  void LookUpNgrams(const NgramLookup&, SequenceBatch, Rows) override {}
+  void NormAndGate(Rows, const HeadNorm&, Rows) override {}
+  void MapValues(Rows, ValueMap) override {}
+  void GatherChannels(Runs, RunCounts, ChannelSources, Runs) override {}
+  void AddNgramValues(const NgramGate&, Rows, Rows) override {}
+  void ReadGatedStreams(const GatedStreams&, Rows, Rows) override {}
 };
 // NOLINTEND(readability-named-parameter)
 

@@ -3,9 +3,9 @@
 
 #include <cmath>
 
+#include "kernels/gate_math.h"
 #include "kernels/host_device.h"
 #include "kernels/latent_operations.h"
-#include "kernels/router_row.h"
 
 namespace conclave::kernels {
 
@@ -17,11 +17,20 @@ struct HyperConnectionRow {
   const float* projected = nullptr;  // the row's u
 
   CONCLAVE_HOST_DEVICE float Pre(int stream) const {
-    return RouterRow::Sigmoid(Logit(0, stream)) + connection.epsilon;
+    return Sigmoid(Logit(0, stream)) + connection.epsilon;
+  }
+
+  // What the stream of row number `row` is read with. Call it once for each.
+  CONCLAVE_HOST_DEVICE float TakeWeight(int row, int stream) const {
+    if (connection.lagging == nullptr) return Pre(stream);
+    float& kept = connection.lagging[ptrdiff_t{row} * connection.streams + stream];
+    const float earlier = kept;
+    kept = Pre(stream);
+    return earlier;
   }
 
   CONCLAVE_HOST_DEVICE float Post(int stream) const {
-    return 2 * RouterRow::Sigmoid(Logit(1, connection.streams + stream));
+    return 2 * Sigmoid(Logit(1, connection.streams + stream));
   }
 
   CONCLAVE_HOST_DEVICE float MixLogit(int from, int to) const {

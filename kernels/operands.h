@@ -123,16 +123,17 @@ struct GqaInputs {
   RotaryPairing pairing = RotaryPairing::kHalves;
 };
 
-// Causal grouped-query attention (GQA). Query head h reads key head h / (heads / kv_heads).
 // A device that need not be batch-invariant may treat long chunks of prefill apart, if the host
 // knows them. These are none of a batch's sequences, or all that have at least kLeastChunkRows.
 using Chunks = std::span<const SequenceRows>;
 inline constexpr int kLeastChunkRows = 192;
 
+// Causal grouped-query attention (GQA). Query head h reads key head h / (heads / kv_heads).
 struct AttentionParams {
   float score_scale = 1;
   int window = 0;  // position p sees (p - window, p]; 0 means everything up to p
   Chunks chunks;
+  const float* sinks = nullptr;  // for each head, a logit that has no value; or null
 };
 
 // ---- Experts
@@ -148,6 +149,11 @@ struct Routing {
   // The score is then not a softmax.
   const int32_t* table = nullptr;  // [vocabulary, per_row]
   const int32_t* tokens = nullptr;
+  const float* expert_scales = nullptr;  // if not null, each multiplies its expert's weights
+
+  constexpr float ScaleOf(int expert) const {
+    return expert_scales != nullptr ? expert_scales[expert] : 1;
+  }
 };
 
 // In place of an expert or a slot: this rank does not compute the assignment.
@@ -163,6 +169,14 @@ struct ExpertGroups {
   // A GPU's host can read neither the offsets nor a table of weights, so it picks kernels by these.
   HeldExperts held;
   int absent_assignments = 0;  // of the step's rows that went only to other ranks
+
+  // If not null, each expert's biases, which are added to its products: [experts, outputs], or for
+  // a GatedMatrix [experts, outputs, 2], with the gate's first.
+  const float* biases = nullptr;
+
+  constexpr const float* BiasesOf(int expert, int each) const {
+    return biases != nullptr ? biases + ptrdiff_t{expert} * each : nullptr;
+  }
 };
 
 }  // namespace conclave::kernels

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/layer_math.h"
+#include "kernels/gate_math.h"
 #include "kernels/host_device.h"
 
 namespace conclave::kernels {
@@ -55,10 +56,8 @@ struct RouterRow {
   // For the scores that ignore the other experts.
   CONCLAVE_HOST_DEVICE float OwnScore(float logit) const {
     if (rule.score == ExpertScore::kSigmoid) return Sigmoid(logit);
-    return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
+    return sqrtf(Softplus(logit));
   }
-
-  CONCLAVE_HOST_DEVICE static float Sigmoid(float logit) { return 1 / (1 + expf(-logit)); }
 };
 
 }  // namespace conclave::kernels

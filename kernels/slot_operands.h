@@ -11,7 +11,7 @@
 namespace conclave::kernels {
 
 // A slot holds the sequence's last token, and the drafts that follow it.
-inline constexpr int kMostSlotDrafts = 4;
+inline constexpr int kMostSlotDrafts = 5;
 inline constexpr int kSlotTokens = 1 + kMostSlotDrafts;
 
 struct SlotPlace {
@@ -70,6 +70,9 @@ struct PlannedStep {
   int draws = 0;
   int chains = 0;  // if it is 0, no sequence drafts
   Slots slots;
+  // Unless this is 0, the drafter is DSpark, whose blocks have so many rows.
+  int block_rows = 0;
+  int32_t noise_token = 0;
 };
 
 // A step's passes are numbered. The model's comes first. In an MTP block's, row p takes the state
@@ -77,6 +80,10 @@ struct PlannedStep {
 // rows, to keep its cache whole, and each later one a row for each chain. In all of them each chain
 // draws a draft, with the edits and the noise that the model will have there, so that the two agree
 // at any temperature as far as their distributions do.
+//
+// DSpark runs layers only in its first pass, on a block for each chain: the last token that was
+// drawn, and then noise. Its batch has one row for each block, at the position before that token.
+// Every pass draws from the next row of the blocks.
 inline constexpr int kModelPass = 0;
 inline constexpr int kFirstDraftPass = 1;
 
@@ -93,6 +100,7 @@ struct PassInputs {
   int rows = 0;
   int sequence_count = 0;
   int draws = 0;
+  int32_t* last_tokens = nullptr;  // for DSpark: the token that each draw follows
 };
 
 struct WordPatch {

@@ -49,10 +49,16 @@ class SequencePasses {
   // It writes to no slot.
   CONCLAVE_HOST_DEVICE void Begin(int pass, const int32_t* drawn, LoopShare share) const {
     if (pass == kModelPass) return BeginModelPass(share);
-    if (pass == kFirstDraftPass) TakeNextTokens(drawn, share);
+    const bool has_blocks = step_.block_rows > 0;
+    if (pass == kFirstDraftPass && !has_blocks) TakeNextTokens(drawn, share);
     if (!drafts() || share.first != 0) return;
     const int drafted = pass - kFirstDraftPass;
-    if (drafted > 0) AddChainRow(drafted);
+    if (has_blocks) {
+      if (drafted == 0) AddBlock();
+      inputs_.last_tokens[own_.chain] = slot_tokens_[drafted];
+    } else if (drafted > 0) {
+      AddChainRow(drafted);
+    }
     SamplingRow draw = DrawAt(place_.position + 1 + drafted);
     draw.first_assumed = own_.slot * kSlotTokens + 1;
     draw.assumed_count = drafted;
@@ -138,9 +144,21 @@ class SequencePasses {
     inputs_.tokens[row] = slot_tokens_[drafted];
     inputs_.state_rows[row] = drafted > 1 ? row : place_.row;
     inputs_.sequences[row] = {row, 1, position, table_offset()};
-    // RoPE's positions count on from that of the sequence's last row.
-    inputs_.positions[row] =
-        step_.positions[end_row() - 1] + position - (own_.first_position + own_.row_count - 1);
+    inputs_.positions[row] = RotaryPosition(position);
+  }
+
+  CONCLAVE_HOST_DEVICE void AddBlock() const {
+    for (int index = 0; index < step_.block_rows; ++index) {
+      const int row = own_.chain * step_.block_rows + index;
+      inputs_.tokens[row] = index == 0 ? slot_tokens_[0] : step_.noise_token;
+      inputs_.positions[row] = RotaryPosition(place_.position + index);
+    }
+    inputs_.sequences[own_.chain] = {own_.chain, 1, place_.position - 1, table_offset()};
+  }
+
+  // RoPE's positions count on from that of the sequence's last row.
+  CONCLAVE_HOST_DEVICE int RotaryPosition(int position) const {
+    return step_.positions[end_row() - 1] + position - (own_.first_position + own_.row_count - 1);
   }
 
   const PlannedStep& step_;
@@ -154,20 +172,23 @@ class SequencePasses {
 // Fills what lies beyond the sequences' own rows and draws.
 CONCLAVE_HOST_DEVICE inline void PadPass(const PlannedStep& step, int pass,
                                          const PassInputs& inputs, LoopShare share) {
-  const bool has_all_rows = pass <= kFirstDraftPass;
-  const int rows = has_all_rows ? step.rows : step.chains;
+  const bool has_blocks = pass != kModelPass && step.block_rows > 0;
+  const bool has_all_rows = pass <= kFirstDraftPass && !has_blocks;
+  const int batch_rows = has_all_rows ? step.rows : step.chains;
+  const int rows = has_blocks ? step.chains * step.block_rows : batch_rows;
   if (share.first == 0) *inputs.live_rows = rows;
   for (int row = rows + share.first; row < inputs.rows; row += share.stride) {
     inputs.tokens[row] = inputs.positions[row] = inputs.state_rows[row] = 0;
   }
   const int sequences = has_all_rows ? step.sequence_count : step.chains;
   for (int index = sequences + share.first; index < inputs.sequence_count; index += share.stride) {
-    inputs.sequences[index] = {rows, 0, 0, 0};
+    inputs.sequences[index] = {batch_rows, 0, 0, 0};
   }
   const int draws = pass == kModelPass ? step.draws : step.chains;
   for (int draw = draws + share.first; draw < inputs.draws; draw += share.stride) {
     inputs.drawn_rows[draw] = 0;
     inputs.sampling[draw] = SamplingRow();
+    if (has_blocks) inputs.last_tokens[draw] = 0;
   }
 }
 

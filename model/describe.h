@@ -8,8 +8,9 @@
 namespace conclave::model {
 
 // The result means nothing if `config` has reported a fault. Its narrow_type is left for the
-// tensors to decide. `with_block` adds the family's MTP block.
-ModelDescription DescribeModel(const Family& family, const Config& config, bool with_block = false);
+// tensors to decide. `block` is a drafter that the family may have.
+ModelDescription DescribeModel(const Family& family, const Config& config,
+                               PredictionBlock block = PredictionBlock::kNone);
 
 // Whether the config lets the embedding serve as the head.
 bool MayTieHead(const Family& family, const Config& config);

@@ -1,7 +1,6 @@
 #include "model/family_choice.h"
 
 #include <algorithm>
-#include <array>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,14 +17,6 @@ namespace {
 
 constexpr std::string_view kArchitectures = "architectures";
 constexpr std::string_view kModelType = "model_type";
-
-// Their names suggest that they are served, so their refusal says which they are.
-constexpr auto kLookalikes = std::to_array<Family>({
-    {.name = "DeepSeek V3.2", .text_only = {"DeepseekV32ForCausalLM", "deepseek_v32"}},
-    {.name = "DeepSeek V4.1",
-     .text_only = {"DeepseekV41ForCausalLM", "deepseek_v41_text"},
-     .multimodal = {"DeepseekV41ForConditionalGeneration", "deepseek_v41"}},
-});
 
 std::vector<std::string_view> Labels(std::span<const Family> families,
                                      std::string_view FamilyLabel::* field) {
@@ -67,16 +58,6 @@ const Family* ByArchitecture(std::span<const Family> families, const Config& con
     }
   }
   return nullptr;
-}
-
-bool RefuseLookalikes(const Config& config) {
-  const Family* by_architecture = ByArchitecture(kLookalikes, config);
-  const Family* lookalike =
-      by_architecture != nullptr ? by_architecture : ByModelType(kLookalikes, config);
-  if (lookalike == nullptr) return false;
-  config.Refuse(by_architecture != nullptr ? kArchitectures : kModelType,
-                fmt::format("a family other than {}", lookalike->name));
-  return true;
 }
 
 void RefuseLabels(const Config& config) {
@@ -143,7 +124,6 @@ bool RefuseUnknownSettings(const Family& family, const Config& config, std::stri
 }  // namespace
 
 std::vector<const Family*> LabelledFamilies(const Config& config) {
-  if (RefuseLookalikes(config)) return {};
   std::vector<const Family*> families = {ByArchitecture(AllFamilies(), config),
                                          ByModelType(AllFamilies(), config)};
   if (families.front() == families.back()) families.pop_back();

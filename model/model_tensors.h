@@ -11,7 +11,7 @@ namespace conclave::model {
 
 // A layer's two places for a sublayer. The roles of the weights around one begin with these:
 // "_norm" on its input, perhaps "_output_norm", and a hyper-connection's "_mix", "_mix_bases" and
-// "_mix_scales".
+// "_mix_scales", or the "_mix_down", "_mix_up" and "_mix_back" of gated streams.
 inline constexpr const char* kAttentionPlace = "attention";
 inline constexpr const char* kMlpPlace = "mlp";
 // The same for what lies between the last layer and the head.
@@ -20,9 +20,9 @@ inline constexpr const char* kFinalPlace = "final";
 // kEmbedding and kHead.
 TensorList VocabularyTensors(const ModelBasics& model);
 TensorList LayerTensors(const ModelDescription& model, int layer);
-// Of kFinalPlace. The model has them, and so has an MTP block.
-TensorList FinalTensors(const ModelBasics& model);
-// What lies before an MTP block's layer.
+// Of kFinalPlace. The model has them, and so has a drafter's last layer.
+TensorList FinalTensors(const ModelBasics& model, bool of_drafter = false);
+// What lies before a drafter's first layer.
 TensorList BlockInputTensors(const ModelBasics& model);
 
 // All of those as one list, in which each MLP is its three matrices.
@@ -41,6 +41,7 @@ class ModelTensors {
 
   // In the order of their declarations.
   const std::vector<Entry>& entries() const { return entries_; }
+  const std::map<WeightId, std::vector<std::byte>>& constants() const { return constants_; }
   // `id` must be a weight that the model calls for.
   const TensorSpec& Find(const WeightId& id) const;
 
@@ -50,6 +51,7 @@ class ModelTensors {
 
   std::vector<Entry> entries_;
   std::map<WeightId, size_t> places_;
+  std::map<WeightId, std::vector<std::byte>> constants_;
 };
 
 }  // namespace conclave::model

@@ -49,7 +49,8 @@ constexpr auto kBystanders = std::to_array<std::string_view>({
     ".*dropout|initializer_range|.*aux_loss.*|seq_aux|router_jitter_noise|gradient_checkpointing",
     // Images and speculation.
     "(vision|image|video|media|mm)_.*|use_unified_vision_chunk|ignore_index|language_model_only",
-    "num_nextn_predict_layers|dspark_.*",
+    "num_nextn_predict_layers|dspark_.*|mtp(_.*)?|use_mtp|num_mtp_modules|.*_for_mtp_iteration",
+    "audio_.*|(mamba_ssm|moe_router)_dtype",
     // Generation, and what transformers 4 writes into every nested config.
     ".*_token_(ids?|index)|output_(attentions|hidden_states|scores|router_logits)|return_dict.*",
     "do_sample|temperature|top_[kp]|typical_p|.*_penalty|(max|min)_length|num_beam.*|bad_words_ids",
@@ -113,8 +114,7 @@ bool IsDormant(const Family& family, std::string_view key) {
          (family.mlp_rule != MlpRule::kDense && key == "intermediate_size") ||
          (family.mlp_rule == MlpRule::kSharedAndRouted && IsListed(key, "n_group, topk_group")) ||
          (family.qk_norm == QkNorm::kEachHead && key == "use_qk_norm") ||
-         ((family.attention == AttentionKind::kMla ||
-           family.attention == AttentionKind::kCompressed) &&
+         ((family.attention != AttentionKind::kGqa) &&
           IsListed(key, "head_dim, qk_head_dim, num_key_value_heads"));
 }
 

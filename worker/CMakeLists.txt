@@ -10,8 +10,9 @@ conclave_library(worker HEADERS product
     guidance/grammar_service.cc guidance/guide.cc
     health/monitor.cc health/peer_probe.cc health/pulse.cc health/step_tally.cc
     host/cgroup.cc host/host.cc
-    layers/compressed_attention.cc layers/dense_mlp.cc layers/gqa.cc layers/mla.cc layers/moe.cc
-    layers/pass_input.cc layers/residual.cc
+    layers/compressed_attention.cc layers/compressed_entries.cc layers/dense_mlp.cc layers/dspark.cc
+    layers/gqa.cc layers/latent_gqa.cc layers/linear_attention.cc layers/mla.cc layers/moe.cc
+    layers/ngram_embedding.cc layers/pass_input.cc layers/residual.cc layers/token_indexer.cc
     link/coordinator_link.cc link/inbox.cc
     memory/memory_advice.cc memory/memory_plan.cc
     plan/verifier.cc
@@ -20,13 +21,13 @@ conclave_library(worker HEADERS product
     scheduler/batch.cc scheduler/prefill_pace.cc scheduler/scheduler.cc scheduler/sequence.cc
     scheduler/step_divider.cc scheduler/step_writer.cc
     speculation/drafter.cc speculation/ngram.cc
-    weights/expert_load.cc weights/expert_shard.cc weights/load_progress.cc weights/matrix_cuts.cc
-    weights/matrix_reader.cc weights/replicated_weights.cc
+    weights/expert_load.cc weights/expert_shard.cc weights/host_tables.cc weights/load_progress.cc
+    weights/matrix_cuts.cc weights/matrix_reader.cc weights/replicated_weights.cc
   PUBLIC
     absl::flat_hash_map absl::hash conclave_base conclave_checkpoint conclave_grammar conclave_kernels
     conclave_proto
   PRIVATE
-    absl::strings Boost::headers conclave_rpc ${CMAKE_DL_LIBS} ${GLOO_LIBRARY}
+    absl::strings Boost::headers conclave_rpc conclave_text ${CMAKE_DL_LIBS} ${GLOO_LIBRARY}
     OpenSSL::Crypto spdlog::spdlog Threads::Threads)
 
 if(CONCLAVE_HAS_CUDA)

@@ -22,6 +22,14 @@ int LongPromptTokens(const control::EngineSettings& settings,
   return threshold > 0 ? threshold : context / 25;
 }
 
+// Windows that are published with every block must be whole everywhere.
+int LateReach(const model::ModelDescription& model, const CacheLayout& cache) {
+  const auto is_published = [&](const PoolLayout& pool) {
+    return pool.window > 0 && !cache.IsFixedState(pool);
+  };
+  return std::ranges::any_of(cache.pools, is_published) ? 0 : model.late_layers.reach;
+}
+
 }  // namespace
 
 Engine::Engine(control::EngineSettings settings, std::unique_ptr<checkpoint::Checkpoint> checkpoint,
@@ -69,7 +77,7 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(
   if (plan.max_sequences < settings.max_num_seqs()) {
     spdlog::warn(
         "--max-num-seqs is lowered to {}, since there is no room for the penalty counts, sliding "
-        "windows and compressor state of more",
+        "windows and recurrent or compressor state of more",
         plan.max_sequences);
   }
 
@@ -95,9 +103,10 @@ absl::Status Engine::Allocate() {
   const model::ModelDescription& description = checkpoint_->model();
   const SchedulerLimits limits{.max_sequences = max_sequences_,
                                .max_step_tokens = max_step_tokens(),
-                               .draft_room = DraftRoom(settings_.speculation()),
+                               .draft_room = DraftRoom(settings_.speculation(), description),
                                .scheduling = settings_.scheduling(),
-                               .long_prompt_tokens = LongPromptTokens(settings_, description)};
+                               .long_prompt_tokens = LongPromptTokens(settings_, description),
+                               .late_reach = LateReach(description, cache_layout_)};
   const WorkspaceLimits workspace = {max_step_tokens(), settings_.expert_parallel_size(),
                                      backend_->traits().memory.activation_type};
   ASSIGN_OR_RETURN(runner_, Runner::Load(*checkpoint_, *backend_, watch_.pulse,

@@ -88,6 +88,7 @@ absl::Status StepLoop::Agree(const StepPlan* plan, Step& step) {
     header_.needs_commit = 1;
   } else {
     header_.token_count = std::ssize(plan->tokens);
+    header_.shallow_count = plan->shallow_rows;
     header_.drafting = plan->chains;
     header_.prefill_work = plan->prefill_work;
   }
@@ -102,8 +103,9 @@ absl::Status StepLoop::CheckAgreement(std::span<const StepHeader> headers) const
   for (size_t rank = 0; rank < headers.size(); ++rank) {
     const StepHeader& theirs = headers[rank];
     if (theirs.incarnation != header_.incarnation || theirs.epoch != header_.epoch ||
-        theirs.step != header_.step || theirs.drafting < 0 ||
-        theirs.drafting > theirs.token_count || theirs.token_count > engine_.max_step_tokens()) {
+        theirs.step != header_.step || theirs.drafting < 0 || theirs.shallow_count < 0 ||
+        theirs.shallow_count > theirs.token_count || theirs.drafting > theirs.token_count ||
+        theirs.token_count > engine_.max_step_tokens()) {
       return Unavailable(
           "group rank {} opened step {} of epoch {} with {} tokens, in step {} of {}", rank,
           theirs.step, theirs.epoch, theirs.token_count, header_.step, header_.epoch);
@@ -117,7 +119,7 @@ absl::Status StepLoop::Queue(const StepPlan& plan, Step& step) {
   // A GPU is watched apart.
   if (traits.asynchronous) engine_.watch().pulse.Begin(Pace::kSlow);
   step.plan = plan.empty() ? nullptr : &plan;
-  step.depth = DraftDepth(engine_.settings().speculation(),
+  step.depth = DraftDepth(engine_.settings().speculation(), engine_.model(),
                           {traits.spare_rows, engine_.max_step_tokens()}, step.headers);
   RETURN_IF_ERROR(engine_.runner().QueueStep(plan, step.depth, step.headers, graphs_, step.passes));
   step.fence = engine_.backend().device().PlaceFence();

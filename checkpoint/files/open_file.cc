@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -51,6 +52,18 @@ absl::Status OpenFile::ReadAt(uint64_t offset, std::span<std::byte> out) const {
     out = out.subspan(count);
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<MappedBytes> OpenFile::Map(uint64_t offset, uint64_t size) const {
+  const uint64_t skipped = offset % sysconf(_SC_PAGESIZE);
+  const size_t length = skipped + size;
+  void* start = mmap(nullptr, length, PROT_READ, MAP_SHARED, descriptor_,
+                     static_cast<off_t>(offset - skipped));
+  if (start == MAP_FAILED) return Error("map");
+  return MappedBytes{{static_cast<const std::byte*>(start),
+                      [start, length](const std::byte* /*pages*/) { munmap(start, length); }},
+                     skipped,
+                     size};
 }
 
 absl::Status OpenFile::WriteAt(uint64_t offset, std::string_view bytes) const {

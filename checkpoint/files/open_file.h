@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string_view>
 
@@ -17,6 +18,15 @@ struct FileVersion {
   int64_t modified_nanoseconds = 0;
 
   bool operator==(const FileVersion&) const = default;
+};
+
+// Part of a file, in memory that all the processes which map it share.
+struct MappedBytes {
+  std::shared_ptr<const std::byte> pages;  // from the start of the page that holds the first byte
+  size_t offset = 0;                       // of that byte
+  size_t size = 0;
+
+  std::span<const std::byte> all() const { return {pages.get(), offset + size}; }
 };
 
 // The descriptor of a regular file. Unlike a mapping, it turns a file that shrinks or a disk that
@@ -35,6 +45,8 @@ class OpenFile {
 
   // Fills all of `out`.
   absl::Status ReadAt(uint64_t offset, std::span<std::byte> out) const;
+  // It outlasts the descriptor. A page that can no longer be read then ends the process.
+  absl::StatusOr<MappedBytes> Map(uint64_t offset, uint64_t size) const;
   absl::Status WriteAt(uint64_t offset, std::string_view bytes) const;
   // What it adds is a hole, which reads as zeros.
   absl::Status Resize(uint64_t bytes) const;

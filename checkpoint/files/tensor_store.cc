@@ -158,17 +158,25 @@ TensorsByName::iterator TensorStore::Insert(TensorsByName::node_type tensor,
   return std::next(kept);
 }
 
+absl::StatusOr<OpenFile> TensorStore::FileOf(const Tensor& tensor) const {
+  const File& known = files_[tensor.file];
+  ASSIGN_OR_RETURN(OpenFile file, OpenFile::Open(folder_ / known.name, O_RDONLY));
+  if (file.version() == known.version) return file;
+  return DataLoss("{} has changed since the model was opened. Start again to load the new file",
+                  Printable(known.name));
+}
+
+absl::StatusOr<MappedBytes> TensorStore::Map(const Tensor& tensor) const {
+  ASSIGN_OR_RETURN(const OpenFile file, FileOf(tensor));
+  return file.Map(tensor.offset, tensor.bytes);
+}
+
 absl::Status TensorStore::Read(const Tensor& tensor, Region region,
                                std::span<std::byte> out) const {
   const uint64_t run_bytes = out.size() / region.runs;
   CONCLAVE_CHECK(region.offset + (region.runs - 1) * region.stride + run_bytes <= tensor.bytes);
 
-  const File& known = files_[tensor.file];
-  ASSIGN_OR_RETURN(const OpenFile file, OpenFile::Open(folder_ / known.name, O_RDONLY));
-  if (file.version() != known.version) {
-    return DataLoss("{} has changed since the model was opened. Start again to load the new file",
-                    Printable(known.name));
-  }
+  ASSIGN_OR_RETURN(const OpenFile file, FileOf(tensor));
   for (uint64_t run = 0; run < region.runs; ++run) {
     RETURN_IF_ERROR(file.ReadAt(tensor.offset + region.offset + run * region.stride,
                                 out.subspan(run * run_bytes, run_bytes)));

@@ -35,6 +35,8 @@ class TensorStore {
 
   // Fills `out`, whose size sets the length of the runs. Safe to call from several threads.
   absl::Status Read(const Tensor& tensor, Region region, std::span<std::byte> out) const;
+  absl::StatusOr<MappedBytes> Map(const Tensor& tensor) const;
+  const std::filesystem::path& folder() const { return folder_; }
   uint64_t bytes_read() const { return bytes_read_; }
 
  private:
@@ -49,6 +51,7 @@ class TensorStore {
     std::vector<TensorsByName::node_type> unlisted;  // where the index does not put them
   };
 
+  absl::StatusOr<OpenFile> FileOf(const Tensor& tensor) const;
   absl::Status AddFiles(Findings& findings);
   // `live` is null when no index decides.
   absl::Status AddFile(const std::string& name, const TensorNames* live, Tally& tally,

@@ -49,15 +49,22 @@ class FloatMatrix final : public StoredMatrix {
   uint64_t first_row_;
 };
 
+std::unique_ptr<StoredMatrix> RowOf(const Tensor& tensor, Encoding encoding) {
+  const Slice row = {.rows = 1,
+                     .columns = static_cast<int>(tensor.bytes / BytesPerValue(encoding))};
+  return std::make_unique<FloatMatrix>("", Table::Of(tensor, row, 1, row.columns),
+                                       MatrixFormat{encoding, 1, row.columns}, row);
+}
+
 }  // namespace
 
 std::unique_ptr<StoredMatrix> FloatRow(const Tensor& tensor) {
   const std::optional<Encoding> encoding = FloatEncoding(tensor);
-  if (!encoding) return nullptr;
-  const Slice row = {.rows = 1,
-                     .columns = static_cast<int>(tensor.bytes / BytesPerValue(*encoding))};
-  return std::make_unique<FloatMatrix>("", Table::Of(tensor, row, 1, row.columns),
-                                       MatrixFormat{*encoding, 1, row.columns}, row);
+  return encoding ? RowOf(tensor, *encoding) : nullptr;
+}
+
+std::unique_ptr<StoredMatrix> IntegerBitsRow(const Tensor& tensor) {
+  return tensor.type == "I64" ? RowOf(tensor, Encoding::kFloat32) : nullptr;
 }
 
 absl::Status ReadFloatRows(const StoredMatrix& matrix, const TensorStore& store, int first,

@@ -7,6 +7,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 #include "base/word_list.h"
+#include "checkpoint/formats/row_choice.h"
 
 namespace conclave::checkpoint {
 namespace {
@@ -37,6 +38,15 @@ Shape Slice::ModuleShape() const {
 }
 
 Recognized RecognizeMatrix(const Module& module, const Slice& slice, const FormatHints& hints) {
+  if (slice.alternates) {
+    const Slice both = {.rows = 2 * slice.rows,
+                        .columns = slice.columns,
+                        .experts = slice.experts,
+                        .expert = slice.expert,
+                        .transposed = slice.transposed};
+    ASSIGN_OR_RETURN(std::unique_ptr<StoredMatrix> whole, RecognizeMatrix(module, both, hints));
+    return AlternateRows(std::move(whole), slice.section);
+  }
   for (Recognizer* recognize : kFormats) {
     ASSIGN_OR_RETURN(std::unique_ptr<StoredMatrix> matrix, recognize(module, slice, hints));
     if (matrix) return matrix;

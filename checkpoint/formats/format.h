@@ -49,6 +49,7 @@ struct Slice {
   int sections = 1;
   int section = 0;
   bool transposed = false;  // whether each expert is stored with its inputs as rows
+  bool alternates = false;  // whether two sections take the rows in turn instead
 
   // The rows of all of one expert's sections, and where this section starts among them.
   uint64_t all_rows() const { return static_cast<uint64_t>(rows) * sections; }
@@ -110,6 +111,8 @@ Recognizer RecognizeMatrix;
 
 // A tensor of any shape as a matrix of one row, or null if it does not hold plain floats.
 std::unique_ptr<StoredMatrix> FloatRow(const Tensor& tensor);
+// The same for the bits of 64-bit integers, each as two floats.
+std::unique_ptr<StoredMatrix> IntegerBitsRow(const Tensor& tensor);
 // The same for a tensor of integers, which are read as float32. That holds them exactly, since
 // reading fails unless each is one of `experts`. `name` must last as long as the tensor.
 Recognized ExpertNumberRow(std::string_view name, const Tensor& tensor, int experts);

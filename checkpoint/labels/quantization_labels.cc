@@ -169,8 +169,10 @@ QuantizationLabels ReadQuantizationLabels(const std::filesystem::path& folder, F
       }
       continue;
     }
-    if (file == "config.json") expert_type = Text(*contents, {"expert_dtype"});
     const Json& found = SettingsIn(*contents, file);
+    // DeepSeek V4 has it at the top, and V4.1 among the other settings.
+    if (file == "config.json") expert_type = Text(*contents, {"expert_dtype"});
+    if (expert_type.empty()) expert_type = Text(found, {"expert_dtype"});
     if (!found.is_object() || found.empty()) continue;
     RefuseUnimplemented(found, file, findings);
     if (first_file.empty()) first_file = file;

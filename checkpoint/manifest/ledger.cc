@@ -46,19 +46,48 @@ bool Ledger::Add(const model::WeightId& id, const Module& module, const Slice& s
 }
 
 void Ledger::AddFusedExperts(int layer, const Module& gate_up, const Module& down,
-                             const model::MlpTensors& moe, int hidden_size) {
+                             const model::MlpTensors& moe, int hidden_size, bool alternates) {
   Slice inward = {.rows = moe.width, .columns = hidden_size, .experts = moe.experts, .sections = 2};
   Slice outward = {.rows = hidden_size, .columns = moe.width, .experts = moe.experts};
   // One of the two may be square, but never both.
   const bool transposed =
       2 * moe.width != hidden_size ? IsTransposed(gate_up, inward) : IsTransposed(down, outward);
   inward.transposed = outward.transposed = transposed;
+  inward.alternates = alternates;
 
   if (AddStack(model::kGate, layer, gate_up, inward)) {
     inward.section = 1;
     AddStack(model::kUp, layer, gate_up, inward);
   }
   AddStack(model::kDown, layer, down, outward);
+}
+
+void Ledger::AddHostTable(const model::WeightId& id, Module module, const Slice& slice) {
+  // The shards of one table may share a scale, which then lies beside them.
+  const auto shared =
+      tensors_.find(module.name.substr(0, module.name.rfind('.')) + ".weight_scale");
+  if (module.parts.size() == 1 && shared != tensors_.end()) {
+    module.parts.push_back({"weight_scale", shared->first, &shared->second});
+  }
+  if (!Add(id, module, slice)) return;
+  const StoredMatrix& table = *manifest_.at(id);
+  const MatrixFormat format = table.format();
+  const std::vector<const Tensor*> tensors = table.tensors();
+  const bool is_as_stored =
+      !format.is_quantized() ||
+      (format.encoding == Encoding::kFloat8 && tensors.size() == 2 &&
+       tensors.back()->bytes == format.groups() * BytesPerScale(format.group.scale_type));
+  if (is_as_stored) return;
+  Report(UnimplementedFormat(module.name,
+                             fmt::format("an n-gram table in {}", table.format_name().text)));
+}
+
+void Ledger::AddIntegers(const model::WeightId& id, const std::string& name, const Shape& shape) {
+  const auto* found = Take(name, shape);
+  if (found == nullptr) return;
+  std::unique_ptr<StoredMatrix> row = IntegerBitsRow(found->second);
+  if (!row) return Report(MistypedTensor(name, found->second, "I64"));
+  manifest_.emplace(id, std::move(row));
 }
 
 void Ledger::AddValues(const model::WeightId& id, const std::string& name, const Shape& shape) {

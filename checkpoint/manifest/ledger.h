@@ -36,9 +36,13 @@ class Ledger {
   bool AddStack(const char* role, int layer, const Module& module, Slice slice);
   // Adds the gate, up and down matrices of all of a layer's experts.
   void AddFusedExperts(int layer, const Module& gate_up, const Module& down,
-                       const model::MlpTensors& moe, int hidden_size);
-  // These take one tensor as it is: of floats, or of integers that are below `experts`.
+                       const model::MlpTensors& moe, int hidden_size, bool alternates);
+  // As Add, for a matrix that is used where it lies in its file.
+  void AddHostTable(const model::WeightId& id, Module module, const Slice& slice);
+  // These take one tensor as it is: of floats, of 64-bit integers, or of integers that are below
+  // `experts`.
   void AddValues(const model::WeightId& id, const std::string& name, const Shape& shape);
+  void AddIntegers(const model::WeightId& id, const std::string& name, const Shape& shape);
   void AddExpertNumbers(const model::WeightId& id, const std::string& name, const Shape& shape,
                         int experts);
   // Leaves out, with one notice, the tensors whose names start with `prefix` and are not used yet.

@@ -32,6 +32,7 @@ constexpr auto kHarmlessEndings = std::to_array<Harmless>({
     {"position_ids, causal_mask, masked_bias", "positions and masks are computed"},
     {"exp_avg, exp_avg_sq, max_exp_avg_sq, momentum_buffer", kOptimizerReason},
     {"min_val, max_val, min_vals, max_vals, amax, amax_history", kObserverReason},
+    {"bias_vl", "it routes only the tokens of images"},
     {"_amax, k_bias, v_bias", "it is left over from ModelOpt's calibration"},
     {"_extra_state, tokens_per_expert, local_tokens_per_expert, total_ops, total_params",
      "it is state left over from training"},

@@ -29,7 +29,7 @@ class ManifestBuilder {
     for (int layer = 0; layer < model_.main_layers(); ++layer) {
       Add(model::LayerTensors(model_, layer), layer, LayerPrefix(layer));
     }
-    if (model_.has_prediction_block()) AddPredictionBlock(model_.main_layers());
+    if (model_.has_prediction_block()) AddPredictionBlock();
     SetAsideOtherParts();
     return std::move(ledger_).Close(model_.family);
   }
@@ -49,25 +49,38 @@ class ManifestBuilder {
     return head;
   }
 
-  // V4's block lies beside the layers, or else further out.
-  std::string FindSeparateBlock() const {
+  // It lies beside the layers, or else further out.
+  std::string FindDrafter() const {
     std::string found;
     for (const std::string& prefix : EnclosingPrefixes(prefix_)) {
-      found = prefix + "mtp.0";
+      found = prefix + "mtp";
       if (HasModule(found)) break;
     }
     return found + '.';
   }
 
-  void AddPredictionBlock(int layer) {
-    const bool is_separate = model_.prediction_block == model::PredictionBlock::kSummedInStreams;
-    const std::string prefix = is_separate ? FindSeparateBlock() : LayerPrefix(layer);
-    Add(model::BlockInputTensors(model_), layer, prefix);
-    Add(model::LayerTensors(model_, layer), layer, prefix);
-    Add(model::FinalTensors(model_), layer, is_separate ? prefix : prefix + "shared_head.");
-    for (const char* copy : {"embed_tokens.", "shared_head.head."}) {
-      ledger_.SetAside(prefix + copy, "the MTP block shares the model's own");
+  void AddPredictionBlock() {
+    using enum model::BlockPlace;
+    const model::BlockPlace place = model_.names.block_place;
+    const int first = model_.main_layers();
+    const int last = first + model_.draft_layers() - 1;
+    const auto prefix_of = [&](int layer) {
+      if (place == kAfterLayers) return LayerPrefix(layer);
+      return place == kModule ? FindDrafter() : fmt::format("{}{}.", FindDrafter(), layer - first);
+    };
+    Add(model::BlockInputTensors(model_), first, prefix_of(first));
+    for (int layer = first; layer <= last; ++layer) {
+      Add(model::LayerTensors(model_, layer), layer,
+          prefix_of(layer) + (place == kModule ? "layers.0." : ""));
     }
+    const std::string end = prefix_of(last);
+    Add(model::FinalTensors(model_, /*of_drafter=*/true), last,
+        place == kAfterLayers ? end + "shared_head." : end);
+    for (const char* copy : {"embed_tokens.", "shared_head.head."}) {
+      ledger_.SetAside(end + copy, "the MTP block shares the model's own");
+    }
+    ledger_.SetAside(end + "confidence_head.",
+                     "the load alone decides how many drafts are verified");
   }
 
   void SetAsideOtherParts() {
@@ -80,9 +93,12 @@ class ManifestBuilder {
     prefixes.emplace_back("model.");
     for (const std::string& prefix : prefixes) {
       ledger_.SetAside(prefix + "mtp.", kPrediction);
-      for (const char* part :
-           {"vision_tower.", "multi_modal_projector.", "mm_projector.", "visual."}) {
+      for (const char* part : {"vision_tower.", "multi_modal_projector.", "mm_projector.",
+                               "visual.", "vision.", "aligner.", "image_", "embed_vision."}) {
         ledger_.SetAside(prefix + part, "they are for vision, and only text is served");
+      }
+      for (const char* part : {"audio_tower.", "embed_audio."}) {
+        ledger_.SetAside(prefix + part, "they are for audio, and only text is served");
       }
     }
   }
@@ -106,8 +122,14 @@ class ManifestBuilder {
       const std::string name = FindName(spec, prefix);
       Shape dimensions = {static_cast<uint64_t>(spec.columns)};
       if (spec.rows > 0) dimensions.insert(dimensions.begin(), spec.rows);
+      if (spec.kind == model::TensorKind::kTaps) dimensions.insert(dimensions.begin() + 1, 1);
       if (spec.kind == model::TensorKind::kMatrix) {
-        ledger_.Add(id, ledger_.FindModule(name), {spec.rows, spec.columns});
+        ledger_.Add(id, spec.is_bare ? ledger_.FindFusedModule(name, "") : ledger_.FindModule(name),
+                    {spec.rows, spec.columns});
+      } else if (spec.kind == model::TensorKind::kHostTable) {
+        ledger_.AddHostTable(id, ledger_.FindModule(name), {spec.rows, spec.columns});
+      } else if (spec.kind == model::TensorKind::kIntegers) {
+        ledger_.AddIntegers(id, name, dimensions);
       } else if (spec.kind == model::TensorKind::kExpertNumbers) {
         ledger_.AddExpertNumbers(id, name, dimensions, model_.layers[layer].moe()->experts);
       } else {
@@ -181,7 +203,7 @@ class ManifestBuilder {
     if (names.is_fused()) {
       return ledger_.AddFusedExperts(layer, ledger_.FindFusedModule(prefix, names.gate),
                                      ledger_.FindFusedModule(prefix, names.down), moe,
-                                     model_.hidden_size);
+                                     model_.hidden_size, names.alternates);
     }
     for (int expert = 0; expert < moe.experts; ++expert) {
       AddProjections(layer, expert, fmt::format("{}{}.", prefix, expert), names, moe.width);

@@ -4,14 +4,15 @@
 
 #include "base/findings.h"
 #include "checkpoint/files/safetensors.h"
+#include "model/common/config.h"
 #include "model/families.h"
 
 namespace conclave::checkpoint {
 
-// Whether any part of the family's block is there, so that the manifest can name what is missing.
-// If not, a notice says why the model is served without speculation. Null `tensors` are made-up
-// ones.
-bool FindPredictionBlock(const model::Family& family, const TensorsByName* tensors,
-                         Findings& findings);
+// The drafter of which any part is there, so that the manifest can name what is missing. Without
+// one, a notice says why the model is served without speculation. Null `tensors` are made-up ones,
+// for which the config decides.
+model::PredictionBlock FindPredictionBlock(const model::Family& family, const model::Config& config,
+                                           const TensorsByName* tensors, Findings& findings);
 
 }  // namespace conclave::checkpoint

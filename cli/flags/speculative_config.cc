@@ -45,11 +45,13 @@ absl::StatusOr<int> ReadInteger(const Json& value, std::string_view name, int le
 }
 
 absl::StatusOr<Speculation::Method> ReadMethod(const Json& name) {
-  if (name == "mtp" || name == "deepseek_mtp" || name == "glm4_moe_mtp") {
+  // The checkpoint says which drafter it has. vLLM has a name for each family's MTP block.
+  if (name == "mtp" || name == "dspark" ||
+      (name.is_string() && name.get_ref<const std::string&>().ends_with("_mtp"))) {
     return Speculation::METHOD_MTP;
   }
   if (name == "ngram" || name == "ngram_gpu") return Speculation::METHOD_NGRAM;
-  return InvalidArgument(R"({} must be "mtp" or "ngram", not {})", kMethod,
+  return InvalidArgument(R"({} must be "mtp", "dspark" or "ngram", not {})", kMethod,
                          Printable(name.dump(), 40));
 }
 
@@ -113,9 +115,11 @@ absl::StatusOr<Speculation> ParseSpeculativeConfig(std::string_view text) {
   }
 
   Json drafts = ValueOf(config, kDepth);
-  if (drafts.is_null() && !is_ngram) drafts = 1;
+  const bool is_dspark = ValueOf(config, kMethod) == "dspark";
+  const int most_from_block = is_dspark ? kernels::kMostSlotDrafts : kMostBlockDrafts;
+  if (drafts.is_null() && !is_ngram) drafts = is_dspark ? most_from_block : 1;
   ASSIGN_OR_RETURN(const int depth,
-                   ReadInteger(drafts, kDepth, 1, is_ngram ? kMostNgramDrafts : kMostBlockDrafts));
+                   ReadInteger(drafts, kDepth, 1, is_ngram ? kMostNgramDrafts : most_from_block));
   settings.set_depth(depth);
   if (is_ngram) RETURN_IF_ERROR(ReadNgramLengths(config, settings));
   if (const Json ranges = ValueOf(config, kTiers); !ranges.is_null()) {

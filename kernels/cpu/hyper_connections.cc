@@ -17,25 +17,9 @@ HWY_BEFORE_NAMESPACE();
 namespace conclave::kernels::cpu::HWY_NAMESPACE {
 namespace {
 
-float Dot(const float* a, const float* b, int count) {
-  // Several sums hide the latency of a multiply-add.
-  constexpr int kSums = 4;
-  Vector sums[kSums] = {Splat(0), Splat(0), Splat(0), Splat(0)};
-  int index = 0;
-  while (index + kSums * kLanes <= count) {
-    CONCLAVE_UNROLL for (Vector& sum : sums) {
-      sum = hn::MulAdd(Load(a + index), Load(b + index), sum);
-      index += kLanes;
-    }
-  }
-  Vector sum = hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3]));
-  for (; index < count; index += kLanes) {
-    sum = hn::MulAdd(LoadUpTo(a + index, count - index), LoadUpTo(b + index, count - index), sum);
-  }
-  return SumOf(sum);
-}
+float DotRows(const float* a, const float* b, int count) { return Dot(a, b, count); }
 
-void SumStreams(Rows streams, const float* weights, float* out) {
+void WeighStreams(Rows streams, const float* weights, float* out) {
   for (int index = 0; index < streams.width; index += kLanes) {
     const int left = streams.width - index;
     Vector sum = Splat(0);
@@ -72,8 +56,8 @@ HWY_AFTER_NAMESPACE();
 namespace conclave::kernels::cpu {
 namespace {
 
-HWY_EXPORT(Dot);
-HWY_EXPORT(SumStreams);
+HWY_EXPORT(DotRows);
+HWY_EXPORT(WeighStreams);
 HWY_EXPORT(MixStreams);
 
 // Few enough rows to stay in the second-level cache while the projection passes over them.
@@ -86,7 +70,7 @@ void ProjectStreams(ThreadPool& pool, Rows streams, const float* projection, Row
     const int output = task % out.width;
     const int first = task / out.width * kBlockRows;
     for (int row = first; row < std::min(first + kBlockRows, streams.count); ++row) {
-      out.row(row)[output] = HWY_DYNAMIC_DISPATCH(Dot)(
+      out.row(row)[output] = HWY_DYNAMIC_DISPATCH(DotRows)(
           projection + ptrdiff_t{output} * streams.width, streams.row(row), streams.width);
     }
   });
@@ -104,16 +88,27 @@ void CpuDevice::ReadStreams(Rows streams, const HyperConnection& connection, Row
   ProjectStreams(pool_, streams, connection.projection, projected);
   pool_.ForEach(streams.count, int64_t{2} * streams.width, [&](int row) {
     float* values = streams.row(row);
-    const float squares = HWY_DYNAMIC_DISPATCH(Dot)(values, values, streams.width);
+    const float squares = HWY_DYNAMIC_DISPATCH(DotRows)(values, values, streams.width);
     const float root =
         std::sqrt(squares / static_cast<float>(streams.width) + connection.norm_epsilon);
     for (float& product : std::span(projected.row(row), outputs)) product /= root;
 
     const HyperConnectionRow weights{connection, projected.row(row)};
     float pre[kMaxStreams];
-    for (int stream = 0; stream < n; ++stream) pre[stream] = weights.Pre(stream);
-    HWY_DYNAMIC_DISPATCH(SumStreams)({values, n, out.width}, pre, out.row(row));
+    for (int stream = 0; stream < n; ++stream) pre[stream] = weights.TakeWeight(row, stream);
+    HWY_DYNAMIC_DISPATCH(WeighStreams)({values, n, out.width}, pre, out.row(row));
     if (returns.data != nullptr) weights.FillReturns(returns.row(row));
+  });
+}
+
+void CpuDevice::SumStreams(Rows streams, const float* weights, Rows out) {
+  const int n = streams.width / out.width;
+  float even[kMaxStreams];
+  std::fill_n(even, n, 1 / static_cast<float>(n));
+  pool_.ForEach(streams.count, streams.width, [&](int row) {
+    HWY_DYNAMIC_DISPATCH(WeighStreams)({streams.row(row), n, out.width},
+                                       weights != nullptr ? weights + ptrdiff_t{row} * n : even,
+                                       out.row(row));
   });
 }
 

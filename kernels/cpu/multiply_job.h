@@ -48,6 +48,7 @@ struct MultiplyJob {
   int first_row = 0;                     // without those, they are taken in order from this one
   Projection projection;
   const GatedMatrix* gated = nullptr;  // if set, the projection's weight is its `up`
+  const float* gate_biases = nullptr;  // for both of its products, as in ExpertGroups; or null
   // All the rows of `in`, one after another. Null if they may not be rounded, or no weight suits.
   const RoundedBlock* rounded = nullptr;
 

@@ -12,11 +12,16 @@
 #include "kernels/cpu/multiply_job.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/device.h"
+#include "kernels/gate_operations.h"
 #include "kernels/latent_operations.h"
+#include "kernels/recurrent_operations.h"
 
 namespace conclave::kernels::cpu {
 
-class CpuDevice final : public Device, public LatentOperations {
+class CpuDevice final : public Device,
+                        public LatentOperations,
+                        public RecurrentOperations,
+                        public GateOperations {
  public:
   CpuDevice(int threads, Activations activations);
   ~CpuDevice() override;
@@ -29,6 +34,8 @@ class CpuDevice final : public Device, public LatentOperations {
   void Download(const std::byte* from, std::span<std::byte> to) override;
   absl::Status Synchronize() override { return absl::OkStatus(); }
   LatentOperations& latent() override { return *this; }
+  RecurrentOperations& recurrent() override { return *this; }
+  GateOperations& gates() override { return *this; }
   SamplingOperations& sampling() override { return *sampling_; }
 
   // packing.cc
@@ -67,6 +74,7 @@ class CpuDevice final : public Device, public LatentOperations {
 
   // latent_rows.cc, latent_attention.cc, compression.cc and entry_selection.cc
   void StoreLatents(Rows rows, SequenceBatch batch, const LatentCache& cache) override;
+  void EncodeLatents(Rows rows, LatentRowFormat format, std::byte* out) override;
   void AttendToLatents(Rows queries, SequenceBatch batch, const LatentAttention& attention,
                        Rows out) override;
   void Compress(Rows values, Rows gates, SequenceBatch batch,
@@ -76,7 +84,20 @@ class CpuDevice final : public Device, public LatentOperations {
   // hyper_connections.cc
   void ReadStreams(Rows streams, const HyperConnection& connection, Rows returns,
                    Rows out) override;
+  void SumStreams(Rows streams, const float* weights, Rows out) override;
   void WriteStreams(Rows in, Rows returns, Rows streams) override;
+
+  // recurrent/
+  void Convolve(Rows in, SequenceBatch batch, const Convolution& convolution, Rows out) override;
+  void RunDeltaRule(const DeltaRule& rule, SequenceBatch batch, Rows out) override;
+  void LookUpNgrams(const NgramLookup& lookup, SequenceBatch batch, Rows out) override;
+
+  // gates.cc
+  void NormAndGate(Rows in, const HeadNorm& norm, Rows out) override;
+  void MapValues(Rows rows, ValueMap map) override;
+  void GatherChannels(Runs from, RunCounts counts, ChannelSources channels, Runs to) override;
+  void AddNgramValues(const NgramGate& gate, Rows streams, Rows added) override;
+  void ReadGatedStreams(const GatedStreams& streams, Rows returns, Rows out) override;
 
   // routing.cc
   void Route(Rows logits, RoutingRule rule, const float* bias, Routing out) override;
@@ -95,7 +116,8 @@ class CpuDevice final : public Device, public LatentOperations {
   std::vector<float> staged_heads_;
 };
 
-// RotaryFactors for one row, and NormAndRotateTail for one head. Both are in row_operations.cc.
+// RotaryFactors for one row, and NormAndRotateTail for one head, which is rotated only if there are
+// factors. Both are in row_operations.cc.
 void FillRotaryFactors(int position, const float* inverse_frequencies, float scale,
                        std::span<float> factors);
 void NormAndRotateHead(float* head, const TailRotation& rotation, std::span<const float> factors);

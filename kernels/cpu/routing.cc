@@ -91,7 +91,9 @@ void CpuDevice::Route(Rows logits, RoutingRule rule, const float* bias, Routing 
     } else {
       Choose(router, chosen);
     }
-    Weigh(router, chosen, out.weights + first);
+    float* weight = out.weights + first;
+    Weigh(router, chosen, weight);
+    for (const int32_t expert : chosen) *weight++ *= out.ScaleOf(expert);
   });
 }
 

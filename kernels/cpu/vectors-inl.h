@@ -86,6 +86,31 @@ HWY_INLINE Vector ExpOfNonPositive(Vector x) {
                         hn::IfThenZeroElse(hn::Lt(x, cutoff), x));
 }
 
+// x / (1 + exp(-logit)), arranged so that the exponential cannot overflow.
+HWY_INLINE Vector TimesSigmoid(Vector x, Vector logit) {
+  const Vector small = ExpOfNonPositive(hn::Neg(hn::Abs(logit)));
+  const Vector numerator = hn::IfThenElse(hn::Lt(logit, Splat(0)), hn::Mul(x, small), x);
+  return hn::Div(numerator, hn::Add(Splat(1), small));
+}
+
+HWY_INLINE float Dot(const float* a, const float* b, int count) {
+  // Several sums hide the latency of a multiply-add.
+  constexpr int kSums = 4;
+  Vector sums[kSums] = {Splat(0), Splat(0), Splat(0), Splat(0)};
+  int index = 0;
+  while (index + kSums * kLanes <= count) {
+    CONCLAVE_UNROLL for (Vector& sum : sums) {
+      sum = hn::MulAdd(Load(a + index), Load(b + index), sum);
+      index += kLanes;
+    }
+  }
+  Vector sum = hn::Add(hn::Add(sums[0], sums[1]), hn::Add(sums[2], sums[3]));
+  for (; index < count; index += kLanes) {
+    sum = hn::MulAdd(LoadUpTo(a + index, count - index), LoadUpTo(b + index, count - index), sum);
+  }
+  return SumOf(sum);
+}
+
 }  // namespace conclave::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

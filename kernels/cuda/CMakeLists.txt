@@ -15,7 +15,8 @@ set(sources
   libraries/library_multiplies.cc libraries/mla_planner.cu libraries/staged_rows.cu
   libraries/widened_weights.cu
   multiply/code_layout.cc multiply/embed.cu multiply/multiply_streamed.cu multiply/multiply_tiled.cu
-  rows/experts.cu rows/rowwise.cu
+  recurrent/delta_rule.cu recurrent/recent_tokens.cu recurrent/recurrent_gpu.cc
+  rows/experts.cu rows/gates.cu rows/gates_gpu.cc rows/rowwise.cu
   runtime/allocator.cc runtime/dynamic_library.cc runtime/progress_mark.cu runtime/stream.cc
   runtime/transfers.cc
   sampling/sampling.cu sampling/sampling_gpu.cc sampling/slots.cu

@@ -13,7 +13,9 @@
 #include "kernels/cuda/multiply/code_layout.h"
 #include "kernels/cuda/multiply/multiply.h"
 #include "kernels/cuda/multiply/weight_layout.h"
+#include "kernels/cuda/recurrent/recurrent_gpu.h"
 #include "kernels/cuda/rows/experts.h"
+#include "kernels/cuda/rows/gates_gpu.h"
 #include "kernels/cuda/rows/rowwise.h"
 #include "kernels/cuda/runtime/allocator.h"
 #include "kernels/cuda/runtime/progress_mark.h"
@@ -53,6 +55,8 @@ class Gpu final : public CudaDevice {
     ASSIGN_OR_RETURN(const Scratch schedules, allocator_.AllocateScratch(KeptSchedules::kBytes));
     decode_.emplace(*stream_, gates_, attention_memory_, schedules);
     latent_ = MakeLatentOperations(*stream_, *multiplier_, *prefill_, *decode_, attention_memory_);
+    recurrent_ = MakeRecurrentOperations(*stream_);
+    gate_operations_ = MakeGateOperations(*stream_);
     sampling_ = MakeSamplingOperations(*stream_, scratch_);
     description_ = fmt::format("{}, sm_{}{}", card.name, card.major, card.minor);
     if (options.deterministic) description_ += ", deterministic";
@@ -107,6 +111,23 @@ class Gpu final : public CudaDevice {
     if (!memory.ok()) return memory.status();
     return DeviceMemory(*memory,
                         [this, bytes](std::byte* start) { allocator_.Free(start, bytes); });
+  }
+
+  // The pages are pinned, so the processes of a machine that share a file hold one copy of it.
+  absl::StatusOr<DeviceMemory> ShareHostMemory(std::span<const std::byte> host) override {
+    constexpr std::string_view kWhat = "cannot pin host memory for the GPU to read";
+    void* start = const_cast<std::byte*>(host.data());
+    RETURN_IF_ERROR(ToStatus(
+        cudaHostRegister(start, host.size(), cudaHostRegisterMapped | cudaHostRegisterReadOnly),
+        kWhat));
+    void* address = nullptr;
+    const cudaError_t found = cudaHostGetDevicePointer(&address, start, 0);
+    if (found != cudaSuccess) cudaHostUnregister(start);
+    RETURN_IF_ERROR(ToStatus(found, kWhat));
+    return DeviceMemory(static_cast<std::byte*>(address), [this, start](std::byte* /*address*/) {
+      stream_->WaitUntilIdle();
+      cudaHostUnregister(start);
+    });
   }
 
   void Upload(std::span<const std::byte> from, std::byte* to) override {
@@ -210,8 +231,11 @@ class Gpu final : public CudaDevice {
 
   void Attend(Rows queries, SequenceBatch batch, const PagedCache& cache, AttentionParams params,
               Rows out) override {
-    const TakenByLibraries taken{.narrow = decode_->Attend(queries, batch, cache, params, out),
-                                 .row_limit = prefill_->Attend(queries, cache, params, out)};
+    TakenByLibraries taken;
+    if (params.sinks == nullptr) {
+      taken = {.narrow = decode_->Attend(queries, batch, cache, params, out),
+               .row_limit = prefill_->Attend(queries, cache, params, out)};
+    }
     stream_->Queue("Attend", [&] {
       stream_->Fail(
           cuda::Attend(stream(), attention_memory_, queries, batch, cache, params, taken, out),
@@ -220,6 +244,8 @@ class Gpu final : public CudaDevice {
   }
 
   LatentOperations& latent() override { return *latent_; }
+  RecurrentOperations& recurrent() override { return *recurrent_; }
+  GateOperations& gates() override { return *gate_operations_; }
 
   void Route(Rows logits, RoutingRule rule, const float* bias, Routing out) override {
     fusion_->Route({logits, rule, bias, out});
@@ -291,6 +317,8 @@ class Gpu final : public CudaDevice {
   std::optional<LibraryDecode> decode_;
   std::optional<Fusion> fusion_;
   std::unique_ptr<LatentOperations> latent_;
+  std::unique_ptr<RecurrentOperations> recurrent_;
+  std::unique_ptr<GateOperations> gate_operations_;
   std::unique_ptr<SamplingOperations> sampling_;
   std::string description_;
 };

@@ -1,20 +1,14 @@
 #include "kernels/cuda/latent_gpu.h"
 
-#include <string_view>
 #include <vector>
 
 #include "base/status.h"
 #include "kernels/cuda/latent/latent_kernels.h"
 #include "kernels/cuda/rows/rowwise.h"
+#include "kernels/cuda/runtime/limits.h"
 
 namespace conclave::kernels::cuda {
 namespace {
-
-absl::Status CheckAtMost(int found, int limit, std::string_view what) {
-  if (found <= limit) return absl::OkStatus();
-  return Unimplemented("CUDA takes at most {} {}, found {}; --device cpu has no such limit", limit,
-                       what, found);
-}
 
 absl::Status CheckOperands(LatentRowFormat format, int max_width) {
   if (format.encoding == Encoding::kFloat32) {
@@ -26,7 +20,7 @@ absl::Status CheckOperands(LatentRowFormat format, int max_width) {
 
 absl::Status CheckSearch(const EntrySearch& search) {
   RETURN_IF_ERROR(CheckOperands(search.keys.format, kMaxSearchKeyWidth));
-  RETURN_IF_ERROR(CheckAtMost(search.weights.width, kMaxSearchHeads, "heads in an indexer"));
+  RETURN_IF_ERROR(CheckAtMost(search.heads(), kMaxSearchHeads, "heads in an indexer"));
   return CheckAtMost(search.count, kMaxSelectedEntries, "selected entries");
 }
 
@@ -75,6 +69,10 @@ class LatentGpu final : public LatentOperations {
     stream_.QueueCall("StoreLatents", cuda::StoreLatents, rows, batch, cache);
   }
 
+  void EncodeLatents(Rows rows, LatentRowFormat format, std::byte* out) override {
+    stream_.QueueCall("EncodeLatents", cuda::EncodeLatents, rows, format, out);
+  }
+
   void RotateAndStoreLatents(const LatentInputs& in, SequenceBatch batch,
                              const LatentCache& cache) override {
     stream_.QueueCall("RotateAndStoreLatents", cuda::RotateAndStoreLatents, in, batch, cache);
@@ -86,7 +84,7 @@ class LatentGpu final : public LatentOperations {
   }
 
   void AttendMla(const MlaAttention& mla, SequenceBatch batch, Rows out) override {
-    const int row_limit = prefill_.FewestRowsToExpand(mla);
+    const int row_limit = mla.selected != nullptr ? kNoRowLimit : prefill_.FewestRowsToExpand(mla);
     if (row_limit == kNoRowLimit) return LatentOperations::AttendMla(mla, batch, out);
     RotateAndStoreLatents(mla.inputs, batch, mla.cache);
     AttendAbsorbed(mla, batch, row_limit, out);
@@ -112,6 +110,10 @@ class LatentGpu final : public LatentOperations {
                       returns, out);
   }
 
+  void SumStreams(Rows streams, const float* weights, Rows out) override {
+    stream_.QueueCall("SumStreams", cuda::SumStreams, streams, weights, out);
+  }
+
   void WriteStreams(Rows in, Rows returns, Rows streams) override {
     stream_.QueueCall("WriteStreams", cuda::WriteStreams, in, returns, streams);
   }
@@ -121,6 +123,8 @@ class LatentGpu final : public LatentOperations {
                    const LatentAttention& attention, Rows out) {
     if (decode_.AttendToLatents(queries, batch, attention, row_limit, out)) return;
     stream_.Fail(CheckOperands(attention.recent.format, kMaxLatentWidth), "AttendToLatents");
+    stream_.Fail(CheckAtMost(attention.value_width, kMaxLatentValueWidth, "channels in a value"),
+                 "AttendToLatents");
     stream_.QueueCall("AttendToLatents", cuda::AttendToLatents, memory_, queries, batch, attention,
                       row_limit, out);
   }

@@ -51,7 +51,9 @@ void RunAttention(Probe& probe, AttentionGeometry geometry, Encoding encoding, i
   const Rows out = probe.RandomActivations(queries.count, queries.width);
   // Scores this far apart keep the results from averaging out to nothing.
   const float score_scale = 8 / std::sqrt(static_cast<float>(geometry.head_size));
-  probe.Run(&Device::Attend, queries, last_rows(rows), cache, {score_scale, geometry.window}, out);
+  AttentionParams params{score_scale, geometry.window};
+  if (geometry.has_sinks) params.sinks = probe.Upload(probe.FineValues(geometry.heads, 8));
+  probe.Run(&Device::Attend, queries, last_rows(rows), cache, params, out);
   probe.Observe(out);
 }
 

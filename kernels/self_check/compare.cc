@@ -82,6 +82,11 @@ absl::Status CompareWithCpu(Device& device, const SelfCheckShapes& shapes) {
   }
   self_check::AddAllAttentionCases(shapes, cases);
   if (shapes.streams > 0) self_check::AddStreamCases(shapes.streams, cases);
+  for (const DeltaGeometry& geometry : self_check::Distinct(shapes.delta_rules)) {
+    self_check::AddDeltaCases(geometry, cases);
+  }
+  for (const MatrixFormat& table : shapes.ngram_tables) self_check::AddNgramCases(table, cases);
+  if (shapes.has_gates) self_check::AddGateCases(cases);
   self_check::AddFusedCases(cases);
   return self_check::RunCases(cases, device,
                               ". The device, its driver or this build is faulty; "

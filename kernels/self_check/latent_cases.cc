@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "base/arithmetic.h"
 #include "base/status.h"
@@ -10,11 +9,8 @@
 namespace conclave::kernels::self_check {
 namespace {
 
-// For what rounds only to float32, and for what rounds to 16 bits as well.
-constexpr float kLatentTolerance = 0x1p-12F;
+// For what rounds to 16 bits along the way.
 constexpr float kNarrowTolerance = 0x1p-6F;
-
-constexpr int kPageRows = 5;
 
 struct LatentStep {
   const char* kernel;
@@ -24,20 +20,15 @@ struct LatentStep {
 // The decoded row sees more than one of CUDA's splits.
 constexpr LatentStep kLatentSteps[] = {{"decode", 299, 1}, {"prefill", 0, 65}};
 
-SequenceBatch OneSequence(Probe& probe, int first_position, int rows) {
-  return {probe.Upload<SequenceRows>({{0, rows, first_position, 0}}), 1};
-}
-
-LatentCache EmptyCache(Probe& probe, LatentRowFormat format, int rows) {
-  std::vector<int32_t> page_table(DivideRoundingUp(rows, kPageRows));
-  std::iota(page_table.rbegin(), page_table.rend(), 0);
-  const size_t bytes = page_table.size() * kPageRows * format.bytes();
-  return {probe.Upload(std::vector<std::byte>(bytes)), probe.Upload(page_table), format, kPageRows};
+LatentRowFormat FormatOf(const LatentGeometry& geometry, Encoding cache, Microscaling microscaling,
+                         int width, int wide_channels) {
+  if (!geometry.is_microscaled || cache != Encoding::kFloat8) return {cache, width, wide_channels};
+  return {cache, width, 0, microscaling};
 }
 
 LatentCache CacheOf(Probe& probe, LatentRowFormat format, Rows rows) {
-  const LatentCache cache = EmptyCache(probe, format, rows.count);
-  probe.Run(&LatentOperations::StoreLatents, rows, OneSequence(probe, 0, rows.count), cache);
+  const LatentCache cache = probe.EmptyCache(format, rows.count);
+  probe.Run(&LatentOperations::StoreLatents, rows, probe.OneSequence(0, rows.count), cache);
   return cache;
 }
 
@@ -73,8 +64,8 @@ void RunRotateAndStore(Probe& probe, const LatentGeometry& geometry, LatentRowFo
                         {.head_size = width},
                         HeadsOf(probe.RandomActivations(kRows, 2 * width), width),
                         probe.RandomRows(kRows, geometry.rotary_size)};
-  const LatentCache cache = EmptyCache(probe, format, kRows);
-  const SequenceBatch batch = OneSequence(probe, 0, kRows);
+  const LatentCache cache = probe.EmptyCache(format, kRows);
+  const SequenceBatch batch = probe.OneSequence(0, kRows);
   const Rows stored = probe.RandomActivations(kRows, in.queries.width);
   probe.Run(&LatentOperations::RotateAndStoreLatents, in, batch, cache);
   probe.Run(&LatentOperations::AttendToLatents, in.queries, batch,
@@ -110,7 +101,7 @@ std::vector<int32_t> Selections(LatentStep step, int ratio, int per_row) {
 }
 
 void RunAttention(Probe& probe, const LatentGeometry& geometry, LatentRowFormat format,
-                  LatentStep step) {
+                  LatentRowFormat entry_format, LatentStep step) {
   // Further heads would only repeat the work of CUDA's first two tiles.
   const int heads = std::min(geometry.heads, step.rows == 1 ? 40 : 3);
   const int length = step.first_position + step.rows;
@@ -123,50 +114,66 @@ void RunAttention(Probe& probe, const LatentGeometry& geometry, LatentRowFormat 
   if (geometry.has_sinks) attention.sinks = probe.Upload(probe.FineValues(heads, 8));
   // Whatever the model's ratio, this one makes many entries of few tokens.
   constexpr int kRatio = 2;
-  if (geometry.ratio > 0) {
+  if (geometry.ratio > 0 && geometry.pool == 0) {
     attention.compressed =
-        CacheOf(probe, format, probe.RandomActivations(length / kRatio, format.width));
+        CacheOf(probe, entry_format, probe.RandomActivations(length / kRatio, format.width));
     attention.compressed.tokens_per_row = kRatio;
   }
   if (geometry.index_heads > 0) {
-    attention.selected_per_row = 140;
-    attention.selected = probe.Upload(Selections(step, kRatio, attention.selected_per_row));
+    attention.pool = std::max(geometry.pool, 1);
+    const int run = geometry.pool > 0 ? geometry.pool : kRatio;
+    attention.selected_per_row = DivideRoundingUp(280, run);
+    attention.selected = probe.Upload(Selections(step, run, attention.selected_per_row));
+  }
+  if (geometry.has_own_rows) {
+    attention.own_per_row = 3;
+    const Rows own = probe.RandomActivations(step.rows * attention.own_per_row, format.width);
+    std::byte* encoded = probe.Allocate(own.count * format.bytes());
+    probe.Run(&LatentOperations::EncodeLatents, own, format, encoded);
+    attention.own = encoded;
   }
   const Rows out = probe.RandomActivations(step.rows, heads * geometry.value_width);
   probe.Run(&LatentOperations::AttendToLatents,
             probe.RandomActivations(step.rows, heads * format.width),
-            OneSequence(probe, step.first_position, step.rows), attention, out);
+            probe.OneSequence(step.first_position, step.rows), attention, out);
   probe.Observe(out);
 }
 
 // The second of two entries, whose first token was in an earlier step.
-void RunCompress(Probe& probe, const LatentGeometry& geometry, LatentRowFormat format) {
+void RunCompress(Probe& probe, const LatentGeometry& geometry, LatentRowFormat format,
+                 Pooling pooling) {
   const int ratio = geometry.ratio;
-  const int width = geometry.runs_per_entry * format.width;
+  const int width = (pooling == Pooling::kSoftmax ? geometry.runs_per_entry : 1) * format.width;
   const int past = std::min(ratio + 1, 2 * ratio - 1);
   const int rows = 2 * ratio - past;
   const auto make_past = [&] {
     return CacheOf(probe, {Encoding::kFloat32, width}, probe.RandomRows(past, width));
   };
-  Compressor compressor{.entries = EmptyCache(probe, format, 2),
+  Compressor compressor{.entries = probe.EmptyCache(format, 2),
                         .past_values = make_past(),
                         .past_gates = make_past(),
                         .position_bias = probe.Upload(probe.FineValues(ratio * width, 4)),
                         .norm = {probe.Upload(probe.FineValues(format.width)), 1e-6F},
                         .inverse_frequencies = probe.Upload(probe.FineValues(format.width)),
-                        .rotary_pairs = geometry.rotary_size / 2};
+                        .rotary_pairs = std::min(geometry.rotary_size, format.width) / 2,
+                        .pooling = pooling,
+                        .rotates_start = pooling == Pooling::kMean,
+                        .unrotated = probe.RandomActivations(rows, format.width)};
+  if (pooling != Pooling::kSoftmax) compressor.position_bias = nullptr;
   const LatentAttention reading{
       .recent = compressor.entries, .window = 1, .value_width = format.width};
   compressor.entries.tokens_per_row = ratio;
   const Rows values = probe.RandomRows(rows, width);
   const Rows gates = probe.RandomRows(rows, width);
-  probe.Run(&LatentOperations::Compress, values, gates, OneSequence(probe, past, rows), compressor);
+  probe.Run(&LatentOperations::Compress, values, gates, probe.OneSequence(past, rows), compressor);
 
   // A cache's layout is the device's own, so only attention can show what was stored.
   const Rows out = probe.RandomActivations(1, format.width);
   probe.Run(&LatentOperations::AttendToLatents, probe.RandomActivations(1, format.width),
-            OneSequence(probe, 1, 1), reading, out);
-  probe.Observe(out);
+            probe.OneSequence(1, 1), reading, out);
+  // Neighbouring FP4 codes lie too far apart for any tolerance.
+  if (format.microscaling != Microscaling::kNvfp4) probe.Observe(out);
+  probe.Observe(compressor.unrotated);
 }
 
 // Index scores of such values are exact, so every device must rank them alike.
@@ -180,18 +187,31 @@ std::vector<float> SmallIntegers(Probe& probe, int count, int width) {
 void RunSelectEntries(Probe& probe, const LatentGeometry& geometry, Encoding encoding) {
   const int count = std::min(geometry.chosen_entries, 4096);
   const int entries = 2 * count + 300;
-  const LatentRowFormat format{encoding, geometry.index_width};
+  const LatentRowFormat format =
+      FormatOf(geometry, encoding, Microscaling::kMxfp4, geometry.index_width, 0);
   const auto activations = [&](int rows, int width) {
     return probe.NarrowRows(SmallIntegers(probe, rows, width), width);
   };
   const int heads = geometry.index_heads;
-  const EntrySearch search{activations(2, heads * format.width),
-                           {probe.Upload(SmallIntegers(probe, 2, heads)), 2, heads},
-                           CacheOf(probe, format, activations(entries, format.width)),
-                           count};
+  EntrySearch search{activations(2, heads * format.width),
+                     {probe.Upload(SmallIntegers(probe, 2, heads)), 2, heads},
+                     CacheOf(probe, format, activations(entries, format.width)),
+                     count};
   int32_t* out = probe.Upload(std::vector<int32_t>(2 * count, entries));
   const SequenceBatch batch{
       probe.Upload<SequenceRows>({{0, 1, count / 2, 0}, {1, 1, entries - 1, 0}}), 2};
+  probe.Run(&LatentOperations::SelectEntries, search, batch, out);
+  probe.Observe(out, 2 * count);
+  if (geometry.candidate_rows == 0) return;
+
+  EntrySearch among_blocks = search;
+  among_blocks.block_rows = search.block_rows = geometry.candidate_rows;
+  among_blocks.ranks_blocks = true;
+  among_blocks.count = search.candidates_per_row = entries / search.block_rows * 2 / 3;
+  int32_t* blocks = probe.Upload(std::vector<int32_t>(2 * among_blocks.count, entries));
+  search.candidates = blocks;
+  probe.Run(&LatentOperations::SelectEntries, among_blocks, batch, blocks);
+  probe.Observe(blocks, 2 * among_blocks.count);
   probe.Run(&LatentOperations::SelectEntries, search, batch, out);
   probe.Observe(out, 2 * count);
 }
@@ -202,7 +222,7 @@ constexpr int kStreamWidth = 300;
 void RunReadStreams(Probe& probe, int n) {
   const int outputs = n + ReturnsWidth(n);
   const Rows streams = probe.RandomRows(kStreamRows, n * kStreamWidth);
-  const HyperConnection connection{
+  HyperConnection connection{
       .projection = probe.Upload(probe.FineValues(outputs * streams.width, 0.05F)),
       .bases = probe.Upload(probe.FineValues(outputs)),
       .scales = probe.Upload<float>({1, -2, 1.5F}),
@@ -215,6 +235,21 @@ void RunReadStreams(Probe& probe, int n) {
     probe.Run(&LatentOperations::ReadStreams, streams, connection, returns, out);
     probe.Observe(out);
     if (returns.data != nullptr) probe.Observe(returns);
+  }
+  const Rows lagging = probe.RandomRows(kStreamRows, n);
+  const Rows out = probe.RandomRows(kStreamRows, kStreamWidth);
+  connection.lagging = lagging.floats();
+  probe.Run(&LatentOperations::ReadStreams, streams, connection, Rows{}, out);
+  probe.Observe(out);
+  probe.Observe(lagging);
+}
+
+void RunSumStreams(Probe& probe, int n) {
+  const Rows streams = probe.RandomRows(kStreamRows, n * kStreamWidth);
+  for (const Rows weights : {probe.RandomRows(kStreamRows, n), Rows{}}) {
+    const Rows out = probe.RandomRows(kStreamRows, kStreamWidth);
+    probe.Run(&LatentOperations::SumStreams, streams, weights.floats(), out);
+    probe.Observe(out);
   }
 }
 
@@ -229,7 +264,11 @@ void RunWriteStreams(Probe& probe, int n) {
 }  // namespace
 
 void AddLatentCases(const LatentGeometry& geometry, Encoding cache, std::vector<Case>& cases) {
-  const LatentRowFormat format{cache, geometry.width, geometry.rotary_size};
+  const LatentRowFormat format =
+      FormatOf(geometry, cache, Microscaling::kMxfp8, geometry.width, geometry.rotary_size);
+  const LatentRowFormat entry = geometry.pool > 0 ? LatentRowFormat{cache, geometry.index_width}
+                                                  : FormatOf(geometry, cache, Microscaling::kNvfp4,
+                                                             geometry.width, geometry.rotary_size);
   const std::string rows = fmt::format("{} rows of {}", EncodingName(cache), geometry.width);
   cases.push_back({"CopyRuns", 0, RunCopyRuns});
   cases.push_back({"ProjectHeads", kNarrowTolerance, RunProjectHeads});
@@ -238,15 +277,16 @@ void AddLatentCases(const LatentGeometry& geometry, Encoding cache, std::vector<
   for (const LatentStep step : kLatentSteps) {
     cases.push_back({fmt::format("StoreLatents and AttendToLatents ({}, {})", rows, step.kernel),
                      kNarrowTolerance,
-                     [=](Probe& probe) { RunAttention(probe, geometry, format, step); }});
+                     [=](Probe& probe) { RunAttention(probe, geometry, format, entry, step); }});
   }
   cases.push_back({fmt::format("RotateAndStoreLatents ({})", rows),
                    cache == Encoding::kFloat8 ? kCodeTolerance : kNarrowTolerance,
                    [=](Probe& probe) { RunRotateAndStore(probe, geometry, format); }});
-  if (geometry.ratio > 0) {
+  for (const Pooling pooling : {Pooling::kSoftmax, Pooling::kMean, Pooling::kLast}) {
+    if (geometry.ratio == 0) break;
     cases.push_back({fmt::format("Compress ({}, {} tokens to each)", rows, geometry.ratio),
                      cache == Encoding::kFloat8 ? kCodeTolerance : kNarrowTolerance,
-                     [=](Probe& probe) { RunCompress(probe, geometry, format); }});
+                     [=](Probe& probe) { RunCompress(probe, geometry, entry, pooling); }});
   }
   if (geometry.index_heads > 0) {
     cases.push_back({fmt::format("SelectEntries ({} heads of size {}, {} cache)",
@@ -257,9 +297,11 @@ void AddLatentCases(const LatentGeometry& geometry, Encoding cache, std::vector<
 
 void AddStreamCases(int streams, std::vector<Case>& cases) {
   cases.push_back(
-      {"ReadStreams", kLatentTolerance, [=](Probe& probe) { RunReadStreams(probe, streams); }});
+      {"ReadStreams", kFloatTolerance, [=](Probe& probe) { RunReadStreams(probe, streams); }});
   cases.push_back(
-      {"WriteStreams", kLatentTolerance, [=](Probe& probe) { RunWriteStreams(probe, streams); }});
+      {"SumStreams", kFloatTolerance, [=](Probe& probe) { RunSumStreams(probe, streams); }});
+  cases.push_back(
+      {"WriteStreams", kFloatTolerance, [=](Probe& probe) { RunWriteStreams(probe, streams); }});
 }
 
 }  // namespace conclave::kernels::self_check

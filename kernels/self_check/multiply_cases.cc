@@ -100,9 +100,11 @@ void RunGroups(Probe& probe, Encoding encoding, Size size, bool gated) {
   const int capacity = size.rows + 3;
   std::vector<int32_t> source_rows(capacity);
   for (int32_t& row : source_rows) row = probe.RandomBelow(capacity);
-  const ExpertGroups groups{3, probe.Upload<int32_t>({0, 2, 2, 2 + size.rows}),
-                            probe.Upload(source_rows)};
-  const GatedMatrix first = RandomGatedMatrix(probe, encoding, size);
+  ExpertGroups groups{3, probe.Upload<int32_t>({0, 2, 2, 2 + size.rows}),
+                      probe.Upload(source_rows)};
+  groups.biases = probe.Upload(probe.FineValues(size_t{6} * size.outputs, 0.5F));
+  GatedMatrix first = RandomGatedMatrix(probe, encoding, size);
+  first.activation = Activation::kOffsetSwiglu;
   const Rows in = GateInputs(probe, capacity, size.inputs);
   const Rows out = Outputs(probe, encoding, capacity, size.outputs);
   if (gated) {

@@ -1,6 +1,7 @@
 #include "kernels/self_check/probe.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/narrow_float.h"
 #include "kernels/self_check/random_matrix.h"
@@ -30,6 +31,14 @@ Rows Probe::NarrowRows(const std::vector<float>& values, int width) {
   std::vector<uint16_t> narrow(values.size());
   std::ranges::transform(values, narrow.begin(), FloatToBfloat16);
   return {Upload(narrow), count, width, Encoding::kBfloat16};
+}
+
+LatentCache Probe::EmptyCache(LatentRowFormat format, int rows) {
+  const int page_rows = std::min(rows, 5);
+  std::vector<int32_t> page_table(DivideRoundingUp(rows, page_rows));
+  std::iota(page_table.rbegin(), page_table.rend(), 0);
+  const size_t bytes = page_table.size() * page_rows * format.bytes();
+  return {Upload(std::vector<std::byte>(bytes)), Upload(page_table), format, page_rows};
 }
 
 HostMatrix Probe::RandomHostMatrix(MatrixFormat format) {

@@ -5,10 +5,13 @@
 #include <random>
 #include <span>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "kernels/device.h"
+#include "kernels/gate_operations.h"
 #include "kernels/latent_operations.h"
+#include "kernels/recurrent_operations.h"
 #include "kernels/sampling_operations.h"
 #include "kernels/self_check/self_check.h"
 
@@ -46,22 +49,18 @@ class Probe {
   // With the groups of MXFP4 or NVFP4, it is in that format.
   Matrix RandomMatrix(MatrixFormat format);
 
-  template <typename... Params>
-  void Run(void (Device::*operation)(Params...), std::type_identity_t<Params>... arguments) {
-    if (status_.ok()) (device_.*operation)(arguments...);
+  // Of the device, or of one of its groups of operations.
+  template <typename Operations, typename... Params>
+  void Run(void (Operations::*operation)(Params...), std::type_identity_t<Params>... arguments) {
+    if (status_.ok()) (Find<Operations>().*operation)(arguments...);
   }
 
-  template <typename... Params>
-  void Run(void (LatentOperations::*operation)(Params...),
-           std::type_identity_t<Params>... arguments) {
-    if (status_.ok()) (device_.latent().*operation)(arguments...);
+  // A batch of one sequence, whose pages start the table.
+  SequenceBatch OneSequence(int first_position, int rows) {
+    return {Upload<SequenceRows>({{0, rows, first_position, 0}}), 1};
   }
-
-  template <typename... Params>
-  void Run(void (SamplingOperations::*operation)(Params...),
-           std::type_identity_t<Params>... arguments) {
-    if (status_.ok()) (device_.sampling().*operation)(arguments...);
-  }
+  // With pages for so many rows.
+  LatentCache EmptyCache(LatentRowFormat format, int rows);
 
   // RandomRows, as NarrowRows.
   Rows RandomActivations(int count, int width) {
@@ -78,6 +77,11 @@ class Probe {
   const std::vector<int32_t>& integers() const { return integers_; }
 
  private:
+  template <typename Operations>
+  Operations& Find() {
+    return std::get<Operations&>(std::tie(device_, device_.latent(), device_.recurrent(),
+                                          device_.gates(), device_.sampling()));
+  }
   template <typename Value>
   std::vector<Value> Download(const Value* from, size_t count);
 
@@ -89,6 +93,8 @@ class Probe {
   std::vector<int32_t> integers_;
 };
 
+// For what rounds only to float32.
+inline constexpr float kFloatTolerance = 0x1p-12F;
 // For float32 arithmetic whose result is stored as an activation, which rounds it by up to 2^-8.
 inline constexpr float kActivationTolerance = 0x1p-8F + 0x1p-12F;
 // Nearly equal values may become neighbouring FP8 codes, which are up to an eighth apart.
@@ -111,6 +117,9 @@ std::vector<Case> BlockFloat8Cases(MultiplyKind kind);
 void AddAttentionCases(AttentionGeometry geometry, Encoding cache, std::vector<Case>& cases);
 void AddLatentCases(const LatentGeometry& geometry, Encoding cache, std::vector<Case>& cases);
 void AddStreamCases(int streams, std::vector<Case>& cases);
+void AddDeltaCases(const DeltaGeometry& geometry, std::vector<Case>& cases);
+void AddNgramCases(const MatrixFormat& table, std::vector<Case>& cases);
+void AddGateCases(std::vector<Case>& cases);
 // Those that are the same for every model.
 void AddRowCases(std::vector<Case>& cases);
 void AddFusedCases(std::vector<Case>& cases);

@@ -53,6 +53,7 @@ void RunRoute(Probe& probe) {
       routing.table = probe.Upload(table);
       routing.tokens = probe.Upload<int32_t>({2, 0, 1});
     }
+    if (rule.renormalizes) routing.expert_scales = probe.Upload(probe.FineValues(kExperts));
     probe.Run(&Device::Route, RandomLogits(probe, kRows, kExperts), rule, bias, routing);
     probe.Observe(routing.experts, kRows * kChoices);
     probe.Observe(weights);

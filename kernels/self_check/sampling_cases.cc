@@ -79,7 +79,7 @@ void RunPasses(Probe& probe) {
       .rows = kChunk + 3,
       .draws = 3,
       .chains = 1,
-      .slots = {.tokens = probe.Upload<int32_t>({1, 2, 3, 0, 0, 0, 0, 0, 0, 0}),
+      .slots = {.tokens = probe.Upload<int32_t>({1, 2, 3, 0, 0, 0, 0, 0, 0, 0, 0, 0}),
                 .places = probe.Upload<SlotPlace>({{22, 0}, {}}),
                 .tallies = probe.Upload(std::vector<uint32_t>(kTokens)),
                 .vocabulary = kTokens,

@@ -7,6 +7,7 @@
 #include <absl/status/status.h>
 
 #include "base/encoding.h"
+#include "base/matrix_format.h"
 #include "kernels/device.h"
 
 namespace conclave::kernels {
@@ -16,6 +17,7 @@ struct AttentionGeometry {
   int kv_heads = 0;
   int head_size = 0;
   int window = 0;
+  bool has_sinks = false;
 
   bool operator==(const AttentionGeometry&) const = default;
 };
@@ -33,8 +35,23 @@ struct LatentGeometry {
   int index_heads = 0;  // 0 if entries are not selected
   int index_width = 0;
   int chosen_entries = 0;
+  int pool = 0;  // unless it is 0, the selection is among the recent rows, in pools of so many
+  int candidate_rows = 0;       // in a block of a two-level search; 0 if there is none
+  bool is_microscaled = false;  // whether FP8 stands for DeepSeek V4.1's formats
+  bool has_own_rows = false;
 
   bool operator==(const LatentGeometry&) const = default;
+};
+
+// A layer that uses the delta rule.
+struct DeltaGeometry {
+  int heads_per_key = 0;
+  int key_size = 0;
+  int value_size = 0;
+  bool decays_by_channel = false;
+  float least_decay = 0;
+
+  bool operator==(const DeltaGeometry&) const = default;
 };
 
 // What a model uses, as far as that selects kernels. Repeated entries are checked once.
@@ -44,6 +61,9 @@ struct SelfCheckShapes {
   std::vector<AttentionGeometry> attention;
   std::vector<LatentGeometry> latent_attention;
   int streams = 0;  // of its hyper-connections, if it has any
+  std::vector<DeltaGeometry> delta_rules;
+  std::vector<MatrixFormat> ngram_tables;
+  bool has_gates = false;  // whether it uses kernels/gate_operations.h
 };
 
 // Runs every operation on small inputs, on `device` and on the CPU, at sizes that reach each of the

@@ -222,6 +222,13 @@ std::string Config::Quote(std::string_view key) const {
   return IsNull(key) ? "null or a non-finite number" : "nothing";
 }
 
+void Config::Require(std::string_view key, std::string_view json) const {
+  const Json wanted = Json::parse(json);
+  for (const Json& item : Items(Take(key))) {
+    if (item != wanted) return Refuse(key, json);
+  }
+}
+
 void Config::Report(std::string_view key, std::string_view expected,
                     std::string_view advice) const {
   const std::string setting = fmt::format("{}{}", HolderOf(key).context_, key);

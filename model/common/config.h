@@ -73,6 +73,8 @@ class Config {
   void Reject(std::string_view key, std::string_view expected) const;
   // Reports that the value is valid but asks for something that is not implemented.
   void Refuse(std::string_view key, std::string_view supported) const;
+  // Refuses any value but `json`, or a list of nothing else. An absent one is taken to be that.
+  void Require(std::string_view key, std::string_view json) const;
   // Reports a fault that has a remedy of its own.
   void Report(std::string_view key, std::string_view expected, std::string_view advice) const;
 

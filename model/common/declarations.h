@@ -9,6 +9,7 @@
 #include <string>
 #include <string_view>
 #include <tuple>
+#include <utility>
 #include <vector>
 
 #include "base/cache_rows.h"
@@ -26,6 +27,7 @@ struct MlpNames {
   std::string_view gate;
   std::string_view up;  // empty when fused
   std::string_view down;
+  bool alternates = false;  // whether fused rows are gate and up in turn instead
 
   bool is_fused() const { return up.empty(); }
 };
@@ -36,6 +38,8 @@ inline constexpr const char* kHead = "head";
 inline constexpr const char* kGate = "gate";
 inline constexpr const char* kUp = "up";
 inline constexpr const char* kDown = "down";
+// Not a tensor: the loader works it out from the tokenizer. See ModelBasics::engram_ids.
+inline constexpr const char* kEngramIds = "engram_ids";
 inline constexpr std::array kMlpRoles = {kGate, kUp, kDown};
 
 // Names a weight whatever the checkpoint calls it. Without an expert, kMlpRoles are a dense
@@ -53,8 +57,16 @@ struct WeightId {
   }
 };
 
-// All but matrices are read with Checkpoint::ReadVector, row after row.
-enum class TensorKind : uint8_t { kMatrix, kNorm, kValues, kExpertNumbers };
+// All but the first two are read with Checkpoint::ReadVector, row after row.
+enum class TensorKind : uint8_t {
+  kMatrix,
+  kHostTable,  // an embedding that stays in host memory; see Checkpoint::MapTable
+  kNorm,
+  kValues,
+  kTaps,  // of a convolution: [channels, 1, taps], which is loaded as [taps, channels]
+  kExpertNumbers,
+  kIntegers,  // of 64 bits, each read as the bits of two floats
+};
 
 // `count` runs of `length` rows, which start `stride` apart from row `first` on.
 struct RowRuns {
@@ -69,6 +81,12 @@ struct Cut {
   std::string role;
   RowRuns runs;
   bool transposed = false;
+  // If there are any, the cut is instead one matrix of these rows, in this order.
+  std::vector<RowRuns> joined;
+
+  static Cut Joining(std::string role, std::vector<RowRuns> runs) {
+    return {.role = std::move(role), .joined = std::move(runs)};
+  }
 };
 
 struct TensorSpec {
@@ -81,6 +99,16 @@ struct TensorSpec {
   // Quantizers leave some matrices alone without listing them.
   bool is_usually_quantized = false;
   std::vector<Cut> cuts;  // if there are any, they are loaded in its place
+  bool is_bare = false;   // whether a matrix's name is that of its tensor, with no ".weight"
+  std::vector<int64_t> required;  // what the config says that kIntegers are, if it does
+
+  bool is_matrix() const { return kind == TensorKind::kMatrix || kind == TensorKind::kHostTable; }
+};
+
+// Values that follow from the settings, which a sublayer takes like a weight.
+struct Constant {
+  std::string role;
+  std::vector<std::byte> bytes;
 };
 
 // Gate, up and down. Checkpoints fuse and stack these in several ways, so they are declared as one.
@@ -99,10 +127,16 @@ struct TensorList {
   TensorSpec& Norm(std::string role, int size, const Spellings& names);
   TensorSpec& Vector(std::string role, int size, const Spellings& names);
   TensorSpec& Add(std::string role, TensorKind kind, int rows, int columns, const Spellings& names);
+  template <typename Value>
+  void AddConstant(std::string role, const std::vector<Value>& values) {
+    const std::span<const std::byte> bytes = std::as_bytes(std::span(values));
+    constants.push_back({std::move(role), {bytes.begin(), bytes.end()}});
+  }
 
   std::string_view part;  // for the tensors that follow
   std::vector<TensorSpec> tensors;
   std::vector<MlpTensors> mlps;
+  std::vector<Constant> constants;
 };
 
 // One kind of row that a sublayer keeps in the KV cache.
@@ -112,8 +146,19 @@ struct StoreSpec {
   LatentRowFormat format;  // only for the stores that kernels::LatentOperations reads
   int tokens_per_row = 1;
   int window = 0;  // how many of the latest tokens are kept; 0 keeps all
-  // Unless this is 0, the rows are a compressor's inputs, and the window moves by runs of so many.
+  // Unless this is 0, the rows are only carried from one step to the next, as a compressor's inputs
+  // are, and the window moves by runs of so many tokens.
   int run = 0;
+
+  // Float32 rows of that kind.
+  static StoreSpec Carried(std::string role, int width, int window, int run) {
+    const LatentRowFormat row = {Encoding::kFloat32, width};
+    return {.role = std::move(role),
+            .row_bytes = row.bytes(),
+            .format = row,
+            .window = window,
+            .run = run};
+  }
 };
 
 }  // namespace conclave::model

@@ -31,6 +31,7 @@ struct RopeSettings {
   double base;
   bool scales_magnitude = true;  // whether YaRN does, through the cosines and sines
   bool scales_scores = false;
+  double turned_share = 0;  // of the pairs, if the type may be "proportional"
 
   double RequiredFactor(std::string_view key) const {
     const std::optional<double> value = parameters.OptionalNumber(key, kFactors);
@@ -153,6 +154,12 @@ Rope ComputeRope(const RopeSettings& settings, RotaryPairing pairing, int max_po
     ScaleAsLlama3(settings, rope);
   } else if (type == "yarn") {
     ScaleAsYarn(settings, rope);
+  } else if (type == "proportional" && settings.turned_share > 0) {
+    // The pairs that do not turn keep a frequency of 0.
+    std::vector<float>& frequencies = rope.spec.inverse_frequencies;
+    const auto turned = static_cast<ptrdiff_t>(settings.turned_share * settings.channels / 2);
+    std::fill(frequencies.begin() + turned, frequencies.end(), 0.0F);
+    for (float& each : frequencies) each /= static_cast<float>(settings.FactorOr("factor", 1));
   } else if (type != "default") {
     parameters.Refuse(type_key, "default, linear, llama3 or yarn");
   }
@@ -175,9 +182,17 @@ Config ForLayerType(const Family& family, const Config& all, std::string_view la
 }
 
 // `holder` is where `partial_rotary_factor` is, if anywhere.
-int RotatedChannels(const Family& family, const Config& holder, int head_size) {
+int RotatedChannels(const Family& family, const Config& config, const Config& holder,
+                    int head_size) {
   constexpr std::string_view kKey = "partial_rotary_factor";
   const double share = holder.OptionalNumber(kKey, {0, 1}).value_or(family.defaults.rotated_share);
+  if (family.has_rotary_dim && config.IsSet("rotary_dim")) {
+    const int size = config.Integer("rotary_dim", kHeadSizes, head_size);
+    if (share != 1 && static_cast<int>(head_size * share) != size) {
+      holder.Reject(kKey, fmt::format("the share of a head that rotary_dim ({}) gives", size));
+    }
+    return CheckRotarySize(config, "rotary_dim", size, head_size);
+  }
   if (share != 1 && !family.may_rotate_part) holder.Refuse(kKey, "1");
   const auto channels = static_cast<int>(head_size * share);
   if (channels < 1) {
@@ -224,14 +239,24 @@ Rope ReadRope(const Family& family, const Config& config, const RopeContext& con
   };
   const Config& base_holder = holder_of("rope_theta");
   const bool is_local = IsLocal(family, context.layer_type);
+  if (family.needs_rope_settings && parameters.empty()) {
+    config.Reject("rope_parameters", "this family's RoPE settings");
+  }
+  const Config& share_holder = holder_of("partial_rotary_factor");
+  const bool is_proportional =
+      family.has_global_heads && parameters.Text("rope_type") == "proportional";
   const RopeSettings settings = {
       .model = config,
       .parameters = parameters,
-      .channels = RotatedChannels(family, holder_of("partial_rotary_factor"), context.head_size),
+      .channels = is_proportional
+                      ? context.head_size
+                      : RotatedChannels(family, config, share_holder, context.head_size),
       .base = base_holder.Number(
           is_local && &base_holder == &config ? "rope_local_base_freq" : "rope_theta", kBases,
           is_local ? family.defaults.local_rope_base : family.defaults.rope_base),
-      .scales_scores = context.scales_scores};
+      .scales_scores = context.scales_scores,
+      .turned_share =
+          is_proportional ? share_holder.Number("partial_rotary_factor", {1e-3, 1}, 1) : 0};
 
   // Gemma's reader joins the two, as this one does.
   if (!version_4.empty() && family.defaults.local_rope_base == 0) {

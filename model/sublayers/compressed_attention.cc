@@ -1,14 +1,17 @@
 #include "model/sublayers/compressed_attention.h"
 
-#include <bit>
+#include <algorithm>
 #include <cmath>
 #include <optional>
+#include <span>
 #include <string>
 
 #include <fmt/core.h>
 
+#include "model/common/layer_lists.h"
 #include "model/common/rope.h"
 #include "model/common/size_limits.h"
+#include "model/sublayers/shared_entries.h"
 
 namespace conclave::model {
 namespace {
@@ -54,15 +57,14 @@ int ReadRatio(const Config& config, std::string_view layer_type) {
   const std::string_view old_key = is_indexed ? "compress_rate_csa" : "compress_rate_hca";
   const Config holder = config.IsSet(old_key) ? config : config.Section("compress_rates");
   const std::string_view key = config.IsSet(old_key) ? old_key : layer_type;
-  const int ratio = holder.Integer(key, {2, 1024}, is_indexed ? 4 : 128);
-  if (!std::has_single_bit(static_cast<unsigned>(ratio))) holder.Refuse(key, "a power of two");
-  return ratio;
+  return ReadPowerOfTwo(holder, key, {2, kRatios.max}, is_indexed ? 4 : 128);
 }
 
-IndexerSpec ReadIndexer(const Config& config, int rotary_size) {
-  const IndexerSpec indexer = {.heads = config.Integer("index_n_heads", kHeads, 64),
-                               .head_size = config.Integer("index_head_dim", kHeadSizes, 128),
-                               .chosen_entries = config.Integer("index_topk", kRanks, 512)};
+IndexerSpec ReadIndexer(const Family& family, const Config& config, int rotary_size) {
+  const IndexerSpec indexer = {
+      .heads = config.Integer("index_n_heads", kHeads, family.defaults.index_heads),
+      .head_size = config.Integer("index_head_dim", kHeadSizes, 128),
+      .chosen_entries = config.Integer("index_topk", kRanks, 512)};
   if (indexer.head_size < rotary_size) {
     config.Reject("index_head_dim", fmt::format("at least the {} rotary channels", rotary_size));
   }
@@ -76,15 +78,18 @@ CompressedAttentionSpec ReadWindowAttention(const Family& family, const Config& 
     config.Refuse("num_key_value_heads", "1");
   }
   const int head_size = config.Integer("head_dim", kHeadSizes, family.defaults.head_size);
+  const bool shares = family.attention == AttentionKind::kSharedCompressed;
   const CompressedAttentionSpec spec = {
       .heads = config.Integer("num_attention_heads", kHeads, family.defaults.heads),
       .head_size = head_size,
       .rotary_size = ReadCompressedRotarySize(config, head_size),
-      .query_rank = config.Integer("q_lora_rank", kRanks, 1024),
+      .query_rank = config.Integer("q_lora_rank", kRanks, family.defaults.query_rank),
       .score_scale = static_cast<float>(1 / std::sqrt(head_size)),
       .window = config.Integer("sliding_window", kRanks, family.defaults.window),
       .output_groups = config.Integer("o_groups", kHeads, 8),
-      .output_rank = config.Integer("o_lora_rank", kRanks, 1024)};
+      .output_rank = config.Integer("o_lora_rank", kRanks, 1024),
+      .norms_query_heads = !shares,
+      .is_microscaled = shares};
   if (const int width = spec.heads * head_size; width % spec.output_groups != 0) {
     config.Reject("o_groups", fmt::format("a divisor of the {} channels of all heads", width));
   }
@@ -106,13 +111,10 @@ void DeclareCompressor(const std::string& role, const std::string& own, const st
 void AddCompressorStores(const std::string& role, const CompressedAttentionSpec& spec,
                          LatentRowFormat entry, std::vector<StoreSpec>& stores) {
   stores.push_back({role, entry.bytes(), entry, spec.ratio});
-  const LatentRowFormat input = {Encoding::kFloat32, entry.width * spec.runs_per_entry()};
+  const int runs = spec.runs_per_entry();
   for (const char* suffix : {"_values", "_gates"}) {
-    stores.push_back({.role = role + suffix,
-                      .row_bytes = input.bytes(),
-                      .format = input,
-                      .window = spec.ratio * spec.runs_per_entry(),
-                      .run = spec.ratio});
+    stores.push_back(
+        StoreSpec::Carried(role + suffix, entry.width * runs, spec.ratio * runs, spec.ratio));
   }
 }
 
@@ -131,7 +133,15 @@ std::vector<CompressedAttentionSpec> CompressedAttentionSpec::Read(const Family&
   const int compressor_rope = add_rope(kCompressorRope);
 
   std::vector<CompressedAttentionSpec> specs(layers, common);
-  const int main_layers = layers - (model.has_prediction_block() ? 1 : 0);
+  const int main_layers = layers - model.draft_layers();
+  for (int layer = main_layers; layer < layers; ++layer) {
+    specs[layer].block_rows = model.dspark.block_rows;
+  }
+  if (family.attention == AttentionKind::kSharedCompressed) {
+    ReadSharedEntries(config, ReadIndexer(family, config, common.rotary_size), compressor_rope,
+                      std::span(specs).first(main_layers), model);
+    return specs;
+  }
   const std::vector<std::string> types = ReadLayerTypes(config, main_layers);
   for (int layer = 0; layer < main_layers; ++layer) {
     CompressedAttentionSpec& spec = specs[layer];
@@ -139,7 +149,7 @@ std::vector<CompressedAttentionSpec> CompressedAttentionSpec::Read(const Family&
     if (type == kIndexed || type == kUnindexed) {
       spec.rope = compressor_rope;
       spec.ratio = ReadRatio(config, type);
-      if (type == kIndexed) spec.indexer = ReadIndexer(config, common.rotary_size);
+      if (type == kIndexed) spec.indexer = ReadIndexer(family, config, common.rotary_size);
     } else if (type != kSlidingAttention) {
       config.Refuse("layer_types",
                     fmt::format("only {}, {} and {}", kSlidingAttention, kIndexed, kUnindexed));
@@ -162,7 +172,8 @@ void CompressedAttentionSpec::Declare(const ModelBasics& model, TensorList& list
   list.Matrix("o_down", outputs, queries / output_groups, {"attn.wo_a", "self_attn.o_a_proj"})
       .cuts = {{"o_groups", {output_groups, 0, output_rank, output_rank}}};
   list.Matrix("o", hidden, outputs, {"attn.wo_b", "self_attn.o_b_proj"});
-  if (ratio > 0) {
+  if (sharing.is_source) DeclareSharedEntries(*this, hidden, list);
+  if (ratio > 0 && !shares_entries()) {
     DeclareCompressor("entries", "attn.compressor.", "self_attn.compressor.", *this, head_size,
                       hidden, list);
   }
@@ -172,14 +183,17 @@ void CompressedAttentionSpec::Declare(const ModelBasics& model, TensorList& list
   list.FloatMatrix(
       "index_weights", indexer.heads, hidden,
       {"attn.indexer.weights_proj", "self_attn.compressor.indexer.scorer.weights_proj"});
+  if (shares_entries()) return;
   DeclareCompressor("index", "attn.indexer.compressor.", "self_attn.compressor.indexer.", *this,
                     indexer.head_size, hidden, list);
 }
 
 std::vector<StoreSpec> CompressedAttentionSpec::Stores(Encoding encoding) const {
-  const LatentRowFormat row = {encoding, head_size, rotary_size};
+  const LatentRowFormat row = RowFormat(encoding, Microscaling::kMxfp8, head_size, rotary_size);
   std::vector<StoreSpec> stores = {
       {.role = "recent", .row_bytes = row.bytes(), .format = row, .window = window}};
+  if (sharing.is_source) AddSharedStores(*this, encoding, stores);
+  if (shares_entries()) return stores;
   if (ratio > 0) AddCompressorStores("entries", *this, row, stores);
   // These keys only rank the entries, so their rotary channels need not stay wide.
   if (has_indexer()) AddCompressorStores("index", *this, {encoding, indexer.head_size}, stores);

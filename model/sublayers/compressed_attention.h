@@ -1,6 +1,7 @@
 // DeepSeek V4's attention. A position caches one row, which is both key and value for all heads.
 // Beyond its sliding window a token sees compressed entries: all of them (heavily compressed
-// attention, HCA), or those that an indexer picks (compressed sparse attention, CSA).
+// attention, HCA), or those that an indexer picks (compressed sparse attention, CSA). In V4.1 only
+// a few layers make entries, and later ones read them.
 #pragma once
 
 #include <vector>
@@ -19,6 +20,16 @@ struct IndexerSpec {
   int chosen_entries = 0;
 };
 
+// V4.1's. A layer without an indexer takes the latest one's choice.
+struct EntrySharing {
+  int source_layer = -1;  // whose entries and index keys are read; -1 in V4
+  bool is_source = false;
+  // A search may be limited to the best blocks of so many entries, which one layer ranks for all.
+  int block_entries = 0;
+  bool ranks_blocks = false;
+  bool searches_blocks = false;
+};
+
 struct CompressedAttentionSpec {
   int heads = 0;
   int head_size = 0;
@@ -32,10 +43,20 @@ struct CompressedAttentionSpec {
   // The heads' outputs are cut into groups, and each is projected to `output_rank` on its own.
   int output_groups = 0;
   int output_rank = 0;
+  EntrySharing sharing;
+  bool norms_query_heads = true;
+  bool is_microscaled = false;  // whether an FP8 cache has V4.1's formats
+  int block_rows = 0;           // in a stage of DSpark: so many rows see each other, and one window
 
+  bool shares_entries() const { return sharing.source_layer >= 0; }
   bool has_indexer() const { return indexer.heads > 0; }
+  LatentRowFormat RowFormat(Encoding encoding, Microscaling microscaling, int width,
+                            int wide_channels) const {
+    if (is_microscaled && encoding == Encoding::kFloat8) return {encoding, width, 0, microscaling};
+    return {encoding, width, wide_channels};
+  }
   // How many runs of `ratio` tokens an entry draws on.
-  int runs_per_entry() const { return has_indexer() ? 2 : 1; }
+  int runs_per_entry() const { return has_indexer() && !shares_entries() ? 2 : 1; }
 
   // One for each layer. It adds their ropes to `model`, and sets its context.
   static std::vector<CompressedAttentionSpec> Read(const Family& family, const Config& config,

@@ -1,7 +1,10 @@
 #include "model/sublayers/gqa.h"
 
+#include <algorithm>
 #include <cmath>
+#include <functional>
 #include <map>
+#include <numeric>
 #include <string>
 #include <utility>
 
@@ -15,6 +18,7 @@ namespace {
 
 double ReadScoreScale(const Family& family, const Config& config, int head_size) {
   if (family.has_multipliers) return config.Number("attention_multiplier", kPositive, 1);
+  if (family.has_global_heads) return 1;
   if (family.defaults.query_scalar == 0) return 1 / std::sqrt(head_size);
   return 1 /
          std::sqrt(config.Number("query_pre_attn_scalar", kPositive, family.defaults.query_scalar));
@@ -26,6 +30,21 @@ bool HasBiases(const Family& family, const Config& config) {
          config.Flag(family.bias_key, family.defaults.has_biases);
 }
 
+int ReadKvHeads(const Config& config, std::string_view key, int heads, int fallback) {
+  const int kv_heads = config.OptionalInteger(key, kHeads).value_or(fallback);
+  if (heads % kv_heads == 0) return kv_heads;
+  config.Reject(key, fmt::format("a divisor of num_attention_heads ({})", heads));
+  return heads;
+}
+
+int ReadHeadSize(const Config& config, std::string_view key, int fallback) {
+  const int size = config.OptionalInteger(key, kHeadSizes).value_or(fallback);
+  if (size % 2 == 0 && size >= kHeadSizes.min && size <= kHeadSizes.max) return size;
+  config.Reject(
+      key, fmt::format("an even size up to {:.0f} (it works out as {})", kHeadSizes.max, size));
+  return 2;
+}
+
 // What the attention of all layers has in common.
 GqaSpec ReadCommonGqa(const Family& family, const Config& config, int hidden_size) {
   const FamilyDefaults& defaults = family.defaults;
@@ -33,19 +52,10 @@ GqaSpec ReadCommonGqa(const Family& family, const Config& config, int hidden_siz
 
   constexpr std::string_view kKvHeads = "num_key_value_heads";
   const bool as_many_as_heads = defaults.kv_heads == 0 || config.IsNull(kKvHeads);
-  const int kv_heads = config.OptionalInteger(kKvHeads, kHeads)
-                           .value_or(as_many_as_heads ? heads : defaults.kv_heads);
-  if (heads % kv_heads != 0) {
-    config.Reject(kKvHeads, fmt::format("a divisor of num_attention_heads ({})", heads));
-  }
-
-  int head_size = config.OptionalInteger("head_dim", kHeadSizes)
-                      .value_or(defaults.head_size != 0 ? defaults.head_size : hidden_size / heads);
-  if (head_size % 2 != 0 || head_size < kHeadSizes.min || head_size > kHeadSizes.max) {
-    config.Reject("head_dim", fmt::format("an even size up to {:.0f} (it works out as {})",
-                                          kHeadSizes.max, head_size));
-    head_size = 2;
-  }
+  const int kv_heads =
+      ReadKvHeads(config, kKvHeads, heads, as_many_as_heads ? heads : defaults.kv_heads);
+  const int head_size = ReadHeadSize(
+      config, "head_dim", defaults.head_size != 0 ? defaults.head_size : hidden_size / heads);
 
   // Even 0 is a bound to transformers.
   if (family.may_clip_qkv && config.OptionalNumber("clip_qkv", {0, kPositive.max})) {
@@ -60,7 +70,42 @@ GqaSpec ReadCommonGqa(const Family& family, const Config& config, int hidden_siz
           .score_scale = static_cast<float>(ReadScoreScale(family, config, head_size)),
           .qk_norm = has_qk_norm ? family.qk_norm : QkNorm::kNone,
           .has_biases = has_biases,
-          .has_output_bias = has_biases && family.bias_rule == BiasRule::kAllIfSet};
+          .has_output_bias = has_biases && family.bias_rule == BiasRule::kAllIfSet,
+          .has_sinks = family.has_sinks,
+          .is_gated = family.gates_attention,
+          .norms_values = family.has_global_heads};
+}
+
+// transformers saves these sizes for each layer, under a number that it may pad with zeros.
+void ReadGlobalHeads(const Config& config, int layer, int layers, GqaSpec& spec) {
+  spec.values_are_keys = config.Flag("attention_k_eq_v");
+  spec.head_size = ReadHeadSize(config, "global_head_dim", 512);
+  if (spec.values_are_keys) {
+    spec.kv_heads = ReadKvHeads(config, "num_global_key_value_heads", spec.heads, spec.kv_heads);
+  }
+  const Config all = config.Section("per_layer_config");
+  for (size_t digits = 1; digits <= std::to_string(layers).size(); ++digits) {
+    const Config own = all.Section(fmt::format("{:0{}}", layer, digits));
+    spec.head_size = ReadHeadSize(own, "head_dim", spec.head_size);
+    spec.kv_heads = ReadKvHeads(own, "num_key_value_heads", spec.heads, spec.kv_heads);
+  }
+}
+
+// Which channels of a key end a latent row, and which of a query meet that row's.
+void DeclareLatentChannels(const GqaSpec& spec, TensorList& list) {
+  std::vector<int32_t> of_key(spec.head_size);
+  std::iota(of_key.begin(), of_key.end(), 0);
+  std::vector<int32_t> of_query(spec.head_size, -1);
+  if (spec.values_are_keys) {
+    const auto is_turned = [&](int channel) {
+      return channel % (spec.head_size / 2) < spec.turned_pairs;
+    };
+    std::ranges::replace_copy_if(of_key, of_query.begin(), is_turned, -1);
+    std::erase_if(of_key, std::not_fn(is_turned));
+  }
+  of_query.insert(of_query.end(), of_key.begin(), of_key.end());
+  list.AddConstant("key_channels", of_key);
+  list.AddConstant("query_channels", of_query);
 }
 
 // What transformers makes of a config without `layer_types`.
@@ -68,7 +113,8 @@ std::vector<std::string> ImpliedLayerTypes(const Family& family, const Config& c
                                            int window) {
   std::vector<std::string> types(layers, std::string(kSlidingAttention));
   if (family.window_rule == WindowRule::kByPattern) {
-    const int period = config.Integer("sliding_window_pattern", kLayers, 6);
+    const int period =
+        config.Integer("sliding_window_pattern", kLayers, family.defaults.window_period);
     for (int layer = period - 1; layer < layers; layer += period) types[layer] = kFullAttention;
     return types;
   }
@@ -124,16 +170,24 @@ std::vector<GqaSpec> GqaSpec::Read(const Family& family, const Config& config, i
   const int declared_positions = ReadMaxPositions(family, config);
 
   std::vector<GqaSpec> specs(layers, common);
-  std::map<std::string_view, int> rope_by_type;
+  std::map<std::pair<std::string_view, int>, int> ropes;  // by type of layer and size of head
   for (int layer = 0; layer < layers; ++layer) {
-    const std::string_view type = windows[layer] > 0 ? kSlidingAttention : kFullAttention;
-    if (!rope_by_type.contains(type)) {
-      rope_by_type[type] =
-          AddRope(ReadRope(family, config, {type, common.head_size, declared_positions}), model);
+    GqaSpec& spec = specs[layer];
+    spec.window = windows[layer];
+    if (family.has_global_heads && spec.window == 0) ReadGlobalHeads(config, layer, layers, spec);
+    const std::string_view type = spec.window > 0 ? kSlidingAttention : kFullAttention;
+    const auto [known, is_new] = ropes.try_emplace({type, spec.head_size});
+    if (is_new) {
+      Rope rope = ReadRope(family, config, {type, spec.head_size, declared_positions});
+      if (spec.values_are_keys) std::erase(rope.spec.inverse_frequencies, 0);
+      known->second = AddRope(rope, model);
     }
-    specs[layer].window = windows[layer];
-    specs[layer].rope = rope_by_type[type];
+    spec.rope = known->second;
+    spec.turned_pairs = static_cast<int>(model.ropes[spec.rope].inverse_frequencies.size());
   }
+  const std::vector<TokenIndexerSpec> indexers =
+      TokenIndexerSpec::Read(family, config, layers, 2 * specs.front().turned_pairs, model);
+  for (int layer = 0; layer < layers; ++layer) specs[layer].indexer = indexers[layer];
   return specs;
 }
 
@@ -141,14 +195,20 @@ void GqaSpec::Declare(const ModelBasics& model, TensorList& list) const {
   const int hidden = model.hidden_size;
   const int queries = heads * head_size;
   const int keys = kv_heads * head_size;
-  list.Matrix("q", queries, hidden, {"self_attn.q_proj"});
+  if (is_gated) {
+    list.Matrix("q_and_gates", 2 * queries, hidden, {"self_attn.q_proj"}).cuts = {
+        Cut::Joining("q", {{heads, 0, head_size, 2 * head_size}}),
+        Cut::Joining("q_gates", {{heads, head_size, head_size, 2 * head_size}})};
+  } else {
+    list.Matrix("q", queries, hidden, {"self_attn.q_proj"});
+  }
   list.Matrix("k", keys, hidden, {"self_attn.k_proj"});
-  list.Matrix("v", keys, hidden, {"self_attn.v_proj"});
+  if (!values_are_keys) list.Matrix("v", keys, hidden, {"self_attn.v_proj"});
   list.Matrix("o", hidden, queries, {"self_attn.o_proj"});
   if (has_biases) {
     list.Vector("q_bias", queries, {"self_attn.q_proj.bias"});
     list.Vector("k_bias", keys, {"self_attn.k_proj.bias"});
-    list.Vector("v_bias", keys, {"self_attn.v_proj.bias"});
+    if (!values_are_keys) list.Vector("v_bias", keys, {"self_attn.v_proj.bias"});
   }
   if (has_output_bias) list.Vector("o_bias", hidden, {"self_attn.o_proj.bias"});
   if (qk_norm != QkNorm::kNone) {
@@ -156,9 +216,22 @@ void GqaSpec::Declare(const ModelBasics& model, TensorList& list) const {
     list.Norm("q_norm", for_each_head ? head_size : queries, {"self_attn.q_norm"});
     list.Norm("k_norm", for_each_head ? head_size : keys, {"self_attn.k_norm"});
   }
+  if (has_sinks) list.Vector("sinks", heads, {"self_attn.sinks"});
+  if (has_latent_rows()) DeclareLatentChannels(*this, list);
+  indexer.Declare(model, hidden, list);
 }
 
 std::vector<StoreSpec> GqaSpec::Stores(Encoding encoding) const {
+  if (has_latent_rows()) {
+    const LatentRowFormat row = {encoding, latent_row_size(),
+                                 values_are_keys ? 2 * turned_pairs : 0};
+    std::vector<StoreSpec> stores;
+    for (int head = 0; head < kv_heads; ++head) {
+      stores.push_back({fmt::format("kv_{}", head), row.bytes(), row});
+    }
+    indexer.AddStores(encoding, stores);
+    return stores;
+  }
   return {{.role = "kv",
            .row_bytes = GroupedRowBytes(encoding, kv_heads, head_size),
            .window = window}};

@@ -11,23 +11,38 @@ std::vector<MlaSpec> MlaSpec::Read(const Family& family, const Config& config, i
                                    ModelBasics& model) {
   constexpr std::string_view kRotary = "qk_rope_head_dim";
   if (config.Flag("attention_bias")) config.Refuse("attention_bias", "false");
-  MlaSpec spec = {
-      .heads = config.Integer("num_attention_heads", kHeads, family.defaults.heads),
-      .query_rank = config.IsNull("q_lora_rank") ? 0 : config.Integer("q_lora_rank", kRanks, 1536),
-      .latent_size = config.Integer("kv_lora_rank", kHeadSizes, 512),
-      .rotary_size = CheckRotarySize(config, kRotary, config.Integer(kRotary, kHeadSizes, 64),
-                                     static_cast<int>(kHeadSizes.max)),
-      .key_size = config.Integer("qk_nope_head_dim", kHeadSizes, 128),
-      .value_size = config.Integer("v_head_dim", kHeadSizes, 128)};
-  Rope rope = ReadRope(family, config,
-                       {.layer_type = kFullAttention,
-                        .head_size = spec.rotary_size,
-                        .max_positions = ReadMaxPositions(family, config),
-                        .scales_scores = true});
-  if (!config.Flag("rope_interleave", true)) rope.spec.pairing = RotaryPairing::kHalves;
+  const FamilyDefaults& defaults = family.defaults;
+  MlaSpec spec = {.heads = config.Integer("num_attention_heads", kHeads, defaults.heads),
+                  .query_rank = config.IsNull("q_lora_rank")
+                                    ? 0
+                                    : config.Integer("q_lora_rank", kRanks, defaults.query_rank),
+                  .latent_size = config.Integer("kv_lora_rank", kHeadSizes, 512),
+                  .key_size = config.Integer("qk_nope_head_dim", kHeadSizes, defaults.key_size),
+                  .value_size = config.Integer("v_head_dim", kHeadSizes, defaults.value_size),
+                  .rope = kNoRope};
+  if (family.latent_norms_follow_config) spec.norm_epsilon = model.norm_epsilon;
+  if (spec.query_rank == 0 && family.indexer != IndexerKind::kNone) {
+    config.Reject("q_lora_rank", "a rank, since the indexer reads the low-rank queries");
+  }
+  Rope rope = {.max_positions = ReadMaxPositions(family, config)};
+  model.max_positions = rope.max_positions;
+  if (defaults.rotary_size == 0) {
+    config.Require(kRotary, "0");
+  } else {
+    spec.rotary_size =
+        CheckRotarySize(config, kRotary, config.Integer(kRotary, kHeadSizes, defaults.rotary_size),
+                        static_cast<int>(kHeadSizes.max));
+    rope = ReadRope(family, config,
+                    {kFullAttention, spec.rotary_size, rope.max_positions, /*scales_scores=*/true});
+    if (!config.Flag("rope_interleave", true)) rope.spec.pairing = RotaryPairing::kHalves;
+    spec.rope = AddRope(rope, model);
+  }
   spec.score_scale = static_cast<float>(rope.score_gain / std::sqrt(spec.query_size()));
-  spec.rope = AddRope(rope, model);
-  std::vector<MlaSpec> specs(layers, spec);
+  std::vector<MlaSpec> specs;
+  for (const TokenIndexerSpec& indexer :
+       TokenIndexerSpec::Read(family, config, layers, spec.rotary_size, model)) {
+    specs.emplace_back(spec).indexer = indexer;
+  }
   return specs;
 }
 
@@ -49,11 +64,14 @@ void MlaSpec::Declare(const ModelBasics& model, TensorList& list) const {
       {"to_latent", {heads, 0, key_size, stride}, /*transposed=*/true},
       {"from_latent", {heads, key_size, value_size, stride}}};
   list.Matrix("o", hidden, heads * value_size, {"self_attn.o_proj"});
+  indexer.Declare(model, query_rank, list);
 }
 
 std::vector<StoreSpec> MlaSpec::Stores(Encoding encoding) const {
   const LatentRowFormat row = {encoding, row_size(), rotary_size};
-  return {{"latents", row.bytes(), row}};
+  std::vector<StoreSpec> stores = {{"latents", row.bytes(), row}};
+  indexer.AddStores(encoding, stores);
+  return stores;
 }
 
 }  // namespace conclave::model

@@ -9,13 +9,11 @@
 #include "model/common/declarations.h"
 #include "model/common/family.h"
 #include "model/common/model_basics.h"
+#include "model/sublayers/token_indexer.h"
 
 namespace conclave::model {
 
 struct MlaSpec {
-  // Of the norms within. It is as in DeepSeek's code, whatever rms_norm_eps says.
-  static constexpr float kNormEpsilon = 1e-6F;
-
   int heads = 0;
   int query_rank = 0;   // `q_lora_rank`, of the bottleneck before the queries; 0 if there is none
   int latent_size = 0;  // `kv_lora_rank`
@@ -23,7 +21,10 @@ struct MlaSpec {
   int key_size = 0;     // `qk_nope_head_dim`
   int value_size = 0;   // `v_head_dim`
   float score_scale = 1;
-  int rope = 0;  // an index into ModelBasics::ropes
+  int rope = 0;  // an index into ModelBasics::ropes, or kNoRope
+  // Of the norms within. It is usually as in DeepSeek's code, whatever rms_norm_eps says.
+  float norm_epsilon = 1e-6F;
+  TokenIndexerSpec indexer;
 
   int row_size() const { return latent_size + rotary_size; }
   int query_size() const { return key_size + rotary_size; }

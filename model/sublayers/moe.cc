@@ -6,6 +6,7 @@
 
 #include <fmt/core.h>
 
+#include "model/common/layer_lists.h"
 #include "model/common/size_limits.h"
 
 namespace conclave::model {
@@ -79,27 +80,36 @@ RoutingRule ReadRouting(const RoutingRule& usual, const Config& config, const Mo
 // Has no experts if the model has none.
 MoeSpec ReadMoe(const Family& family, const Config& config, int layers) {
   const MlpRule rule = family.mlp_rule;
-  MoeSpec moe = {.experts = rule == MlpRule::kDense ? 0 : CountExperts(family, config, layers)};
+  const bool is_dense = rule == MlpRule::kDense ||
+                        (rule == MlpRule::kBesideDense && !config.Flag("enable_moe_block"));
+  MoeSpec moe = {.experts = is_dense ? 0 : CountExperts(family, config, layers),
+                 .has_biases = family.has_biased_experts};
   if (moe.experts == 0) return moe;
 
-  moe.experts_per_token =
-      config.Integer("num_experts_per_tok", kWidths, family.defaults.experts_per_token);
+  const std::string_view chosen_key =
+      rule == MlpRule::kBesideDense ? "top_k_experts" : "num_experts_per_tok";
+  moe.experts_per_token = config.Integer(chosen_key, kWidths, family.defaults.experts_per_token);
   if (moe.experts_per_token > moe.experts) {
-    config.Reject("num_experts_per_tok", fmt::format("at most the {} experts", moe.experts));
+    config.Reject(chosen_key, fmt::format("at most the {} experts", moe.experts));
   }
   moe.width =
       config.Integer(rule == MlpRule::kExperts ? "intermediate_size" : "moe_intermediate_size",
                      kWidths, family.defaults.expert_width);
   if (rule == MlpRule::kSharedAndRouted) {
-    // With streams there is no residual to add to, so the routed experts add to the shared ones.
-    const Range counts = {family.has_streams ? 1.0 : 0.0, kWidths.max / moe.width};
+    const Range counts = {0, kWidths.max / moe.width};
     moe.shared_width =
         moe.width * config.Integer("n_shared_experts", counts, family.defaults.shared_experts);
     moe.routing = ReadRouting(family.defaults.routing, config, moe);
     moe.has_router_bias = moe.routing.score != ExpertScore::kSoftmax;
+  } else if (rule == MlpRule::kBesideDense) {
+    moe.shared_width = config.Integer("intermediate_size", kWidths, family.defaults.dense_width);
+    moe.is_beside_dense = moe.routing.renormalizes = true;
   } else {
     const bool always = rule == MlpRule::kExperts && !family.renormalizing_needs_switch;
-    moe.routing.renormalizes = always || config.Flag("norm_topk_prob");
+    moe.routing.renormalizes =
+        always || config.Flag("norm_topk_prob", family.defaults.renormalizes);
+    if (family.scores_by_sigmoid) moe.routing.score = ExpertScore::kSigmoid;
+    moe.has_router_bias = family.scores_by_sigmoid;
   }
   if (family.defaults.gated_shared_width > 0) {
     constexpr std::string_view kKey = "shared_expert_intermediate_size";
@@ -117,6 +127,12 @@ std::vector<bool> ReadDenseLayers(const Family& family, const Config& config, in
     const int leading = config.Integer("first_k_dense_replace", kLayerNumbers,
                                        family.defaults.leading_dense_layers);
     std::fill_n(is_dense.begin(), std::min(leading, layers), true);
+    if (family.may_list_dense_layers) {
+      const std::vector<std::string> types =
+          ReadLayerList(config, "mlp_layer_types", layers, {"dense", "sparse"},
+                        [&](int layer) { return layer < leading ? "dense" : "sparse"; });
+      for (int layer = 0; layer < layers; ++layer) is_dense[layer] = types[layer] == "dense";
+    }
     if (config.Integer("moe_layer_freq", kLayers, 1) != 1) config.Refuse("moe_layer_freq", "1");
   } else if (family.mlp_rule == MlpRule::kMixed) {
     const int sparse_step = config.Integer("decoder_sparse_step", kLayers, 1);
@@ -126,6 +142,14 @@ std::vector<bool> ReadDenseLayers(const Family& family, const Config& config, in
     }
   }
   return is_dense;
+}
+
+MoeSpec WithDsparkExperts(const Config& config, MoeSpec moe) {
+  moe.experts = config.Integer("dspark_n_routed_experts", {1, 1 << 16}, moe.experts);
+  moe.experts_per_token =
+      config.Integer("dspark_num_experts_per_tok", {1, static_cast<double>(moe.experts)},
+                     std::min(moe.experts_per_token, moe.experts));
+  return moe;
 }
 
 // For a model whose every layer has experts.
@@ -156,12 +180,15 @@ void MarkTokenRouting(const Config& config, int vocabulary_size,
 std::vector<std::optional<MoeSpec>> MoeSpec::Read(const Family& family, const Config& config,
                                                   int layers, const ModelBasics& model) {
   const MoeSpec moe = ReadMoe(family, config, layers);
-  const int main_layers = layers - (model.has_prediction_block() ? 1 : 0);
+  const int main_layers = layers - model.draft_layers();
   std::vector<bool> is_dense = ReadDenseLayers(family, config, main_layers);
   is_dense.resize(layers);  // an MTP block always has experts
   std::vector<std::optional<MoeSpec>> specs(layers);
   for (int layer = 0; layer < layers; ++layer) {
     if (moe.experts > 0 && !is_dense[layer]) specs[layer] = moe;
+  }
+  for (int layer = main_layers; model.has_dspark() && layer < layers; ++layer) {
+    specs[layer] = WithDsparkExperts(config, moe);
   }
   if (family.may_route_by_token) {
     MarkTokenRouting(config, model.vocabulary_size, std::span(specs).first(main_layers));
@@ -173,6 +200,20 @@ void MoeSpec::Declare(const ModelBasics& model, TensorList& list) const {
   const TensorNames& names = model.names;
   list.FloatMatrix("router", experts, model.hidden_size, names.router).part = "router";
   if (has_router_bias) list.Vector("router_bias", experts, names.router_bias);
+  if (has_biases) {
+    list.Vector("router_logit_bias", experts, {"mlp.router.bias"});
+    list.Add("gate_and_up_biases", TensorKind::kValues, experts, 2 * width,
+             {"mlp.experts.gate_up_proj_bias"});
+    list.Add("down_biases", TensorKind::kValues, experts, model.hidden_size,
+             {"mlp.experts.down_proj_bias"});
+  }
+  if (is_beside_dense) {
+    list.Vector("router_norm", model.hidden_size, {"router.scale"});
+    list.Vector("expert_scales", experts, {"router.per_expert_scale"});
+    list.Norm("experts_norm", model.hidden_size, {"pre_feedforward_layernorm_2"});
+    list.Norm("shared_output_norm", model.hidden_size, {"post_feedforward_layernorm_1"});
+    list.Norm("experts_output_norm", model.hidden_size, {"post_feedforward_layernorm_2"});
+  }
   if (routes_by_token) {
     list.Add("router_table", TensorKind::kExpertNumbers, model.vocabulary_size, experts_per_token,
              {"ffn.gate.tid2eid", "mlp.gate.tid2eid"});

@@ -20,6 +20,10 @@ struct MoeSpec {
   RoutingRule routing;
   bool has_router_bias = false;
   bool routes_by_token = false;  // a table gives each token's experts, and the router their weights
+  bool has_biases = false;       // on the router's logits, and on each expert's products
+  // Gemma 4's: the shared expert is the layer's dense MLP. The router and the routed experts each
+  // norm the residual for themselves, and both branches norm their outputs.
+  bool is_beside_dense = false;
 
   // One for each layer, and empty for a dense one.
   static std::vector<std::optional<MoeSpec>> Read(const Family& family, const Config& config,

@@ -97,6 +97,7 @@ struct Memory {
   Arena device{Reserve(kArenaBytes, PROT_NONE)};
   Arena pinned{Reserve(kArenaBytes, PROT_READ | PROT_WRITE)};
   std::map<int, size_t> device_bytes;
+  std::map<const std::byte*, size_t> registered;
   Gate gate{device.begin};
 
   Arena& Of(MemoryKind kind) { return kind == MemoryKind::kDevice ? device : pinned; }
@@ -177,6 +178,20 @@ void Free(MemoryKind kind, void* address) {
 size_t AllocatedDeviceBytes(int device) {
   const std::lock_guard lock(memory.mutex);
   return memory.device_bytes[device];
+}
+
+bool Register(const void* address, size_t bytes) {
+  const auto* begin = static_cast<const std::byte*>(address);
+  const std::lock_guard lock(memory.mutex);
+  for (const auto& [other, other_bytes] : memory.registered) {
+    if (other < begin + bytes && begin < other + other_bytes) return false;
+  }
+  return memory.registered.emplace(begin, bytes).second;
+}
+
+bool Unregister(const void* address) {
+  const std::lock_guard lock(memory.mutex);
+  return memory.registered.erase(static_cast<const std::byte*>(address)) > 0;
 }
 
 void CheckAllocated(std::string_view what, const void* address, size_t bytes) {

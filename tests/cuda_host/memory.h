@@ -20,6 +20,10 @@ void* Allocate(MemoryKind kind, size_t bytes, int device);
 void Free(MemoryKind kind, void* address);
 size_t AllocatedDeviceBytes(int device);
 
+// The books of cudaHostRegister. They refuse ranges that overlap, and starts that are unknown.
+bool Register(const void* address, size_t bytes);
+bool Unregister(const void* address);
+
 // Fails unless the bytes lie within one live allocation of device or pinned memory.
 void CheckAllocated(std::string_view what, const void* address, size_t bytes);
 

@@ -99,6 +99,21 @@ cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned /*flags*/) {
   return AllocateFor("cudaHostAlloc", MemoryKind::kPinned, address, bytes);
 }
 
+// Kernels run on the host, so they can read such memory anyway.
+cudaError_t cudaHostRegister(void* address, size_t bytes, unsigned /*flags*/) {
+  CheckNoCapture("cudaHostRegister");
+  return Register(address, bytes) ? cudaSuccess : Fail(cudaErrorHostMemoryAlreadyRegistered);
+}
+
+cudaError_t cudaHostUnregister(void* address) {
+  return Unregister(address) ? cudaSuccess : Fail(cudaErrorHostMemoryNotRegistered);
+}
+
+cudaError_t cudaHostGetDevicePointer(void** on_device, void* address, unsigned /*flags*/) {
+  *on_device = address;
+  return cudaSuccess;
+}
+
 cudaError_t cudaFree(void* address) { return FreeFor("cudaFree", MemoryKind::kDevice, address); }
 
 cudaError_t cudaFreeHost(void* address) {

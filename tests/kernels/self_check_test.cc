@@ -104,7 +104,17 @@ class FaultyDevice final : public Device, public LatentOperations {
   }
   SamplingOperations& sampling() override { return sampling_; }
 
+  RecurrentOperations& recurrent() override { return cpu_->recurrent(); }
+  GateOperations& gates() override { return cpu_->gates(); }
+
   LatentOperations& latent() override { return *this; }
+  void EncodeLatents(Rows rows, LatentRowFormat format, std::byte* out) override {
+    cpu_->latent().EncodeLatents(rows, format, out);
+  }
+  void SumStreams(Rows streams, const float* weights, Rows out) override {
+    cpu_->latent().SumStreams(streams, weights, out);
+    Damage("SumStreams", out);
+  }
   void CopyRuns(Runs from, RunCounts counts, Runs to) override {
     if (Strikes("CopyRuns")) --counts.width;
     cpu_->latent().CopyRuns(from, counts, to);
@@ -203,7 +213,7 @@ TEST(SelfCheck, NamesAWrongLatentOperation) {
                                  .streams = 4};
     for (const std::string operation :
          {"CopyRuns", "ProjectHeads", "NormAndRotateTail", "StoreLatents", "AttendToLatents",
-          "Compress", "SelectEntries", "ReadStreams", "WriteStreams"}) {
+          "Compress", "SelectEntries", "ReadStreams", "SumStreams", "WriteStreams"}) {
       FaultyDevice device(operation, 0);
       EXPECT_TRUE(FailsWith(CompareWithCpu(device, shapes), " " + operation + " "));
     }

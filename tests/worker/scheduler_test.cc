@@ -42,7 +42,7 @@ class Simulation {
         speculation_(RandomSpeculation(method)),
         limits_{.max_sequences = Between(1, 8),
                 .max_step_tokens = Between(1, 30),
-                .draft_room = DraftRoom(speculation_),
+                .draft_room = DraftRoom(speculation_, {}),
                 .scheduling = RandomScheduling(),
                 .long_prompt_tokens = Between(1, 20)},
         layout_(RandomLayout(windows)),

@@ -31,7 +31,7 @@ TEST(NgramTest, AMatchNearTheEndRepeats) {
 
 int DepthFor(const control::Speculation& settings, int sequences, int max_step_tokens = 1000) {
   const std::array<StepHeader, 3> headers = {{{}, {.drafting = sequences}, {}}};
-  return DraftDepth(settings, {.spare_rows = 16, .max_step_tokens = max_step_tokens}, headers);
+  return DraftDepth(settings, {}, {.spare_rows = 16, .max_step_tokens = max_step_tokens}, headers);
 }
 
 TEST(DraftDepthTest, FallsAsTheBusiestRankFills) {

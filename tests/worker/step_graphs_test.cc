@@ -56,8 +56,8 @@ TEST_F(StepGraphsTest, TheHeadIsRecordedByItsOwnNumberOfDraws) {
   EXPECT_EQ(graphs.PadDraws(65), 0);
   for (const int draws : {3, 4, 5, 3}) {
     EXPECT_EQ(Step(graphs, 90, 0), 0);
-    EXPECT_TRUE(IsOk(
-        graphs.QueueHead(Pass::kModel, graphs.PadDraws(draws), [&] { script.events += "h "; })));
+    EXPECT_TRUE(
+        IsOk(graphs.QueueHead(/*kind=*/0, graphs.PadDraws(draws), [&] { script.events += "h "; })));
   }
   EXPECT_EQ(script.events, "l h l rh l h l rh ");
 }

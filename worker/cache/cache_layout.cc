@@ -11,7 +11,7 @@ namespace {
 
 // A token's compressor state is many times the size of what remains of it, so its pages are small.
 // Smaller ones would lengthen the page tables.
-constexpr int kStatePageTokens = 16;
+constexpr int kStatePageTokens = kTokensPerState;
 
 // For a pool that has a window.
 int64_t MostPagesHeld(const CacheLayout& layout, const PoolLayout& pool, int64_t max_sequences,
@@ -25,6 +25,9 @@ int64_t MostPagesHeld(const CacheLayout& layout, const PoolLayout& pool, int64_t
     return per_sequence * max_sequences +
            DivideRoundingUp(max_step_tokens + kMaxUncommittedTokens, page_tokens);
   }
+  // A sequence that decodes holds the state that it replays from and perhaps the next, and its
+  // snapshot stays for others. One in a long step may write four.
+  if (pool.has_whole_pages) return 3 * max_sequences + 4;
   // In a long step, a sequence holds both the state that it began with and the one that it ends in.
   const int64_t per_sequence =
       DivideRoundingUp(pool.window + kMaxUncommittedTokens, page_tokens) + 1 + for_snapshot;
@@ -32,12 +35,15 @@ int64_t MostPagesHeld(const CacheLayout& layout, const PoolLayout& pool, int64_t
 }
 
 void AddStore(int layer, const model::StoreSpec& spec, CacheLayout& layout) {
+  const bool has_whole_pages = spec.run > 0 && spec.tokens_per_row == kStatePageTokens;
   auto pool = std::ranges::find_if(layout.pools, [&](const PoolLayout& candidate) {
-    return candidate.window == spec.window && candidate.run == spec.run;
+    return candidate.window == spec.window && candidate.run == spec.run &&
+           candidate.has_whole_pages == has_whole_pages;
   });
   if (pool == layout.pools.end()) {
     const int pages_per_block = spec.run > 0 ? layout.block_tokens / kStatePageTokens : 1;
     pool = layout.pools.insert(pool, {spec.window, spec.run, pages_per_block});
+    pool->has_whole_pages = has_whole_pages;
   }
   const size_t page_bytes = spec.row_bytes * (layout.PageTokens(*pool) / spec.tokens_per_row);
   pool->page_bytes += page_bytes;
@@ -103,11 +109,14 @@ CacheLayout LayOutCache(const model::ModelDescription& model, Encoding encoding,
   CONCLAVE_CHECK(block_tokens % LargestCompressionRatio(model) == 0);
   CacheLayout layout{.encoding = encoding,
                      .block_tokens = block_tokens,
-                     .lookahead = model.has_prediction_block() ? 1 : 0,
+                     .lookahead = model.has_mtp_block() ? 1 : 0,
                      .slot_bytes = SlotStorage::BytesPerSlot(model.vocabulary_size)};
-  for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
-    for (const model::StoreSpec& store : model.layers[layer].Stores(encoding)) {
-      AddStore(layer, store, layout);
+  // The first pool must have one page for each block.
+  for (const bool is_carried : {false, true}) {
+    for (int layer = 0; layer < std::ssize(model.layers); ++layer) {
+      for (const model::StoreSpec& store : model.layers[layer].Stores(encoding)) {
+        if ((store.run > 0) == is_carried) AddStore(layer, store, layout);
+      }
     }
   }
   return layout;

@@ -18,12 +18,14 @@ inline constexpr int kMaxUncommittedTokens = 8;
 // tokens of a sequence in each of them.
 struct PoolLayout {
   int window = 0;  // how many of the latest tokens are kept; 0 keeps all
-  // Unless this is 0, the pool holds what compressors read from earlier steps. Its window then
+  // Unless this is 0, the pool holds what one step carries to the next. Its window then
   // moves by whole runs of this many tokens, and tokens that no later step reads get no page.
   int run = 0;
   int pages_per_block = 1;
   size_t page_bytes = 0;  // in all its stores
   int pages = 0;
+  // Whether a page is one row, such as a recurrent state, which only its last token writes.
+  bool has_whole_pages = false;
 
   // The first token that the one at `position` reads.
   int FirstTokenRead(int position) const;
@@ -47,8 +49,9 @@ struct CacheLayout {
   size_t slot_bytes = 0;  // what a running sequence has in SlotStorage
 
   int PageTokens(const PoolLayout& pool) const { return block_tokens / pool.pages_per_block; }
-  // In a model that compresses, the windows take far more than the rest of a token. They then count
-  // as each sequence's fixed state, which is published only at a few block boundaries.
+  // In a model that compresses or has a recurrent state, the windows take far more than the rest of
+  // a token. They then count as each sequence's fixed state, which is published only at a few block
+  // boundaries.
   bool IsFixedState(const PoolLayout& pool) const;
 
   // What a token takes, apart from fixed state, while it is within every window.

@@ -108,7 +108,7 @@ void CacheManager::Commit(std::span<const int32_t> tokens, CacheLease& lease) {
     const Pool& pool = pools_[index];
     const std::span<int32_t> pages = lease.pages[index];
     const int first_kept = pool.FirstPageRead(lease.computed);
-    CONCLAVE_CHECK(first_kept * pool.page_tokens >= lease.computed || pages[first_kept] != kNoPage);
+    CONCLAVE_CHECK(!pool.IsWritten(first_kept, lease.computed) || pages[first_kept] != kNoPage);
     for (int page = pool.FirstPageRead(before); page < first_kept; ++page) {
       ReleasePage(index, page, lease);
     }
@@ -138,8 +138,8 @@ float CacheManager::usage() const {
 
 bool CacheManager::Pool::Needs(int page, int length, PendingStep pending,
                                const CacheLease& lease) const {
-  if (page * page_tokens >= length) return false;
-  if (page * page_tokens < pending.reserved && page >= FirstPageRead(pending.least_computed)) {
+  if (!IsWritten(page, length)) return false;
+  if (IsWritten(page, pending.reserved) && page >= FirstPageRead(pending.least_computed)) {
     return true;
   }
   return layout.run == 0 || page >= FirstPageRead(length - kMaxUncommittedTokens) ||

@@ -85,6 +85,10 @@ class CacheManager {
 
     // The first page that the token at `position` reads.
     int FirstPageRead(int position) const { return layout.FirstTokenRead(position) / page_tokens; }
+    // Whether the first `length` tokens write to a page.
+    bool IsWritten(int page, int length) const {
+      return page * page_tokens + (layout.has_whole_pages ? page_tokens - 1 : 0) < length;
+    }
     // Whether a step from the lease's computed tokens up to `length` needs a page in this place.
     bool Needs(int page, int length, PendingStep pending, const CacheLease& lease) const;
     // What a page is published as. The lease must have the hash of its block.

@@ -24,6 +24,7 @@ struct StepHeader {
   int64_t prefill_work = 0;  // see PrefillWork
   // Not 0 if it has no plan, since it must first commit the step that is still running.
   int64_t needs_commit = 0;
+  int64_t shallow_count = 0;  // of its tokens, how many skip the model's late layers
 };
 
 // One rank's part of an all-to-all with one peer. Both sides must agree on whether each direction

@@ -1,45 +1,11 @@
 // DeepSeek V4's attention: a sliding window, and beyond it compressed entries (CSA and HCA).
 #include <array>
-#include <string>
 
+#include "worker/layers/compressed_entries.h"
 #include "worker/layers/sublayer.h"
 
 namespace conclave::worker {
 namespace {
-
-// Turns runs of tokens into entries in the cache.
-class EntryCompressor {
- public:
-  EntryCompressor(const std::string& role, const model::CompressedAttentionSpec& spec,
-                  const LayerParts& parts)
-      : values_(parts.Projection(role + "_values")),
-        gates_(parts.Projection(role + "_gates")),
-        compressor_{.entries = parts.Store(role),
-                    .past_values = parts.Store(role + "_values"),
-                    .past_gates = parts.Store(role + "_gates"),
-                    .position_bias = parts.Values(role + "_position_bias"),
-                    .norm = parts.Norm(role + "_norm"),
-                    .inverse_frequencies = parts.weights.inverse_frequencies(spec.rope),
-                    .rotary_pairs = spec.rotary_size / 2} {}
-
-  const kernels::LatentCache& entries() const { return compressor_.entries; }
-
-  void Queue(const PassContext& pass, Rows in) const {
-    const kernels::ScratchStack::Scope scope(pass.scratch);
-    const Rows values = pass.Floats("values to compress", values_.weight.format.rows);
-    const Rows gates = pass.Floats("gates to compress", values.width);
-    pass.device.Project(in, std::array{values_.To(values), gates_.To(gates)});
-    kernels::LatentOperations& operations = pass.device.latent();
-    operations.Compress(values, gates, pass.batch, compressor_);
-    operations.StoreLatents(values, pass.batch, compressor_.past_values);
-    operations.StoreLatents(gates, pass.batch, compressor_.past_gates);
-  }
-
- private:
-  const Linear values_;
-  const Linear gates_;
-  const kernels::Compressor compressor_;
-};
 
 class CompressedAttention final : public Sublayer {
  public:
@@ -51,10 +17,7 @@ class CompressedAttention final : public Sublayer {
         latent_(parts.Projection("latent")),
         latent_norm_(parts.Norm("latent_norm")),
         sinks_(parts.Values("sinks")),
-        entries_("entries", spec, parts),
-        index_keys_("index", spec, parts),
-        index_query_(parts.Projection("index_q")),
-        index_weights_(parts.Projection("index_weights")),
+        entries_(spec, parts),
         output_groups_{parts.Table("o_groups"), spec.output_groups,
                        spec.heads * spec.head_size / spec.output_groups, spec.output_rank},
         output_(parts.Projection("o")),
@@ -64,13 +27,19 @@ class CompressedAttention final : public Sublayer {
     const Rows attended = pass.Activations("attended values", spec_.heads * spec_.head_size);
     Attend(pass, in, attended);
     // The values were rotated as keys. Turning back leaves only their distance from the query.
-    pass.device.latent().NormAndRotateTail(attended,
-                                           {.head_size = spec_.head_size, .is_inverse = true},
-                                           pass.rotary_factors[spec_.rope]);
+    pass.device.latent().NormAndRotateTail(
+        attended, {.head_size = spec_.head_size, .is_inverse = true}, pass.Factors(spec_.rope));
     const Rows low = pass.Activations("low-rank outputs", spec_.output_groups * spec_.output_rank);
     pass.device.latent().ProjectHeads(attended, output_groups_, low);
     out.Add(low, output_);
     return absl::OkStatus();
+  }
+
+  void StoreContext(const PassContext& pass, Rows context) const override {
+    const kernels::ScratchStack::Scope scope(pass.scratch);
+    const Rows latents = pass.Activations("latents", spec_.head_size);
+    pass.device.Project(context, std::array{latent_.To(latents)});
+    pass.device.latent().RotateAndStoreLatents(InputsOf(pass, latents, {}), pass.batch, recent_);
   }
 
   void AddShapes(kernels::SelfCheckShapes& shapes) const override {
@@ -84,7 +53,10 @@ class CompressedAttention final : public Sublayer {
                                        .runs_per_entry = spec_.runs_per_entry(),
                                        .index_heads = spec_.indexer.heads,
                                        .index_width = spec_.indexer.head_size,
-                                       .chosen_entries = spec_.indexer.chosen_entries});
+                                       .chosen_entries = spec_.indexer.chosen_entries,
+                                       .candidate_rows = spec_.sharing.block_entries,
+                                       .is_microscaled = spec_.is_microscaled,
+                                       .has_own_rows = spec_.block_rows > 0});
   }
 
  private:
@@ -99,47 +71,53 @@ class CompressedAttention final : public Sublayer {
     device.RmsNorm(low, query_down_norm_, normed_low);
     device.Project(normed_low, std::array{query_.To(queries)});
 
-    kernels::LatentOperations& operations = device.latent();
-    const kernels::Norm weightless = {.epsilon = latent_norm_.epsilon};
-    operations.RotateAndStoreLatents(
-        {.latents = latents,
-         .latent_rotation = {spec_.head_size, spec_.head_size, latent_norm_},
-         .queries = queries,
-         .query_rotation = {spec_.head_size, spec_.head_size, weightless},
-         .factors = pass.rotary_factors[spec_.rope]},
-        pass.batch, recent_);
-
-    if (spec_.ratio > 0) entries_.Queue(pass, in);
-    const int32_t* selected = spec_.has_indexer() ? SelectEntries(pass, in, normed_low) : nullptr;
-    operations.AttendToLatents(queries, pass.batch,
-                               {.recent = recent_,
-                                .window = spec_.window,
-                                .compressed = entries_.entries(),
-                                .selected = selected,
-                                .selected_per_row = spec_.indexer.chosen_entries,
-                                .sinks = sinks_,
-                                .score_scale = spec_.score_scale,
-                                .value_width = spec_.head_size},
-                               attended);
+    const kernels::LatentInputs inputs = InputsOf(pass, latents, queries);
+    kernels::LatentAttention attention = {.recent = recent_,
+                                          .window = spec_.window,
+                                          .sinks = sinks_,
+                                          .score_scale = spec_.score_scale,
+                                          .value_width = spec_.head_size};
+    if (spec_.block_rows > 0) return AttendInBlocks(pass, inputs, attention, attended);
+    device.latent().RotateAndStoreLatents(inputs, pass.batch, recent_);
+    entries_.Queue(pass, in, normed_low, attention);
+    device.latent().AttendToLatents(queries, pass.batch, attention, attended);
   }
 
-  // The model multiplies the indexer's scores by one constant, which cannot change their order.
-  const int32_t* SelectEntries(const PassContext& pass, Rows in, Rows low_queries) const {
-    const model::IndexerSpec& indexer = spec_.indexer;
-    index_keys_.Queue(pass, in);
-    const kernels::EntrySearch search = {
-        .queries = pass.Activations("the indexer's queries", indexer.heads * indexer.head_size),
-        .weights = pass.Floats("the weights of the indexer's heads", indexer.heads),
-        .keys = index_keys_.entries(),
-        .count = indexer.chosen_entries};
-    pass.device.Project(low_queries, std::array{index_query_.To(search.queries)});
-    pass.device.Project(in, std::array{index_weights_.To(search.weights)});
-    pass.device.latent().NormAndRotateTail(search.queries, {.head_size = indexer.head_size},
-                                           pass.rotary_factors[spec_.rope]);
-    auto* selected = pass.scratch.Take<int32_t>("selected entries",
-                                                static_cast<size_t>(pass.rows) * search.count);
-    pass.device.latent().SelectEntries(search, pass.batch, selected);
-    return selected;
+  kernels::LatentInputs InputsOf(const PassContext& pass, Rows latents, Rows queries) const {
+    const int size = spec_.head_size;
+    return {.latents = latents,
+            .latent_rotation = {size, size, latent_norm_},
+            .queries = queries,
+            .query_rotation = {size,
+                               spec_.norms_query_heads ? size : 0,
+                               {nullptr, latent_norm_.epsilon}},
+            .factors = pass.Factors(spec_.rope)};
+  }
+
+  // All the rows of a block see the same keys. So they attend as one row with that many times the
+  // heads, which reads each key once.
+  void AttendInBlocks(const PassContext& pass, const kernels::LatentInputs& inputs,
+                      kernels::LatentAttention attention, Rows attended) const {
+    kernels::LatentOperations& operations = pass.device.latent();
+    const int rows = spec_.block_rows;
+    operations.NormAndRotateTail(inputs.latents, inputs.latent_rotation, inputs.factors);
+    operations.NormAndRotateTail(inputs.queries, inputs.query_rotation, inputs.factors);
+    // No format is wider than float32, and a dry run does not know which it is.
+    const size_t most_bytes = LatentRowFormat{Encoding::kFloat32, spec_.head_size + 16}.bytes();
+    auto* own = pass.scratch.Take<std::byte>("the latents of blocks", pass.rows * most_bytes);
+    operations.EncodeLatents(inputs.latents, recent_.format, own);
+    auto* sinks = pass.scratch.Take<float>("the sinks of a block", size_t{1} * rows * spec_.heads);
+    operations.CopyRuns({const_cast<float*>(sinks_)}, {rows, 1, spec_.heads}, {sinks, spec_.heads});
+    attention.sinks = sinks;
+    attention.own = own;
+    attention.own_per_row = rows;
+
+    // Padding that fills no block keeps finite values.
+    const int whole = pass.rows / rows * rows;
+    const Rows rest = attended.slice(whole, pass.rows - whole);
+    Clear(pass.device, rest);
+    operations.AttendToLatents(inputs.queries.reshaped(rows * attended.width), pass.batch,
+                               attention, attended.reshaped(rows * attended.width));
   }
 
   const model::CompressedAttentionSpec spec_;
@@ -149,10 +127,7 @@ class CompressedAttention final : public Sublayer {
   const Linear latent_;
   const kernels::Norm latent_norm_;
   const float* const sinks_;
-  const EntryCompressor entries_;
-  const EntryCompressor index_keys_;
-  const Linear index_query_;
-  const Linear index_weights_;
+  const CompressedEntries entries_;
   const kernels::HeadMatrices output_groups_;
   const Linear output_;
   const kernels::LatentCache recent_;

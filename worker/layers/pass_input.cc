@@ -17,11 +17,16 @@ void CopyToStreams(const PassContext& pass, Residual residual) {
 void Embedding::Queue(const PassContext& pass, Residual residual) const {
   LookUp(pass, residual.rows);
   if (residual.has_streams()) CopyToStreams(pass, residual);
+  if (first_stream_weights_ == nullptr) return;
+  const int streams = residual.streams.width / residual.rows.width;
+  pass.device.latent().CopyRuns({const_cast<float*>(first_stream_weights_)},
+                                {pass.rows, 1, streams}, {pass.handover.stream_weights, streams});
 }
 
 MtpInput::MtpInput(const Embedding& embedding, const LayerParts& parts)
     : embedding_(embedding),
       form_(parts.model.prediction_block),
+      norms_all_streams_(parts.model.streams.kind == model::StreamKind::kGated),
       token_norm_(parts.Norm("mtp_token_norm")),
       state_norm_(parts.Norm("mtp_state_norm")),
       input_(parts.Projection("mtp_input")),
@@ -59,7 +64,7 @@ void MtpInput::Concatenate(const PassContext& pass, const int32_t* state_rows,
   device.Project(joined, std::array{input_.To(residual)});
 }
 
-// Each stream is normed and projected as a row of its own.
+// Each stream is projected as a row of its own, and in DeepSeek V4 also normed as one.
 void MtpInput::SumInStreams(const PassContext& pass, const int32_t* state_rows,
                             Residual residual) const {
   kernels::Device& device = pass.device;
@@ -67,7 +72,8 @@ void MtpInput::SumInStreams(const PassContext& pass, const int32_t* state_rows,
   const Rows gathered = pass.Floats("gathered states", residual.streams.width);
   const Rows states = pass.Activations("normed states", gathered.width).reshaped(width);
   device.GatherRows(residual.streams, state_rows, gathered);
-  device.RmsNorm(gathered.reshaped(width), state_norm_, states);
+  const int normed = norms_all_streams_ ? gathered.width : width;
+  device.RmsNorm(gathered.reshaped(normed), state_norm_, states.reshaped(normed));
 
   const Rows tokens = pass.Activations("normed tokens", width);
   embedding_.LookUp(pass, residual.rows);

@@ -10,7 +10,9 @@ namespace conclave::worker {
 class Embedding {
  public:
   explicit Embedding(const LayerParts& parts)
-      : table_(parts.Matrix(model::kEmbedding)), scale_(parts.model.embedding_scale) {}
+      : table_(parts.Matrix(model::kEmbedding)),
+        scale_(parts.model.embedding_scale),
+        first_stream_weights_(parts.Values("first_stream_weights")) {}
 
   const kernels::Matrix& table() const { return table_; }
 
@@ -22,6 +24,7 @@ class Embedding {
  private:
   kernels::Matrix table_;
   float scale_;
+  const float* first_stream_weights_;  // null unless the streams lag
 };
 
 // An MTP block's: it joins each token with the state that the pass before left in the residual.
@@ -41,6 +44,7 @@ class MtpInput {
 
   Embedding embedding_;
   model::PredictionBlock form_;
+  bool norms_all_streams_;
   kernels::Norm token_norm_;
   kernels::Norm state_norm_;
   Linear input_;  // or else the next two

@@ -11,9 +11,13 @@
 
 #include <absl/status/status.h>
 
+#include "base/arithmetic.h"
 #include "base/status.h"
 #include "kernels/device.h"
+#include "kernels/gate_operations.h"
 #include "kernels/latent_operations.h"
+#include "kernels/recurrent_operations.h"
+#include "kernels/sampling_operations.h"
 #include "kernels/scratch_stack.h"
 #include "kernels/self_check/self_check.h"
 #include "model/model_description.h"
@@ -47,8 +51,9 @@ struct LayerParts {
   const kernels::Matrix* Table(const std::string& role) const {
     return weights.TakeTable({role, layer});
   }
-  const float* Values(const std::string& role) const {
-    return weights.TakeAs<float>({role, layer});
+  template <typename Value = float>
+  const Value* Values(const std::string& role) const {
+    return weights.TakeAs<Value>({role, layer});
   }
   kernels::Norm Norm(const std::string& role) const { return {Values(role), model.norm_epsilon}; }
   // With `role` + "_bias".
@@ -56,6 +61,13 @@ struct LayerParts {
     return {Matrix(role), Values(role + "_bias")};
   }
   kernels::LatentCache Store(const std::string& role) const { return cache.Find(layer, role); }
+};
+
+// What a layer leaves for later ones, for each row. See model::SharedChoices.
+struct Handover {
+  int32_t* entries = nullptr;
+  int32_t* candidate_blocks = nullptr;
+  float* stream_weights = nullptr;  // under model::StreamKind::kLagging
 };
 
 // One pass over a step's rows. All that differs between two steps of one size is in device memory,
@@ -71,6 +83,11 @@ struct PassContext {
   const int32_t* live_rows = nullptr;        // how many rows are not padding
   std::span<const Rows> rotary_factors;      // for each of the model's ropes
   std::span<int32_t* const> expert_offsets;  // for each layer, if it has experts
+  Rows residual;                             // before the norm that gave a sublayer its input
+  Handover handover;
+
+  // None for model::kNoRope.
+  Rows Factors(int rope) const { return rope == model::kNoRope ? Rows{} : rotary_factors[rope]; }
 
   // Scratch with a row for each of the pass's. It lasts until the sublayer is done, or until an
   // inner ScratchStack::Scope ends.
@@ -79,6 +96,12 @@ struct PassContext {
   }
   Rows Floats(std::string_view name, int width) const { return scratch.Floats(name, rows, width); }
 };
+
+// Fills the rows with zeros. They start on a word, and what is left of their last is theirs.
+inline void Clear(kernels::Device& device, Rows rows) {
+  const int64_t bits = int64_t{rows.count} * rows.width * BitsPerValue(rows.type);
+  device.sampling().ZeroWords(rows.data, static_cast<int>(DivideRoundingUp<int64_t>(bits, 32)));
+}
 
 // Where a sublayer's result goes. Usually that is the residual itself, and the last multiply adds
 // to it, which saves a pass over the rows.
@@ -94,10 +117,9 @@ class Output {
     device_.Project(in, {&projection, 1});
   }
 
-  // For an operation that can only add, by scale(). Something must be there to add to: under an
-  // output norm or hyper-connections, that is only so after Add.
-  Rows sums() const {
-    CONCLAVE_CHECK(holds_sum_ && "an MoE has a residual or a shared expert to add to");
+  // For an operation that can only add, by scale().
+  Rows sums() {
+    if (!std::exchange(holds_sum_, true)) Clear(device_, rows_);
     return rows_;
   }
   float scale() const { return scale_; }
@@ -116,6 +138,8 @@ class Sublayer {
   // Queues the work from the normed input to the output. It also runs dry, to size the scratch, so
   // it must not read device memory, and must take no more scratch for fewer rows.
   virtual absl::Status Queue(const PassContext& pass, Rows in, Output& out) const = 0;
+  // For a stage of DSpark: caches what its blocks will see of the model's pass.
+  virtual void StoreContext(const PassContext& /*pass*/, Rows /*context*/) const {}
   // Adds the shapes that select kernels, for the device's check at start-up.
   virtual void AddShapes(kernels::SelfCheckShapes& /*shapes*/) const {}
 };
@@ -123,6 +147,8 @@ class Sublayer {
 std::unique_ptr<Sublayer> MakeSublayer(const model::GqaSpec& spec, const LayerParts& parts);
 std::unique_ptr<Sublayer> MakeSublayer(const model::MlaSpec& spec, const LayerParts& parts);
 std::unique_ptr<Sublayer> MakeSublayer(const model::CompressedAttentionSpec& spec,
+                                       const LayerParts& parts);
+std::unique_ptr<Sublayer> MakeSublayer(const model::LinearAttentionSpec& spec,
                                        const LayerParts& parts);
 std::unique_ptr<Sublayer> MakeSublayer(const model::DenseMlpSpec& spec, const LayerParts& parts);
 std::unique_ptr<Sublayer> MakeSublayer(const model::MoeSpec& spec, const LayerParts& parts);

@@ -8,11 +8,11 @@
 
 namespace conclave::worker {
 
-// A step runs the model's layers once, and then its MTP block, if it has one.
+// A step runs the model's layers once, and then its drafter, if it has one.
 enum class Pass : uint8_t {
   kModel,
   kFirstDraft,  // the block, on the states that the model left
-  kLaterDraft,  // the block, on its own
+  kLaterDraft,  // the block, on its own. DSpark then runs only its head
 };
 
 // Of the pass with this number; see kernels::kModelPass.
@@ -20,6 +20,9 @@ constexpr Pass KindOfPass(int number) {
   if (number == kernels::kModelPass) return Pass::kModel;
   return number == kernels::kFirstDraftPass ? Pass::kFirstDraft : Pass::kLaterDraft;
 }
+
+// DSpark keeps the logits of all its blocks at once, so it drafts for no more sequences of a rank.
+inline constexpr int kMostDsparkChains = 64;
 
 // The log-probabilities that a pass gives.
 struct Scoring {
@@ -65,6 +68,9 @@ struct StepPlan {
   std::vector<SlotEdits> slot_edits;
 
   int64_t prefill_work = 0;  // see PrefillWork
+  // The last so many rows and sequences need not run model::LateLayers.
+  int shallow_rows = 0;
+  int shallow_sequences = 0;
 
   bool empty() const { return tokens.empty(); }
 
@@ -73,7 +79,7 @@ struct StepPlan {
     sequences.clear();
     tokens.clear();
     positions.clear();
-    draws = chains = 0;
+    draws = chains = shallow_rows = shallow_sequences = 0;
     masks.clear();
     scoring = {};
     for (std::vector<PageChange>& changes : page_changes) changes.clear();

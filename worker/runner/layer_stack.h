@@ -9,6 +9,8 @@
 #include <absl/status/status.h>
 
 #include "checkpoint/checkpoint.h"
+#include "worker/layers/dspark.h"
+#include "worker/layers/ngram_embedding.h"
 #include "worker/layers/pass_input.h"
 #include "worker/layers/residual.h"
 #include "worker/layers/sublayer.h"
@@ -26,6 +28,7 @@ class LayerStack {
 
   const model::ModelDescription& model() const { return model_; }
   const kernels::Matrix& head() const { return head_; }
+  const MarkovHead& markov_head() const { return markov_head_; }
   // The norm between the pass's last layer and the head.
   kernels::Norm FinalNorm(Pass pass) const { return Ending(pass).input_norm(); }
   void AddShapes(kernels::SelfCheckShapes& shapes) const;
@@ -41,19 +44,34 @@ class LayerStack {
     Junction junction;
     std::unique_ptr<const Sublayer> sublayer;
   };
-  using Layer = std::vector<JoinedSublayer>;
+  struct Layer {
+    std::optional<NgramEmbedding> ngrams;
+    std::vector<JoinedSublayer> sublayers;  // attention comes first
+  };
+
+  PassContext BeginPass(PassShape shape, Workspace& space, ExpertExchange& exchange,
+                        kernels::Device& device, std::vector<Rows>& rotary_factors) const;
+  absl::Status QueueModel(PassShape shape, Workspace& space, PassContext pass,
+                          absl::FunctionRef<void()> on_layer) const;
+  absl::Status QueueDrafter(Pass kind, const Workspace& space, const PassContext& pass) const;
+  static absl::Status QueueSublayers(const Layer& layer, const PassContext& pass,
+                                     Residual residual);
 
   LayerParts PartsOf(int layer, const CacheStorage& cache, const ExpertShard* experts);
-  const Junction& Ending(Pass pass) const { return pass == Pass::kModel ? ending_ : *mtp_ending_; }
+  const Junction& Ending(Pass pass) const {
+    return pass == Pass::kModel ? ending_ : *drafter_ending_;
+  }
 
   const model::ModelDescription& model_;
   ReplicatedWeights weights_;
   Embedding embedding_;
-  std::vector<Layer> layers_;  // an MTP block's is the last
+  std::vector<Layer> layers_;  // a drafter's are the last
   Junction ending_;
   kernels::Matrix head_;
   std::optional<MtpInput> mtp_input_;
-  std::optional<Junction> mtp_ending_;
+  std::optional<DsparkContext> dspark_context_;
+  MarkovHead markov_head_;
+  std::optional<Junction> drafter_ending_;
 };
 
 }  // namespace conclave::worker

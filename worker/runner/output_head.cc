@@ -12,6 +12,7 @@ namespace conclave::worker {
 namespace {
 
 constexpr size_t kSliceRows = 64;
+static_assert(kMostDsparkChains <= kSliceRows);
 
 }  // namespace
 
@@ -30,11 +31,13 @@ size_t OutputHead::Bytes(const model::ModelDescription& model) {
 
 absl::StatusOr<OutputHead::Buffers> OutputHead::TakeBuffers(const model::ModelDescription& model,
                                                             kernels::Arena& memory) {
+  const size_t rows = kSliceRows * std::max(model.dspark.block_rows, 1);
   Buffers buffers;
   ASSIGN_OR_RETURN(buffers.row_indices, memory.Take<int32_t>(kSliceRows));
-  ASSIGN_OR_RETURN(buffers.gathered, memory.Take<float>(kSliceRows * model.hidden_size));
-  ASSIGN_OR_RETURN(buffers.normed, memory.Take<float>(kSliceRows * model.hidden_size));
-  ASSIGN_OR_RETURN(buffers.logits, memory.Take<float>(kSliceRows * model.vocabulary_size));
+  ASSIGN_OR_RETURN(buffers.gathered, memory.Take<float>(rows * model.hidden_size));
+  ASSIGN_OR_RETURN(buffers.normed, memory.Take<float>(rows * model.hidden_size));
+  ASSIGN_OR_RETURN(buffers.logits, memory.Take<float>(rows * model.vocabulary_size));
+  ASSIGN_OR_RETURN(buffers.markov_rows, memory.Take<float>(kSliceRows * model.dspark.markov_rank));
   ASSIGN_OR_RETURN(buffers.targets, memory.Take<int32_t>(kSliceRows));
   ASSIGN_OR_RETURN(buffers.scores, memory.Take<kernels::TokenScore>(
                                        kSliceRows * (1 + control::LIMIT_TOP_LOGPROBS)));
@@ -70,21 +73,52 @@ void OutputHead::ScorePrompt(const Source& source, const Scoring& scoring,
 
 Rows OutputHead::DrawSlice(const Source& source, int first) {
   const kernels::PassInputs& inputs = source.inputs;
-  const Rows logits = ComputeLogits(source, inputs.drawn_rows + first,
-                                    std::min<int>(kSliceRows, inputs.draws - first));
+  const Rows logits = source.block_row != kNoBlocks
+                          ? BlockLogits(source)
+                          : ComputeLogits(source, inputs.drawn_rows + first,
+                                          std::min<int>(kSliceRows, inputs.draws - first));
   device_.sampling().Sample(logits, inputs.sampling + first, source.assumed, source.drawn + first);
   return logits;
 }
 
 Rows OutputHead::ComputeLogits(const Source& source, const int32_t* rows, int count) {
-  const Rows gathered{buffers_.gathered, count, model_.hidden_size, source.residual.type};
-  const Rows normed{buffers_.normed, count, model_.hidden_size, source.activation_type};
+  device_.GatherRows(source.residual, rows, {buffers_.gathered, count, model_.hidden_size});
+  return ProjectGathered(source, count);
+}
+
+Rows OutputHead::ProjectGathered(const Source& source, int count) {
+  Rows in{buffers_.gathered, count, model_.hidden_size};
+  if (const kernels::Norm norm = source.layers.FinalNorm(source.pass); norm.weight != nullptr) {
+    const Rows normed{buffers_.normed, count, model_.hidden_size, source.activation_type};
+    device_.RmsNorm(std::exchange(in, normed), norm, normed);
+  }
   const Rows logits{buffers_.logits, count, model_.vocabulary_size};
-  device_.GatherRows(source.residual, rows, gathered);
-  device_.RmsNorm(gathered, source.layers.FinalNorm(source.pass), normed);
-  device_.Project(normed,
+  device_.Project(in,
                   std::array{kernels::Projection{
                       .weight = source.layers.head(), .out = logits, .scale = model_.logit_scale}});
+  if (model_.logit_cap != 0) {
+    device_.gates().MapValues(logits, {kernels::ValueMap::Kind::kSoftCap, model_.logit_cap});
+  }
+  return logits;
+}
+
+// The head is read once, for all the rows of all the blocks. Each pass then finds its rows
+// together.
+Rows OutputHead::BlockLogits(const Source& source) {
+  const int blocks = source.inputs.draws;
+  const int rows = model_.dspark.block_rows;
+  const int64_t width = model_.hidden_size;
+  if (source.block_row == 0) {
+    device_.latent().CopyRuns({source.residual.data, width, rows * width},
+                              {rows, blocks, model_.hidden_size},
+                              {buffers_.gathered, blocks * width, width});
+    ProjectGathered(source, rows * blocks);
+  }
+  const Rows logits =
+      Rows{buffers_.logits, 0, model_.vocabulary_size}.slice(source.block_row * blocks, blocks);
+  source.layers.markov_head().Add(
+      device_, source.inputs.last_tokens,
+      {buffers_.markov_rows, blocks, model_.dspark.markov_rank, source.activation_type}, logits);
   return logits;
 }
 

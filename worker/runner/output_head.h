@@ -26,6 +26,8 @@ class OutputHead {
   // What Allocate takes.
   static size_t Bytes(const model::ModelDescription& model);
 
+  static constexpr int kNoBlocks = -1;
+
   // What the head reads after a pass, and where it leaves the tokens.
   struct Source {
     Pass pass = Pass::kModel;
@@ -35,6 +37,8 @@ class OutputHead {
     kernels::PassInputs inputs;
     const int32_t* assumed = nullptr;  // see SamplingOperations::Sample
     int32_t* drawn = nullptr;
+    // For DSpark: which row of each block is drawn from. The logits of all are made with the first.
+    int block_row = kNoBlocks;
   };
 
   // Makes the inputs' draws. It involves no host memory, and so can be recorded.
@@ -50,6 +54,7 @@ class OutputHead {
     float* gathered = nullptr;
     float* normed = nullptr;
     float* logits = nullptr;
+    float* markov_rows = nullptr;
     int32_t* targets = nullptr;
     kernels::TokenScore* scores = nullptr;
   };
@@ -63,6 +68,9 @@ class OutputHead {
   // Makes the slice of draws from `first` on, and returns their logits.
   Rows DrawSlice(const Source& source, int first);
   Rows ComputeLogits(const Source& source, const int32_t* rows, int count);
+  // Of so many rows of `gathered`.
+  Rows ProjectGathered(const Source& source, int count);
+  Rows BlockLogits(const Source& source);
   // The logits are those of the rows from `first` on.
   void Score(Rows logits, const int32_t* tokens, int top, size_t first,
              std::vector<kernels::TokenScore>& scores);

@@ -59,7 +59,7 @@ absl::Status Runner::QueueStep(const StepPlan& plan, int depth, std::span<const 
 }
 
 // The block's passes depend on nothing that the model draws, so the step's headers tell every rank
-// what to expect of the others. The first runs even at depth 0.
+// what to expect of the others. An MTP block's first runs even at depth 0.
 int Runner::BeginStep(const StepPlan& plan, int depth, std::span<const StepHeader> headers) {
   headers_.assign(headers.begin(), headers.end());
   step_ = sender_->Send(plan);
@@ -72,26 +72,53 @@ int Runner::BeginStep(const StepPlan& plan, int depth, std::span<const StepHeade
                        each.slot * step_.slots.table_blocks});
   }
   if (depth == 0) step_.chains = 0;
-  if (!layers_.model().has_prediction_block()) return 1;
+  const model::ModelDescription& model = layers_.model();
+  step_.block_rows = model.dspark.block_rows;
+  step_.noise_token = model.dspark.noise_token;
+  PlanLateLayers(plan);
+  if (!model.has_prediction_block()) return 1;
   CONCLAVE_CHECK(depth <= kernels::kMostSlotDrafts);
-  return 1 + std::max(depth, 1);
+  return 1 + std::max(depth, model.has_mtp_block() ? 1 : 0);
 }
 
-absl::Status Runner::QueuePass(int number, const Scoring& scoring, StepGraphs& graphs,
-                               PassResult& result) {
-  const Pass pass = KindOfPass(number);
+void Runner::PlanLateLayers(const StepPlan& plan) {
+  late_.reset();
+  if (std::ranges::none_of(headers_, &StepHeader::shallow_count)) return;
+  late_headers_ = headers_;
+  for (StepHeader& header : late_headers_) header.token_count -= header.shallow_count;
+  if (std::ranges::none_of(late_headers_, &StepHeader::token_count)) late_headers_.clear();
+  late_ = {step_.rows - plan.shallow_rows, step_.sequence_count - plan.shallow_sequences,
+           late_headers_};
+}
+
+PassShape Runner::ShapePass(Pass pass, StepGraphs& graphs) {
   PassShape shape{pass, step_.rows, step_.sequence_count};
-  if (pass == Pass::kLaterDraft) {
-    for (StepHeader& header : headers_) header.token_count = header.drafting;
-    shape.rows = shape.sequences = step_.chains;
+  const bool has_blocks = pass != Pass::kModel && step_.block_rows > 0;
+  if (has_blocks && pass == Pass::kLaterDraft) return {pass};
+  if (has_blocks || pass == Pass::kLaterDraft) {
+    const int rows_of_a_chain = has_blocks ? step_.block_rows : 1;
+    for (StepHeader& header : headers_) header.token_count = header.drafting * rows_of_a_chain;
+    shape.rows = step_.chains * rows_of_a_chain;
+    shape.sequences = step_.chains;
   }
   if (const int padded = graphs.BeginStep(headers_); padded > 0) {
     shape.rows = shape.sequences = padded;
   } else if (pass == Pass::kModel) {
     shape.chunks = chunks_;
+    shape.late = late_;
   }
+  return shape;
+}
+
+absl::Status Runner::QueuePass(int number, const Scoring& scoring, StepGraphs& graphs,
+                               PassResult& result) {
+  const Pass pass = KindOfPass(number);
+  const PassShape shape = ShapePass(pass, graphs);
+  const bool has_blocks = pass != Pass::kModel && step_.block_rows > 0;
   const int draws = pass == Pass::kModel ? step_.draws : step_.chains;
-  const int padded_draws = scoring.drawn_top == Scoring::kUnscored ? graphs.PadDraws(draws) : 0;
+  int padded_draws = scoring.drawn_top == Scoring::kUnscored ? graphs.PadDraws(draws) : 0;
+  if (has_blocks)
+    padded_draws = std::min(padded_draws, workspace_->residual.rows.count / step_.block_rows);
 
   Workspace& space = *workspace_;
   const OutputHead::Source source{
@@ -101,13 +128,19 @@ absl::Status Runner::QueuePass(int number, const Scoring& scoring, StepGraphs& g
       .activation_type = space.scratch.activation_type(),
       .inputs = space.InputsOf(shape, std::max(draws, padded_draws)),
       .assumed = pass == Pass::kModel ? space.tokens : step_.slots.tokens,
-      .drawn = space.drawn};
+      .drawn = space.drawn,
+      .block_row = has_blocks ? number - kernels::kFirstDraftPass : OutputHead::kNoBlocks};
   device_.sampling().BeginPass(step_, number, space.drawn, source.inputs);
-  RETURN_IF_ERROR(graphs.Queue(pass, [this, shape, &graphs] {
-    return layers_.Queue(shape, *workspace_, graphs.exchange(), device_, [this] { pulse_.Beat(); });
-  }));
+  if (const auto [first, end] = LayersOf(pass); first < end) {
+    RETURN_IF_ERROR(graphs.Queue(pass, [this, shape, &graphs] {
+      return layers_.Queue(shape, *workspace_, graphs.exchange(), device_,
+                           [this] { pulse_.Beat(); });
+    }));
+  }
   if (padded_draws > 0) {
-    RETURN_IF_ERROR(graphs.QueueHead(pass, padded_draws, [this, source] { head_->Draw(source); }));
+    // An MTP block's later passes are all alike.
+    const int kind = has_blocks ? number : static_cast<int>(pass);
+    RETURN_IF_ERROR(graphs.QueueHead(kind, padded_draws, [this, source] { head_->Draw(source); }));
   } else if (scoring.drawn_top == Scoring::kUnscored) {
     head_->Draw(source);
   } else {
@@ -125,6 +158,7 @@ absl::Status Runner::QueuePass(int number, const Scoring& scoring, StepGraphs& g
 std::pair<int, int> Runner::LayersOf(Pass pass) const {
   const model::ModelDescription& model = layers_.model();
   if (pass == Pass::kModel) return {0, model.main_layers()};
+  if (pass == Pass::kLaterDraft && model.has_dspark()) return {0, 0};
   return {model.main_layers(), static_cast<int>(model.layers.size())};
 }
 

@@ -44,7 +44,7 @@ class Runner {
   ExpertShard& experts() { return experts_; }
   const CacheStorage& cache() const { return cache_; }
 
-  // Queues a whole step: the model's pass, and an MTP block's, which draft `depth` tokens.
+  // Queues a whole step: the model's pass, and its drafter's, which draft `depth` tokens.
   // `headers` are those that opened the step. It does not wait for the device, unless the exchange
   // does or a graph is recorded. `passes` must stay in place until the device has handed its
   // downloads over.
@@ -65,6 +65,9 @@ class Runner {
   Runner(const checkpoint::Checkpoint& checkpoint, Backend& backend, Pulse& pulse,
          CacheStorage cache, SlotStorage slots, ReplicatedWeights weights);
 
+  void PlanLateLayers(const StepPlan& plan);
+  // Begins the pass with the graphs, if it has layers.
+  PassShape ShapePass(Pass pass, StepGraphs& graphs);
   // The layers that the pass runs: [first, end).
   std::pair<int, int> LayersOf(Pass pass) const;
   void DownloadExpertOffsets(Pass pass, std::vector<int32_t>& offsets);
@@ -84,6 +87,8 @@ class Runner {
   kernels::PlannedStep step_;
   std::vector<kernels::SequenceRows> chunks_;
   std::vector<StepHeader> headers_;
+  std::vector<StepHeader> late_headers_;
+  std::optional<LateShape> late_;
 };
 
 }  // namespace conclave::worker

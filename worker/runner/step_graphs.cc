@@ -31,7 +31,8 @@ int StepGraphs::BeginStep(std::span<const StepHeader> headers) {
 }
 
 absl::Status StepGraphs::Queue(Pass pass, const std::function<absl::Status()>& queue_layers) {
-  return padded_rows_ == 0 ? queue_layers() : Replay(layers_, {pass, padded_rows_}, queue_layers);
+  return padded_rows_ == 0 ? queue_layers()
+                           : Replay(layers_, {static_cast<int>(pass), padded_rows_}, queue_layers);
 }
 
 int StepGraphs::PadDraws(int draws) const {
@@ -39,9 +40,9 @@ int StepGraphs::PadDraws(int draws) const {
   return draws > 0 && padded <= backend_.traits().max_recorded_rows ? padded : 0;
 }
 
-absl::Status StepGraphs::QueueHead(Pass pass, int padded_draws,
+absl::Status StepGraphs::QueueHead(int kind, int padded_draws,
                                    const std::function<void()>& queue_head) {
-  return Replay(heads_, {pass, padded_draws}, [queue_head] {
+  return Replay(heads_, {kind, padded_draws}, [queue_head] {
     queue_head();
     return absl::OkStatus();
   });

@@ -41,12 +41,12 @@ class StepGraphs {
 
   // The number of draws to pad to, or 0 if so many are not to be replayed.
   int PadDraws(int draws) const;
-  // As Queue, for a number that PadDraws gave.
-  absl::Status QueueHead(Pass pass, int padded_draws, const std::function<void()>& queue_head);
+  // As Queue, for a number that PadDraws gave. `kind` tells apart heads that queue different work.
+  absl::Status QueueHead(int kind, int padded_draws, const std::function<void()>& queue_head);
 
  private:
-  // By pass and size. Null for one that has been seen just once.
-  using Replays = std::map<std::pair<Pass, int>, std::function<void()>>;
+  // By kind and size. Null for one that has been seen just once.
+  using Replays = std::map<std::pair<int, int>, std::function<void()>>;
 
   absl::Status Replay(Replays& replays, Replays::key_type key,
                       const std::function<absl::Status()>& queue_work);

@@ -53,6 +53,7 @@ absl::StatusOr<Workspace> Workspace::Allocate(const LayerStack& layers, Workspac
   ASSIGN_OR_RETURN(space.live_rows, memory.Take<int32_t>(1));
   ASSIGN_OR_RETURN(space.drawn_rows, memory.Take<int32_t>(rows));
   ASSIGN_OR_RETURN(space.sampling, memory.Take<kernels::SamplingRow>(rows));
+  ASSIGN_OR_RETURN(space.last_tokens, memory.Take<int32_t>(rows));
   ASSIGN_OR_RETURN(space.drawn, memory.Take<int32_t>(rows));
   ASSIGN_OR_RETURN(space.plan, PlanSender::TakeBuffers(rows, memory));
   ASSIGN_OR_RETURN(space.residual.rows, TakeFloats(rows, model.hidden_size, memory));
@@ -65,6 +66,11 @@ absl::StatusOr<Workspace> Workspace::Allocate(const LayerStack& layers, Workspac
   ASSIGN_OR_RETURN(std::byte* const scratch, memory.Take<std::byte>(scratch_bytes));
   space.scratch = {scratch, scratch_bytes, type};
   return space;
+}
+
+void Workspace::ClearExpertOffsets(int layer, kernels::Device& device) const {
+  const int32_t* end = expert_offsets.front() + expert_offset_count;
+  device.sampling().ZeroWords(expert_offsets[layer], static_cast<int>(end - expert_offsets[layer]));
 }
 
 }  // namespace conclave::worker

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include <absl/status/statusor.h>
@@ -25,12 +27,20 @@ struct WorkspaceLimits {
   Encoding activation_type = Encoding::kFloat32;
 };
 
+// The part of a pass that runs the model's late layers: its first rows.
+struct LateShape {
+  int rows = 0;
+  int sequences = 0;
+  std::span<const StepHeader> headers;  // with every rank's late rows; empty if none has any
+};
+
 // All that the queued layers know of a pass; the rest they read from the workspace.
 struct PassShape {
   Pass pass = Pass::kModel;
   int rows = 0;
   int sequences = 0;
-  kernels::Chunks chunks;  // none in a pass that is recorded
+  kernels::Chunks chunks;         // none in a pass that is recorded
+  std::optional<LateShape> late;  // likewise, and none if that is all of every rank's rows
 };
 
 struct Workspace {
@@ -40,13 +50,16 @@ struct Workspace {
 
   // The arrays below, for a pass of this shape that makes so many draws.
   kernels::PassInputs InputsOf(PassShape shape, int draws) const {
-    return {tokens,     positions, state_rows, live_rows,       sequences,
-            drawn_rows, sampling,  shape.rows, shape.sequences, draws};
+    return {tokens,   positions,  state_rows,      live_rows, sequences,  drawn_rows,
+            sampling, shape.rows, shape.sequences, draws,     last_tokens};
   }
 
   Residual ResidualOf(int rows) const {
     return {residual.rows.slice(0, rows), residual.streams.slice(0, rows)};
   }
+
+  // Of the layers from this one on, which a pass leaves out.
+  void ClearExpertOffsets(int layer, kernels::Device& device) const;
 
   kernels::Arena memory;
   PlanSender::Buffers plan;
@@ -58,6 +71,7 @@ struct Workspace {
   int32_t* live_rows = nullptr;  // how many rows are not padding
   int32_t* drawn_rows = nullptr;
   kernels::SamplingRow* sampling = nullptr;
+  int32_t* last_tokens = nullptr;
   int32_t* drawn = nullptr;  // the tokens of the latest pass
 
   // These outlast a pass: the head and an MTP block read the residual, and statistics the offsets.

@@ -90,10 +90,16 @@ const StepPlan& Scheduler::WritePlan() {
   auto& [plan, members] = steps_[latest_];
   plan.Clear();
   members.clear();
-  for (const std::unique_ptr<Entry>& entry : batch_.running()) {
-    if (entry->grant.known == 0) continue;
-    members.push_back({entry->admission, plan.scoring.prompt_rows.size()});
-    AddToPlan(*entry, plan);
+  for (const bool shallow : {false, true}) {
+    if (shallow && limits_.late_reach == 0) break;
+    for (const std::unique_ptr<Entry>& entry : batch_.running()) {
+      if (entry->grant.known == 0 || IsShallow(*entry, limits_.late_reach) != shallow) continue;
+      members.push_back({entry->admission, plan.scoring.prompt_rows.size()});
+      AddToPlan(*entry, plan);
+      if (!shallow) continue;
+      plan.shallow_rows += entry->grant.known;
+      ++plan.shallow_sequences;
+    }
   }
   if (!plan.empty()) ++pending_;
   return plan;
@@ -147,7 +153,7 @@ void Scheduler::Commit(const PassResult& result, Drafts drafts) {
     if (entry->drafts.size() > useful) entry->drafts.resize(useful);
     if (entry->guide) entry->guide->Advance(entry->tokens().subspan(known), entry->drafts);
   }
-  // The plan has the order of the running sequences.
+  // The plan has the order of the running sequences, but for shallow ones, which cannot end.
   size_t removed = 0;
   batch_.RemoveRunningIf([&](const Entry& entry) {
     if (removed == ended.size() || ended[removed] != &entry) return false;

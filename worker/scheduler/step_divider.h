@@ -18,6 +18,7 @@ struct SchedulerLimits {
   int draft_room = 0;  // how many positions past a sequence's rows drafting writes to
   control::Scheduling scheduling;
   int long_prompt_tokens = 0;  // what counts against max_long_partial_prefills is longer
+  int late_reach = 0;          // see model::LateLayers; 0 if every row passes through every layer
   int64_t prefill_work = kUnlimitedWork;
 };
 

@@ -84,6 +84,14 @@ void AddToPlan(Entry& entry, StepPlan& plan) {
   AddPromptScores(entry, planned, plan.scoring);
 }
 
+bool IsShallow(const Entry& entry, int reach) {
+  if (reach == 0 || entry.next_scored < entry.prompt_length()) return false;
+  const int first = entry.computed();
+  const int end = first + entry.grant.known;
+  const auto matters_at = [&](int point) { return first < point && end > point - reach; };
+  return !matters_at(entry.known()) && std::ranges::none_of(entry.cache.snapshots, matters_at);
+}
+
 int EndOfPredictedPrompt(const Sequence& sequence, const kernels::PlannedSequence& rows) {
   return std::min(sequence.prompt_length(), rows.first_position + rows.row_count + 1);
 }

@@ -12,4 +12,8 @@ void AddToPlan(Entry& entry, StepPlan& plan);
 // Where the prompt tokens end that these rows predict.
 int EndOfPredictedPrompt(const Sequence& sequence, const kernels::PlannedSequence& rows);
 
+// Whether none of its granted rows can matter to model::LateLayers with this reach: not to its
+// logits, and not to the windows that it will publish.
+bool IsShallow(const Entry& entry, int reach);
+
 }  // namespace conclave::worker

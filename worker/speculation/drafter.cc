@@ -8,21 +8,33 @@
 
 namespace conclave::worker {
 
-int DraftRoom(const control::Speculation& settings) {
-  return settings.method() == control::Speculation::METHOD_MTP ? settings.depth() - 1 : 0;
+int MostDrafts(const control::Speculation& settings, const model::ModelBasics& model) {
+  if (settings.method() != control::Speculation::METHOD_MTP) return settings.depth();
+  return std::min(settings.depth(), model.has_dspark() ? model.dspark.block_rows : kMostMtpDrafts);
 }
 
-int DraftDepth(const control::Speculation& settings, DraftBudget budget,
-               std::span<const StepHeader> headers) {
+int DraftRoom(const control::Speculation& settings, const model::ModelBasics& model) {
+  const bool caches_drafts =
+      settings.method() == control::Speculation::METHOD_MTP && !model.has_dspark();
+  return caches_drafts ? MostDrafts(settings, model) - 1 : 0;
+}
+
+int DraftDepth(const control::Speculation& settings, const model::ModelBasics& model,
+               DraftBudget budget, std::span<const StepHeader> headers) {
   const auto sequences =
       static_cast<int>(std::ranges::max(headers, {}, &StepHeader::drafting).drafting);
   if (sequences == 0) return 0;
+  if (model.has_dspark() && (sequences > kMostDsparkChains ||
+                             sequences * model.dspark.block_rows > budget.max_step_tokens)) {
+    return 0;
+  }
   int worthwhile = budget.spare_rows / sequences;
   for (const control::Speculation::Tier& tier : settings.tiers()) {
     if (sequences >= tier.fewest_sequences()) worthwhile = tier.depth();
   }
   // An older sequence's drafts must not keep a newer one out of the step.
-  return std::min({settings.depth(), worthwhile, budget.max_step_tokens / sequences - 1});
+  return std::min(
+      {MostDrafts(settings, model), worthwhile, budget.max_step_tokens / sequences - 1});
 }
 
 Drafts MakeDrafts(const control::Speculation& settings, int depth, const FinishedStep& step) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "conclave/control/control.pb.h"
+#include "model/common/model_basics.h"
 #include "worker/exchange/communicator.h"
 #include "worker/plan/step_plan.h"
 #include "worker/scheduler/sequence.h"
@@ -16,13 +17,18 @@ struct DraftBudget {
   int max_step_tokens = 0;
 };
 
+// The most tokens that a sequence ever drafts. DSpark drafts no more than its block has rows, and
+// an MTP block no more than kMostMtpDrafts.
+inline constexpr int kMostMtpDrafts = 4;
+int MostDrafts(const control::Speculation& settings, const model::ModelBasics& model);
+
 // See SchedulerLimits::draft_room.
-int DraftRoom(const control::Speculation& settings);
+int DraftRoom(const control::Speculation& settings, const model::ModelBasics& model);
 
 // How many tokens each sequence drafts. It falls as the busiest rank fills, and is the same on
 // every rank of the group.
-int DraftDepth(const control::Speculation& settings, DraftBudget budget,
-               std::span<const StepHeader> headers);
+int DraftDepth(const control::Speculation& settings, const model::ModelBasics& model,
+               DraftBudget budget, std::span<const StepHeader> headers);
 
 // A step that has run and is not yet committed.
 struct FinishedStep {

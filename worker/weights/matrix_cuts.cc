@@ -1,44 +1,15 @@
 #include "worker/weights/matrix_cuts.h"
 
 #include <cstring>
-#include <numeric>
 #include <span>
 
 #include "base/narrow_float.h"
 #include "base/status.h"
+#include "checkpoint/formats/row_choice.h"
 #include "kernels/arena.h"
 
 namespace conclave::worker {
 namespace {
-
-template <typename Value>
-void AppendRows(const std::vector<Value>& from, size_t row_length, size_t first, size_t count,
-                std::vector<Value>& to) {
-  const auto rows = std::span(from).subspan(first * row_length, count * row_length);
-  to.insert(to.end(), rows.begin(), rows.end());
-}
-
-HostMatrix CutPiece(const HostMatrix& matrix, int first, int length) {
-  const MatrixFormat& whole = matrix.format;
-  HostMatrix piece = {.format = whole, .table = matrix.table};
-  piece.format.rows = length;
-  AppendRows(matrix.values, whole.row_bytes(), first, length, piece.values);
-  if (!whole.is_quantized()) return piece;
-
-  if (whole.group.is_permuted) piece.input_order = matrix.input_order;
-  // A piece that starts inside a block of scales gets finer blocks.
-  piece.format.group.rows = std::gcd(whole.group.rows, first);
-  const size_t groups = whole.column_groups();
-  for (int row = first; row < first + length; row += piece.format.group.rows) {
-    const size_t block = row / whole.group.rows;
-    AppendRows(matrix.scales, groups * BytesPerScale(whole.group.scale_type), block, 1,
-               piece.scales);
-    if (whole.group.has_zero_points) {
-      AppendRows(matrix.zero_points, groups, block, 1, piece.zero_points);
-    }
-  }
-  return piece;
-}
 
 // The runs' rows, end to end. Every device can do this for any encoding, since it is embedding.
 absl::StatusOr<std::vector<float>> DecodeRows(const HostMatrix& matrix, model::RowRuns runs,
@@ -83,7 +54,8 @@ float AsItIs(float value) { return value; }
 std::vector<HostMatrix> CutRows(const HostMatrix& matrix, model::RowRuns runs) {
   std::vector<HostMatrix> pieces;
   for (int run = 0; run < runs.count; ++run) {
-    pieces.push_back(CutPiece(matrix, runs.first + run * runs.stride, runs.length));
+    const model::RowRuns one = {1, runs.first + run * runs.stride, runs.length};
+    checkpoint::ChooseRows(matrix, {&one, 1}, pieces.emplace_back());
   }
   return pieces;
 }

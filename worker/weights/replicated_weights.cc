@@ -1,8 +1,10 @@
 #include "worker/weights/replicated_weights.h"
 
 #include <algorithm>
+#include <span>
 
 #include "base/status.h"
+#include "checkpoint/formats/row_choice.h"
 #include "model/model_tensors.h"
 #include "worker/weights/load_progress.h"
 #include "worker/weights/matrix_cuts.h"
@@ -25,6 +27,24 @@ std::vector<Declared> ReplicatedTensors(const checkpoint::Checkpoint& checkpoint
   return tensors;
 }
 
+// Those that follow from the settings, and from the tokenizer.
+std::vector<model::WeightId> DerivedWeights(const model::ModelTensors& tensors,
+                                            const model::ModelDescription& model) {
+  std::vector<model::WeightId> ids;
+  for (const auto& [id, bytes] : tensors.constants()) ids.push_back(id);
+  if (model.engram_ids > 0) ids.push_back({model::kEngramIds});
+  return ids;
+}
+
+std::vector<float> ByTap(const std::vector<float>& by_channel, size_t taps) {
+  const size_t channels = by_channel.size() / taps;
+  std::vector<float> by_tap(by_channel.size());
+  for (size_t index = 0; index < by_tap.size(); ++index) {
+    by_tap[index] = by_channel[index % channels * taps + index / channels];
+  }
+  return by_tap;
+}
+
 }  // namespace
 
 class ReplicatedWeights::Loader {
@@ -34,14 +54,19 @@ class ReplicatedWeights::Loader {
       : checkpoint_(checkpoint),
         cache_encoding_(cache_encoding),
         device_(device),
+        out_(out),
         memory_(out.memory_),
         weights_(out.weights_),
         progress_("replicated weights", checkpoint.replicated_bytes()) {}
 
   absl::Status Run() {
+    RETURN_IF_ERROR(LoadDerived());
     std::vector<Declared> matrices;
+    std::map<int, std::vector<model::WeightId>> host_tables;
     for (const Declared& tensor : ReplicatedTensors(checkpoint_)) {
-      if (tensor.spec.kind != model::TensorKind::kMatrix) {
+      if (tensor.spec.kind == model::TensorKind::kHostTable) {
+        host_tables[tensor.id.layer].push_back(tensor.id);
+      } else if (tensor.spec.kind != model::TensorKind::kMatrix) {
         RETURN_IF_ERROR(LoadVector(tensor));
       } else if (tensor.id.role == model::kEmbedding || tensor.id.role == model::kHead) {
         RETURN_IF_ERROR(LoadVocabulary(tensor));
@@ -51,10 +76,22 @@ class ReplicatedWeights::Loader {
     }
     RETURN_IF_ERROR(LoadMatrices(matrices));
     progress_.Finish();
+    for (const auto& [layer, parts] : host_tables) {
+      ASSIGN_OR_RETURN(out_.host_tables_[layer],
+                       out_.mappings_.Load(checkpoint_, parts, device_, memory_));
+    }
     return absl::OkStatus();
   }
 
  private:
+  absl::Status LoadDerived() {
+    const model::ModelTensors tensors(checkpoint_.model(), checkpoint_.ties_head());
+    for (const auto& [id, bytes] : tensors.constants()) RETURN_IF_ERROR(Keep(id, bytes));
+    if (checkpoint_.model().engram_ids == 0) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::vector<int32_t> ids, ReadEngramIds(checkpoint_));
+    return Keep({model::kEngramIds}, ids);
+  }
+
   absl::Status LoadVector(const Declared& tensor) {
     progress_.Add(checkpoint_.Format(tensor.id).bytes());
     ASSIGN_OR_RETURN(std::vector<float> values, checkpoint_.ReadVector(tensor.id));
@@ -63,6 +100,15 @@ class ReplicatedWeights::Loader {
     }
     if (tensor.spec.kind == model::TensorKind::kNorm) {
       for (float& value : values) value += checkpoint_.model().norm_offset;
+    }
+    if (tensor.spec.kind == model::TensorKind::kTaps) values = ByTap(values, tensor.spec.columns);
+    if (const std::vector<int64_t>& required = tensor.spec.required;
+        !required.empty() &&
+        !std::ranges::equal(std::as_bytes(std::span(required)), std::as_bytes(std::span(values)))) {
+      return DataLoss(
+          "{} in layer {}: expected the values that config.json gives, found others. Check that it "
+          "belongs to these weights",
+          tensor.spec.names.front(), tensor.id.layer);
     }
     return Keep(tensor.id, values);
   }
@@ -108,6 +154,13 @@ class ReplicatedWeights::Loader {
   }
 
   absl::Status LoadCut(const HostMatrix& stored, const model::Cut& cut, int layer) {
+    if (!cut.joined.empty()) {
+      HostMatrix rows;
+      checkpoint::ChooseRows(stored, cut.joined, rows);
+      const model::WeightId id = {cut.role, layer};
+      ASSIGN_OR_RETURN(weights_[id].matrix, Pack(rows));
+      return absl::OkStatus();
+    }
     ASSIGN_OR_RETURN(
         const std::vector<HostMatrix> pieces,
         cut.transposed
@@ -137,6 +190,7 @@ class ReplicatedWeights::Loader {
   const checkpoint::Checkpoint& checkpoint_;
   const Encoding cache_encoding_;
   kernels::Device& device_;
+  ReplicatedWeights& out_;
   kernels::Arena& memory_;
   std::map<model::WeightId, Weight>& weights_;
   LoadProgress progress_;
@@ -157,11 +211,20 @@ absl::StatusOr<ReplicatedWeights> ReplicatedWeights::Load(const checkpoint::Chec
 ReplicatedWeights ReplicatedWeights::ForDryRun(const checkpoint::Checkpoint& checkpoint) {
   ReplicatedWeights weights(kernels::Arena::Counter());
   for (const auto& [id, spec, copies] : ReplicatedTensors(checkpoint)) {
-    if (spec.cuts.empty())
-      weights.weights_[id].matrix = {checkpoint.Format(id), kernels::DryAddress()};
-    for (const model::Cut& cut : spec.cuts) {
-      weights.weights_[{cut.role, id.layer}].matrix.data = kernels::DryAddress();
+    const MatrixFormat format = checkpoint.Format(id);
+    if (spec.kind == model::TensorKind::kHostTable) {
+      weights.host_tables_.try_emplace(id.layer, kernels::HostTable{.format = format});
+    } else if (spec.cuts.empty()) {
+      weights.weights_[id].matrix = {format, kernels::DryAddress()};
     }
+    for (const model::Cut& cut : spec.cuts) {
+      weights.weights_[{cut.role, id.layer}].matrix = {checkpoint::FormatOfRows(format, cut.joined),
+                                                       kernels::DryAddress()};
+    }
+  }
+  const model::ModelTensors tensors(checkpoint.model(), checkpoint.ties_head());
+  for (const model::WeightId& id : DerivedWeights(tensors, checkpoint.model())) {
+    weights.weights_[id].matrix.data = kernels::DryAddress();
   }
   weights.inverse_frequencies_.assign(checkpoint.model().ropes.size(),
                                       reinterpret_cast<const float*>(kernels::DryAddress()));

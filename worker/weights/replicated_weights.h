@@ -12,6 +12,7 @@
 #include "checkpoint/checkpoint.h"
 #include "kernels/arena.h"
 #include "kernels/device.h"
+#include "worker/weights/host_tables.h"
 
 namespace conclave::worker {
 
@@ -34,12 +35,16 @@ class ReplicatedWeights {
   const kernels::Matrix* TakeTable(const model::WeightId& id) {
     return TakeAs<kernels::Matrix>(id);
   }
-  // Floats, or for TensorKind::kExpertNumbers int32_t.
+  // Floats; int32_t for TensorKind::kExpertNumbers and int64_t for kIntegers; a constant as it is.
   template <typename Value>
   const Value* TakeAs(const model::WeightId& id) {
     return reinterpret_cast<const Value*>(TakeMatrix(id).data);
   }
-  const float* inverse_frequencies(int rope) const { return inverse_frequencies_[rope]; }
+  // All the TensorKind::kHostTable of a layer, as one.
+  kernels::HostTable HostTableOf(int layer) const { return host_tables_.at(layer); }
+  const float* inverse_frequencies(int rope) const {
+    return rope == model::kNoRope ? nullptr : inverse_frequencies_[rope];
+  }
 
   // Aborts if a weight was never taken, since its sublayer would compute as if it were not there.
   void CheckAllTaken() const;
@@ -56,6 +61,8 @@ class ReplicatedWeights {
 
   kernels::Arena memory_;
   std::map<model::WeightId, Weight> weights_;
+  HostTables mappings_;
+  std::map<int, kernels::HostTable> host_tables_;
   std::vector<const float*> inverse_frequencies_;
 };
 

@@ -120,11 +120,12 @@ Query StartQuery(const AttentionTask& task, int index) {
   const int row = index / task.group;
   const int head = task.kv_head * task.group + index % task.group;
   const int end = task.sequence.first_position + row + 1;
+  const float* sinks = task.params.sinks;
   return {.offset = ptrdiff_t{task.sequence.first_row + row} * task.queries.width +
                     head * task.cache.head_size,
           .visible = {task.params.window > 0 ? std::max(0, end - task.params.window) : 0, end},
-          .largest_score = -kInfinity,
-          .total_weight = 0};
+          .largest_score = sinks != nullptr ? sinks[head] : -kInfinity,
+          .total_weight = sinks != nullptr ? 1.0F : 0.0F};
 }
 
 // The part of `positions` that lies in the span at `start`, counted from there.

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <limits>
 #include <numeric>
 #include <vector>
 
@@ -21,16 +22,21 @@ namespace {
 
 // A NaN index score becomes the least, so that the index scores have an order.
 void MeasureIndexScores(const EntrySearch& search, const KeySegment& segment) {
-  const int heads = search.weights.width;
+  const int heads = search.heads();
+  const LiveRow& row = segment.row;
   thread_local std::vector<float> weights;
   weights.assign(RoundUp(heads, kLanes), 0);
-  std::copy_n(search.weights.row(segment.row.index), heads, weights.begin());
-  LatentScorer scorer(search.queries.row(segment.row.index), heads, search.keys.format);
+  for (int head = 0; head < heads; ++head) {
+    weights[head] = search.weights.data != nullptr ? search.weights.row(row.index)[head] : 1;
+  }
+  LatentScorer scorer(search.queries.row(row.index), heads, search.keys.format.width);
   float* index_scores = segment.results;
   for (int first = segment.begin; first < segment.end; first += kSpanKeys) {
     const int keys = std::min(kSpanKeys, segment.end - first);
-    scorer.Score({first, first + keys},
-                 [&](int key) { return FindLatent(search.keys, segment.row.sequence, key); });
+    scorer.Score({first, first + keys}, [&](int item) {
+      const int entry = search.EntryOf(row.index, item);
+      return StoredLatent{FindLatent(search.keys, row.sequence, entry), search.keys.format};
+    });
     for (int key = 0; key < keys; ++key) {
       Vector sums = Splat(0);
       for (int head = 0; head < heads; head += kLanes) {
@@ -68,6 +74,18 @@ void KeepBest(std::span<const float> index_scores, std::span<int32_t> best) {
   }
 }
 
+// The best index score of each block. They last until the thread's next call.
+std::span<const float> RankBlocks(std::span<const float> index_scores, size_t block_rows) {
+  thread_local std::vector<float> blocks;
+  blocks.assign(DivideRoundingUp(index_scores.size(), block_rows), -INFINITY);
+  for (size_t entry = 0; entry < index_scores.size(); ++entry) {
+    float& best = blocks[entry / block_rows];
+    best = std::max(best, std::min(index_scores[entry], std::numeric_limits<float>::max()));
+  }
+  blocks.back() = INFINITY;
+  return blocks;
+}
+
 }  // namespace
 
 void CpuDevice::SelectEntries(const EntrySearch& search, SequenceBatch batch, int32_t* out) {
@@ -76,16 +94,22 @@ void CpuDevice::SelectEntries(const EntrySearch& search, SequenceBatch batch, in
   // While every visible entry has a place, none needs an index score.
   const auto count_keys = [&](const LiveRow& row) {
     const int visible = CountVisible(search.keys, row.position);
-    return visible > search.count ? visible : 0;
+    return search.Choices(visible) > search.count ? search.Items(visible) : 0;
   };
   const auto measure = [&](const KeySegment& segment) {
     HWY_DYNAMIC_DISPATCH(MeasureIndexScores)(search, segment);
   };
   const auto select = [&](const LiveRow& row, std::span<const float> index_scores) {
-    int32_t* best = out + ptrdiff_t{row.index} * search.count;
-    if (index_scores.empty())
-      return std::iota(best, best + CountVisible(search.keys, row.position), 0);
-    KeepBest(index_scores, {best, best + search.count});
+    const int choices = search.Choices(CountVisible(search.keys, row.position));
+    const std::span best(out + ptrdiff_t{row.index} * search.count,
+                         std::min(choices, search.count));
+    if (index_scores.empty()) {
+      std::iota(best.begin(), best.end(), 0);
+    } else {
+      KeepBest(search.ranks_blocks ? RankBlocks(index_scores, search.block_rows) : index_scores,
+               best);
+    }
+    for (int32_t& item : best) item = search.EntryOf(row.index, item);
   };
   RunInSegments(pool_, batch,
                 {.count_keys = count_keys,

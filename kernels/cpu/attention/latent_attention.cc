@@ -24,7 +24,7 @@ class SegmentAttention {
         segment_(segment),
         heads_(queries.width / attention.recent.format.width),
         layout_(attention.value_width),
-        scorer_(queries.row(segment.row.index), heads_, attention.recent.format) {
+        scorer_(queries.row(segment.row.index), heads_, attention.recent.format.width) {
     thread_local std::vector<float> floats;
     thread_local std::vector<const float*> pointers;
     const size_t padded_heads = RoundUp(heads_, kLanes);

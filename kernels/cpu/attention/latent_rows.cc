@@ -6,6 +6,7 @@
 #include "base/narrow_float.h"
 #include "kernels/cache_scales.h"
 #include "kernels/cpu/operations.h"
+#include "kernels/microscaled_row.h"
 
 namespace conclave::kernels::cpu {
 namespace {
@@ -40,6 +41,12 @@ void WriteFloat8Row(const float* values, LatentRowFormat format, std::byte* row)
 }  // namespace
 
 void WriteLatent(const float* values, LatentRowFormat format, std::byte* row) {
+  if (format.is_microscaled()) {
+    for (int group = 0; group < format.groups(); ++group) {
+      MicroscaledRow(format).WriteGroup(values, group, row);
+    }
+    return;
+  }
   switch (format.encoding) {
     case Encoding::kFloat8:
       return WriteFloat8Row(values, format, row);
@@ -57,6 +64,11 @@ void CpuDevice::StoreLatents(Rows rows, SequenceBatch batch, const LatentCache& 
     std::byte* to = FindLatent(cache, row.sequence, row.position);
     if (to != nullptr) WriteLatent(rows.row(row.index), cache.format, to);
   });
+}
+
+void CpuDevice::EncodeLatents(Rows rows, LatentRowFormat format, std::byte* out) {
+  pool_.ForEach(rows.count, int64_t{8} * rows.width,
+                [&](int row) { WriteLatent(rows.row(row), format, out + row * format.bytes()); });
 }
 
 }  // namespace conclave::kernels::cpu

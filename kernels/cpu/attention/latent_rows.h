@@ -8,12 +8,29 @@
 
 namespace conclave::kernels::cpu {
 
+struct StoredLatent {
+  const std::byte* row;
+  const LatentRowFormat& format;
+};
+
 // Null if the row is not kept.
 inline std::byte* FindLatent(const LatentCache& cache, const SequenceRows& sequence, int row) {
   const ptrdiff_t first_page = ptrdiff_t{sequence.table_offset} * cache.pages_per_block;
   const ptrdiff_t page = cache.page_table[first_page + row / cache.page_rows];
   if (page < 0) return nullptr;
   return cache.pages + (page * cache.page_rows + row % cache.page_rows) * cache.format.bytes();
+}
+
+// The same for a float32 cache.
+inline float* FindFloats(const LatentCache& cache, const SequenceRows& sequence, int row) {
+  return reinterpret_cast<float*>(FindLatent(cache, sequence, row));
+}
+
+// A token's row: from the step if it is there, and else from what earlier steps have stored.
+inline const float* FindToken(Rows step, const LatentCache& past, const SequenceRows& sequence,
+                              int position) {
+  const int index = position - sequence.first_position;
+  return index >= 0 ? step.row(sequence.first_row + index) : FindFloats(past, sequence, position);
 }
 
 // The rows that are complete once the token at `position` is there.

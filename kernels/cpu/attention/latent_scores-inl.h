@@ -10,6 +10,8 @@
 #endif
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <vector>
 
 #include "kernels/cpu/attention/key_segments.h"
@@ -17,6 +19,7 @@
 #include "kernels/cpu/multiply/code_decoders-inl.h"
 #include "kernels/cpu/multiply/tiles-inl.h"
 #include "kernels/cpu/scratch.h"
+#include "kernels/microscaled_row.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace conclave::kernels::cpu::HWY_NAMESPACE {
@@ -62,9 +65,37 @@ HWY_INLINE void WidenRun(const std::byte* from, int count, float* to, float scal
   Store(widen(tail), to + index);
 }
 
-// `to` has room for a vector beyond the row.
-inline void ReadLatent(const std::byte* row, LatentRowFormat format, float* to) {
+inline void ReadMicroscaled(const std::byte* row, LatentRowFormat format, float* to) {
+  static constexpr auto kPairs = [] {
+    std::array<std::array<float, 2>, 256> pairs{};
+    for (uint32_t byte = 0; byte < 256; ++byte) {
+      pairs[byte] = {DecodeFloat4(byte), DecodeFloat4(byte >> 4)};
+    }
+    return pairs;
+  }();
+  const MicroscaledRow layout(format);
+  const int channels = format.group_channels();
+  const ptrdiff_t code_bytes = ptrdiff_t{format.groups()} * format.group_bytes();
+  for (ptrdiff_t index = 0; !layout.has_bytes() && index < code_bytes; ++index) {
+    std::memcpy(to + 2 * index, &kPairs[static_cast<size_t>(row[index])], sizeof(kPairs[0]));
+  }
+  for (int group = 0; group < format.groups(); ++group, to += channels) {
+    const float unit = layout.has_bytes() ? Float8Decoder::kUnit : 1;
+    const Vector scale = Splat(layout.Scale(row, group) * unit);
+    const std::byte* codes = row + ptrdiff_t{group} * format.group_bytes();
+    for (int index = 0; index < channels; index += kLanes) {
+      const Vector values =
+          layout.has_bytes() ? Float8Decoder::LoadRun(codes + index) : Load(to + index);
+      Store(hn::Mul(values, scale), to + index);
+    }
+  }
+}
+
+// `to` has room for the row, rounded up to 32 channels, and for a vector beyond.
+inline void ReadLatent(StoredLatent latent, float* to) {
   using enum Encoding;
+  const auto& [row, format] = latent;
+  if (format.is_microscaled()) return ReadMicroscaled(row, format, to);
   if (format.encoding == kFloat32) return WidenRun<kFloat32>(row, format.width, to);
   if (format.encoding == kBfloat16) return WidenRun<kBfloat16>(row, format.width, to);
   if (format.encoding == kFloat16) return WidenRun<kFloat16>(row, format.width, to);
@@ -81,23 +112,23 @@ inline void ReadLatent(const std::byte* row, LatentRowFormat format, float* to) 
 // A thread may have only one at a time.
 class LatentScorer {
  public:
-  LatentScorer(const float* query, int heads, LatentRowFormat format)
-      : format_(format),
+  LatentScorer(const float* query, int heads, int width)
+      : width_(width),
         padded_heads_(RoundUp(heads, kLanes)),
         // An odd number of cache lines spreads a channel's values over the sets of the cache.
-        key_stride_(RoundUp(format.width, 2 * kLineFloats) + kLineFloats) {
+        key_stride_(RoundUp(width, 2 * kLineFloats) + kLineFloats) {
     thread_local std::vector<float> scratch;
-    const ptrdiff_t width = format.width;
-    keys_ = AlignedRoom(scratch, kSpanKeys * (key_stride_ + padded_heads_) + padded_heads_ * width);
+    keys_ =
+        AlignedRoom(scratch, kSpanKeys * (key_stride_ + padded_heads_) + padded_heads_ * width_);
     scores_ = keys_ + kSpanKeys * key_stride_;
     float* panels = scores_ + kSpanKeys * padded_heads_;
     for (int head = 0; head < padded_heads_; ++head) {
-      float* lane = panels + head / kLanes * kLanes * width + head % kLanes;
+      float* lane = panels + head / kLanes * kLanes * width_ + head % kLanes;
       for (ptrdiff_t channel = 0; channel < width; ++channel) {
-        lane[channel * kLanes] = head < heads ? query[head * width + channel] : 0;
+        lane[channel * kLanes] = head < heads ? query[head * width_ + channel] : 0;
       }
     }
-    query_ = {panels, kLanes * width, kLanes};
+    query_ = {panels, kLanes * width_, kLanes};
   }
 
   // Takes the rows find(key) for up to kSpanKeys keys.
@@ -106,12 +137,12 @@ class LatentScorer {
     const float* rows[kSpanKeys];
     float* decoded = keys_;
     for (int key = keys.begin; key < keys.end; ++key, decoded += key_stride_) {
-      ReadLatent(find(key), format_, decoded);
+      ReadLatent(find(key), decoded);
       rows[key - keys.begin] = decoded;
     }
     Multiply(query_, {.rows = std::span(rows, keys.end - keys.begin),
                       .groups = {0, padded_heads_ / kLanes},
-                      .steps = {0, format_.width},
+                      .steps = {0, static_cast<int>(width_)},
                       .sums = scores_,
                       .stride = padded_heads_});
   }
@@ -124,7 +155,7 @@ class LatentScorer {
   StridedFloats values() const { return {keys_, kLanes, key_stride_}; }
 
  private:
-  const LatentRowFormat format_;
+  const ptrdiff_t width_;
   const int padded_heads_;
   const int key_stride_;
   float* keys_;

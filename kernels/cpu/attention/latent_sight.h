@@ -8,37 +8,40 @@
 
 namespace conclave::kernels::cpu {
 
-// A row's keys: the recent ones in order of position, and then the compressed ones.
+// A row's keys: the recent ones that it sees whatever is selected, in order, and then the others.
 class LatentSight {
  public:
   LatentSight(const LatentAttention& attention, const LiveRow& row)
-      : attention_(attention), sequence_(row.sequence) {
-    const int end = row.position + 1;
-    recent_ = attention.window > 0 ? std::min(attention.window, end) : end;
-    first_recent_ = end - recent_;
-    if (attention.compressed.pages == nullptr) return;
-    compressed_ = CountVisible(attention.compressed, row.position);
+      : attention_(attention), row_(row), recent_(attention.RecentRows(row.position)) {
+    others_ = attention.OtherRows(row.position);
     if (attention.selected == nullptr) return;
     selected_ = attention.selected + ptrdiff_t{row.index} * attention.selected_per_row;
-    compressed_ = static_cast<int>(
-        std::find(selected_, selected_ + attention.selected_per_row, kNoEntry) - selected_);
+    const int32_t* end = std::find(selected_, selected_ + attention.selected_per_row, kNoEntry);
+    others_ = static_cast<int>(end - selected_) * attention.pool;
   }
 
-  int keys() const { return recent_ + compressed_; }
+  int keys() const { return recent_ + others_; }
 
-  const std::byte* operator()(int key) const {
-    if (key < recent_) return FindLatent(attention_.recent, sequence_, first_recent_ + key);
-    const int entry = key - recent_;
-    return FindLatent(attention_.compressed, sequence_,
-                      selected_ != nullptr ? selected_[entry] : entry);
+  StoredLatent operator()(int key) const {
+    const LatentCache& recent = attention_.recent;
+    const int other = key - recent_;
+    if (other < 0) return At(recent, row_.position + 1 + other);
+    if (attention_.own != nullptr) return {attention_.OwnRow(row_.index, other), recent.format};
+    if (selected_ == nullptr) return At(attention_.compressed, other);
+    const int pool = attention_.pool;
+    return At(attention_.selects_recent() ? recent : attention_.compressed,
+              selected_[other / pool] * pool + other % pool);
   }
 
  private:
+  StoredLatent At(const LatentCache& cache, int index) const {
+    return {FindLatent(cache, row_.sequence, index), cache.format};
+  }
+
   const LatentAttention& attention_;
-  const SequenceRows& sequence_;
-  int first_recent_;
-  int recent_;
-  int compressed_ = 0;
+  const LiveRow& row_;
+  const int recent_;
+  int others_;
   const int32_t* selected_ = nullptr;
 };
 

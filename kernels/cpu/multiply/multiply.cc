@@ -88,15 +88,14 @@ void MultiplyStrip(const MultiplyJob& job, const Matrix& matrix, int strip, Rang
   WithPanels(matrix, first_panel, [&](const auto& panels) HWY_ATTR { Multiply(panels, product); });
 }
 
-// x / (1 + exp(-logit)), arranged so that the exponential cannot overflow.
 HWY_INLINE Vector Activate(Activation activation, Vector x) {
   Vector logit = x;
   if (activation == Activation::kGeluTanh) {
     logit = hn::Mul(x, hn::MulAdd(hn::Mul(x, x), Splat(kGeluCubic), Splat(kGeluLinear)));
+  } else if (activation == Activation::kOffsetSwiglu) {
+    logit = hn::Mul(x, Splat(kOffsetSwigluLinear));
   }
-  const Vector small = ExpOfNonPositive(hn::Neg(hn::Abs(logit)));
-  const Vector numerator = hn::IfThenElse(hn::Lt(x, Splat(0)), hn::Mul(x, small), x);
-  return hn::Div(numerator, hn::Add(Splat(1), small));
+  return TimesSigmoid(x, logit);
 }
 
 // Comparisons keep NaN, which a minimum need not.
@@ -106,14 +105,20 @@ HWY_INLINE Vector Gate(const GatedMatrix& gated, Vector gate, Vector up) {
     gate = hn::IfThenElse(hn::Gt(gate, limit), limit, gate);
     up = hn::IfThenElse(hn::Gt(hn::Abs(up), limit), hn::CopySign(limit, up), up);
   }
+  if (gated.activation == Activation::kOffsetSwiglu) up = hn::Add(up, Splat(1));
   return hn::Mul(up, Activate(gated.activation, gate));
 }
 
-void FinishRow(const MultiplyJob& job, int row, int strip, const float* sums, const float* gates) {
+void FinishRow(const MultiplyJob& job, int row, int strip, float* sums, float* gates) {
   const Projection& projection = job.projection;
   const int first = strip * kStripOutputs;
   const int outputs = std::min(kStripOutputs, projection.out.width - first);
   float* out = projection.out.row(row) + first;
+  for (int index = 0; job.gate_biases != nullptr && index < outputs; ++index) {
+    const float* pair = job.gate_biases + ptrdiff_t{2} * (first + index);
+    gates[index] += pair[0];
+    sums[index] += pair[1];
+  }
   for (int index = 0; index < outputs; index += kLanes) {
     const int left = outputs - index;
     Vector value = Load(sums + index);
@@ -215,7 +220,8 @@ void CpuDevice::ProjectGatedGroups(Rows in, const GatedMatrix* table, ExpertGrou
     if (slots.count == 0) continue;
     multiplies_.push_back({.source_rows = groups.source_rows + groups.offsets[expert],
                            .projection = {.weight = table[expert].up, .out = slots},
-                           .gated = &table[expert]});
+                           .gated = &table[expert],
+                           .gate_biases = groups.BiasesOf(expert, 2 * out.width)});
   }
   RunMultiplies(in);
 }
@@ -225,8 +231,9 @@ void CpuDevice::ProjectGroups(Rows in, const Matrix* table, ExpertGroups groups,
   for (int expert = 0; expert < groups.experts; ++expert) {
     const Rows slots = SlotsOf(expert, groups, out);
     if (slots.count == 0) continue;
-    multiplies_.push_back({.first_row = groups.offsets[expert],
-                           .projection = {.weight = table[expert], .out = slots}});
+    multiplies_.push_back(
+        {.first_row = groups.offsets[expert],
+         .projection = {table[expert], groups.BiasesOf(expert, out.width), slots}});
   }
   RunMultiplies(in.slice(0, groups.offsets[groups.experts]));
 }

@@ -138,7 +138,8 @@ absl::Status Attend(cudaStream_t stream, const AttentionMemory& memory, Rows que
       .window = params.window > 0 ? params.window : std::numeric_limits<int>::max(),
       .score_scale = static_cast<float>(params.score_scale * std::numbers::log2e),
       .partials = {memory.scratch, queries.width / cache.head_size, cache.head_size},
-      .parked = memory.parked};
+      .parked = memory.parked,
+      .late_sinks = params.sinks};
   if (job.leaves_narrow && job.IsNarrow(queries.count)) return absl::OkStatus();
   if (cache.head_size <= 64) {
     LaunchBothShapes<64>(stream, memory, job);

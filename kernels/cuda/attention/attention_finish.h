@@ -14,7 +14,7 @@ namespace conclave::kernels::cuda {
 
 // Merges one column of the output over a row's splits, with many loads in flight.
 __device__ inline float MergePartials(const Partials& partials, const SequencePlan& plan, int row,
-                                      int column) {
+                                      int column, const float* sinks) {
   constexpr int kSplitsAtOnce = 16;
   const float* head =
       plan.Partial(partials, row - plan.rows.first_row, column / partials.value_width, 0);
@@ -35,7 +35,7 @@ __device__ inline float MergePartials(const Partials& partials, const SequencePl
       if (first + index < plan.splits) sum = MergeSplit(merged, next[index])(sum, next_sums[index]);
     }
   }
-  return sum * (1 / merged.total);
+  return sum * FinalScale(merged, sinks, column / partials.value_width);
 }
 
 template <typename Job>
@@ -49,7 +49,8 @@ __global__ void FinishKernel(Job job, uint32_t* task_counters) {
   for (int column = static_cast<int>(blockIdx.y) * ThreadCount() + ThreadIndex();
        column < job.out.width; column += static_cast<int>(gridDim.y) * ThreadCount()) {
     RowOf(job.out, row)
-        .Store(column, plan.spread() ? MergePartials(job.partials, plan, row, column) : 0);
+        .Store(column,
+               plan.spread() ? MergePartials(job.partials, plan, row, column, job.late_sinks) : 0);
   }
 }
 

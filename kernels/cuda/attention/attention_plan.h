@@ -22,6 +22,7 @@ struct AttentionJob {
   float score_scale = 0;  // for an exponential to base 2
   Partials partials;
   float* parked = nullptr;
+  const float* late_sinks = nullptr;  // see FinalScale
 
   constexpr bool IsNarrow(int rows) const { return rows * group <= kMaxNarrowQueries; }
   constexpr int FirstVisible(int position) const { return std::max(position - window + 1, 0); }

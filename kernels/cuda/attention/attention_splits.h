@@ -13,6 +13,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "base/arithmetic.h"
 #include "kernels/cuda/runtime/collectives.h"
@@ -53,6 +54,14 @@ struct alignas(8) Softmax {
   float largest = -kInfinity;
   float total = 0;
 };
+
+// What a query's merged sums are multiplied by. Sinks, if there are any, enter only here, so that
+// no split need know whether it is the first.
+__device__ inline float FinalScale(Softmax merged, const float* sinks, int head) {
+  if (sinks == nullptr) return 1 / merged.total;
+  const float sink = __fmul_rn(__ldg(sinks + head), std::numbers::log2e_v<float>);
+  return 1 / __fadd_rn(merged.total, exp2f(__fsub_rn(sink, merged.largest)));
+}
 
 // What to subtract from scores. Where nothing is visible yet, the largest would give NaN.
 __device__ inline float ScoreBase(float largest) { return largest == -kInfinity ? 0 : largest; }

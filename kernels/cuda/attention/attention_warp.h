@@ -215,7 +215,8 @@ class WarpAttention {
     const Values out =
         RowOf(job_.out, 0) + (QueryOffset(job_, task_, QueryOf(own)) + FirstColumn());
     const Blend blend = MergeSplit(merged_[own], split_[own]);
-    const float scale = 1 / merged_[own].total;
+    const float scale = FinalScale(merged_[own], job_.late_sinks,
+                                   task_.kv_head * job_.group + QueryOf(own) % job_.group);
 #pragma unroll
     for (int begin = 0; begin < kPairs; begin += kPairsAtOnce) {
       float2 earlier[kPairsAtOnce] = {};

@@ -4,6 +4,7 @@
 // entries totally.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "kernels/cuda/latent/latent_cache.h"
 #include "kernels/cuda/latent/latent_kernels.h"
@@ -29,7 +30,7 @@ struct SearchJob {
   int max_parts;
   Candidate* finalists;  // [rows, max_parts, search.count]
 
-  constexpr int heads() const { return search.weights.width; }
+  constexpr int heads() const { return search.heads(); }
   constexpr int fragments() const { return DivideRoundingUp(heads(), kFragmentHeads); }
   constexpr int turns() const { return DivideRoundingUp(search.keys.format.width, kTurnChannels); }
   constexpr int query_chunks() const { return fragments() * turns() * kLanes; }
@@ -39,8 +40,9 @@ struct SearchJob {
 struct RowSearch {
   int row;
   int table_offset = 0;
-  int visible = 0;
-  int part_entries;
+  int items = 0;  // as in EntrySearch
+  int choices = 0;
+  int part_items;
   int parts;
   int32_t* out;
   Candidate* finalists;
@@ -48,11 +50,13 @@ struct RowSearch {
   __device__ explicit RowSearch(const SearchJob& job) : row(static_cast<int>(blockIdx.x)) {
     if (const SequenceRows* sequence = FindSequence(job.batch, row); sequence != nullptr) {
       table_offset = sequence->table_offset;
-      visible = (PositionOfRow(*sequence, row) + 1) / job.search.keys.tokens_per_row;
+      const int visible = (PositionOfRow(*sequence, row) + 1) / job.search.keys.tokens_per_row;
+      items = job.search.Items(visible);
+      choices = job.search.Choices(visible);
     }
     const int count = job.search.count;
-    part_entries = RoundUp(max(DivideRoundingUp(visible, job.max_parts), 2 * count), kThreads);
-    parts = max(DivideRoundingUp(visible, part_entries), 1);
+    part_items = RoundUp(max(DivideRoundingUp(items, job.max_parts), 2 * count), kThreads);
+    parts = choices > count ? DivideRoundingUp(items, part_items) : 1;
     out = job.out + ptrdiff_t{row} * count;
     finalists = job.finalists + ptrdiff_t{row} * job.max_parts * count;
   }
@@ -83,7 +87,8 @@ class Scorer {
       queries_[index] = {pair(0), pair(2), pair(4), pair(6)};
     }
     for (int head = ThreadIndex(); head < job.fragments() * kFragmentHeads; head += kThreads) {
-      weights_[head] = head < job.heads() ? job.search.weights.row(row)[head] : 0;
+      const Rows given = job.search.weights;
+      weights_[head] = head >= job.heads() ? 0 : given.data != nullptr ? given.row(row)[head] : 1;
     }
     __syncthreads();
   }
@@ -160,6 +165,19 @@ class Scorer {
   float* weights_;
 };
 
+// Called by a whole warp, whose lanes have neighbouring items. The first of each block stands for
+// it.
+__device__ Candidate RankBlock(Candidate own, int block_rows, int blocks) {
+  float best = own.entry == kNoEntry ? -kInfinity
+                                     : fminf(own.index_score, std::numeric_limits<float>::max());
+  for (int distance = 1; distance < block_rows; distance *= 2) {
+    best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, distance));
+  }
+  if (own.entry == kNoEntry || own.entry % block_rows != 0) return {};
+  const int block = own.entry / block_rows;
+  return {block == blocks - 1 ? kInfinity : best, block};
+}
+
 // blockIdx.y is the part.
 template <typename Codec>
 __global__ void __launch_bounds__(kThreads, 3) SearchKernel(SearchJob job) {
@@ -167,21 +185,24 @@ __global__ void __launch_bounds__(kThreads, 3) SearchKernel(SearchJob job) {
   const int part = static_cast<int>(blockIdx.y);
   const int count = job.search.count;
   if (part >= search.parts) return;
-  if (search.visible <= count) {
+  if (search.choices <= count) {
     for (int index = ThreadIndex(); index < count; index += kThreads) {
-      search.out[index] = index < search.visible ? index : kNoEntry;
+      search.out[index] = index < search.choices ? job.search.EntryOf(search.row, index) : kNoEntry;
     }
     return;
   }
 
   const Scorer<Codec> scorer(job, search.row);
   Shortlist shortlist(count);
-  const int end = min((part + 1) * search.part_entries, search.visible);
-  for (int first = part * search.part_entries; first < end; first += kThreads) {
-    const int entry = first + ThreadIndex();
+  const int end = min((part + 1) * search.part_items, search.items);
+  for (int first = part * search.part_items; first < end; first += kThreads) {
+    const int item = first + ThreadIndex();
+    const int entry = item < end ? job.search.EntryOf(search.row, item) : kNoEntry;
     const std::byte* key =
-        entry < end ? FindRow(job.search.keys, search.table_offset, entry).address() : nullptr;
-    shortlist.Offer({scorer.IndexScore(key), entry < end ? entry : kNoEntry});
+        item < end ? FindRow(job.search.keys, search.table_offset, entry).address() : nullptr;
+    const Candidate own{scorer.IndexScore(key), entry};
+    shortlist.Offer(job.search.ranks_blocks ? RankBlock(own, job.search.block_rows, search.choices)
+                                            : own);
   }
   if (search.parts == 1) return search.WriteResult(shortlist);
   shortlist.Finish(

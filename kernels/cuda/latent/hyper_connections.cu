@@ -109,6 +109,20 @@ __device__ void FillReturnsTogether(const HyperConnectionRow& row, float* return
   }
 }
 
+// Called by the whole block.
+__device__ void WeighStreams(Rows streams, const float* weights, int row, Rows out) {
+  const int n = streams.width / out.width;
+  for (int channel = ThreadIndex(); channel < out.width; channel += ThreadCount()) {
+    const float* values = streams.row(row) + channel;
+    float sum = 0;
+#pragma unroll 4
+    for (int index = 0; index < n; ++index) {
+      sum = fmaf(weights[index], __ldg(values + ptrdiff_t{index} * out.width), sum);
+    }
+    out.row(row)[channel] = sum;
+  }
+}
+
 // A block takes a row. Its shared memory has the sums, then u, then pre.
 __global__ void ReadStreamsKernel(Rows streams, HyperConnection connection, SegmentSums sums,
                                   Rows returns, Rows out) {
@@ -128,21 +142,26 @@ __global__ void ReadStreamsKernel(Rows streams, HyperConnection connection, Segm
   for (int output = ThreadIndex(); output < sums.outputs; output += ThreadCount()) {
     projected[output] =
         totals[output] * NormScale(totals[sums.outputs], streams.width, connection.norm_epsilon);
-    if (output < connection.streams) pre[output] = arithmetic.Pre(output);
+    if (output < connection.streams) pre[output] = arithmetic.TakeWeight(row, output);
   }
   __syncthreads();
   if (WarpIndex() == 0 && returns.data != nullptr)
     FillReturnsTogether(arithmetic, returns.row(row));
 
-  for (int channel = ThreadIndex(); channel < out.width; channel += ThreadCount()) {
-    const float* values = streams.row(row) + channel;
-    float sum = 0;
-#pragma unroll 4
-    for (int index = 0; index < connection.streams; ++index) {
-      sum = fmaf(pre[index], __ldg(values + ptrdiff_t{index} * out.width), sum);
-    }
-    out.row(row)[channel] = sum;
+  WeighStreams(streams, pre, row, out);
+}
+
+// A block takes a row.
+__global__ void SumStreamsKernel(Rows streams, const float* weights, Rows out) {
+  const int row = static_cast<int>(blockIdx.x);
+  const int n = streams.width / out.width;
+  auto* own = SharedMemory<float>();
+  if (ThreadIndex() < n) {
+    own[ThreadIndex()] = weights != nullptr ? weights[ptrdiff_t{row} * n + ThreadIndex()]
+                                            : 1 / static_cast<float>(n);
   }
+  __syncthreads();
+  WeighStreams(streams, own, row, out);
 }
 
 // A thread takes one channel of all of a row's streams.
@@ -179,13 +198,21 @@ void ReadStreams(cudaStream_t stream, Scratch scratch, Rows streams,
   const int rows_at_once = static_cast<int>(scratch.bytes / sizeof(float) / sums.row_width());
   for (int first = 0; first < streams.count; first += rows_at_once) {
     const int rows = std::min(rows_at_once, streams.count - first);
+    HyperConnection slice = connection;
+    if (slice.lagging != nullptr) slice.lagging += ptrdiff_t{first} * slice.streams;
     Launch(ProjectStreamsKernel,
            {dim3(DivideRoundingUp(rows, kTileRows), sums.segments), dim3(kThreads)}, stream,
            streams.slice(first, rows), connection.projection, sums);
     Launch(ReadStreamsKernel, {dim3(rows), dim3(ThreadsFor(out.width / 4, 512)), shared_bytes},
-           stream, streams.slice(first, rows), connection, sums,
+           stream, streams.slice(first, rows), slice, sums,
            has_returns ? returns.slice(first, rows) : Rows{}, out.slice(first, rows));
   }
+}
+
+void SumStreams(cudaStream_t stream, Rows streams, const float* weights, Rows out) {
+  Launch(SumStreamsKernel,
+         {dim3(out.count), dim3(ThreadsFor(out.width / 4, 512)), sizeof(float) * kMaxStreams},
+         stream, streams, weights, out);
 }
 
 void WriteStreams(cudaStream_t stream, Rows in, Rows returns, Rows streams) {

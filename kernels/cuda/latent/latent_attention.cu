@@ -24,17 +24,20 @@ constexpr size_t kTaskOffset = kScoresOffset + kMaxWarps * kWarpScoreBytes;
 // the first. A tile is named by its first item.
 class LatentTiles {
  public:
-  __device__ explicit LatentTiles(const LatentCache& cache) : cache_(cache) {}
+  __device__ LatentTiles(const LatentAttention& attention, int position)
+      : attention_(attention), cache_(attention.recent), position_(position) {}
 
   // Starts to copy a tile, of which each lane knows one row. Returns a bit for each that is kept.
   __device__ unsigned Fetch(int tile, RowPlace place) const {
     const std::byte* own = place.address();
-    const int row_bytes = static_cast<int>(cache_.format.bytes());
-    const int bytes = is_float8() ? row_bytes : 2 * padded_width();
+    const int recent_bytes = static_cast<int>(cache_.format.bytes());
+    const int compressed_bytes = static_cast<int>(attention_.compressed.format.bytes());
     std::byte* stage = Stage(is_float8() ? 1 : tile / kTileItems % 2);
 #pragma unroll 1
     for (int item = WarpIndex(); item < kTileItems; item += WarpCount()) {
       const std::byte* row = AddressOfLane(own, item);
+      const int row_bytes = IsCompressed(tile + item) ? compressed_bytes : recent_bytes;
+      const int bytes = is_float8() ? row_bytes : 2 * padded_width();
 #pragma unroll 1
       for (int offset = LaneIndex() * kChunkBytes; offset < bytes; offset += kLanes * kChunkBytes) {
         const bool valid = row != nullptr && offset < row_bytes;
@@ -51,13 +54,14 @@ class LatentTiles {
     WaitForCopies<0>();
     __syncthreads();
     if (!is_float8()) return Stage(tile / kTileItems % 2);
-    const Float8Layout layout(cache_.format);
 #pragma unroll 1
-    for (int channel = LaneIndex() * kChunkChannels; channel < padded_width();
-         channel += kLanes * kChunkChannels) {
-#pragma unroll 2
-      for (int item = WarpIndex(); item < kTileItems; item += WarpCount()) {
-        const int start = item * kItemStride;
+    for (int item = WarpIndex(); item < kTileItems; item += WarpCount()) {
+      const Float8Layout layout(IsCompressed(tile + item) ? attention_.compressed.format
+                                                          : cache_.format);
+      const int start = item * kItemStride;
+#pragma unroll 1
+      for (int channel = LaneIndex() * kChunkChannels; channel < padded_width();
+           channel += kLanes * kChunkChannels) {
         *reinterpret_cast<uint4*>(Stage(0) + (start + 2 * channel)) =
             layout.DecodeChunk(Stage(1) + start, channel);
       }
@@ -72,15 +76,20 @@ class LatentTiles {
   }
   __device__ bool is_float8() const { return cache_.format.encoding == Encoding::kFloat8; }
   __device__ int padded_width() const { return RoundUp(cache_.format.width, kTurnChannels); }
+  __device__ bool IsCompressed(int item) const {
+    return attention_.compressed.pages != nullptr && item >= attention_.RecentRows(position_);
+  }
 
+  const LatentAttention& attention_;
   const LatentCache& cache_;
+  const int position_;
 };
 
 template <typename Codec>
 __device__ void RunTask(const LatentJob& job, const LatentTask& task) {
   auto* shared_scores = reinterpret_cast<float4*>(SharedMemory<std::byte>() + kScoresOffset);
   const auto find = [&](int tile) { return task.FindItem(job, tile + LaneIndex()); };
-  const LatentTiles tiles(job.attention.recent);
+  const LatentTiles tiles(job.attention, task.position);
   int tile = task.begin;
   unsigned next_visible = tile < task.end ? tiles.Fetch(tile, find(tile)) : 0;
   RowPlace next_place = find(tile + kTileItems);

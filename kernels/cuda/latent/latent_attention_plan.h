@@ -31,15 +31,11 @@ struct LatentJob {
   // many splits, they get longer instead.
   int max_splits;
 
-  constexpr int RecentItems(int position) const {
-    return attention.window > 0 ? std::min(position + 1, attention.window) : position + 1;
-  }
+  // Its own sinks belong to a row's first split.
+  static constexpr const float* late_sinks = nullptr;
+
   constexpr int Items(int position) const {
-    if (attention.compressed.pages == nullptr) return RecentItems(position);
-    const int visible = (position + 1) / attention.compressed.tokens_per_row;
-    return RecentItems(position) + (attention.selected == nullptr
-                                        ? visible
-                                        : std::min(visible, attention.selected_per_row));
+    return attention.RecentRows(position) + attention.OtherRows(position);
   }
   constexpr int SplitItems(int items) const {
     return std::max(RoundUp(DivideRoundingUp(items, max_splits), kTileItems), int{kSplitTokens});
@@ -49,8 +45,9 @@ struct LatentJob {
   constexpr int EndSplit(const SequenceRows& rows) const {
     return std::min(DivideRoundingUp(Context(rows), kSplitTokens), max_splits);
   }
+  // An earlier row may see more of an unfinished pool than the last does.
   constexpr int Context(const SequenceRows& rows) const {
-    return Items(rows.first_position + rows.row_count - 1);
+    return Items(rows.first_position + rows.row_count - 1) + attention.pool - 1;
   }
 };
 
@@ -68,12 +65,16 @@ struct LatentTask {
   __device__ RowPlace FindItem(const LatentJob& job, int item) const {
     if (item >= end) return {};
     const LatentAttention& attention = job.attention;
-    int entry = item - job.RecentItems(position);
-    if (entry < 0) return FindRow(attention.recent, table_offset, position + 1 + entry);
-    if (attention.selected != nullptr) {
-      entry = __ldg(attention.selected + ptrdiff_t{row} * attention.selected_per_row + entry);
-    }
-    return entry == kNoEntry ? RowPlace{} : FindRow(attention.compressed, table_offset, entry);
+    const int other = item - attention.RecentRows(position);
+    if (other < 0) return FindRow(attention.recent, table_offset, position + 1 + other);
+    if (attention.own != nullptr)
+      return {const_cast<std::byte*>(attention.OwnRow(row, other)), 0, 0};
+    if (attention.selected == nullptr) return FindRow(attention.compressed, table_offset, other);
+    const int entry = __ldg(attention.selected + ptrdiff_t{row} * attention.selected_per_row +
+                            other / attention.pool);
+    if (entry == kNoEntry) return {};
+    if (!attention.selects_recent()) return FindRow(attention.compressed, table_offset, entry);
+    return FindRow(attention.recent, table_offset, entry * attention.pool + other % attention.pool);
   }
 };
 

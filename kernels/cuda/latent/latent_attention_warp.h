@@ -86,6 +86,7 @@ class LatentWarp {
 
  private:
   static constexpr int kTurns = kMaxLatentWidth / kTurnChannels;
+  static constexpr int kValueTurns = kMaxLatentValueWidth / kTurnChannels;
   static constexpr int kTurnBytes = kTurnChannels * sizeof(uint16_t);
   static constexpr int kHeadLanes = 4;
   static constexpr int kScoreResults = kTileItems / 8;
@@ -104,7 +105,7 @@ class LatentWarp {
   template <typename Visit>
   __device__ void ForEachSum(int own, Visit visit) {
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
+    for (int turn = 0; turn < kValueTurns; ++turn) {
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
         visit(ChannelOf(turn, index), sums_[turn][index / 2][own * 2 + index % 2]);
@@ -186,7 +187,7 @@ class LatentWarp {
     }
     items += LaneIndex() % 16 * kItemStride + LaneIndex() / 16 * kChunkBytes;
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
+    for (int turn = 0; turn < kValueTurns; ++turn) {
       if (turn * kTurnChannels >= job_.partials.value_width) break;
 #pragma unroll
       for (int half = 0; half < kScoreResults / 2; ++half) {
@@ -210,7 +211,7 @@ class LatentWarp {
   }
 
   __device__ void Merge(int own, bool first, bool last) {
-    constexpr int kPairs = 2 * kTurns;
+    constexpr int kPairs = 2 * kValueTurns;
     const ParkedSums<2 * kPairs> parked(job_.parked);
     const Blend blend = MergeSplit(merged_[own], split_[own]);
     const auto sums = [&](int pair) { return &sums_[pair / 2][pair % 2][own * 2]; };
@@ -239,7 +240,7 @@ class LatentWarp {
   const LatentJob& job_;
   const LatentTask& task_;
   uint32_t queries_[kTurns][4] = {};
-  float sums_[kTurns][2][4] = {};
+  float sums_[kValueTurns][2][4] = {};
   Softmax merged_[2];
   Softmax split_[2];  // until the split ends, with the total of this lane's items
 };

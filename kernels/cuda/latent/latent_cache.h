@@ -1,7 +1,8 @@
 // How MLA's latent rows lie in the KV cache, and how they reach the tensor cores.
 //
 // A page is its rows end to end. A row of plain floats is padded with zeros. An FP8 row has its
-// wide channels, then its codes, and at its very end the scales.
+// wide channels, then its codes, and at its very end the scales. A microscaled one is the same on
+// every device.
 #pragma once
 
 #include <cstddef>
@@ -12,6 +13,7 @@
 #include "kernels/cuda/runtime/activations.h"
 #include "kernels/cuda/runtime/collectives.h"
 #include "kernels/latent_operations.h"
+#include "kernels/microscaled_row.h"
 
 namespace conclave::kernels::cuda {
 
@@ -46,10 +48,24 @@ __device__ inline const std::byte* AddressOfLane(const std::byte* own, int lane)
       __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(own), lane));
 }
 
+// A row of a float32 cache, or null if it is not kept.
+__device__ inline float* FindFloats(const LatentCache& cache, const SequenceRows& sequence,
+                                    int row) {
+  return reinterpret_cast<float*>(FindRow(cache, sequence.table_offset, row).address());
+}
+
+// A token's row: from the step if it is there, and else from what earlier steps have stored.
+__device__ inline const float* FindToken(Rows step, const LatentCache& past,
+                                         const SequenceRows& sequence, int position) {
+  const int index = position - sequence.first_position;
+  return index >= 0 ? step.row(sequence.first_row + index) : FindFloats(past, sequence, position);
+}
+
 class Float8Layout {
  public:
   __device__ explicit Float8Layout(LatentRowFormat format)
-      : narrow_(format.width - format.wide_channels),
+      : format_(format),
+        narrow_(format.width - format.wide_channels),
         wide_(format.wide_channels),
         scales_(static_cast<int>(
             format.bytes() - sizeof(float) * DivideRoundingUp(narrow_, kLatentScaleChannels))) {}
@@ -66,11 +82,16 @@ class Float8Layout {
   // The chunk that starts at `channel`, as bfloat16, which holds it exactly. Beyond the row it is
   // zeros. The row may be in global or shared memory.
   __device__ uint4 DecodeChunk(const std::byte* row, int channel) const {
+    if (format_.is_microscaled()) return DecodeMicroscaled(row, channel);
     if ((narrow_ | wide_) % kChunkChannels != 0) return DecodeOneByOne(row, channel);
     if (channel >= narrow_ + wide_) return {};
     if (channel >= narrow_) return *reinterpret_cast<const uint4*>(row + WideOffset(channel));
-    const uint2 codes = *reinterpret_cast<const uint2*>(row + CodeOffset(channel));
-    const float scale = Scale(row, channel);
+    return DecodeBytes(row + CodeOffset(channel), Scale(row, channel));
+  }
+
+ private:
+  __device__ static uint4 DecodeBytes(const std::byte* from, float scale) {
+    const uint2 codes = *reinterpret_cast<const uint2*>(from);
     const auto pair = [scale](uint32_t word, int first) {
       return RoundPair(Float8Codes::Widen(word, first, 0) * scale,
                        Float8Codes::Widen(word, first + 1, 0) * scale);
@@ -78,7 +99,24 @@ class Float8Layout {
     return {pair(codes.x, 0), pair(codes.x, 2), pair(codes.y, 0), pair(codes.y, 2)};
   }
 
- private:
+  // The codes of a row's last group are zeros beyond its end.
+  __device__ uint4 DecodeMicroscaled(const std::byte* row, int channel) const {
+    if (channel >= format_.width) return {};
+    const MicroscaledRow layout(format_);
+    const float scale =
+        layout.Scale(row, format_.group_channels() == 16 ? channel / 16 : channel / 32);
+    if (layout.has_bytes()) return DecodeBytes(row + channel, scale * Float8Codes::kUnit);
+    const uint32_t codes = *reinterpret_cast<const uint32_t*>(row + channel / 2);
+    // Moved to the low end of a float16's exponent, a code is its value over 2^14.
+    const auto value = [codes, unit = scale * 0x1p14F](int index) {
+      const uint32_t code = codes >> 4 * index;
+      const auto half = static_cast<uint16_t>((code & 7) << 9 | (code & 8) << 12);
+      return __half2float(__ushort_as_half(half)) * unit;
+    };
+    const auto pair = [&](int first) { return RoundPair(value(first), value(first + 1)); };
+    return {pair(0), pair(2), pair(4), pair(6)};
+  }
+
   __device__ float Scale(const std::byte* row, int channel) const {
     return *reinterpret_cast<const float*>(row + ScaleOffset(channel)) * Float8Codes::kUnit;
   }
@@ -101,6 +139,7 @@ class Float8Layout {
     return chunk;
   }
 
+  LatentRowFormat format_;
   int narrow_;
   int wide_;
   int scales_;

@@ -12,12 +12,14 @@
 namespace conclave::kernels::cuda {
 
 // With these, a block's shared memory fits every card.
-inline constexpr int kMaxLatentWidth = 576;
+inline constexpr int kMaxLatentWidth = 640;
+inline constexpr int kMaxLatentValueWidth = 576;
 inline constexpr int kMaxSelectedEntries = 2048;
 inline constexpr int kMaxSearchHeads = 128;
 inline constexpr int kMaxSearchKeyWidth = 192;
 
 void StoreLatents(cudaStream_t stream, Rows rows, SequenceBatch batch, const LatentCache& cache);
+void EncodeLatents(cudaStream_t stream, Rows rows, LatentRowFormat format, std::byte* out);
 void RotateAndStoreLatents(cudaStream_t stream, const LatentInputs& inputs, SequenceBatch batch,
                            const LatentCache& cache);
 void Compress(cudaStream_t stream, Rows values, Rows gates, SequenceBatch batch,
@@ -33,6 +35,7 @@ void SelectEntries(cudaStream_t stream, Scratch scratch, int multiprocessors,
 
 void ReadStreams(cudaStream_t stream, Scratch scratch, Rows streams,
                  const HyperConnection& connection, Rows returns, Rows out);
+void SumStreams(cudaStream_t stream, Rows streams, const float* weights, Rows out);
 void WriteStreams(cudaStream_t stream, Rows in, Rows returns, Rows streams);
 
 }  // namespace conclave::kernels::cuda

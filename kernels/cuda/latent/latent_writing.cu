@@ -44,6 +44,12 @@ __device__ void EncodeFloat8Row(Values from, LatentRowFormat format, std::byte* 
 
 // Called by a whole warp.
 __device__ void EncodeRow(Values from, LatentRowFormat format, std::byte* to) {
+  if (format.is_microscaled()) {
+    for (int group = LaneIndex(); group < format.groups(); group += kLanes) {
+      MicroscaledRow(format).WriteGroup(from, group, to);
+    }
+    return;
+  }
   if (format.encoding == Encoding::kFloat8) return EncodeFloat8Row(from, format, to);
   const auto value = [&](int channel) { return channel < format.width ? from[channel] : 0; };
   const auto encode = [&](int word) {
@@ -68,6 +74,11 @@ __device__ void StoreRow(Rows rows, int row, SequenceBatch batch, const LatentCa
 
 __global__ void StoreLatentsKernel(Rows rows, SequenceBatch batch, LatentCache cache) {
   if (WarpIndexInGrid() < rows.count) StoreRow(rows, WarpIndexInGrid(), batch, cache);
+}
+
+__global__ void EncodeLatentsKernel(Rows rows, LatentRowFormat format, std::byte* out) {
+  const int row = WarpIndexInGrid();
+  if (row < rows.count) EncodeRow(RowOf(rows, row), format, out + row * format.bytes());
 }
 
 // A warp takes a row's latent, or one of its query heads.
@@ -98,26 +109,22 @@ __global__ void RotateAndStoreLatentsKernel(LatentInputs in, SequenceBatch batch
   rotate(query, in.query_rotation);
 }
 
-// A token's values or gates, from the step if it is there.
-__device__ const float* FindToken(Rows step, const LatentCache& past, const SequenceRows& sequence,
-                                  int position) {
-  if (position >= sequence.first_position) {
-    return step.row(sequence.first_row + position - sequence.first_position);
-  }
-  return reinterpret_cast<const float*>(FindRow(past, sequence.table_offset, position).address());
-}
-
 // One channel of the entry whose own tokens begin at `start`.
 __device__ float PoolChannel(Rows values, Rows gates, const Compressor& compressor,
                              const SequenceRows& sequence, int start, int channel) {
   const int ratio = compressor.entries.tokens_per_row;
-  const int second_half = gates.width - compressor.entries.format.width;
+  if (compressor.pooling == Pooling::kLast) {
+    return FindToken(values, compressor.past_values, sequence, start + ratio - 1)[channel];
+  }
+  const int second_half = values.width - compressor.entries.format.width;
   const int first = second_half > 0 && start > 0 ? start - ratio : start;
   const auto column = [&](int position) { return channel + (position < start ? 0 : second_half); };
   const auto gate = [&](int position) {
+    if (compressor.pooling == Pooling::kMean) return 0.0F;
+    const float own = FindToken(gates, compressor.past_gates, sequence, position)[column(position)];
+    if (compressor.position_bias == nullptr) return own;
     const float* bias = compressor.position_bias + ptrdiff_t{position % ratio} * gates.width;
-    return FindToken(gates, compressor.past_gates, sequence, position)[column(position)] +
-           __ldg(bias + column(position));
+    return own + __ldg(bias + column(position));
   };
   float largest = -kInfinity;
 #pragma unroll 2
@@ -142,6 +149,11 @@ constexpr int kMaxCompressThreads = 512;
 __global__ void __launch_bounds__(kMaxCompressThreads, 1)
     CompressKernel(Rows values, Rows gates, SequenceBatch batch, Compressor compressor) {
   const int row = static_cast<int>(blockIdx.x);
+  const Values unrotated = RowOf(compressor.unrotated, row);
+  for (int channel = ThreadIndex(); channel < compressor.unrotated.width;
+       channel += ThreadCount()) {
+    unrotated.Store(channel, 0);
+  }
   const SequenceRows* found = FindSequence(batch, row);
   if (found == nullptr) return;
   const SequenceRows sequence = *found;
@@ -160,7 +172,9 @@ __global__ void __launch_bounds__(kMaxCompressThreads, 1)
   const float squares = SumOfSquares({entry}, width, ThreadIndex(), ThreadCount());
   const float scale = NormScale(BlockReduce(squares, Sum()), width, compressor.norm.epsilon);
   for (int channel = ThreadIndex(); channel < width; channel += ThreadCount()) {
-    entry[channel] = entry[channel] * scale * __ldg(compressor.norm.weight + channel);
+    const float* weights = compressor.norm.weight;
+    if (weights != nullptr) entry[channel] = entry[channel] * scale * __ldg(weights + channel);
+    if (compressor.unrotated.data != nullptr) unrotated.Store(channel, entry[channel]);
   }
   __syncthreads();
 
@@ -168,8 +182,10 @@ __global__ void __launch_bounds__(kMaxCompressThreads, 1)
     float sine = 0;
     float cosine = 0;
     sincosf(static_cast<float>(start) * compressor.inverse_frequencies[pair], &sine, &cosine);
-    const int lower = width - 2 * (compressor.rotary_pairs - pair);
-    Rotate(entry[lower], entry[lower + 1], cosine, sine);
+    const int lower =
+        compressor.rotates_start ? pair : width - 2 * (compressor.rotary_pairs - pair);
+    const int upper = lower + (compressor.rotates_start ? compressor.rotary_pairs : 1);
+    Rotate(entry[lower], entry[upper], cosine, sine);
   }
   __syncthreads();
   if (WarpIndex() == 0) EncodeRow({entry}, compressor.entries.format, to);
@@ -179,6 +195,10 @@ __global__ void __launch_bounds__(kMaxCompressThreads, 1)
 
 void StoreLatents(cudaStream_t stream, Rows rows, SequenceBatch batch, const LatentCache& cache) {
   Launch(StoreLatentsKernel, WarpPerItem(rows.count), stream, rows, batch, cache);
+}
+
+void EncodeLatents(cudaStream_t stream, Rows rows, LatentRowFormat format, std::byte* out) {
+  Launch(EncodeLatentsKernel, WarpPerItem(rows.count), stream, rows, format, out);
 }
 
 void RotateAndStoreLatents(cudaStream_t stream, const LatentInputs& inputs, SequenceBatch batch,

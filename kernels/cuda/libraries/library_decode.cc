@@ -130,7 +130,8 @@ bool LibraryDecode::AttendToLatents(Rows queries, SequenceBatch batch,
   const int heads = queries.width / cache.format.width;
   const std::optional<Library> library = MlaDecoderFor(heads, cache.format, attention.value_width);
   if (!library || !gates_.admits(*library) || !CanRead(queries, out) || attention.window != 0 ||
-      attention.compressed.pages != nullptr || attention.sinks != nullptr) {
+      attention.compressed.pages != nullptr || attention.selected != nullptr ||
+      attention.sinks != nullptr) {
     return false;
   }
   const int cluster_blocks = DivideRoundingUp(heads, kMlaTile);

@@ -47,7 +47,8 @@ absl::StatusOr<bool> LibraryMultiplies::MultiplyDense(const MultiplyJob& job) {
 absl::StatusOr<bool> LibraryMultiplies::MultiplyGrouped(const MultiplyJob& job) {
   const std::optional<ExpertsLibrary> choice = LibraryFor(job.groups.held.format);
   if (!choice || !gates_.admits(choice->library) || !job.has_more_rows_than(choice->rows) ||
-      !HasAlignedRuns(job.in) || !HasAlignedRuns(job.projections[0].out)) {
+      job.groups.biases != nullptr || !HasAlignedRuns(job.in) ||
+      !HasAlignedRuns(job.projections[0].out)) {
     return false;
   }
   return MultiplyExperts(stream_.get(), multiprocessors_,

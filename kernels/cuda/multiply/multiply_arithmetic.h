@@ -136,9 +136,13 @@ __device__ inline float ApplyGate(Gating gating, float gate, float up) {
     if (gate > gating.limit) gate = gating.limit;
     if (fabsf(up) > gating.limit) up = copysignf(gating.limit, up);
   }
-  const float logit = gating.activation == Activation::kGeluTanh
-                          ? __fmul_rn(gate, fmaf(__fmul_rn(gate, gate), kGeluCubic, kGeluLinear))
-                          : gate;
+  float logit = gate;
+  if (gating.activation == Activation::kGeluTanh) {
+    logit = __fmul_rn(gate, fmaf(__fmul_rn(gate, gate), kGeluCubic, kGeluLinear));
+  } else if (gating.activation == Activation::kOffsetSwiglu) {
+    logit = __fmul_rn(gate, kOffsetSwigluLinear);
+    up = __fadd_rn(up, 1.0F);
+  }
   return __fmul_rn(up, gate / __fadd_rn(1.0F, expf(-logit)));
 }
 
@@ -156,7 +160,7 @@ class OutputColumn {
       : tile_(tile),
         first_(RowOf(tile.projection.out, 0) + (tile.first_row * tile.out_stride + output)),
         stride_(tile.out_stride),
-        bias_(tile.projection.bias != nullptr ? __ldg(tile.projection.bias + output) : 0) {}
+        output_(output) {}
 
   __device__ float Before(int row) const {
     return tile_.projection.accumulate ? first_[row * stride_] : 0;
@@ -167,15 +171,22 @@ class OutputColumn {
     const auto product = [&](int factor) {
       return __fmul_rn(total_of(factor), tile_.factors[factor].unit);
     };
-    const float sum = tile_.gated ? ApplyGate(tile_.gating, product(1), product(0)) : product(0);
-    first_.Store(row * stride_, FinishSum(tile_.projection, sum, bias_, before));
+    const auto bias = [&](int index) {
+      return tile_.projection.bias != nullptr ? __ldg(tile_.projection.bias + index) : 0;
+    };
+    const float sum = tile_.gated
+                          ? ApplyGate(tile_.gating, __fadd_rn(product(1), bias(2 * output_)),
+                                      __fadd_rn(product(0), bias(2 * output_ + 1)))
+                          : product(0);
+    first_.Store(row * stride_,
+                 FinishSum(tile_.projection, sum, tile_.gated ? 0 : bias(output_), before));
   }
 
  private:
   const Tile& tile_;
   Values first_;
   int64_t stride_;
-  float bias_;
+  int output_;
 };
 
 }  // namespace conclave::kernels::cuda

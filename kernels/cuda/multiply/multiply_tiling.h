@@ -93,7 +93,7 @@ struct Tile {
   int inputs = 0;
   bool has_direct_input = false;         // whether it is bfloat16, in aligned rows of whole steps
   const int32_t* source_rows = nullptr;  // which rows of `in` to take; null takes them in order
-  Projection projection;
+  Projection projection;                 // if it is gated, its biases are pairs, as in ExpertGroups
   int64_t out_stride = 0;
   WeightView factors[2];  // the projection's weight, then the gate
   bool gated = false;
@@ -203,6 +203,10 @@ __device__ inline void FillOperands(const MultiplyJob& job, Tile& tile) {
     gate = job.gated_table[matrix].gate;
     tile.gating = Gating::Of(job.gated_table[matrix]);
     tile.projection.weight = job.gated_table[matrix].up;
+  }
+  if (job.groups.biases != nullptr) {
+    tile.projection.bias =
+        job.groups.BiasesOf(matrix, (job.gated ? 2 : 1) * tile.projection.out.width);
   }
   tile.factors[0] = WeightView(tile.projection.weight);
   tile.factors[1] = WeightView(gate);

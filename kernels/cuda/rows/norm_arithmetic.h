@@ -7,6 +7,7 @@
 #include "kernels/cuda/rows/rowwise.h"
 #include "kernels/cuda/runtime/activations.h"
 #include "kernels/cuda/runtime/collectives.h"
+#include "kernels/gate_math.h"
 #include "kernels/latent_operations.h"
 
 namespace conclave::kernels::cuda {
@@ -18,10 +19,6 @@ __device__ inline float SumOfSquares(Values values, int count, int first, int st
     sum = fmaf(values[index], values[index], sum);
   }
   return sum;
-}
-
-__device__ inline float NormScale(float sum_of_squares, int width, float epsilon) {
-  return 1 / sqrtf(sum_of_squares / static_cast<float>(width) + epsilon);
 }
 
 // Called by the whole block, with kCollectiveBytes of shared memory. The row is summed in kLanes

@@ -85,7 +85,8 @@ __device__ inline void RouteRow(const RouteJob& job, int row) {
   }
   total = WarpReduce(total, Sum());
   for (int choice = LaneIndex(); choice < out.per_row; choice += kLanes) {
-    weights[choice] = router.Weight(router.Score(chosen[choice], largest), total);
+    weights[choice] =
+        router.Weight(router.Score(chosen[choice], largest), total) * out.ScaleOf(chosen[choice]);
   }
 }
 
