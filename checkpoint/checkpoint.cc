@@ -53,25 +53,26 @@ void CheckTypeLabel(const model::Config& config, Encoding stored, Findings& find
 
 // The trial's findings are dropped, so it reads the config anew.
 bool TensorsFit(const model::Family& family, const std::filesystem::path& folder,
-                const TensorStore& store) {
+                std::string_view overrides, const TensorStore& store) {
   Findings findings;
-  const absl::StatusOr<model::Config> config = ReadConfig(folder / "config.json", findings);
+  const absl::StatusOr<model::Config> config = ReadModelConfig(folder, overrides, findings);
   if (!config.ok()) return false;
   const model::ModelDescription model = model::DescribeModel(family, *config);
-  const FormatHints hints = MakeHints(ReadQuantizationLabels(folder, findings), nullptr, findings);
+  const FormatHints hints =
+      MakeHints(ReadQuantizationLabels(folder, overrides, findings), nullptr, findings);
   if (findings.has_faults()) return false;
   BuildManifest(family, *config, model, store.tensors(), hints, findings);
   return !findings.has_faults();
 }
 
 // Where the labels name two families, the tensors choose. Null after reporting a fault.
-const model::Family* ChooseFamily(const std::filesystem::path& folder, const model::Config& config,
-                                  const TensorStore& store) {
+const model::Family* ChooseFamily(const std::filesystem::path& folder, std::string_view overrides,
+                                  const model::Config& config, const TensorStore& store) {
   const std::vector<const model::Family*> families = model::LabelledFamilies(config);
   if (families.empty()) return nullptr;
   const model::Family* chosen = families.front();
-  if (families.size() > 1 && TensorsFit(*families.back(), folder, store)) {
-    if (TensorsFit(*chosen, folder, store)) {
+  if (families.size() > 1 && TensorsFit(*families.back(), folder, overrides, store)) {
+    if (TensorsFit(*chosen, folder, overrides, store)) {
       config.Reject("model_type", fmt::format("that of {}, as in architectures (the tensors would "
                                               "suit either family)",
                                               chosen->name));
@@ -89,14 +90,15 @@ class FolderCheckpoint final : public Checkpoint {
 
   absl::Status Load(const std::filesystem::path& folder, const model::Config& config,
                     const OpenOptions& options, Findings& findings) {
-    const model::Family* family = ChooseFamily(folder, config, store_);
+    const model::Family* family = ChooseFamily(folder, options.config_overrides, config, store_);
     if (family == nullptr) return findings.Verdict();
     model_ = model::DescribeModel(
         *family, config,
         options.prediction_block ? FindPredictionBlock(*family, config, &store_.tensors(), findings)
                                  : model::PredictionBlock::kNone);
     end_tokens_ = ReadEndTokens(folder, config, model_.vocabulary_size, findings);
-    const QuantizationLabels labels = ReadQuantizationLabels(folder, findings);
+    const QuantizationLabels labels =
+        ReadQuantizationLabels(folder, options.config_overrides, findings);
     // After a fault in the files or the config, the manifest would only list its consequences.
     RETURN_IF_ERROR(findings.Verdict());
 
@@ -209,7 +211,8 @@ absl::StatusOr<std::unique_ptr<Checkpoint>> Checkpoint::Open(const std::filesyst
   }
 
   Findings findings;
-  const absl::StatusOr<model::Config> config = ReadConfig(absolute / "config.json", findings);
+  const absl::StatusOr<model::Config> config =
+      ReadModelConfig(absolute, options.config_overrides, findings);
   if (absl::IsNotFound(config.status())) {
     if (std::filesystem::exists(absolute / "adapter_config.json", error)) {
       return NotFound("expected a model in {}, found only an adapter. Merge it into its base model",

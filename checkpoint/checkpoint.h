@@ -38,6 +38,8 @@ struct OpenOptions {
   bool headers_only = false;
   // Include the model's drafter: its MTP block, or DSpark. If there is none, a notice says so.
   bool prediction_block = false;
+  // What --hf-overrides says. See ReadModelSettings.
+  std::string config_overrides;
 };
 
 // All methods are safe to call from several threads.

@@ -36,7 +36,8 @@ struct Outline {
 absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& folder,
                                     const OpenOptions& options) {
   Findings findings;
-  ASSIGN_OR_RETURN(const model::Config config, ReadConfig(folder / "config.json", findings));
+  ASSIGN_OR_RETURN(const model::Config config,
+                   ReadModelConfig(folder, options.config_overrides, findings));
   Outline outline = {.family = model::FindFamily(config)};
   if (outline.family == nullptr) return findings.Verdict();
   const model::Family& family = *outline.family;
@@ -45,7 +46,7 @@ absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& folder,
                                            ? FindPredictionBlock(family, config, nullptr, findings)
                                            : model::PredictionBlock::kNone);
   outline.ties_head = model::MayTieHead(family, config);
-  outline.labels = ReadQuantizationLabels(folder, findings);
+  outline.labels = ReadQuantizationLabels(folder, options.config_overrides, findings);
   const std::optional<Encoding> type =
       FindEncoding(model::TypeLabel(config.TextModel()).value_or(""));
   if (type && !IsQuantized(*type)) outline.float_type = *type;

@@ -29,3 +29,12 @@ def real_files():
     if not folder:
         pytest.skip("CONCLAVE_REAL_FILES is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def reference_models():
+    """A folder of small checkpoints, each with another runtime's answers in its expected.json."""
+    folder = os.environ.get("CONCLAVE_REFERENCE_MODELS")
+    if not folder:
+        pytest.skip("CONCLAVE_REFERENCE_MODELS is not set")
+    return Path(folder)

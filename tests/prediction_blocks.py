@@ -9,9 +9,11 @@ import functools
 import json
 import shutil
 
-from tests import tiny_models
+from tests import tiny_models, tiny_recipes
 
 CASES = ["glm4-moe", "deepseek-v3", "deepseek-v4"]
+# Their layers are of other kinds, but their blocks work as those above do.
+MORE_CASES = ["deepseek-v32", "glm5", "qwen3.5-moe"]
 # Beside a checkpoint's folder: the model with the block's layer as its last.
 WHOLE = "whole"
 
@@ -20,24 +22,35 @@ def build(case, parent):
     """Writes the checkpoint into a folder in `parent`, and returns that."""
     from safetensors.torch import load_file, save_file
 
-    recipe = (tiny_models.CASES | tiny_models.DEEPSEEK_CASES)[case]
+    recipe = tiny_recipes.RECIPES[case]
     settings = {**tiny_models.COMMON_SETTINGS, **recipe.settings}
     layers = settings["num_hidden_layers"]
     settings["num_hidden_layers"] += 1
+    for key, kind in {"layer_types": "full_attention", "indexer_types": "full"}.items():
+        if key in settings:
+            settings[key] = [*settings[key], kind]
     tiny_models.build_recipe(dataclasses.replace(recipe, settings=settings), parent / WHOLE)
     folder = shutil.copytree(parent / WHOLE, parent / "model")
 
     config = json.loads((folder / "config.json").read_text())
-    lists = {key: types[:layers] for key, types in config.items() if key.endswith("layer_types")}
+    lists = {key: types[:layers] for key, types in config.items() if key.endswith("_types")}
     config.update(lists, num_hidden_layers=layers, num_nextn_predict_layers=1)
     (folder / "config.json").write_text(json.dumps(config))
     layer = f"model.layers.{layers}."
     block = "mtp.0." if "hc_mult" in config else layer
     whole = load_file(parent / WHOLE / "model.safetensors")
-    tensors = {name.replace(layer, block): weight for name, weight in whole.items()}
+    if _is_qwen(config):
+        block = "mtp."
+        whole = {name.replace("model.language_model.", "model."): whole[name] for name in whole}
+    moved = block + "layers.0." if _is_qwen(config) else block
+    tensors = {name.replace(layer, moved): weight for name, weight in whole.items()}
     tensors.update({block + name: weight for name, weight in _block_weights(config).items()})
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def _is_qwen(config):
+    return config["model_type"].startswith("qwen")
 
 
 def _block_weights(config):
@@ -50,6 +63,10 @@ def _block_weights(config):
     def matrix(rows, columns):
         return noise(rows, columns) / columns**0.5
 
+    if _is_qwen(config):
+        norms = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+        weights = {f"{name}.weight": 0.25 * noise(width) for name in norms}
+        return {**weights, "fc.weight": matrix(width, 2 * width)}
     norms = ("enorm", "hnorm", "norm" if streams else "shared_head.norm")
     weights = {f"{name}.weight": 1 + 0.25 * noise(width) for name in norms}
     if not streams:
@@ -123,6 +140,33 @@ class _StreamBlock:
         return outputs, self._model.lm_head(decoder.norm(decoder.hc_head(outputs)))
 
 
+class _QwenBlock:
+    """Qwen3.5's, likewise."""
+
+    def __init__(self, model, whole, weights):
+        self._model, self._whole, self._weights = model, whole, weights
+        whole.model.norm.weight.data = weights["norm.weight"]
+
+    def states_of_model(self, tokens):
+        return self._model.model(tokens, use_cache=False).last_hidden_state
+
+    def _norm(self, values, name):
+        from torch.nn.functional import rms_norm
+
+        gains = 1 + self._weights[f"pre_fc_norm_{name}.weight"]
+        return rms_norm(values, gains.shape, gains, self._model.config.rms_norm_eps)
+
+    def run(self, tokens, states):
+        import torch
+
+        embedded = self._norm(self._model.model.embed_tokens(tokens), "embedding")
+        joined = torch.cat([embedded, self._norm(states, "hidden")], -1)
+        inputs, decoder = joined @ self._weights["fc.weight"].T, self._whole.model
+        with decoder.layers[-1].register_forward_pre_hook(lambda *_: (inputs,)):
+            outputs = decoder(tokens, use_cache=False).last_hidden_state
+        return outputs, self._model.lm_head(outputs)
+
+
 def _output_of(module, call):
     outputs = []
     with module.register_forward_hook(lambda *arguments: outputs.append(arguments[-1])):
@@ -136,6 +180,8 @@ class Reference:
     def __init__(self, folder):
         config = json.loads((folder / "config.json").read_text())
         kind = _StreamBlock if "hc_mult" in config else _ConcatenatingBlock
+        if _is_qwen(config):
+            kind = _QwenBlock
         models = map(tiny_models.reference_model, (folder, folder.parent / WHOLE))
         self._block = kind(*models, _block_weights(config))
 

@@ -1,12 +1,14 @@
 """Small random checkpoints that transformers writes, and transformers' own answers for them.
 
-Sizes are odd on purpose: none is a multiple of a vector's width unless the family demands it.
+transformers has no DeepSeek V4.1 and no DSpark, so tests/deepseek_v41.py stands in for it there.
 """
 
 import copy
 import functools
-from dataclasses import dataclass, field
+import json
 from pathlib import Path
+
+from tests.tiny_recipes import RECIPES
 
 END_TOKEN = "<|im_end|>"
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", END_TOKEN]
@@ -40,329 +42,15 @@ COMMON_SETTINGS = {
 }
 
 
-@dataclass(frozen=True)
-class Recipe:
-    model_type: str
-    dtype: str
-    settings: dict
-    saving: dict = field(default_factory=dict)
-    # With these, the model is multimodal and `settings` are its text_config.
-    vision: dict | None = None
-
-
-QWEN3_MOE = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
-QWEN2_WINDOW = {"use_sliding_window": True, "sliding_window": 23}
-YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256}
-GEMMA_3 = {"num_hidden_layers": 3, "sliding_window": 19, "query_pre_attn_scalar": 13}
-GLM_MOE = {
-    "num_hidden_layers": 3,
-    "n_routed_experts": 12,
-    "num_experts_per_tok": 3,
-    "moe_intermediate_size": 37,
-    "routed_scaling_factor": 2.5,
-}
-GLM_VISION = {
-    "depth": 1,
-    "hidden_size": 16,
-    "num_heads": 2,
-    "intermediate_size": 16,
-    "out_hidden_size": 16,
-    "image_size": 28,
-}
-GLM_VISION_TEXT = {
-    "hidden_size": 120,
-    "head_dim": 20,
-    "rope_parameters": {
-        "rope_type": "default",
-        "rope_theta": 5e3,
-        "partial_rotary_factor": 0.5,
-        "mrope_section": [1, 2, 2],
-    },
-}
-
-CASES = {
-    "qwen3-moe": Recipe(
-        "qwen3_moe",
-        "bfloat16",
-        {**QWEN3_MOE, "norm_topk_prob": True},
-        saving={"max_shard_size": "200KB"},
-    ),
-    "qwen3-moe-fused-yarn": Recipe(
-        "qwen3_moe",
-        "bfloat16",
-        {
-            **QWEN3_MOE,
-            "num_hidden_layers": 3,
-            "mlp_only_layers": [1],
-            "norm_topk_prob": False,
-            "rope_parameters": {
-                "rope_type": "yarn",
-                "rope_theta": 5e4,
-                "factor": 8.0,
-                "original_max_position_embeddings": 256,
-            },
-        },
-        saving={"save_original_format": False},
-    ),
-    # The exception: real models' sizes are round, and those select a GPU's fast kernels.
-    "qwen3-moe-aligned": Recipe(
-        "qwen3_moe",
-        "bfloat16",
-        {
-            **QWEN3_MOE,
-            "vocab_size": 1100,  # is loaded in several bands
-            "hidden_size": 320,
-            "num_attention_heads": 4,
-            "head_dim": 64,
-            "moe_intermediate_size": 64,
-            "norm_topk_prob": True,
-        },
-    ),
-    "qwen2-moe": Recipe(
-        "qwen2_moe",
-        "bfloat16",
-        {
-            **QWEN3_MOE,
-            **QWEN2_WINDOW,
-            "num_hidden_layers": 5,
-            "max_window_layers": 3,
-            "mlp_only_layers": [1],
-            "shared_expert_intermediate_size": 53,
-            "norm_topk_prob": True,
-        },
-    ),
-    "mixtral": Recipe(
-        "mixtral",
-        "float16",
-        {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 40},
-    ),
-    "granite-moe": Recipe(
-        "granitemoe",
-        "bfloat16",
-        {
-            "hidden_size": 108,
-            "head_dim": 18,
-            "num_key_value_heads": 3,
-            "intermediate_size": 29,
-            "num_local_experts": 9,
-            "num_experts_per_tok": 4,
-            "tie_word_embeddings": True,
-            "embedding_multiplier": 1.5,
-            "attention_multiplier": 0.3,
-            "residual_multiplier": 0.7,
-            "logits_scaling": 0.4,
-        },
-    ),
-    "olmoe": Recipe(
-        "olmoe",
-        "bfloat16",
-        {
-            # transformers sizes the norms as if the heads divided the hidden size.
-            "hidden_size": 132,
-            "intermediate_size": 37,
-            "num_experts": 7,
-            "num_experts_per_tok": 3,
-            "attention_bias": True,
-            "norm_topk_prob": True,
-        },
-    ),
-    "llama": Recipe(
-        "llama",
-        "float32",
-        {
-            "attention_bias": True,
-            "rms_norm_eps": 1e-5,
-            "rope_parameters": {
-                "rope_type": "llama3",
-                "rope_theta": 5e3,
-                "factor": 8.0,
-                "low_freq_factor": 1.0,
-                "high_freq_factor": 4.0,
-                "original_max_position_embeddings": 64,
-            },
-        },
-    ),
-    "mistral": Recipe("mistral", "bfloat16", {"sliding_window": 27}),
-    # transformers loads this one as Ministral.
-    "mistral-layer-types": Recipe(
-        "mistral",
-        "bfloat16",
-        {"sliding_window": 27, "layer_types": ["full_attention", "sliding_attention"]},
-    ),
-    "qwen2": Recipe(
-        "qwen2",
-        "bfloat16",
-        {
-            **QWEN2_WINDOW,
-            "num_hidden_layers": 3,
-            "max_window_layers": 1,
-            "rope_parameters": {**YARN, "rope_theta": 1e6},
-        },
-    ),
-    "qwen3": Recipe(
-        "qwen3",
-        "bfloat16",
-        {
-            "num_hidden_layers": 3,
-            "num_key_value_heads": 1,
-            "use_sliding_window": True,
-            "sliding_window": 23,
-            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
-        },
-    ),
-    "gemma3-text": Recipe(
-        "gemma3_text",
-        "bfloat16",
-        {
-            **GEMMA_3,
-            "num_attention_heads": 2,
-            "num_key_value_heads": 1,
-            "head_dim": 256,
-            "query_pre_attn_scalar": 200,
-            "sliding_window_pattern": 2,
-        },
-    ),
-    "gemma3": Recipe(
-        "gemma3",
-        "bfloat16",
-        {
-            **GEMMA_3,
-            "layer_types": ["full_attention", "sliding_attention", "full_attention"],
-            "rope_parameters": {
-                "full_attention": {"rope_type": "linear", "rope_theta": 2e5, "factor": 8.0},
-                "sliding_attention": {"rope_type": "default", "rope_theta": 3e3},
-            },
-        },
-        vision={
-            "num_hidden_layers": 1,
-            "hidden_size": 16,
-            "num_attention_heads": 2,
-            "intermediate_size": 16,
-        },
-    ),
-    "glm4": Recipe("glm4", "bfloat16", {"head_dim": 28}),
-    "glm4v": Recipe("glm4v", "bfloat16", GLM_VISION_TEXT, vision=GLM_VISION),
-    "glm4-moe": Recipe(
-        "glm4_moe",
-        "bfloat16",
-        {
-            **GLM_MOE,
-            "head_dim": 28,
-            "n_group": 4,
-            "topk_group": 2,
-            "n_shared_experts": 2,
-            "use_qk_norm": True,
-        },
-    ),
-    "glm4v-moe": Recipe(
-        "glm4v_moe",
-        "bfloat16",
-        {
-            **GLM_MOE,
-            **GLM_VISION_TEXT,
-            "norm_topk_prob": False,
-            "first_k_dense_replace": 2,
-            "hidden_act": "gelu_pytorch_tanh",
-        },
-        vision=GLM_VISION,
-    ),
-}
-
-LATENT = {
-    "num_hidden_layers": 3,
-    "num_key_value_heads": 6,
-    "head_dim": 10,
-    "q_lora_rank": 29,
-    "kv_lora_rank": 34,
-    "qk_nope_head_dim": 14,
-    "qk_rope_head_dim": 10,
-    "v_head_dim": 19,
-    "first_k_dense_replace": 1,
-    "n_routed_experts": 12,
-    "num_experts_per_tok": 3,
-    "moe_intermediate_size": 37,
-}
-COMPRESSED = {
-    "num_hidden_layers": 3,
-    "num_key_value_heads": 1,
-    "head_dim": 24,
-    "qk_rope_head_dim": 6,
-    "q_lora_rank": 29,
-    "o_groups": 3,
-    "o_lora_rank": 17,
-    "compress_ratios": [0, 4, 128, 0],
-    "sliding_window": 21,
-    # With few heads, many entries would tie at an index score of zero.
-    "index_n_heads": 25,
-    "index_head_dim": 14,
-    "index_topk": 9,
-    "n_routed_experts": 7,
-    "num_experts_per_tok": 3,
-    "intermediate_size": 37,
-    "moe_intermediate_size": 37,
-    "num_hash_layers": 1,
-    "swiglu_limit": 1.5,
-    "rope_parameters": YARN,
-}
-
-# These have latent attention.
-DEEPSEEK_CASES = {
-    "deepseek-v2": Recipe(
-        "deepseek_v2",
-        "float16",
-        {
-            **LATENT,
-            "topk_method": "group_limited_greedy",
-            "n_group": 4,
-            "topk_group": 2,
-            "routed_scaling_factor": 3.0,
-            "rope_parameters": {
-                **YARN,
-                "rope_theta": 1e4,
-                "mscale": 0.707,
-                "mscale_all_dim": 0.707,
-            },
-        },
-    ),
-    "deepseek-v2-lite": Recipe("deepseek_v2", "bfloat16", {**LATENT, "q_lora_rank": None}),
-    "deepseek-v3": Recipe(
-        "deepseek_v3",
-        "bfloat16",
-        {
-            **LATENT,
-            "n_group": 4,
-            "topk_group": 2,
-            # The two inner norms ignore this.
-            "rms_norm_eps": 1e-2,
-            "rope_interleave": False,
-            "rope_parameters": {**YARN, "rope_theta": 5e4, "mscale": 0.6, "mscale_all_dim": 1.3},
-        },
-    ),
-    "deepseek-v4": Recipe("deepseek_v4", "bfloat16", COMPRESSED),
-    "deepseek-v4-fused": Recipe(
-        "deepseek_v4",
-        "float32",
-        {
-            **COMPRESSED,
-            "compress_ratios": [128, 4, 4],
-            "compress_rates": {
-                "compressed_sparse_attention": 2,
-                "heavily_compressed_attention": 32,
-            },
-            "hc_mult": 3,
-            "hc_sinkhorn_iters": 2,
-            "hc_eps": 1e-2,
-            "num_hash_layers": 2,
-            "rms_norm_eps": 1e-2,
-        },
-        saving={"save_original_format": False},
-    ),
-}
-
-
 def build(name, folder):
     """Writes the case's checkpoint and tokenizer into `folder`, which it returns as a Path."""
-    return build_recipe((CASES | DEEPSEEK_CASES)[name], folder)
+    if name in RECIPES:
+        return build_recipe(RECIPES[name], folder)
+    from tests import deepseek_v41
+
+    _tokenizer().save_pretrained(folder)
+    deepseek_v41.write({**COMMON_SETTINGS, **deepseek_v41.CASES[name]}, Path(folder))
+    return Path(folder)
 
 
 def build_recipe(recipe, folder):
@@ -399,12 +87,16 @@ def reference_logprobs(folder, tokens):
 def reference_logits(folder, tokens):
     import torch
 
+    if "dspark_block_size" in json.loads(Path(folder, "config.json").read_text()):
+        from tests import deepseek_v41
+
+        return deepseek_v41.load(Path(folder)).run(tokens).logits
     with torch.no_grad():
         model = reference_model(Path(folder).resolve())
         return model(torch.tensor([list(tokens)]), use_cache=False).logits[0]
 
 
-@functools.lru_cache(maxsize=len(CASES))
+@functools.lru_cache(maxsize=len(RECIPES))
 def reference_model(folder):
     import torch
     from transformers import AutoConfig
@@ -422,16 +114,25 @@ def _randomize(model):
     head = model.get_output_embeddings().weight
     head_gain = LOGIT_SPREAD * getattr(model.config, "logits_scaling", 1)
     is_gemma = model.config.model_type.startswith("gemma")
-    router_biases = [each for each in model.named_buffers() if each[0].endswith("correction_bias")]
-    for name, weight in sorted([*model.named_parameters(), *router_biases]):
+    adds_one = model.config.model_type.startswith(("gemma3", "qwen3_next", "qwen3_5", "qwen4"))
+    stored = ("correction_bias", "layer_scalar")
+    buffers = [each for each in model.named_buffers() if each[0].endswith(stored)]
+    for name, weight in sorted([*model.named_parameters(), *buffers]):
         noise = torch.randn(weight.shape, generator=generator)
         if name.endswith("bias"):
             weight.data = 0.3 * noise
         elif is_gemma and weight is model.get_decoder().norm.weight:
             # Gains of both signs keep the tied head from predicting its own input.
-            weight.data = noise - 1
+            weight.data = noise - adds_one
         elif "norm" in name:
-            weight.data = (0 if is_gemma else 1) + 0.25 * noise
+            weight.data = (not adds_one or "linear_attn" in name) + 0.25 * noise
+        elif is_gemma and name.endswith(("scale", "scalar")):
+            weight.data = 1 + 0.25 * noise
+        elif name.endswith("A_log"):
+            # Some heads forget within a few tokens, and others keep what a whole prompt wrote.
+            weight.data = 2 * noise - 3
+        elif name.endswith("sinks"):
+            weight.data = noise
         elif weight is head:
             weight.data = head_gain * noise / weight.shape[-1] ** 0.5
         elif "embed_tokens" in name:

@@ -142,8 +142,9 @@ absl::Status Session::LoadEngine(const control::EngineSettings& settings) {
       options_.model.empty()
           ? checkpoint::LocateModel(settings.model(), settings.revision(), still_wanted, files)
           : checkpoint::LocateModel(options_.model, "", still_wanted, files));
-  const checkpoint::OpenOptions open = {.prediction_block = settings.speculation().method() ==
-                                                            control::Speculation::METHOD_MTP};
+  const checkpoint::OpenOptions open = {
+      .prediction_block = settings.speculation().method() == control::Speculation::METHOD_MTP,
+      .config_overrides = settings.config_overrides()};
   ASSIGN_OR_RETURN(std::unique_ptr<checkpoint::Checkpoint> checkpoint,
                    settings.dummy_weights() ? checkpoint::Checkpoint::OpenDummy(model.folder, open)
                                             : checkpoint::Checkpoint::Open(model.folder, open));

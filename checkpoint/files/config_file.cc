@@ -7,10 +7,49 @@
 #include "base/status.h"
 
 namespace conclave::checkpoint {
+namespace {
+
+constexpr const char* kTextModel = "text_config";
+
+void Override(Json& settings, const Json& changes, bool merges_objects) {
+  // The two are one setting to transformers, and the older name would be read first.
+  if (changes.contains("rope_parameters")) settings.erase("rope_scaling");
+  settings.update(changes, merges_objects);
+}
+
+}  // namespace
 
 absl::StatusOr<model::Config> ReadConfig(const std::filesystem::path& path, Findings& findings) {
   ASSIGN_OR_RETURN(Json object, ReadJsonObject(path));
   return model::Config(std::move(object), path.filename().string(), findings);
+}
+
+absl::StatusOr<Json> ReadModelSettings(const std::filesystem::path& folder,
+                                       std::string_view overrides) {
+  ASSIGN_OR_RETURN(Json settings, ReadJsonObject(folder / "config.json"));
+  if (overrides.empty()) return settings;
+  ASSIGN_OR_RETURN(const Json changes, ParseJson(overrides));
+  if (!changes.is_object()) return InvalidArgument("the overrides must be a JSON object");
+  const bool is_multimodal = settings.contains(kTextModel) && settings[kTextModel].is_object();
+  for (const auto& [key, value] : changes.items()) {
+    if (is_multimodal && key == kTextModel) {
+      if (!value.is_object()) return InvalidArgument("the override of {} must be an object", key);
+      Override(settings[kTextModel], value, /*merges_objects=*/true);
+    } else {
+      const bool is_for_text = is_multimodal && !settings.contains(key);
+      Override(is_for_text ? settings[kTextModel] : settings, Json::object({{key, value}}),
+               /*merges_objects=*/false);
+    }
+  }
+  return settings;
+}
+
+absl::StatusOr<model::Config> ReadModelConfig(const std::filesystem::path& folder,
+                                              std::string_view overrides, Findings& findings) {
+  ASSIGN_OR_RETURN(Json settings, ReadModelSettings(folder, overrides));
+  return model::Config(std::move(settings),
+                       overrides.empty() ? "config.json" : "config.json with --hf-overrides",
+                       findings);
 }
 
 }  // namespace conclave::checkpoint

@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "base/printable.h"
 #include "base/status.h"
+#include "checkpoint/files/config_file.h"
 
 namespace conclave::checkpoint {
 namespace {
@@ -154,14 +155,17 @@ const Json& SettingsIn(const Json& contents, std::string_view file) {
 
 }  // namespace
 
-QuantizationLabels ReadQuantizationLabels(const std::filesystem::path& folder, Findings& findings) {
+QuantizationLabels ReadQuantizationLabels(const std::filesystem::path& folder,
+                                          std::string_view config_overrides, Findings& findings) {
   // Where two files have a setting, the earlier is believed.
   Json settings = Json::object();
   std::string first_file;
   std::string expert_type;
   for (const std::string file :
        {"config.json", "quantize_config.json", "quant_config.json", "hf_quant_config.json"}) {
-    const absl::StatusOr<Json> contents = ReadJsonObject(folder / file);
+    const absl::StatusOr<Json> contents = file == "config.json"
+                                              ? ReadModelSettings(folder, config_overrides)
+                                              : ReadJsonObject(folder / file);
     if (!contents.ok()) {
       if (!absl::IsNotFound(contents.status())) {
         findings.AddFault(file, fmt::format("{}. Correct the file, or download it again",

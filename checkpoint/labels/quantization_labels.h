@@ -36,6 +36,7 @@ struct QuantizationLabels {
 
 // Looks in config.json, and then in the files that quantizers leave beside it. A setting that would
 // change the result, leaves no trace in the tensors and is not implemented is reported as a fault.
-QuantizationLabels ReadQuantizationLabels(const std::filesystem::path& folder, Findings& findings);
+QuantizationLabels ReadQuantizationLabels(const std::filesystem::path& folder,
+                                          std::string_view config_overrides, Findings& findings);
 
 }  // namespace conclave::checkpoint

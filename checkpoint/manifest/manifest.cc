@@ -84,7 +84,7 @@ class ManifestBuilder {
   }
 
   void SetAsideOtherParts() {
-    constexpr std::string_view kPrediction = "only speculation by MTP could use them";
+    constexpr std::string_view kPrediction = "only speculation by MTP or DSpark could use them";
     for (size_t layer = model_.layers.size();
          tensors_.contains(LayerPrefix(layer) + "enorm.weight"); ++layer) {
       ledger_.SetAside(LayerPrefix(layer), kPrediction);
@@ -92,7 +92,7 @@ class ManifestBuilder {
     std::vector<std::string> prefixes = EnclosingPrefixes(prefix_);
     prefixes.emplace_back("model.");
     for (const std::string& prefix : prefixes) {
-      ledger_.SetAside(prefix + "mtp.", kPrediction);
+      if (!model_.has_dspark()) ledger_.SetAside(prefix + "mtp.", kPrediction);
       for (const char* part : {"vision_tower.", "multi_modal_projector.", "mm_projector.",
                                "visual.", "vision.", "aligner.", "image_", "embed_vision."}) {
         ledger_.SetAside(prefix + part, "they are for vision, and only text is served");

@@ -15,6 +15,7 @@
 #include "cli/commands/commands.h"
 #include "cli/commands/engine_settings.h"
 #include "cli/commands/open_model.h"
+#include "worker/weights/host_tables.h"
 
 namespace conclave::cli {
 namespace {
@@ -71,6 +72,8 @@ absl::Status Check(const CoordinatorFlags& flags, const CheckFlags& own, CheckRe
   report.formats = checkpoint.formats();
   report.diagnosis = {.warnings = opened.location.warnings, .notices = opened.model.notices};
   std::ranges::copy(checkpoint.warnings(), std::back_inserter(report.diagnosis.warnings));
+  if (checkpoint.model().engram_ids > 0)
+    RETURN_IF_ERROR(worker::ReadEngramIds(checkpoint).status());
 
   ASSIGN_OR_RETURN(const control::EngineSettings settings,
                    EngineSettingsFor(flags, checkpoint.model()));

@@ -54,7 +54,8 @@ std::string Section(std::string_view title, std::string_view alignment,
 std::string ModelSection(const CheckReport& report, const model::ModelDescription& model) {
   std::vector<Row> rows = {
       {"family", fmt::format("{}, {}", model.family, Counted(model.main_layers(), "layer"))}};
-  if (model.has_prediction_block()) rows.front().back() += " and an MTP block";
+  if (model.has_mtp_block()) rows.front().back() += " and an MTP block";
+  if (model.has_dspark()) rows.front().back() += " and a DSpark drafter";
   if (const model::MoeSpec moe = FirstMoe(model); moe.experts > 0) {
     rows.push_back(
         {"experts", fmt::format("{} a layer, {} a token", moe.experts, moe.experts_per_token)});
@@ -95,7 +96,12 @@ std::string ShareSection(const RankShare& share) {
   }
   const std::string cache = fmt::format(
       "{} a token, in {}", PrintableBytes(share.cache_bytes_per_token), share.cache_type);
-  return Section(title, "<<", {{"weights", weights}, {"KV cache", cache}});
+  std::vector<Row> rows = {{"weights", weights}, {"KV cache", cache}};
+  if (share.host_table_bytes > 0) {
+    rows.push_back({"host memory",
+                    PrintableBytes(share.host_table_bytes) + " of n-gram tables, once a machine"});
+  }
+  return Section(title, "<<", rows);
 }
 
 Row DeviceRow(const DeviceFit& fit) {
@@ -142,7 +148,8 @@ OrderedJson ToJson(const model::ModelDescription& model) {
   const model::MoeSpec moe = FirstMoe(model);
   return {{"family", model.family},
           {"layers", model.main_layers()},
-          {"mtp_block", model.has_prediction_block()},
+          {"mtp_block", model.has_mtp_block()},
+          {"dspark", model.has_dspark()},
           {"experts", moe.experts},
           {"experts_per_token", moe.experts_per_token},
           {"max_positions", model.max_positions}};
@@ -158,6 +165,7 @@ OrderedJson ToJson(const RankShare& share) {
           {"expert_parallel_size", share.group_size},
           {"weight_bytes", share.replicated_bytes + share.expert_bytes},
           {"expert_bytes", share.expert_bytes},
+          {"host_table_bytes", share.host_table_bytes},
           {"kv_cache_dtype", share.cache_type},
           {"kv_bytes_per_token", share.cache_bytes_per_token}};
 }

@@ -38,6 +38,7 @@ struct RankShare {
   int group_size = 0;
   uint64_t replicated_bytes = 0;
   uint64_t expert_bytes = 0;
+  uint64_t host_table_bytes = 0;  // which the ranks of a machine share
   std::string cache_type;
   uint64_t cache_bytes_per_token = 0;
 };

@@ -100,6 +100,7 @@ void WeighRanks(const checkpoint::Checkpoint& checkpoint, const CoordinatorFlags
                   .group_size = settings.expert_parallel_size(),
                   .replicated_bytes = planner.ReplicatedBytes(cache_encoding),
                   .expert_bytes = planner.FullestExpertShare(settings.expert_parallel_size()),
+                  .host_table_bytes = checkpoint.host_table_bytes(),
                   .cache_type = settings.cache_type(),
                   .cache_bytes_per_token = cache.BytesPerToken()};
 

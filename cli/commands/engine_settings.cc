@@ -7,10 +7,16 @@
 #include "base/arithmetic.h"
 #include "base/status.h"
 #include "cli/flags/speculative_config.h"
+#include "kernels/slot_operands.h"
 #include "worker/cache/cache_layout.h"
 
 namespace conclave::cli {
 namespace {
+
+constexpr int kMostMtpDrafts = 4;
+// A step may reject all of its drafts, and has room for all but one of the next.
+static_assert(2 * kMostMtpDrafts - 1 <= worker::kMaxUncommittedTokens);
+static_assert(kMostMtpDrafts <= kernels::kMostSlotDrafts);
 
 std::string CacheType(const CoordinatorFlags& flags, const model::ModelDescription& model) {
   if (flags.kv_cache_dtype != "auto") return flags.kv_cache_dtype;
@@ -62,6 +68,10 @@ absl::StatusOr<control::EngineSettings> EngineSettingsFor(const CoordinatorFlags
   settings.set_dummy_weights(flags.model.dummy_weights);
   ASSIGN_OR_RETURN(control::Speculation speculation,
                    ParseSpeculativeConfig(flags.model.speculative_config));
+  if (speculation.method() == control::Speculation::METHOD_MTP) {
+    speculation.set_depth(std::min(speculation.depth(),
+                                   model.has_dspark() ? model.dspark.block_rows : kMostMtpDrafts));
+  }
   // A checkpoint that lacks the block has said so in a notice.
   if (speculation.method() != control::Speculation::METHOD_MTP || model.has_prediction_block()) {
     *settings.mutable_speculation() = std::move(speculation);
@@ -82,6 +92,12 @@ std::vector<std::string> SettingsNotices(const CoordinatorFlags& flags,
     notices.push_back(fmt::format(
         "--block-size is raised from {} to {}, so that a block holds whole compressed entries",
         flags.block_size, settings.block_size()));
+  }
+  const int asked = ParseSpeculativeConfig(flags.model.speculative_config)->depth();
+  if (const int drafts = settings.speculation().depth(); drafts > 0 && drafts < asked) {
+    notices.push_back(
+        fmt::format("num_speculative_tokens is lowered from {} to {}, the most that {} drafts",
+                    asked, drafts, model.has_dspark() ? "this DSpark drafter" : "an MTP block"));
   }
   if (settings.cache_type() == "fp8" && model.has_outlier_keys) {
     notices.push_back(

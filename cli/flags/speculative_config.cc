@@ -21,10 +21,7 @@ using control::Speculation;
 
 constexpr int kDefaultNgram = 5;
 constexpr int kLongestNgram = 64;
-static_assert(kMostNgramDrafts <= worker::kMaxUncommittedTokens);
-// A step may reject all of its drafts, and has room for all but one of the next.
-static_assert(2 * kMostBlockDrafts - 1 <= worker::kMaxUncommittedTokens);
-static_assert(kMostBlockDrafts <= kernels::kMostSlotDrafts);
+static_assert(kMostDrafts <= worker::kMaxUncommittedTokens);
 
 constexpr std::string_view kMethod = "method";
 constexpr std::string_view kDepth = "num_speculative_tokens";
@@ -101,6 +98,10 @@ absl::StatusOr<Speculation> ParseSpeculativeConfig(std::string_view text) {
   ASSIGN_OR_RETURN(const Json config, ParseJson(text));
   if (!config.is_object()) return InvalidArgument("expected a JSON object");
 
+  if (!ValueOf(config, "model").is_null()) {
+    return InvalidArgument(
+        R"(a draft model of its own is not supported. Use the method "mtp" or "dspark" for the drafter in the checkpoint, or "ngram")");
+  }
   ASSIGN_OR_RETURN(const Speculation::Method method, ReadMethod(ValueOf(config, kMethod)));
   settings.set_method(method);
   const bool is_ngram = method == Speculation::METHOD_NGRAM;
@@ -115,11 +116,10 @@ absl::StatusOr<Speculation> ParseSpeculativeConfig(std::string_view text) {
   }
 
   Json drafts = ValueOf(config, kDepth);
-  const bool is_dspark = ValueOf(config, kMethod) == "dspark";
-  const int most_from_block = is_dspark ? kernels::kMostSlotDrafts : kMostBlockDrafts;
-  if (drafts.is_null() && !is_ngram) drafts = is_dspark ? most_from_block : 1;
-  ASSIGN_OR_RETURN(const int depth,
-                   ReadInteger(drafts, kDepth, 1, is_ngram ? kMostNgramDrafts : most_from_block));
+  if (drafts.is_null() && !is_ngram) {
+    drafts = ValueOf(config, kMethod) == "dspark" ? kernels::kMostSlotDrafts : 1;
+  }
+  ASSIGN_OR_RETURN(const int depth, ReadInteger(drafts, kDepth, 1, kMostDrafts));
   settings.set_depth(depth);
   if (is_ngram) RETURN_IF_ERROR(ReadNgramLengths(config, settings));
   if (const Json ranges = ValueOf(config, kTiers); !ranges.is_null()) {

@@ -12,8 +12,8 @@ class Speculation;
 
 namespace conclave::cli {
 
-inline constexpr int kMostBlockDrafts = 4;
-inline constexpr int kMostNgramDrafts = 8;
+// The most drafts that may be asked for. An MTP block gives fewer, and so does DSpark.
+inline constexpr int kMostDrafts = 8;
 
 // Empty text asks for no speculation. An error names the key at fault.
 absl::StatusOr<control::Speculation> ParseSpeculativeConfig(std::string_view text);

@@ -14,6 +14,7 @@
 #include "cli/flags/json_members.h"
 #include "cli/flags/serving_flags.h"
 #include "cli/flags/speculative_config.h"
+#include "kernels/slot_operands.h"
 
 namespace conclave::cli {
 namespace {
@@ -147,19 +148,21 @@ absl::Status ResolveSglangSpeculation(Settings& settings) {
     return absl::OkStatus();
   }
   const bool ngram = algorithm == "NGRAM";
-  if (!ngram && algorithm != "EAGLE" && algorithm != "NEXTN") {
+  if (!ngram && algorithm != "EAGLE" && algorithm != "NEXTN" && algorithm != "DSPARK") {
     return InvalidArgument(
         "--speculative-algorithm {} is not supported: EAGLE and NEXTN draft with the checkpoint's "
-        "MTP block, and NGRAM with n-grams",
+        "MTP block, DSPARK with its DSpark drafter, and NGRAM with n-grams",
         Printable(algorithm, 40));
   }
   // SGLang counts the token that the drafts follow among those that it verifies.
   int drafts = verified > 0 ? std::max(verified - 1, 1) : kSglangDrafts;
   if (!ngram && steps > 0) drafts = steps;
-  SetDefault(
-      settings, "--speculative-config",
-      fmt::format(R"({{"method": "{}", "num_speculative_tokens": {}}})", ngram ? "ngram" : "mtp",
-                  std::min(drafts, ngram ? kMostNgramDrafts : kMostBlockDrafts)));
+  const bool dspark = algorithm == "DSPARK";
+  if (dspark && verified + steps == 0) drafts = kernels::kMostSlotDrafts;
+  const char* block = dspark ? "dspark" : "mtp";
+  SetDefault(settings, "--speculative-config",
+             fmt::format(R"({{"method": "{}", "num_speculative_tokens": {}}})",
+                         ngram ? "ngram" : block, std::min(drafts, kMostDrafts)));
   settings.notices.push_back(fmt::format("--speculative-algorithm gives --speculative-config {}",
                                          Printable(*Get(settings, "--speculative-config"))));
   return absl::OkStatus();
@@ -171,8 +174,9 @@ void DropDraftTuning(Settings& settings) {
   if (found == settings.values.end()) return;
   std::string& config = found->second.back();
   const auto members = MembersOf(config);
-  for (const char* key : {"attention_backend", "disable_padded_drafter_batch",
-                          "draft_tensor_parallel_size", "enforce_eager", "moe_backend"}) {
+  for (const char* key :
+       {"attention_backend", "disable_padded_drafter_batch", "draft_sample_method",
+        "draft_tensor_parallel_size", "enforce_eager", "moe_backend"}) {
     if (!members.ok() || !members->contains(key)) continue;
     config = *WithoutKey(config, key);
     settings.notices.push_back(

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from gpu_checks.parity import NEW_TOKENS, PROMPT_LENGTHS, Errors, distances, judge
 
-from tests import tiny_models
+from tests import tiny_models, tiny_recipes
 
 
 def logprobs_of(model: Path, tokens: list[int], in_bfloat16: bool = False) -> list[float]:
@@ -34,7 +34,7 @@ def write_model(name: str, folder: Path) -> Path:
 
 
 def main() -> None:
-    for name in [*tiny_models.CASES, "deepseek-v2", "deepseek-v4-fused"]:
+    for name in [*tiny_recipes.CASES, "deepseek-v2", "deepseek-v4-fused"]:
         write_model(name, Path(sys.argv[1], name))
 
 

@@ -26,7 +26,8 @@ void Print(const HostMatrix& matrix) {
 absl::Status Run(const std::string& folder, Slice slice) {
   Findings findings;
   const TensorStore store(folder, findings);
-  const FormatHints hints = MakeHints(ReadQuantizationLabels(folder, findings), &store, findings);
+  const FormatHints hints =
+      MakeHints(ReadQuantizationLabels(folder, "", findings), &store, findings);
   Ledger ledger(store.tensors(), hints, findings);
   const Module module = ledger.FindFusedModule("m", "");
   for (slice.expert = 0; slice.expert < std::max(slice.experts, 1); ++slice.expert) {

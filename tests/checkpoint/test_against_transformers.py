@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from transformers import AutoConfig
 
 from tests import tiny_models
-from tests.tiny_models import CASES, Recipe
+from tests.tiny_recipes import CASES, Recipe
 
 FUSED = {"save_original_format": False}
 

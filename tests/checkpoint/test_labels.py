@@ -7,10 +7,10 @@ import pytest
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CLASSES
 
-from tests import tiny_models
+from tests import tiny_recipes
 
-SERVED = {recipe.model_type for recipe in tiny_models.CASES.values()} & CLASSES.keys()
-SERVED |= {"deepseek_v2", "deepseek_v3", "deepseek_v4", "ministral"}
+SERVED = {recipe.model_type for recipe in tiny_recipes.RECIPES.values()} & CLASSES.keys()
+SERVED |= {"ministral", "gemma4", "qwen3_5", "qwen3_5_moe", "qwen4_exp"}
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 
 

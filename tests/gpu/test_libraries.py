@@ -8,7 +8,7 @@ import statistics
 import pytest
 from gpu_checks.parity import MEDIAN_ERROR
 
-from tests import tiny_models
+from tests import tiny_models, tiny_recipes
 from tests.gpu.harness import serve, start
 from tests.gpu.test_serving import assert_close_to_transformers, scored_answer
 from tests.packed_models import for_experts, write_packed
@@ -41,7 +41,7 @@ def hopper_with_no_verdicts(monkeypatch, tmp_path):
 
 
 def build(case, folder, **changes):
-    recipe = (tiny_models.CASES | tiny_models.DEEPSEEK_CASES)[case]
+    recipe = tiny_recipes.RECIPES[case]
     settings = recipe.settings | HEADS[case] | {"num_hidden_layers": 2} | changes
     return tiny_models.build_recipe(
         dataclasses.replace(recipe, settings=settings, saving={}), folder / case

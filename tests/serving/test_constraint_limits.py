@@ -9,7 +9,7 @@ import shutil
 import psutil
 import pytest
 
-from tests import tiny_models
+from tests import tiny_models, tiny_recipes
 from tests.serving.harness import COMPLETIONS, completion, has_ended, streamed_tokens, wait_until
 from tests.serving.pressure import MIB, cap_memory
 
@@ -106,7 +106,7 @@ def wordy_model(tmp_path_factory):
     """A grammar's tables grow with the vocabulary, and this one has a real model's size."""
     spellings = (itertools.product("abcdefghijklmnop", repeat=length) for length in (2, 3, 4))
     words = list(map("".join, itertools.chain(*spellings)))
-    recipe = tiny_models.CASES["qwen3-moe"]
+    recipe = tiny_recipes.CASES["qwen3-moe"]
     sizes = {
         "vocab_size": tiny_models.TOKENIZER_SIZE + len(words),
         "max_position_embeddings": 1 << 17,

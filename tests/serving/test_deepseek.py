@@ -11,7 +11,7 @@ import pytest
 
 from bench.dummy_models import TINY_V4
 from bench.hollow_checkpoint import write_hollow
-from tests import tiny_models
+from tests import tiny_models, tiny_recipes
 from tests.serving.harness import COMPLETIONS, completion, in_parallel, random_tokens, wait_until
 from tests.serving.test_numerics import answer, assert_equals_transformers
 
@@ -30,7 +30,7 @@ def v4(tiny_model, tmp_path):
     return shutil.copytree(tiny_model("deepseek-v4"), tmp_path / "model")
 
 
-@pytest.mark.parametrize("case", tiny_models.DEEPSEEK_CASES)
+@pytest.mark.parametrize("case", tiny_recipes.DEEPSEEK_CASES)
 def test_log_probabilities_equal_those_of_transformers(conclave, tiny_model, case):
     folder = tiny_model(case)
     assert_equals_transformers(conclave, folder, ranks=2, original=folder, longest=245)
@@ -48,7 +48,7 @@ def test_the_names_and_settings_of_the_release_change_nothing(conclave, tiny_mod
             for name, each in tensors.items()
         },
     )
-    config = {**tiny_models.COMMON_SETTINGS, **tiny_models.COMPRESSED, "model_type": "deepseek_v4"}
+    config = {**tiny_models.COMMON_SETTINGS, **tiny_recipes.COMPRESSED, "model_type": "deepseek_v4"}
     config["rope_scaling"] = config.pop("rope_parameters")
     (v4 / "config.json").write_text(json.dumps(config))
     assert_equals_transformers(conclave, v4, ranks=1, original=tiny_model("deepseek-v4"))
@@ -135,7 +135,7 @@ def test_a_residual_may_exceed_the_range_of_float16(conclave, tmp_path, dense_la
     import torch
     from transformers import AutoModelForCausalLM
 
-    recipe = tiny_models.DEEPSEEK_CASES["deepseek-v2"]
+    recipe = tiny_recipes.DEEPSEEK_CASES["deepseek-v2"]
     layers = {"num_hidden_layers": dense_layers + 2, "first_k_dense_replace": dense_layers}
     settings = {**recipe.settings, **layers, "routed_scaling_factor": 16.0}
     folder = tiny_models.build_recipe(replace(recipe, settings=settings), tmp_path)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests import tiny_models
+from tests import tiny_models, tiny_recipes
 from tests.serving.harness import COMPLETIONS, completion, in_parallel, random_tokens
 
 # Two float32 computations of these models differ by about a tenth of this.
@@ -30,9 +30,15 @@ def assert_equals_transformers(conclave, folder, ranks, original, longest=130):
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
-@pytest.mark.parametrize("case", tiny_models.CASES)
+@pytest.mark.parametrize("case", tiny_recipes.CASES)
 def test_log_probabilities_equal_those_of_transformers(conclave, tiny_model, case, ranks):
     assert_equals_transformers(conclave, tiny_model(case), ranks, original=tiny_model(case))
+
+
+@pytest.mark.parametrize("case", tiny_recipes.LINEAR_CASES)
+def test_linear_attention_equals_that_of_transformers(conclave, tiny_model, case):
+    folder = tiny_model(case)
+    assert_equals_transformers(conclave, folder, ranks=2, original=folder, longest=245)
 
 
 # Of the text model, and of its head.

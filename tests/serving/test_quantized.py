@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import quantizers, tiny_models
+from tests import quantizers, tiny_models, tiny_recipes
 from tests.packed_models import for_experts, write_packed
 from tests.quantizers import PACKERS
 from tests.serving.harness import SAMPLE_BYTES, random_tokens
@@ -15,7 +15,7 @@ from tests.serving.harness import SAMPLE_BYTES, random_tokens
 # As in test_numerics.py.
 TOLERANCE = 2e-4
 EXPERTS = 32
-RECIPE = tiny_models.Recipe(
+RECIPE = tiny_recipes.Recipe(
     "qwen3_moe",
     "float32",
     {
@@ -29,7 +29,7 @@ RECIPE = tiny_models.Recipe(
         "moe_intermediate_size": 64,
     },
 )
-GATED_SHARED = tiny_models.Recipe(
+GATED_SHARED = tiny_recipes.Recipe(
     "qwen2_moe",
     "float32",
     {

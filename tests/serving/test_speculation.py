@@ -196,6 +196,14 @@ def test_a_model_with_no_block_serves_without_speculation(conclave, tiny_model, 
     assert "spec_decode" not in server.request("/metrics")[1]
 
 
+def test_more_drafts_than_a_drafter_makes_are_lowered(conclave, with_block, tiny_model):
+    for folder, most in ((with_block("glm4-moe"), 4), (tiny_model("deepseek-v4.1"), 5)):
+        server = conclave.serve(folder, *speculating("dspark", 7))
+        server.program.wait_for_log(f"num_speculative_tokens is lowered from 7 to {most}")
+        server.complete([5], max_tokens=2 + most, **FORESEEN)
+        assert server.metric(ACCEPTED) == most
+
+
 def test_part_of_a_block_is_a_fault(conclave, with_block, tmp_path):
     from safetensors.torch import load_file, save_file
 
@@ -222,10 +230,11 @@ def test_dummy_weights_include_a_block(conclave, with_block, case):
         ("mtp", "line 1"),
         ("[]", "a JSON object"),
         ("{}", "method must be"),
-        ('{"method": "eagle", "model": "x"}', 'not "eagle"'),
+        ('{"method": "eagle", "model": "x"}', "a draft model of its own is not supported"),
+        ('{"method": "eagle"}', 'not "eagle"'),
         ('{"method": "mtp", "depth": 2}', 'unknown key "depth"'),
-        ('{"method": "mtp", "num_speculative_tokens": 5}', "from 1 to 4, not 5"),
-        ('{"method": "mtp", "num_speculative_tokens": 4294967297}', "from 1 to 4"),
+        ('{"method": "mtp", "num_speculative_tokens": 9}', "from 1 to 8, not 9"),
+        ('{"method": "mtp", "num_speculative_tokens": 4294967297}', "from 1 to 8"),
         ('{"method": "mtp", "num_speculative_tokens": "2"}', "a whole number"),
         ('{"method": "mtp", "prompt_lookup_max": 2}', "prompt_lookup_max is only for"),
         ('{"method": "ngram"}', "num_speculative_tokens must be"),

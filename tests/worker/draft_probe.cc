@@ -1,5 +1,5 @@
-// Shows what an MTP block computes, which no API does. It serves each prompt in turn on one
-// CPU rank in float32, and prints a line of JSON for each.
+// Shows what an MTP block or DSpark computes, which no API does. It serves each prompt in turn on
+// one CPU rank in float32, and prints a line of JSON for each.
 //
 //   draft_probe FOLDER DEPTH STEP_TOKENS MAX_TOKENS TEMPERATURE TOKEN,TOKEN,... ...
 
@@ -53,19 +53,23 @@ absl::Status Step(Engine& engine, const StepPlan& plan, const control::Submit& s
                   Observations& seen) {
   const std::unique_ptr<ExpertExchange> exchange = MakeLocalExchange();
   StepGraphs graphs(engine.backend(), *exchange, engine.max_step_tokens());
-  const StepHeader header{.token_count = std::ssize(plan.tokens), .drafting = plan.chains};
+  StepHeader header{.token_count = std::ssize(plan.tokens), .drafting = plan.chains};
+  header.shallow_count = plan.shallow_rows;
   const control::Speculation& speculation = engine.settings().speculation();
   const int depth = plan.chains > 0 ? speculation.depth() : 0;
   const kernels::PlannedSequence& rows = plan.sequences.front();
   std::vector<PassResult> passes(engine.runner().BeginStep(plan, depth, {&header, 1}));
   for (int number = 0; number < std::ssize(passes); ++number) {
     Scoring scoring{.drawn_top = kTopTokens};
-    if (number == kernels::kFirstDraftPass) ScorePrompt(submit, rows, scoring);
+    if (number == kernels::kFirstDraftPass && engine.model().has_mtp_block())
+      ScorePrompt(submit, rows, scoring);
     RETURN_IF_ERROR(engine.runner().QueuePass(number, scoring, graphs, passes[number]));
   }
   int position = rows.first_position + 2;
-  for (const kernels::TokenScore& score : passes[kernels::kFirstDraftPass].prompt_scores) {
-    seen.prompt.push_back(fmt::format("[{}, {}]", position++, score.logprob));
+  for (const PassResult& pass : passes) {
+    for (const kernels::TokenScore& score : pass.prompt_scores) {
+      seen.prompt.push_back(fmt::format("[{}, {}]", position++, score.logprob));
+    }
   }
   engine.scheduler().Commit(
       passes.front(), MakeDrafts(speculation, depth, {plan, passes, engine.scheduler().planned()}));

@@ -6,11 +6,12 @@ import subprocess
 
 import pytest
 
-from tests import prediction_blocks
+from tests import deepseek_v41, prediction_blocks, tiny_models
 from tests.serving.harness import random_tokens
 
 TOLERANCE = 2e-4
 DEPTH = 3
+DSPARK_ROWS = 5
 MAX_TOKENS = 10
 PAGE_END = 128
 # So hot that the shared noise often makes a random block agree with the model.
@@ -19,9 +20,11 @@ TEMPERATURE = 5
 
 @pytest.fixture
 def probe(build_folder):
-    def run(folder, prompts, step_tokens=37):
-        command = [build_folder / "tests/worker/draft_probe", folder, DEPTH, step_tokens]
-        command += [MAX_TOKENS, TEMPERATURE, *(",".join(map(str, each)) for each in prompts)]
+    def run(
+        folder, prompts, step_tokens=37, depth=DEPTH, tokens=MAX_TOKENS, temperature=TEMPERATURE
+    ):
+        command = [build_folder / "tests/worker/draft_probe", folder, depth, step_tokens]
+        command += [tokens, temperature, *(",".join(map(str, each)) for each in prompts)]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=120)
         assert done.returncode == 0, done.stderr
         return [json.loads(line) for line in done.stdout.splitlines()]
@@ -49,7 +52,7 @@ def assert_equals_reference(reference, prompt, seen):
         chain.append(draft["token"])
 
 
-@pytest.mark.parametrize("case", prediction_blocks.CASES)
+@pytest.mark.parametrize("case", prediction_blocks.CASES + prediction_blocks.MORE_CASES)
 def test_drafts_are_right_after_chunks_rejections_and_prefix_hits(probe, case, tmp_path):
     folder = prediction_blocks.build(case, tmp_path)
     first = random_tokens(PAGE_END + 6)
@@ -63,6 +66,55 @@ def test_drafts_are_right_after_chunks_rejections_and_prefix_hits(probe, case, t
     reference = prediction_blocks.Reference(folder)
     for prompt, seen in zip(prompts, runs, strict=True):
         assert_equals_reference(reference, prompt, seen)
+
+
+@pytest.mark.parametrize("case", deepseek_v41.CASES)
+def test_every_row_of_dspark_is_right_after_chunks_rejections_and_prefix_hits(
+    probe, case, tmp_path
+):
+    folder = tiny_models.build(case, tmp_path)
+    first = random_tokens(PAGE_END + 6)
+    prompts = [first, first[: PAGE_END + 1] + random_tokens(9, seed=1), random_tokens(2)]
+    runs = probe(folder, prompts, depth=DSPARK_ROWS, tokens=20)
+    assert [seen["cached"] for seen in runs] == [0, PAGE_END, 0]
+    assert 0 < sum(seen["accepted"] for seen in runs) < 40
+    reference = deepseek_v41.load(folder)
+    for prompt, seen in zip(prompts, runs, strict=True):
+        tokens = prompt + seen["tokens"]
+        context = reference.run(tokens).context
+        for block in blocks_of(seen, len(tokens)):
+            known = tokens[: block[0]["position"]]
+            expected = reference.draft(context, known, [draft["token"] for draft in block])
+            for row, draft in zip(expected, block, strict=True):
+                for token, logprob in draft["top"]:
+                    assert logprob == pytest.approx(row[token].item(), abs=TOLERANCE)
+
+
+def blocks_of(seen, length):
+    drafts = seen["drafts"]
+    blocks = [drafts[first : first + DSPARK_ROWS] for first in range(0, len(drafts), DSPARK_ROWS)]
+    return [block for block in blocks if block[0]["position"] < length]
+
+
+def test_every_row_of_dspark_has_the_log_probability_that_nemo_lists(probe, reference_models):
+    folder = reference_models / "deepseek-v41-dspark"
+    compared = [0] * DSPARK_ROWS
+    for case in json.loads((folder / "expected.json").read_text())["prompts"]:
+        prompt, greedy = case["tokens"], case["greedy"]
+        (seen,) = probe(folder, [prompt], depth=DSPARK_ROWS, tokens=len(greedy), temperature=0)
+        assert seen["tokens"] == greedy
+        tokens = prompt + greedy
+        for block in blocks_of(seen, len(tokens)):
+            listed = case["draft_block_logprobs"][block[0]["position"] - 2]
+            # The list follows the true tokens, so it holds up to the first wrong draft.
+            for row, (draft, expected) in enumerate(zip(block, listed, strict=False)):
+                true = tokens[draft["position"]]
+                if true in dict(draft["top"]):
+                    assert dict(draft["top"])[true] == pytest.approx(expected, abs=TOLERANCE)
+                    compared[row] += 1
+                if draft["token"] != true:
+                    break
+    assert min(compared) > 10
 
 
 def test_the_blocks_own_embedding_and_head_are_optional(probe, tmp_path):

@@ -8,15 +8,10 @@
 
 namespace conclave::worker {
 
-int MostDrafts(const control::Speculation& settings, const model::ModelBasics& model) {
-  if (settings.method() != control::Speculation::METHOD_MTP) return settings.depth();
-  return std::min(settings.depth(), model.has_dspark() ? model.dspark.block_rows : kMostMtpDrafts);
-}
-
 int DraftRoom(const control::Speculation& settings, const model::ModelBasics& model) {
   const bool caches_drafts =
       settings.method() == control::Speculation::METHOD_MTP && !model.has_dspark();
-  return caches_drafts ? MostDrafts(settings, model) - 1 : 0;
+  return caches_drafts ? settings.depth() - 1 : 0;
 }
 
 int DraftDepth(const control::Speculation& settings, const model::ModelBasics& model,
@@ -33,8 +28,7 @@ int DraftDepth(const control::Speculation& settings, const model::ModelBasics& m
     if (sequences >= tier.fewest_sequences()) worthwhile = tier.depth();
   }
   // An older sequence's drafts must not keep a newer one out of the step.
-  return std::min(
-      {MostDrafts(settings, model), worthwhile, budget.max_step_tokens / sequences - 1});
+  return std::min({settings.depth(), worthwhile, budget.max_step_tokens / sequences - 1});
 }
 
 Drafts MakeDrafts(const control::Speculation& settings, int depth, const FinishedStep& step) {

@@ -17,11 +17,6 @@ struct DraftBudget {
   int max_step_tokens = 0;
 };
 
-// The most tokens that a sequence ever drafts. DSpark drafts no more than its block has rows, and
-// an MTP block no more than kMostMtpDrafts.
-inline constexpr int kMostMtpDrafts = 4;
-int MostDrafts(const control::Speculation& settings, const model::ModelBasics& model);
-
 // See SchedulerLimits::draft_room.
 int DraftRoom(const control::Speculation& settings, const model::ModelBasics& model);
 
