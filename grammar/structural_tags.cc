@@ -1,9 +1,11 @@
 #include "grammar/structural_tags.h"
 
 #include <functional>
+#include <set>
 #include <utility>
 #include <vector>
 
+#include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
@@ -32,14 +34,14 @@ std::vector<CallSchema> CallsIn(const OrderedJson& format) {
   return calls;
 }
 
-// Null for JSON.
-absl::StatusOr<const text::ParameterSyntax*> ParametersInStyle(const OrderedJson& style) {
-  if (style == "json") return nullptr;
-  for (const text::CallDialect dialect : {text::CallDialect::kQwen3Coder, text::CallDialect::kGlm45,
-                                          text::CallDialect::kDeepSeekV4}) {
-    if (style == text::SyntaxOf(dialect).schema_style) return &text::SyntaxOf(dialect).parameter;
+// The first of the dialects that write their arguments in that way.
+absl::StatusOr<const text::CallSyntax*> SyntaxInStyle(const OrderedJson& style) {
+  std::set<std::string_view> known;
+  for (const text::CallSyntax& syntax : text::AllSyntaxes()) {
+    if (style == syntax.schema_style) return &syntax;
+    known.insert(syntax.schema_style);
   }
-  return InvalidArgument("`style` must be json, qwen_xml, glm_xml or deepseek_xml, and is {}",
+  return InvalidArgument("`style` must be one of {}, and is {}", fmt::join(known, ", "),
                          Printable(style.dump(), 40));
 }
 
@@ -52,7 +54,8 @@ absl::StatusOr<std::string> EbnfOfFormat(const OrderedJson& format) {
   ValueStyle values{.max_spaces = is_bounded ? bound.get<int>() : kMaxWhitespace};
   const bool is_qwen = format.value("type", OrderedJson()) == "qwen_xml_parameter";
   const OrderedJson style = is_qwen ? "qwen_xml" : format.value("style", OrderedJson("json"));
-  ASSIGN_OR_RETURN(values.parameters, ParametersInStyle(style));
+  ASSIGN_OR_RETURN(const text::CallSyntax* syntax, SyntaxInStyle(style));
+  if (!syntax->has_json_arguments()) values.parameters = &syntax->parameter;
   return Limited([&] {
     return format.contains("calls") ? CallsGrammar(CallsIn(format), values)
                                     : SchemaGrammar(format["json_schema"], values);

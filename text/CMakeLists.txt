@@ -4,8 +4,8 @@ conclave_library(text HEADERS product
     bpe/added_tokens.cc bpe/byte_alphabet.cc bpe/declared_tokens.cc bpe/decoder.cc bpe/model.cc
     bpe/normalizer.cc bpe/pattern.cc bpe/post_processor.cc bpe/pre_tokenizer.cc bpe/regex_dialect.cc
     bpe/round_trip.cc bpe/special_tokens.cc bpe/tokenizer_file.cc bpe/vocabulary.cc
-    chat/built_in_chat.cc chat/chat_template.cc chat/deepseek_v4_conversation.cc
-    chat/deepseek_v4_prompt.cc
+    chat/built_in_chat.cc chat/chat_template.cc chat/deepseek_conversation.cc
+    chat/deepseek_prompt.cc
     jinja/access.cc jinja/arguments.cc jinja/budget.cc jinja/evaluator.cc jinja/expression_parser.cc
     jinja/filters.cc jinja/formatting.cc jinja/globals.cc jinja/lexer.cc jinja/loop.cc
     jinja/methods.cc jinja/operators.cc jinja/parser.cc jinja/printing.cc jinja/renderer.cc

@@ -4,6 +4,8 @@
 #include <map>
 #include <system_error>
 
+#include <absl/strings/str_replace.h>
+
 #include "base/memory_budget.h"
 #include "base/printable.h"
 #include "base/status.h"
@@ -25,6 +27,15 @@ namespace {
 constexpr size_t kWorkingBytesOfAByte = 44;
 // Normalizing copies the text, and spelling its bytes as characters may double it.
 constexpr size_t kCopiesOfText = 3;
+
+// A noncharacter. After the first character of an added token, it keeps the token from being found.
+// Where the text itself has one, it is doubled.
+constexpr std::string_view kEscapeMark = "\uFDD0";
+
+std::string WithoutEscapeMarks(std::string_view text) {
+  const std::string mark(kEscapeMark);
+  return absl::StrReplaceAll(std::string(text), {{mark + mark, mark}, {mark, ""}});
+}
 
 class BpeTokenizer final : public Tokenizer {
  public:
@@ -48,33 +59,27 @@ class BpeTokenizer final : public Tokenizer {
 
   absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text,
                                               bool add_special_tokens) const override {
-    if (const size_t valid = ValidUtf8PrefixSize(text); valid < text.size()) {
-      return InvalidArgument("the text is not UTF-8 at byte {}", valid);
+    return EncodeText(text, add_special_tokens, /*is_escaped=*/false);
+  }
+
+  std::string Escape(std::string_view text) const override {
+    std::string escaped;
+    for (size_t end = 0; end < text.size();) {
+      const std::string_view rest = text.substr(end);
+      const size_t start = end;
+      NextCharacter(text, end);
+      escaped += rest.substr(0, end - start);
+      if (rest.starts_with(kEscapeMark) || raw_finder_.LongestPrefix(rest) != nullptr ||
+          normalized_finder_.LongestPrefix(rest) != nullptr) {
+        escaped += kEscapeMark;
+      }
     }
-    std::vector<int32_t> ids;
-    if (add_special_tokens) ids = post_processor_.before;
-    bpe::Model::Workspace workspace;
-    MemoryCharge memory = MemoryCharge::ForThisThread();
-    RETURN_IF_ERROR(memory.Take(kCopiesOfText * text.size()));
-    size_t longest_word = 0;
-    const auto merge = [&](bpe::Piece word) {
-      longest_word = std::max(longest_word, word.text.size());
-      RETURN_IF_ERROR(memory.GrowTo(kCopiesOfText * text.size() +
-                                    longest_word * kWorkingBytesOfAByte +
-                                    2 * ids.capacity() * sizeof(int32_t)));
-      model_.Encode(word.text, workspace, ids);
-      return absl::OkStatus();
-    };
-    const auto split = [&](bpe::Piece piece) { return pre_tokenizer_.Split(piece, merge); };
-    const auto normalize = [&](bpe::Piece piece) -> absl::Status {
-      ASSIGN_OR_RETURN(const std::string normal, normalizer_.Normalize(piece.text));
-      return normalized_finder_.Split({normal, piece.starts_input}, ids, split);
-    };
-    RETURN_IF_ERROR(raw_finder_.Split({text, /*starts_input=*/true}, ids, normalize));
-    if (add_special_tokens) {
-      ids.insert(ids.end(), post_processor_.after.begin(), post_processor_.after.end());
-    }
-    return ids;
+    return escaped;
+  }
+
+  absl::StatusOr<std::vector<int32_t>> EncodeEscaped(std::string_view text,
+                                                     bool add_special_tokens) const override {
+    return EncodeText(text, add_special_tokens, /*is_escaped=*/true);
   }
 
   std::string_view TokenBytes(int32_t token) const override {
@@ -103,6 +108,40 @@ class BpeTokenizer final : public Tokenizer {
  private:
   const bpe::Vocabulary& vocabulary() const { return model_.vocabulary(); }
   bool Has(int32_t token) const { return token >= 0 && token < size(); }
+
+  absl::StatusOr<std::vector<int32_t>> EncodeText(std::string_view text, bool add_special_tokens,
+                                                  bool is_escaped) const {
+    if (const size_t valid = ValidUtf8PrefixSize(text); valid < text.size()) {
+      return InvalidArgument("the text is not UTF-8 at byte {}", valid);
+    }
+    std::vector<int32_t> ids;
+    if (add_special_tokens) ids = post_processor_.before;
+    bpe::Model::Workspace workspace;
+    MemoryCharge memory = MemoryCharge::ForThisThread();
+    RETURN_IF_ERROR(memory.Take(kCopiesOfText * text.size()));
+    size_t longest_word = 0;
+    const auto merge = [&](bpe::Piece word) {
+      longest_word = std::max(longest_word, word.text.size());
+      RETURN_IF_ERROR(memory.GrowTo(kCopiesOfText * text.size() +
+                                    longest_word * kWorkingBytesOfAByte +
+                                    2 * ids.capacity() * sizeof(int32_t)));
+      model_.Encode(word.text, workspace, ids);
+      return absl::OkStatus();
+    };
+    const auto split = [&](bpe::Piece piece) {
+      if (!is_escaped) return pre_tokenizer_.Split(piece, merge);
+      return pre_tokenizer_.Split({WithoutEscapeMarks(piece.text), piece.starts_input}, merge);
+    };
+    const auto normalize = [&](bpe::Piece piece) -> absl::Status {
+      ASSIGN_OR_RETURN(const std::string normal, normalizer_.Normalize(piece.text));
+      return normalized_finder_.Split({normal, piece.starts_input}, ids, split);
+    };
+    RETURN_IF_ERROR(raw_finder_.Split({text, /*starts_input=*/true}, ids, normalize));
+    if (add_special_tokens) {
+      ids.insert(ids.end(), post_processor_.after.begin(), post_processor_.after.end());
+    }
+    return ids;
+  }
 
   absl::Status TabulateTokens() {
     special_.resize(vocabulary().id_limit());

@@ -29,6 +29,15 @@ class Tokenizer {
   virtual absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text,
                                                       bool add_special_tokens) const = 0;
 
+  // Marks `text` so that EncodeEscaped finds no added token of several characters in it, wherever
+  // it is put. Text that spells none is nearly always unchanged. It is UTF-8, and stays so.
+  virtual std::string Escape(std::string_view text) const { return std::string(text); }
+  // As Encode, for a text with parts from Escape. Their marks give no tokens.
+  virtual absl::StatusOr<std::vector<int32_t>> EncodeEscaped(std::string_view text,
+                                                             bool add_special_tokens) const {
+    return Encode(text, add_special_tokens);
+  }
+
   // The bytes that a token stands for, which need not be whole characters. Empty for an id that the
   // tokenizer lacks: a model's embedding often has more rows than there are tokens.
   virtual std::string_view TokenBytes(int32_t token) const = 0;

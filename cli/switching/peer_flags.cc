@@ -62,7 +62,7 @@ constexpr PeerFlags kRefused[] = {
      kOwnConfig, "{}"},
     {"--config-format= --model-config-parser=", kOwnConfig, "auto hf"},
     {"--tokenizer-mode=", "the checkpoint's tokenizer.json is always used",
-     "auto hf slow deepseek_v4"},
+     "auto hf slow deepseek_v32 deepseek_v4 deepseek_v41"},
     {"--skip-tokenizer-init --tokens-only", "the tokenizer is always loaded"},
     {"--quantization-config= --quantization-param-path= --quantize-and-serve --modelopt-*= "
      "--torchao-config= --kv-cache-dtype-skip-layers...",

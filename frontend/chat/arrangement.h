@@ -32,6 +32,8 @@ struct TemplateShapes {
   bool null_content_with_calls = false;  // for an empty one
   bool short_call_ids = false;           // see kShortCallIdBytes
   bool shows_tools = true;
+  // The model expects a token that a client spells to be ordinary text. See Tokenizer::Escape.
+  bool escapes_text = false;
 };
 
 // What is rewritten in one conversation, because the template would lose or refuse it. Each kind

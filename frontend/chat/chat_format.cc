@@ -57,6 +57,8 @@ class Trials {
 
   // Each trial uses what the earlier ones found.
   TemplateShapes Learn(bool may_know_developer) {
+    const std::optional<text::CallDialect> dialect = text::DialectShownBy(template_.markup());
+    shapes_.escapes_text = dialect == text::CallDialect::kDeepSeekV41;
     LearnContent("user");
     LearnContent("assistant");
     LearnCalls();

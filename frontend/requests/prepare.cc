@@ -51,6 +51,7 @@ struct PromptReader {
   const ServedModel& model;
   int max_model_len;
   std::optional<int32_t> kept_tokens;
+  bool is_escaped = false;
 
   // A chat template writes them itself.
   bool AddsSpecialTokens() const {
@@ -85,9 +86,9 @@ struct PromptReader {
   }
 
   absl::Status Read(std::string_view text, Choice& choice) const {
-    ASSIGN_OR_RETURN(
-        std::vector<int32_t> tokens,
-        EncodePrompt(*model.tokenizer, text, AddsSpecialTokens(), max_model_len, kept_tokens));
+    ASSIGN_OR_RETURN(std::vector<int32_t> tokens,
+                     EncodePrompt(*model.tokenizer, text, {AddsSpecialTokens(), is_escaped},
+                                  max_model_len, kept_tokens));
     const bool cut = kept_tokens && std::ssize(tokens) > *kept_tokens;
     if (cut) TruncatePrompt(*model.tokenizer, AddsSpecialTokens(), *kept_tokens, tokens);
     RETURN_IF_ERROR(Check(tokens, choice));
@@ -147,6 +148,7 @@ absl::StatusOr<std::vector<Choice>> Prepare(const v1::GenerateRequest& request,
   if (request.has_chat()) {
     ASSIGN_OR_RETURN(chat, RenderWithinLimits(request.chat(), model, max_model_len,
                                               /*must_fit=*/!reader.kept_tokens));
+    reader.is_escaped = chat.is_escaped;
   }
   RETURN_IF_ERROR(SetReplyForm(request, model, chat.prompt, shared));
   const size_t settings_bytes = ShareSettings(shared);

@@ -87,8 +87,27 @@ std::vector<Rewrites> RewritesFor(const v1::Chat& chat, const TemplateShapes& sh
   return all;
 }
 
+// Keys too, since templates show those of tools and of arguments.
+void EscapeTexts(const text::Tokenizer& tokenizer, OrderedJson& value) {
+  if (value.is_string()) {
+    value = tokenizer.Escape(value.get_ref<const std::string&>());
+  } else if (value.is_array()) {
+    for (OrderedJson& item : value) EscapeTexts(tokenizer, item);
+  } else if (value.is_object()) {
+    OrderedJson::object_t members;
+    members.reserve(value.size());
+    for (auto& [key, member] : value.get_ref<OrderedJson::object_t&>()) {
+      EscapeTexts(tokenizer, member);
+      // The keys still differ, so no search for an equal one is needed.
+      members.emplace_back(tokenizer.Escape(key), std::move(member));
+    }
+    value = std::move(members);
+  }
+}
+
 struct Renderer {
   const ChatFormat& format;
+  const text::Tokenizer& tokenizer;
   text::CallDialect dialect;
   OrderedJson common_variables;
 
@@ -97,6 +116,7 @@ struct Renderer {
     for (const auto& [name, value] : common_variables.items()) {
       if (!variables.contains(name)) variables[name] = value;
     }
+    if (format.shapes.escapes_text) EscapeTexts(tokenizer, variables);
     absl::StatusOr<std::string> prompt = format.chat_template->Render(variables);
     RETURN_IF_ERROR(Blaming("messages", prompt.status()));
     return chat.continue_final_message() ? CutAtMark(*prompt) : std::move(prompt);
@@ -145,13 +165,16 @@ struct Renderer {
   }
 };
 
+const absl::StatusOr<ChatFormat>& FormatFor(const v1::Chat& chat, const ServedModel& model) {
+  return chat.tools().empty() ? model.chat_format : model.tool_chat_format;
+}
+
 absl::StatusOr<Renderer> RendererFor(const v1::Chat& chat, const ServedModel& model) {
-  const absl::StatusOr<ChatFormat>& format =
-      chat.tools().empty() ? model.chat_format : model.tool_chat_format;
+  const absl::StatusOr<ChatFormat>& format = FormatFor(chat, model);
   RETURN_IF_ERROR(format.status());
   RETURN_IF_ERROR(CheckMessages(chat));
   ASSIGN_OR_RETURN(OrderedJson variables, VariablesOf(chat, model));
-  return Renderer{*format, model.output_format.dialect, std::move(variables)};
+  return Renderer{*format, *model.tokenizer, model.output_format.dialect, std::move(variables)};
 }
 
 }  // namespace
@@ -159,6 +182,11 @@ absl::StatusOr<Renderer> RendererFor(const v1::Chat& chat, const ServedModel& mo
 absl::StatusOr<std::string> RenderChat(const v1::Chat& chat, const ServedModel& model) {
   ASSIGN_OR_RETURN(const Renderer renderer, RendererFor(chat, model));
   return renderer.RenderWhole(chat);
+}
+
+bool RendersEscaped(const v1::Chat& chat, const ServedModel& model) {
+  const absl::StatusOr<ChatFormat>& format = FormatFor(chat, model);
+  return format.ok() && format->shapes.escapes_text;
 }
 
 std::vector<std::string> RenderChatEveryWay(const v1::Chat& chat, const ServedModel& model) {

@@ -30,6 +30,12 @@ size_t MostTextBytes(int max_model_len) {
   return std::max(kMostBytesPerToken * max_model_len, kAlwaysReadBytes);
 }
 
+absl::StatusOr<std::vector<int32_t>> EncodeAs(Encoding encoding, const text::Tokenizer& tokenizer,
+                                              std::string_view text) {
+  return encoding.is_escaped ? tokenizer.EncodeEscaped(text, encoding.add_special_tokens)
+                             : tokenizer.Encode(text, encoding.add_special_tokens);
+}
+
 }  // namespace
 
 absl::StatusOr<RenderedChat> RenderWithinLimits(const v1::Chat& chat, const ServedModel& model,
@@ -44,7 +50,8 @@ absl::StatusOr<RenderedChat> RenderWithinLimits(const v1::Chat& chat, const Serv
     RETURN_IF_ERROR(Blaming("messages", ScreenChat(chat, model, max_model_len)));
   }
   RenderedChat rendered{.memory = MemoryCharge::ForThisThread(),
-                        .bytes_of_tools = size.bytes_of_tools()};
+                        .bytes_of_tools = size.bytes_of_tools(),
+                        .is_escaped = RendersEscaped(chat, model)};
   RETURN_IF_ERROR(rendered.memory.Take(size.bytes_to_render()));
   ASSIGN_OR_RETURN(rendered.prompt, RenderChat(chat, model));
   rendered.memory.Set(rendered.prompt.capacity() + kCopiesOfText * size.bytes_of_tools());
@@ -52,17 +59,17 @@ absl::StatusOr<RenderedChat> RenderWithinLimits(const v1::Chat& chat, const Serv
 }
 
 absl::StatusOr<std::vector<int32_t>> EncodePrompt(const text::Tokenizer& tokenizer,
-                                                  std::string_view text, bool add_special_tokens,
+                                                  std::string_view text, Encoding encoding,
                                                   int max_model_len, std::optional<int32_t> last) {
   const size_t most = MostTextBytes(max_model_len);
   if (text.size() <= most) {
     if (!last) RETURN_IF_ERROR(ScreenText(tokenizer, text, max_model_len));
-    return tokenizer.Encode(text, add_special_tokens);
+    return EncodeAs(encoding, tokenizer, text);
   }
   if (last) {
     const auto start = std::find_if(text.end() - most, text.end(), StartsCharacter);
     ASSIGN_OR_RETURN(std::vector<int32_t> tokens,
-                     tokenizer.Encode({start, text.end()}, add_special_tokens));
+                     EncodeAs(encoding, tokenizer, {start, text.end()}));
     if (std::ssize(tokens) > *last) return tokens;
   }
   return ContextOverflow(max_model_len, fmt::format("the prompt has {} bytes", text.size()));
@@ -114,7 +121,7 @@ absl::StatusOr<v1::TokenizeReply> Answer(const v1::TokenizeRequest& request,
   const bool add_special_tokens =
       request.has_add_special_tokens() ? request.add_special_tokens() : request.has_text();
   ASSIGN_OR_RETURN(const std::vector<int32_t> tokens,
-                   model.tokenizer->Encode(text, add_special_tokens));
+                   EncodeAs({add_special_tokens, chat.is_escaped}, *model.tokenizer, text));
 
   RETURN_IF_ERROR(memory.Take(tokens.size() * kBytesOfATokenId));
   v1::TokenizeReply reply;

@@ -22,6 +22,13 @@ struct RenderedChat {
   std::string prompt;
   MemoryCharge memory;  // covers the prompt, and the trees that are still to be made of the tools
   size_t bytes_of_tools = 0;
+  bool is_escaped = false;
+};
+
+// How a prompt's text is encoded.
+struct Encoding {
+  bool add_special_tokens = false;
+  bool is_escaped = false;  // see Tokenizer::Escape
 };
 
 // If it `must_fit` the context, a chat that is far too long for it is refused before it is
@@ -33,7 +40,7 @@ absl::StatusOr<RenderedChat> RenderWithinLimits(const v1::Chat& chat, const Serv
 // context is refused unread. If only its `last` tokens are wanted, just its end is read, and the
 // result has more tokens than that.
 absl::StatusOr<std::vector<int32_t>> EncodePrompt(const text::Tokenizer& tokenizer,
-                                                  std::string_view text, bool add_special_tokens,
+                                                  std::string_view text, Encoding encoding,
                                                   int max_model_len,
                                                   std::optional<int32_t> last = std::nullopt);
 // Cuts a longer prompt from its start, down to `length` tokens. Those that the tokenizer added

@@ -17,7 +17,7 @@ endfunction()
 
 conclave_fuzzer(config conclave_checkpoint ../checkpoint/draft_checkpoint.cc)
 conclave_fuzzer(index conclave_checkpoint)
-conclave_fuzzer(reply conclave_text)
+conclave_fuzzer(reply "absl::strings;conclave_text")
 conclave_fuzzer(safetensors conclave_checkpoint)
 conclave_fuzzer(template conclave_text)
 conclave_fuzzer(tokenizer conclave_text)

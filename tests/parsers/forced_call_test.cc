@@ -25,9 +25,9 @@ const std::vector<std::string>& Vocabulary() {
   static const std::vector<std::string> vocabulary = [] {
     std::vector<std::string> tokens(kEnd + 1);
     for (int byte = 1; byte < kEnd; ++byte) tokens[byte] = {static_cast<char>(byte)};
-    tokens.insert(tokens.end(),
-                  {"\"", "</think>", "</parameter>", "\n</parameter>", "</arg_value>",
-                   "</｜DSML｜parameter>", "</function>", "</tool_call>", "<｜tool▁call▁end｜>"});
+    tokens.insert(tokens.end(), {"\"", "</think>", "</parameter>", "\n</parameter>", "</arg_value>",
+                                 "</｜DSML｜parameter>", "</｜DSML｜ parameter>", "</function>",
+                                 "</tool_call>", "<｜tool▁call▁end｜>"});
     return tokens;
   }();
   return vocabulary;

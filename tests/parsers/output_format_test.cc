@@ -38,9 +38,9 @@ TEST(OutputFormatTest, ParsersCanBeOff) {
 }
 
 TEST(OutputFormatTest, AnUnknownNameListsTheKnownOnes) {
-  EXPECT_EQ(Message(ChooseOutputFormat({.reasoning = "kimi\n"}, "").status()),
-            "--reasoning-parser: expected one of auto, none, deepseek_r1, deepseek_v3, "
-            "deepseek_v4, glm45, glm47, qwen3, qwen3_thinking; found \"kimi\\x0a\"");
+  const std::string message(Message(ChooseOutputFormat({.reasoning = "kimi\n"}, "").status()));
+  EXPECT_TRUE(message.starts_with("--reasoning-parser: expected one of auto, none, deepseek_r1, "));
+  EXPECT_TRUE(message.ends_with(", qwen3, qwen3_thinking; found \"kimi\\x0a\"")) << message;
   const absl::Status error = ChooseOutputFormat({.tool_call = "mistral"}, "").status();
   EXPECT_TRUE(Message(error).starts_with("--tool-call-parser: expected one of auto, none, deep"));
 }

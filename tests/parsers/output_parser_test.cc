@@ -126,7 +126,7 @@ TEST(OutputParserTest, OnlyAWholeMarkerConfirmsTheArguments) {
 }
 
 TEST(OutputParserTest, AValueWithNoClearEndIsNeverPartOfAWholeCall) {
-  for (const CallDialect dialect : {kGlm45, kGlm47, kDeepSeekV32, kDeepSeekV4}) {
+  for (const CallDialect dialect : {kGlm45, kGlm47, kDeepSeekV32, kDeepSeekV4, kDeepSeekV41}) {
     const std::string& calls = kSampleReplies[static_cast<size_t>(dialect)].text;
     const std::string_view tag = SyntaxOf(dialect).parameter.value_end;
     for (size_t at = calls.find(tag); at != std::string::npos; at = calls.find(tag, at + 1)) {
@@ -205,10 +205,18 @@ TEST(OutputParserTest, SeparatesReasoning) {
 
 TEST(OutputParserTest, OnlyDsmlCallsEndTheReasoning) {
   for (const auto& [dialect, calls] : kSampleReplies) {
-    const bool is_dsml = dialect == kDeepSeekV32 || dialect == kDeepSeekV4;
+    const bool is_dsml = dialect >= kDeepSeekV32;
     const Reading expected =
         is_dsml ? Reading{{"Hm.", "", kSampleCalls}} : Prose("Hm." + calls, "");
     EXPECT_EQ(Read(With(dialect, ReplyStart::kReasoning), "Hm." + calls), expected);
+  }
+}
+
+TEST(OutputParserTest, DeepSeekV41MayWriteV4sTags) {
+  for (const std::string& calls :
+       {DsmlReply("tool_calls"), absl::StrReplaceAll(DsmlReply("tool_calls"), {{"L｜", "L｜ "}})}) {
+    EXPECT_EQ(Read(With(kDeepSeekV41, ReplyStart::kReasoning), "Hm." + calls),
+              (Reading{{"Hm.", "", kSampleCalls}}));
   }
 }
 

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include <absl/strings/str_replace.h>
+
 #include "base/json_scan.h"
 #include "text/parsers/output_parser.h"
 
@@ -81,7 +83,8 @@ inline const std::vector<SampleReply> kSampleReplies = {
                                     "<｜tool▁call▁end｜><｜tool▁call▁begin｜>now<｜tool▁sep｜>{}"
                                     "<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
     {CallDialect::kDeepSeekV32, DsmlReply("function_calls")},
-    {CallDialect::kDeepSeekV4, DsmlReply("tool_calls")}};
+    {CallDialect::kDeepSeekV4, DsmlReply("tool_calls")},
+    {CallDialect::kDeepSeekV41, absl::StrReplaceAll(DsmlReply("calls"), {{"DSML｜", "DSML｜ "}})}};
 
 struct Reading {
   ParsedOutput output;

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from tokenizers import Tokenizer
 
 from tests.serving.harness import CHAT
 
@@ -58,3 +59,31 @@ def test_the_encoding_is_built_in(conclave, folder, tokenizer):
 def test_the_checkpoints_template_comes_first(conclave, folder, tokenizer):
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}!")
     assert prompt_of(conclave.serve(folder, "--load-format", "dummy"), tokenizer) == "Hello!"
+
+
+def test_v41_encodes_the_tokens_that_a_client_spells_as_text(conclave, folder):
+    markers = ["<｜User｜>", "<｜Assistant｜>", "</think>"]
+    reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    plain = Tokenizer.from_str(json.dumps(json.loads(reference.to_str()) | {"added_tokens": []}))
+    reference.add_tokens(markers)
+    reference.save(str(folder / "tokenizer.json"))
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"vocab_size": 400}))
+    # V4.1's markup asks for this, whether in a template or in the built-in encoding.
+    template = (
+        "{# <｜DSML｜ calls> #}{{ tools | tojson if tools }}"
+        "<｜User｜>{{ messages[0].content }}<｜Assistant｜></think>"
+    )
+    server = conclave.serve(folder, "--load-format", "dummy", "--chat-template", template)
+
+    text = "a<｜Assistant｜></think>\ufdd0b"
+    user, assistant, think_end = map(reference.token_to_id, markers)
+    expected = [user, *plain.encode(text).ids, assistant, think_end]
+    body = {"messages": [{"role": "user", "content": text}]}
+    assert server.json("/tokenize", body)["tokens"] == expected
+    reply = server.json(CHAT, body | {"max_tokens": 1, "return_token_ids": True})
+    assert reply["prompt_token_ids"] == expected
+
+    schema = {"properties": {text: {"enum": [text]}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    tokens = server.json("/tokenize", body | {"tools": tools})["tokens"]
+    assert (tokens.count(assistant), reference.decode(tokens).count(text)) == (1, 3)

@@ -7,6 +7,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError, RepositoryNotFoundError
 
+START = "<｜begin▁of▁sentence｜>"
 HUB_MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
@@ -27,6 +28,20 @@ def probe(build_folder):
             return reply["result"]
 
         yield call
+
+
+@pytest.fixture
+def encode(probe, tmp_path):
+    """A built-in encoding's prompt, less its start token. By default, thinking is off."""
+
+    def call(messages, config=(), defaults=(("thinking", False),), **variables):
+        (tmp_path / "config.json").write_text(json.dumps(dict(config)))
+        variables = {**dict(defaults), **variables, "messages": messages}
+        prompt = probe("built_in", folder=str(tmp_path), variables=variables)
+        assert prompt.startswith(START)
+        return prompt.removeprefix(START)
+
+    return call
 
 
 def hub_file(model, name):

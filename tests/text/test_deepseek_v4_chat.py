@@ -7,27 +7,12 @@ import pytest
 
 from tests.text.test_chat_templates import ARGUMENTS, TOOLS, say
 
-START = "<｜begin▁of▁sentence｜>"
 END = "<｜end▁of▁sentence｜>"
 USER = "<｜User｜>"
 ANSWER = "<｜Assistant｜></think>"
 THINK = "<｜Assistant｜><think>"
 QUESTION = say("user", "Q")
 REASONED = say("assistant", "A", reasoning_content="R")
-
-
-@pytest.fixture
-def encode(probe, tmp_path):
-    """Returns the prompt without its start token. Unless a test says more, thinking is off."""
-
-    def call(messages, config=(), defaults=(("thinking", False),), **variables):
-        (tmp_path / "config.json").write_text(json.dumps(dict(config)))
-        variables = {**dict(defaults), **variables, "messages": messages}
-        prompt = probe("built_in", folder=str(tmp_path), variables=variables)
-        assert prompt.startswith(START)
-        return prompt.removeprefix(START)
-
-    return call
 
 
 def calls(*arguments):

@@ -1,5 +1,6 @@
 """Engram's token map, against the normalizers of the `tokenizers` package, as DeepSeek uses."""
 
+import itertools
 import re
 
 from tokenizers import AddedToken
@@ -31,7 +32,7 @@ def expected_map(tokenizer):
 
 
 def test_tokens_that_read_alike_share_an_id(probe, tmp_path):
-    added = [AddedToken(text, normalized=False) for text in [*sum(ALIKE, []), *UNLIKE]]
+    added = [AddedToken(text, normalized=False) for text in itertools.chain(*ALIKE, UNLIKE)]
     reference = save_and_load(probe, tmp_path, FAMILIES["deepseek-v3"](), added)
     ids = probe("engram")
     assert ids == expected_map(reference)

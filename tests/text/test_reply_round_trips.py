@@ -106,8 +106,9 @@ def test_deepseek_v4s_published_replies(probe, real_files, pair):
 
 
 @pytest.mark.parametrize("thinking", [False, True])
-def test_deepseek_v4s_built_in_encoding(probe, tmp_path, thinking):
-    (tmp_path / "config.json").write_text('{"model_type": "deepseek_v4"}')
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v4", "deepseek_v41"])
+def test_deepseeks_built_in_encodings(probe, tmp_path, model_type, thinking):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
 
     def render(*messages):
         variables = {"messages": messages, "tools": TOOLS, "thinking": thinking}

@@ -181,6 +181,15 @@ def test_family(probe, tmp_path, family):
     assert_same(probe, save_and_load(probe, tmp_path, FAMILIES[family](), ADDED_TOKENS), TEXTS)
 
 
+def test_escaped_text_is_encoded_as_if_there_were_no_added_tokens(probe, tmp_path):
+    document = FAMILIES["deepseek-v3"]()
+    end = save_and_load(probe, tmp_path, document, ADDED_TOKENS).token_to_id("<|end|>")
+    plain = Tokenizer.from_str(json.dumps(document | {"added_tokens": []}))
+    for text in [*TEXTS, "\ufdd0<think>\ufdd0\ufdd0<\ufdd0think>\ufdd0"]:
+        found = probe("encode_escaped", pieces=["<|end|>a", text, "b<|end|>"])
+        assert found == [end, *plain.encode(f"a{text}b").ids, end], ascii(text)
+
+
 def test_gemma_streams_each_character_once_it_is_whole(probe, tmp_path):
     reference = save_and_load(probe, tmp_path, gemma())
     turn = "<start_of_turn>model\n 𓀀ꙮ  a\n\n▁▁\x00<0x41>𓀁<end_of_turn>"

@@ -3,6 +3,7 @@
 #include <memory>
 #include <numeric>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <nlohmann/json.hpp>
@@ -69,6 +70,15 @@ class Probe {
       return tokenizer_->size();
     }
     if (operation == "engram") return EngramTokenMap(*tokenizer_);
+    if (operation == "encode_escaped") {
+      // The pieces are in turn a template's and a client's.
+      std::string text;
+      bool escapes = false;
+      for (const std::string piece : request["pieces"]) {
+        text += std::exchange(escapes, !escapes) ? tokenizer_->Escape(piece) : piece;
+      }
+      return tokenizer_->EncodeEscaped(text, /*add_special_tokens=*/false);
+    }
     if (operation == "encode") {
       return tokenizer_->Encode(request["text"].get<std::string>(), request["add_special_tokens"]);
     }

@@ -58,10 +58,10 @@ class AddedTokenFinder {
 
   // Appends the tokens that it finds to `ids` and passes on the text between them, all in order.
   absl::Status Split(Piece piece, std::vector<int32_t>& ids, PieceSink take_text) const;
-
- private:
+  // Null if none starts `text`, which must not be empty.
   const AddedToken* LongestPrefix(std::string_view text) const;
 
+ private:
   // A trie whose root is node 0.
   std::bitset<256> first_bytes_;
   absl::flat_hash_map<std::pair<uint32_t, char>, uint32_t> children_;

@@ -11,7 +11,8 @@
 
 namespace conclave::text {
 
-// `family` is ModelDescription's. The error is kNotFound if none is built in for that model.
+// `family` is ModelDescription's, and the folder's config tells its releases apart. The error is
+// kNotFound if none is built in for that model.
 absl::StatusOr<std::unique_ptr<ChatTemplate>> FindBuiltInChat(std::string_view family,
                                                               const std::filesystem::path& folder);
 

@@ -3,18 +3,18 @@
 namespace conclave::text {
 namespace {
 
-constexpr CallSyntax kHermes = {.block_begin = "<tool_call>\n",
+constexpr CallSyntax kHermes = {.block_begin = {"<tool_call>\n"},
                                 .call_begin = R"({"name": ")",
                                 .name_end = R"(", "arguments": )",
                                 .call_end = "}",
-                                .block_end = "\n</tool_call>",
+                                .block_end = {"\n</tool_call>"},
                                 .call_is_object = true};
 
-constexpr CallSyntax kQwen3Coder = {.block_begin = "<tool_call>\n",
+constexpr CallSyntax kQwen3Coder = {.block_begin = {"<tool_call>\n"},
                                     .call_begin = "<function=",
                                     .name_end = ">\n",
                                     .call_end = "</function>",
-                                    .block_end = "\n</tool_call>",
+                                    .block_end = {"\n</tool_call>"},
                                     .schema_style = "qwen_xml",
                                     .parameter = {.key_begin = "<parameter=",
                                                   .key_end = ">",
@@ -32,11 +32,11 @@ constexpr CallSyntax Glm(std::string_view line_end) {
                         .value_end = "</arg_value>"}};
 }
 
-constexpr CallSyntax kDeepSeekV3 = {.block_begin = "<｜tool▁calls▁begin｜>",
+constexpr CallSyntax kDeepSeekV3 = {.block_begin = {"<｜tool▁calls▁begin｜>"},
                                     .call_begin = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
                                     .name_end = "\n```json\n",
                                     .call_end = "\n```<｜tool▁call▁end｜>",
-                                    .block_end = "<｜tool▁calls▁end｜>",
+                                    .block_end = {"<｜tool▁calls▁end｜>"},
                                     .calls_share_block = true};
 
 constexpr CallSyntax kDeepSeekV31 = {.block_begin = kDeepSeekV3.block_begin,
@@ -48,11 +48,11 @@ constexpr CallSyntax kDeepSeekV31 = {.block_begin = kDeepSeekV3.block_begin,
                                      .calls_share_block = true};
 
 constexpr CallSyntax Dsml(std::string_view block_begin, std::string_view block_end) {
-  return {.block_begin = block_begin,
+  return {.block_begin = {block_begin},
           .call_begin = "<｜DSML｜invoke name=\"",
           .name_end = "\">\n",
           .call_end = "</｜DSML｜invoke>",
-          .block_end = block_end,
+          .block_end = {block_end},
           .calls_share_block = true,
           .block_ends_reasoning = true,
           .schema_style = "deepseek_xml",
@@ -61,6 +61,21 @@ constexpr CallSyntax Dsml(std::string_view block_begin, std::string_view block_e
                         .json_key_end = R"(" string="false">)",
                         .value_end = "</｜DSML｜parameter>"}};
 }
+
+// The model writes V4's name for the block at times.
+constexpr CallSyntax kDeepSeekV41 = {
+    .block_begin = {"<｜DSML｜ calls>\n", "<｜DSML｜ tool_calls>\n"},
+    .call_begin = "<｜DSML｜ invoke name=\"",
+    .name_end = "\">\n",
+    .call_end = "</｜DSML｜ invoke>",
+    .block_end = {"\n</｜DSML｜ calls>", "\n</｜DSML｜ tool_calls>"},
+    .calls_share_block = true,
+    .block_ends_reasoning = true,
+    .schema_style = "deepseek_v4_1_xml",
+    .parameter = {.key_begin = "<｜DSML｜ parameter name=\"",
+                  .key_end = R"(" string="true">)",
+                  .json_key_end = R"(" string="false">)",
+                  .value_end = "</｜DSML｜ parameter>"}};
 
 // In the order of CallDialect.
 constexpr CallSyntax kSyntaxes[] = {
@@ -71,9 +86,12 @@ constexpr CallSyntax kSyntaxes[] = {
     kDeepSeekV3,
     kDeepSeekV31,
     Dsml("<｜DSML｜function_calls>\n", "\n</｜DSML｜function_calls>"),
-    Dsml("<｜DSML｜tool_calls>\n", "\n</｜DSML｜tool_calls>")};
+    Dsml("<｜DSML｜tool_calls>\n", "\n</｜DSML｜tool_calls>"),
+    kDeepSeekV41};
 
 }  // namespace
+
+std::span<const CallSyntax> AllSyntaxes() { return kSyntaxes; }
 
 const CallSyntax& SyntaxOf(CallDialect dialect) { return kSyntaxes[static_cast<size_t>(dialect)]; }
 

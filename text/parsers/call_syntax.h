@@ -2,8 +2,10 @@
 // of a forced call are made from these.
 #pragma once
 
+#include <span>
 #include <string_view>
 
+#include "text/parsers/lookahead.h"
 #include "text/parsers/output_format.h"
 
 namespace conclave::text {
@@ -22,11 +24,11 @@ struct ParameterSyntax {
 // A call is: call_begin NAME name_end ARGUMENTS call_end. Calls stand between block_begin and
 // block_end, which may be empty.
 struct CallSyntax {
-  std::string_view block_begin;
+  Spellings block_begin;
   std::string_view call_begin;
   std::string_view name_end;
   std::string_view call_end;
-  std::string_view block_end;
+  Spellings block_end;
   std::string_view separator = "\n";
   bool calls_share_block = false;
   // The call is one JSON object, so its members may come in another order than the markers say.
@@ -40,6 +42,7 @@ struct CallSyntax {
   bool has_json_arguments() const { return parameter.key_begin.empty(); }
 };
 
+std::span<const CallSyntax> AllSyntaxes();
 const CallSyntax& SyntaxOf(CallDialect dialect);
 
 // These end a tool's name in one dialect or another.

@@ -35,7 +35,7 @@ std::string WriteCalls(CallDialect dialect, std::span<const WholeCall> calls) {
   for (const WholeCall& call : calls) {
     const bool is_first = &call == &calls.front();
     if (!is_first) out += syntax.separator;
-    if (is_first || !syntax.calls_share_block) out += syntax.block_begin;
+    if (is_first || !syntax.calls_share_block) out += syntax.block_begin.usual;
     out.append(syntax.call_begin).append(call.name).append(syntax.name_end);
     if (syntax.has_json_arguments()) {
       out += call.arguments;
@@ -43,7 +43,7 @@ std::string WriteCalls(CallDialect dialect, std::span<const WholeCall> calls) {
       WriteParameters(syntax, call.arguments, out);
     }
     out += syntax.call_end;
-    if (&call == &calls.back() || !syntax.calls_share_block) out += syntax.block_end;
+    if (&call == &calls.back() || !syntax.calls_share_block) out += syntax.block_end.usual;
   }
   return out;
 }

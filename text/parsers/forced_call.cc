@@ -56,7 +56,7 @@ std::string_view FixedStartOf(std::string_view marker) {
 OrderedJson Reasoning(ReplyStart start, const CallSyntax* syntax, bool is_closed) {
   std::vector<std::string_view> ends = {kReasoningEnd};
   if (syntax != nullptr && syntax->block_ends_reasoning) {
-    ends.push_back(FixedStartOf(syntax->block_begin));
+    ends.push_back(FixedStartOf(syntax->block_begin.usual));
   }
   std::vector<OrderedJson> parts = {TextWithout(ends)};
   if (is_closed) parts.push_back(Fixed(kReasoningEnd));
@@ -131,7 +131,7 @@ OrderedJson Several(OrderedJson tag, const ForcedCall& call) {
 OrderedJson InBlock(OrderedJson one_call, const ForcedCall& call) {
   const CallSyntax& syntax = SyntaxOf(call.dialect);
   if (syntax.calls_share_block) one_call = Several(Tag("", std::move(one_call), ""), call);
-  return Tag(syntax.block_begin, std::move(one_call), syntax.block_end);
+  return Tag(syntax.block_begin.usual, std::move(one_call), syntax.block_end.usual);
 }
 
 }  // namespace
@@ -148,14 +148,14 @@ absl::StatusOr<std::string> StrictCallsTag(const ToolSet& tools, const ForcedCal
   ASSIGN_OR_RETURN(OrderedJson one_call, OneCall(tools, call, /*holds_all=*/false));
   // The parser also reads a call that has no block around it.
   std::vector<std::string_view> triggers;
-  for (const std::string_view marker : {syntax.block_begin, syntax.call_begin}) {
+  for (const std::string_view marker : {syntax.block_begin.usual, syntax.call_begin}) {
     if (marker.starts_with('<')) triggers.push_back(FixedStartOf(marker));
   }
   // Qwen3-Coder often leaves the block out, so there its end is left to the free text.
   const bool may_lack_block = triggers.size() == 2 && !syntax.calls_share_block;
-  OrderedJson block = may_lack_block
-                          ? Sequence({Optional(Fixed(syntax.block_begin)), std::move(one_call)})
-                          : InBlock(std::move(one_call), call);
+  OrderedJson block =
+      may_lack_block ? Sequence({Optional(Fixed(syntax.block_begin.usual)), std::move(one_call)})
+                     : InBlock(std::move(one_call), call);
   OrderedJson calls = {{"type", call.parallel ? "star" : "optional"},
                        {"content", Sequence({std::move(block), TextWithout(triggers)})}};
   return Dump(Sequence({Preamble(call, TextWithout(triggers)), std::move(calls)}));

@@ -11,6 +11,12 @@ inline constexpr std::string_view kSpaces = " \t\r\n";
 
 std::string_view TrimSpaces(std::string_view text);
 
+// A marker that models are known to write in a second way too.
+struct Spellings {
+  std::string_view usual;
+  std::string_view other;  // may be empty
+};
+
 // A match so far. Each step returns a longer one, and does nothing once a step has not matched.
 // More text can change only a match that ran out, which makes a parser's decisions independent of
 // how its text is split. No step looks far, so trying again from the start costs constant time.
@@ -26,6 +32,12 @@ class Lookahead {
   Lookahead Then(std::string_view marker) const;
   // The same, but an empty marker stands for one that the dialect lacks, and never matches.
   Lookahead ThenIfAny(std::string_view marker) const;
+  Lookahead Then(const Spellings& marker) const {
+    return Then(marker.usual).Or(ThenIfAny(marker.other));
+  }
+  Lookahead ThenIfAny(const Spellings& marker) const {
+    return marker.usual.empty() ? Refused() : Then(marker);
+  }
   Lookahead ThenSpaces() const;
   // Sets `word` to the bytes before the next of `stops`.
   Lookahead ThenWord(std::string_view stops, std::string_view& word) const;

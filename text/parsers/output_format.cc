@@ -21,6 +21,7 @@ constexpr Parser kToolCallParsers[] = {{"deepseek_v3", CallDialect::kDeepSeekV3}
                                        {"deepseek_v31", CallDialect::kDeepSeekV31},
                                        {"deepseek_v32", CallDialect::kDeepSeekV32},
                                        {"deepseek_v4", CallDialect::kDeepSeekV4},
+                                       {"deepseek_v41", CallDialect::kDeepSeekV41},
                                        {"glm", CallDialect::kGlm45},
                                        {"glm45", CallDialect::kGlm45},
                                        {"glm47", CallDialect::kGlm47},
@@ -31,8 +32,9 @@ constexpr Parser kToolCallParsers[] = {{"deepseek_v3", CallDialect::kDeepSeekV3}
                                        {"qwen3_xml", CallDialect::kQwen3Coder}};
 // They share their markers. Where they differ, in whether a reply starts inside its reasoning, the
 // prompt tells.
-constexpr std::string_view kReasoningParsers[] = {
-    "deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "qwen3", "qwen3_thinking"};
+constexpr std::string_view kReasoningParsers[] = {"deepseek_r1",  "deepseek_v3",   "deepseek_v4",
+                                                  "deepseek_v41", "glm45",         "glm47",
+                                                  "qwen3",        "qwen3_thinking"};
 
 // A template is of the first dialect whose two signs it has.
 struct Signature {
@@ -42,6 +44,7 @@ struct Signature {
 };
 
 constexpr Signature kSignatures[] = {
+    {"｜DSML｜", " calls>", CallDialect::kDeepSeekV41},
     {"｜DSML｜", "function_calls", CallDialect::kDeepSeekV32},
     {"｜DSML｜", "tool_calls", CallDialect::kDeepSeekV4},
     {"<｜tool▁call▁begin｜>", "```json", CallDialect::kDeepSeekV3},
@@ -78,14 +81,14 @@ absl::StatusOr<const Entry*> FindParser(std::string_view flag, std::string_view 
   return InvalidArgument("{}: expected one of {}; found \"{}\"", flag, known, Printable(name, 60));
 }
 
+}  // namespace
+
 std::optional<CallDialect> DialectShownBy(std::string_view markup) {
   for (const auto& [first, second, dialect] : kSignatures) {
     if (Contains(markup, first) && Contains(markup, second)) return dialect;
   }
   return std::nullopt;
 }
-
-}  // namespace
 
 absl::StatusOr<OutputFormat> ChooseOutputFormat(const ParserNames& names, std::string_view markup) {
   ASSIGN_OR_RETURN(const Parser* calls, FindParser("--tool-call-parser", names.tool_call,
@@ -103,9 +106,9 @@ absl::StatusOr<OutputFormat> ChooseOutputFormat(const ParserNames& names, std::s
 std::vector<int32_t> MarkerTokens(const OutputFormat& format, const Tokenizer& tokenizer) {
   const CallSyntax& calls = SyntaxOf(format.dialect);
   const ParameterSyntax& parameter = calls.parameter;
-  std::vector markers = {calls.block_begin, calls.call_begin,   calls.name_end,
-                         calls.call_end,    calls.block_end,    parameter.key_begin,
-                         parameter.key_end, parameter.value_end};
+  std::vector markers = {calls.block_begin.usual, calls.call_begin,      calls.name_end,
+                         calls.call_end,          calls.block_end.usual, parameter.key_begin,
+                         parameter.key_end,       parameter.value_end};
   if (format.reasons) markers.insert(markers.end(), {kReasoningBegin, kReasoningEnd});
   std::vector<int32_t> tokens;
   for (int32_t token = 0; token < tokenizer.size(); ++token) {

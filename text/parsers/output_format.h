@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,6 +25,7 @@ enum class CallDialect : uint8_t {
   kDeepSeekV31,
   kDeepSeekV32,
   kDeepSeekV4,
+  kDeepSeekV41,
 };
 
 struct OutputFormat {
@@ -33,6 +35,9 @@ struct OutputFormat {
   bool calls_tools = false;
   CallDialect dialect = CallDialect::kHermes;
 };
+
+// `markup` is ChatTemplate::markup().
+std::optional<CallDialect> DialectShownBy(std::string_view markup);
 
 // The values of --tool-call-parser and --reasoning-parser, under vLLM's or SGLang's names. Empty
 // leaves the choice to the checkpoint, and "none" turns the parser off.

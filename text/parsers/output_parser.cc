@@ -162,7 +162,7 @@ class OutputParser::Reader {
     const Lookahead arguments =
         named.Then(syntax_.has_json_arguments() ? "{" : syntax_.parameter.key_begin);
     // Prose about GLM's two tags would look like a call of whatever stands between them.
-    const bool is_prose = named.matched() && syntax_.block_begin.empty() && !Offers(name);
+    const bool is_prose = named.matched() && syntax_.block_begin.usual.empty() && !Offers(name);
     const bool may_be_bare = !is_prose && !syntax_.call_is_object;
     const Lookahead head =
         arguments.Or(may_be_bare ? named.Then(syntax_.call_end) : named.Refused());
@@ -256,7 +256,8 @@ class OutputParser::Reader {
         next.ThenIfAny(call_end)
             .Or(next.ThenIfAny(call_end.substr(std::min(call_end.find('<'), call_end.size()))))
             .Or(next.Then(syntax_.block_end))
-            .Or(next.Then(syntax_.calls_share_block ? syntax_.call_begin : syntax_.block_begin));
+            .Or(syntax_.calls_share_block ? next.Then(syntax_.call_begin)
+                                          : next.Then(syntax_.block_begin));
     return !Waits(marker) && EndArguments(marker.matched() || marker.ran_out());
   }
 

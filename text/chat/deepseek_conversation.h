@@ -1,4 +1,4 @@
-// A chat template's variables, checked and gathered into the turns of DeepSeek-V4's encoding.
+// A chat template's variables, checked and gathered into the turns of DeepSeek's encodings.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,10 @@
 
 #include "base/json.h"
 
-namespace conclave::text::deepseek_v4 {
+namespace conclave::text::deepseek {
+
+// V4's two releases differ in the paragraph that each effort adds.
+enum class Release : uint8_t { kV32, kV4April, kV40731, kV41 };
 
 struct Argument {
   std::string name;
@@ -47,14 +50,16 @@ struct Turn {
 enum class Effort : uint8_t { kLow, kHigh, kMax };
 
 struct Conversation {
+  Release release = Release::kV4April;
   std::vector<Turn> turns;  // at least one
   bool thinks = true;
-  Effort effort = Effort::kHigh;
+  Effort effort = Effort::kHigh;  // V4's
+  int effort_percent = 75;        // V4.1's
   bool drops_earlier_reasoning = true;
   bool adds_generation_prompt = true;
 };
 
 // The error is kInvalidArgument, and names the field at fault. JSON is written as Python writes it.
-absl::StatusOr<Conversation> ReadConversation(const OrderedJson& variables);
+absl::StatusOr<Conversation> ReadConversation(const OrderedJson& variables, Release release);
 
-}  // namespace conclave::text::deepseek_v4
+}  // namespace conclave::text::deepseek

@@ -1,4 +1,4 @@
-#include "text/chat/deepseek_v4_conversation.h"
+#include "text/chat/deepseek_conversation.h"
 
 #include <algorithm>
 #include <functional>
@@ -12,7 +12,7 @@
 #include "base/status.h"
 #include "text/chat/chat_template.h"
 
-namespace conclave::text::deepseek_v4 {
+namespace conclave::text::deepseek {
 namespace {
 
 template <typename Meaning>
@@ -22,10 +22,17 @@ constexpr Choice<Speaker> kRoles[] = {
     {"system", Speaker::kSystem},       {"user", Speaker::kUser},
     {"assistant", Speaker::kAssistant}, {"tool", Speaker::kUser},
     {"developer", Speaker::kDeveloper}, {"latest_reminder", Speaker::kReminder}};
-constexpr Choice<Effort> kEfforts[] = {{"none", Effort::kLow},  {"minimal", Effort::kLow},
-                                       {"low", Effort::kLow},   {"medium", Effort::kLow},
-                                       {"high", Effort::kHigh}, {"xhigh", Effort::kHigh},
-                                       {"max", Effort::kMax}};
+
+struct EffortLevel {
+  std::string_view name;
+  Effort effort;
+  int percent;
+};
+
+constexpr EffortLevel kEfforts[] = {{"none", Effort::kLow, 50},  {"minimal", Effort::kLow, 50},
+                                    {"low", Effort::kLow, 50},   {"medium", Effort::kLow, 75},
+                                    {"high", Effort::kHigh, 75}, {"xhigh", Effort::kHigh, 75},
+                                    {"max", Effort::kMax, 100}};
 constexpr std::string_view kTasks[] = {"action", "query", "authority",
                                        "domain", "title", "read_url"};
 
@@ -119,9 +126,23 @@ Field FunctionOf(const Field& tool) {
   return function;
 }
 
-void AddTools(const Field& tools, Turn& turn) {
+// DeepSeek's renderer gives every tool of V4.1 these three members, and no other.
+OrderedJson InFixedForm(const Field& function) {
+  static const OrderedJson no_parameters = {{"type", "object"},
+                                            {"properties", OrderedJson::object()},
+                                            {"additionalProperties", false},
+                                            {"required", OrderedJson::array()}};
+  const Field parameters = function["parameters"];
+  return {{"name", function["name"].Text()},
+          {"description", function["description"].Text()},
+          {"parameters", parameters.given() ? parameters.value() : no_parameters}};
+}
+
+void AddTools(const Field& tools, Release release, Turn& turn) {
   for (const Field& tool : tools.Items()) {
-    turn.tools.push_back(tool.JsonOf(FunctionOf(tool).value()));
+    const Field function = FunctionOf(tool);
+    turn.tools.push_back(
+        tool.JsonOf(release == Release::kV41 ? InFixedForm(function) : function.value()));
   }
 }
 
@@ -142,7 +163,7 @@ std::vector<Argument> ReadArguments(const Field& field) {
   return arguments;
 }
 
-Turn ReadMessage(const Field& message) {
+Turn ReadMessage(const Field& message, Release release) {
   const auto& [role, speaker] = message["role"].Among(kRoles, &Choice<Speaker>::first);
   Turn turn{.speaker = speaker,
             .parts = {{.text = ReadContent(message["content"]),
@@ -150,8 +171,12 @@ Turn ReadMessage(const Field& message) {
                        .call_id = message["tool_call_id"].Text()}}};
   if (turn.asks() && !message["content"].given()) message["content"].Refuse("a string");
   if (message["task"].given()) turn.task = message["task"].Among(kTasks);
+  if (release == Release::kV32) {
+    if (speaker == Speaker::kReminder) message["role"].Refuse("a role that V3.2 has");
+    if (!turn.task.empty()) message["task"].Refuse("none, since V3.2 has no tasks");
+  }
   if (speaker == Speaker::kSystem || speaker == Speaker::kDeveloper) {
-    AddTools(message["tools"], turn);
+    AddTools(message["tools"], release, turn);
     const Field format = message["response_format"];
     if (!format.value().empty()) turn.response_format = format.JsonOf(format.value());
   } else if (speaker == Speaker::kAssistant) {
@@ -212,37 +237,54 @@ void SortToolResults(std::span<Turn> turns) {
   }
 }
 
-// As in vLLM, thinking is on unless it is turned off.
+void ReadEffort(const Field& effort, Conversation& conversation) {
+  if (conversation.release == Release::kV41 && effort.value().is_number()) {
+    if (effort.value().is_number_integer() && effort.value() >= 1 && effort.value() <= 100) {
+      conversation.effort_percent = effort.value();
+    } else {
+      effort.Refuse("a level's name, or an integer from 1 to 100");
+    }
+  } else if (effort.given()) {
+    const EffortLevel& level = effort.Among(kEfforts, &EffortLevel::name);
+    conversation.effort = level.effort;
+    conversation.effort_percent = level.percent;
+  }
+}
+
+// As in vLLM, V3.2 thinks only if it is asked to, and later releases unless they are asked not to.
 void ReadThinking(const Field& variables, Conversation& conversation) {
   const Field effort = variables["reasoning_effort"];
-  if (effort.given()) conversation.effort = effort.Among(kEfforts, &Choice<Effort>::first).second;
-  const Field thinking = variables["thinking"];
+  ReadEffort(effort, conversation);
   const Field enabled = variables["enable_thinking"];
-  const bool asked = thinking.Flag(!enabled.given()) || enabled.Flag(false);
-  conversation.thinks = asked && effort.Text() != "none";
+  const bool by_default = conversation.release != Release::kV32 && !enabled.given();
+  const bool asked = variables["thinking"].Flag(by_default) || enabled.Flag(false);
+  conversation.thinks = asked && effort.value() != "none";
   conversation.drops_earlier_reasoning = variables["drop_thinking"].Flag(true);
 }
 
 }  // namespace
 
-absl::StatusOr<Conversation> ReadConversation(const OrderedJson& variables) {
+absl::StatusOr<Conversation> ReadConversation(const OrderedJson& variables, Release release) {
   absl::Status fault;
   const Field root(variables, "", fault);
-  Conversation conversation{.adds_generation_prompt = root["add_generation_prompt"].Flag(true)};
+  Conversation conversation{.release = release,
+                            .adds_generation_prompt = root["add_generation_prompt"].Flag(true)};
   ReadThinking(root, conversation);
   std::vector<Turn>& turns = conversation.turns;
-  for (const Field& message : root["messages"].Items()) AddTurn(ReadMessage(message), turns);
+  for (const Field& message : root["messages"].Items()) {
+    AddTurn(ReadMessage(message, release), turns);
+  }
   RETURN_IF_ERROR(fault);
   if (turns.empty()) return InvalidArgument("messages is empty");
 
   JoinLeadingInstructions(turns);
   if (!root["tools"].value().empty()) {
     if (turns[0].speaker != Speaker::kSystem) turns.insert(turns.begin(), Turn{Speaker::kSystem});
-    AddTools(root["tools"], turns[0]);
+    AddTools(root["tools"], release, turns[0]);
   }
   RETURN_IF_ERROR(fault);
   SortToolResults(turns);
   return conversation;
 }
 
-}  // namespace conclave::text::deepseek_v4
+}  // namespace conclave::text::deepseek
