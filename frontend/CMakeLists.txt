@@ -2,7 +2,8 @@ conclave_library(frontend HEADERS product
   SOURCES
     front_end.cc
     api/field_error.cc api/json_field.cc api/random.cc
-    chat/arrangement.cc chat/chat_format.cc chat/chat_size.cc chat/chat_slices.cc chat/stand_in.cc
+    chat/arrangement.cc chat/call_history.cc chat/chat_format.cc chat/chat_size.cc
+    chat/chat_slices.cc chat/stand_in.cc
     http/bodies.cc http/chat_fields.cc http/completion_response.cc http/completion_writer.cc
     http/constraint_fields.cc http/json_writer.cc http/logprobs.cc http/openai_request.cc
     http/routes.cc http/thinking_fields.cc http/unimplemented_fields.cc

@@ -8,4 +8,5 @@ conclave_library(grammar HEADERS product
     schema/shape.cc schema/solver.cc schema/text_rules.cc
     tables/reach.cc tables/state_graph.cc tables/token_tree.cc
   PUBLIC conclave_base
-  PRIVATE absl::cleanup absl::flat_hash_map absl::flat_hash_set conclave_proto conclave_text PkgConfig::UTF8PROC xgrammar)
+  PRIVATE absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::strings conclave_proto
+    conclave_text PkgConfig::UTF8PROC xgrammar)

@@ -56,9 +56,12 @@ absl::StatusOr<std::string> EbnfOfFormat(const OrderedJson& format) {
   const OrderedJson style = is_qwen ? "qwen_xml" : format.value("style", OrderedJson("json"));
   ASSIGN_OR_RETURN(const text::CallSyntax* syntax, SyntaxInStyle(style));
   if (!syntax->has_json_arguments()) values.parameters = &syntax->parameter;
+  values.is_gemma = syntax->has_gemma_values;
+  const OrderedJson after_head = format.value("after_head", OrderedJson("^$"));
   return Limited([&] {
-    return format.contains("calls") ? CallsGrammar(CallsIn(format), values)
-                                    : SchemaGrammar(format["json_schema"], values);
+    return format.contains("calls")
+               ? CallsGrammar(CallsIn(format), after_head.get<std::string>(), values)
+               : SchemaGrammar(format["json_schema"], values);
   });
 }
 

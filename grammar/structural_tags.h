@@ -14,7 +14,7 @@ inline constexpr int kMaxWhitespace = 30;
 
 // Replaces each JSON Schema in the tag with its grammar, and translates the older form that has
 // `structures`. A format of the type `calls`, which ForcedCallTag writes, is replaced too: its
-// `calls` have the fields of CallSchema.
+// `calls` have the fields of CallSchema, and it may have CallsGrammar's `after_head`.
 absl::StatusOr<std::string> PrepareStructuralTag(std::string_view tag);
 
 // The EBNF of a JSON Schema on its own.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <system_error>
 
 #include <absl/strings/str_replace.h>
 
@@ -18,6 +17,7 @@
 #include "text/bpe/post_processor.h"
 #include "text/bpe/pre_tokenizer.h"
 #include "text/bpe/round_trip.h"
+#include "text/bpe/tiktoken_file.h"
 #include "text/bpe/tokenizer_file.h"
 
 namespace conclave::text {
@@ -172,26 +172,25 @@ class BpeTokenizer final : public Tokenizer {
   std::vector<bool> special_;
 };
 
-absl::Status MissingFile(const std::filesystem::path& file) {
-  std::error_code error;
-  const bool has_tiktoken = std::filesystem::exists(file.parent_path() / "tiktoken.model", error);
-  return NotFound("expected {}, found {}", Printable(file.string()),
-                  has_tiktoken ? "only tiktoken.model, as in Kimi's releases. Reading that format "
-                                 "is not implemented, so the model cannot be served as released"
-                               : "no such file. Copy it from the base model, or have "
-                                 "transformers save the tokenizer again");
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Tokenizer>> Tokenizer::Load(const std::filesystem::path& file) {
   absl::StatusOr<bpe::TokenizerFile> contents = bpe::ReadTokenizerFile(file);
-  if (absl::IsNotFound(contents.status())) return MissingFile(file);
+  std::string name = file.filename();
+  if (absl::IsNotFound(contents.status())) {
+    contents = bpe::ReadTiktokenFolder(file.parent_path());
+    name = bpe::kTiktokenFile;
+  }
+  if (absl::IsNotFound(contents.status())) {
+    return NotFound(
+        "expected {}, found no such file. Copy it from the base model, or have transformers save "
+        "the tokenizer again",
+        Printable(file.string()));
+  }
   RETURN_IF_ERROR(contents.status());
   ASSIGN_OR_RETURN(const bpe::DeclaredTokens declared, bpe::ReadDeclaredTokens(file.parent_path()));
   auto tokenizer = std::make_unique<BpeTokenizer>();
-  RETURN_IF_ERROR(WithContext(tokenizer->Read(*std::move(contents), declared),
-                              Printable(file.filename().string())));
+  RETURN_IF_ERROR(WithContext(tokenizer->Read(*std::move(contents), declared), Printable(name)));
   return tokenizer;
 }
 

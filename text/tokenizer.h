@@ -1,4 +1,4 @@
-// Byte-pair encoding as a tokenizer.json describes it.
+// Byte-pair encoding as a tokenizer.json, or Kimi's tiktoken.model, describes it.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ class Tokenizer {
  public:
   // Reads a tokenizer.json. A component or option that is not implemented is refused by name.
   // So is a tokenizer that does not give text back. As in transformers, the tokens that the files
-  // beside it declare also count.
+  // beside it declare also count. If there is no such file, a tiktoken.model beside it is read.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& file);
 
   virtual ~Tokenizer() = default;

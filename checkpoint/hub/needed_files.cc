@@ -12,13 +12,18 @@
 namespace conclave::checkpoint {
 namespace {
 
-constexpr std::array kRequiredFiles = {"config.json", "tokenizer.json"};
+// Kimi's vocabulary, which is read if there is no tokenizer.json.
+constexpr const char* kTiktoken = "tiktoken.model";
 constexpr std::array kOptionalFiles = {"generation_config.json",  "tokenizer_config.json",
                                        "special_tokens_map.json", "added_tokens.json",
                                        "chat_template.jinja",     "chat_template.json",
                                        "hf_quant_config.json",    "quantize_config.json",
                                        "quant_config.json",       "adapter_config.json"};
 constexpr std::string_view kTemplateFolder = "additional_chat_templates/";
+
+bool UsesTiktoken(const FileNames& present) {
+  return present.contains(kTiktoken) && !present.contains("tokenizer.json");
+}
 
 bool IsNamedTemplate(std::string_view name) {
   return name.starts_with(kTemplateFolder) && name.ends_with(".jinja") &&
@@ -46,13 +51,15 @@ absl::Status ExplainAbsence(const std::string& name, const FileNames& present) {
 }  // namespace
 
 std::vector<std::string> WellKnownFiles(const FileNames& present) {
-  std::vector<std::string> names(kRequiredFiles.begin(), kRequiredFiles.end());
+  std::vector<std::string> names = {"config.json", "tokenizer.json"};
   names.insert(names.end(), kOptionalFiles.begin(), kOptionalFiles.end());
   // The only names that transformers chooses by itself.
   for (const char* name : {"default", "tool_use"}) {
     names.push_back(fmt::format("{}{}.jinja", kTemplateFolder, name));
   }
   names.insert(names.end(), {"model.safetensors", "model.safetensors.index.json"});
+  if (present.contains("config.json") && !present.contains("tokenizer.json"))
+    names.emplace_back(kTiktoken);
   if (present.contains("adapter_config.json")) {
     names.insert(names.end(), {"adapter_model.safetensors", "adapter_model.bin"});
   }
@@ -64,6 +71,7 @@ FileNames SupersededFiles(const FileNames& present, const std::filesystem::path&
   if (WeightFileNames(present, snapshot).ok()) {
     names.insert({"model.safetensors", "model.safetensors.index.json"});
   }
+  if (UsesTiktoken(present)) names.insert("tokenizer.json");
   const Json config = ReadJsonObject(snapshot / "tokenizer_config.json").value_or(Json::object());
   if (config.value("added_tokens_decoder", Json()).is_object()) {
     names.insert({"special_tokens_map.json", "added_tokens.json"});
@@ -76,12 +84,13 @@ FileNames SupersededFiles(const FileNames& present, const std::filesystem::path&
 }
 
 std::vector<std::string> OtherVocabularies() {
-  return {"tiktoken.model", "tokenizer.model", "tekken.json", "vocab.json"};
+  return {"tokenizer.model", "tekken.json", "vocab.json"};
 }
 
 std::vector<std::string> SmallFiles(const FileNames& present,
                                     const std::filesystem::path& snapshot) {
-  std::vector<std::string> names(kRequiredFiles.begin(), kRequiredFiles.end());
+  std::vector<std::string> names = {"config.json",
+                                    UsesTiktoken(present) ? kTiktoken : "tokenizer.json"};
   for (const char* name : kOptionalFiles) {
     if (present.contains(name)) names.emplace_back(name);
   }

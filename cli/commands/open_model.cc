@@ -46,6 +46,7 @@ absl::StatusOr<OpenedModel> OpenModel(const ModelFlags& flags, checkpoint::Files
       .default_chat_template_kwargs = flags.default_chat_template_kwargs,
       .tool_call_parser = flags.tool_call_parser,
       .reasoning_parser = flags.reasoning_parser,
+      .reasoning_config = flags.reasoning_config,
       .sampling = {flags.generation_config, flags.override_generation_config,
                    flags.preferred_sampling_params},
       .max_logprobs = flags.max_logprobs};

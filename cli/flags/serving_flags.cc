@@ -69,6 +69,10 @@ void AddReplyFlags(CLI::App& app, ModelFlags& flags) {
   app.add_option("--tool-call-parser", flags.tool_call_parser,
                  "How tool calls are written; by default, as the checkpoint suggests");
   app.add_option("--reasoning-parser", flags.reasoning_parser, "The same for reasoning");
+  app.add_option(
+         "--reasoning-config", flags.reasoning_config,
+         R"(JSON, such as {"reasoning_start_str": "[THINK]", "reasoning_end_str": "[/THINK]"})")
+      ->check(CheckJsonObject);
   app.add_option("--generation-config", flags.generation_config,
                  "A folder with the sampling defaults; auto is the checkpoint, and vllm none")
       ->check(CheckNotEmpty)

@@ -21,6 +21,7 @@ struct ModelFlags {
   std::string default_chat_template_kwargs;
   std::string tool_call_parser;
   std::string reasoning_parser;
+  std::string reasoning_config;
   std::string generation_config = "auto";
   std::string override_generation_config;
   std::string preferred_sampling_params;

@@ -83,7 +83,7 @@ constexpr PeerFlags kRefused[] = {
     {"--response-role=", kFixedReplies, "assistant"},
     {"--return-tokens-as-token-ids --enable-force-include-usage "
      "--stream-response-default-include-usage --exclude-tools-when-tool-choice-none "
-     "--allow-auto-truncate --masked-token-ids... --reasoning-config= --reasoning-effort-map= "
+     "--allow-auto-truncate --masked-token-ids... --reasoning-effort-map= "
      "--tool-strict-level= --enable-strict-thinking --completion-template= "
      "--hf-chat-template-name= --constrained-json-whitespace-pattern= --enable-return-* "
      "--return-*... --enable-watermark --watermark-*...",

@@ -1,6 +1,7 @@
 #include "frontend/chat/arrangement.h"
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -11,6 +12,8 @@
 #include "base/digest.h"
 #include "base/status.h"
 #include "frontend/api/json_field.h"
+#include "frontend/chat/call_history.h"
+#include "text/chat/typescript_tools.h"
 #include "text/parsers/call_writer.h"
 
 namespace conclave::frontend {
@@ -96,11 +99,11 @@ void GiveResultsToUser(Messages& messages) {
   GiveToUser(IsToolResult, 0, "\n", messages);
 }
 
-absl::StatusOr<OrderedJson> ToolsOf(const v1::Chat& chat) {
+absl::StatusOr<OrderedJson> ToolsOf(const v1::Chat& chat, const TemplateShapes& shapes) {
   OrderedJson tools = OrderedJson::array();
   for (const v1::Tool& tool : chat.tools()) {
     OrderedJson function = {{"name", tool.name()}};
-    if (tool.has_description()) function["description"] = tool.description();
+    if (tool.has_description() || shapes.is_harmony) function["description"] = tool.description();
     if (!tool.parameters_json().empty()) {
       ASSIGN_OR_RETURN(function["parameters"],
                        ParseObjectField(fmt::format("tools[{}].parameters", tools.size()),
@@ -157,6 +160,7 @@ OrderedJson ToVariable(const v1::ChatMessage& message, const TemplateShapes& sha
   for (const char* name : {"reasoning", "reasoning_content"}) {
     if (message.has_reasoning()) variable[name] = message.reasoning();
   }
+  if (message.has_reasoning() && shapes.is_harmony) variable["thinking"] = message.reasoning();
   for (const v1::ToolCall& call : message.tool_calls()) {
     variable["tool_calls"].push_back(ToVariable(call, shapes));
   }
@@ -180,14 +184,19 @@ absl::StatusOr<OrderedJson> Arrange(const v1::Chat& chat, const TemplateShapes& 
     (parts.empty() ? *messages.back().mutable_content() : *parts.rbegin()).append(kCutMark);
   }
   if (rewrites.calls == Rewrites::Calls::kWithUserResults) GiveResultsToUser(messages);
+  if (shapes.is_kimi) NameToolsInCallIds(messages);
+  if (shapes.is_harmony) SeparateCalls(messages);
 
   OrderedJson variables = {{"messages", OrderedJson::array()}};
   if (!chat.tools().empty()) {
-    ASSIGN_OR_RETURN(OrderedJson tools, ToolsOf(chat));
+    ASSIGN_OR_RETURN(OrderedJson tools, ToolsOf(chat, shapes));
     if (rewrites.describes_tools) {
       DescribeInSystem(tools, dialect, messages);
     } else {
-      variables["tools"] = std::move(tools);
+      const std::optional<std::string> declared =
+          shapes.reads_typescript_tools ? text::DeclareInTypeScript(tools) : std::nullopt;
+      if (declared) variables["tools_ts_str"] = *declared;
+      variables["tools"] = shapes.is_kimi ? OrderedJson(Json(tools)) : std::move(tools);
     }
   }
   RewriteSystem(rewrites.system, messages);

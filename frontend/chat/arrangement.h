@@ -32,6 +32,11 @@ struct TemplateShapes {
   bool null_content_with_calls = false;  // for an empty one
   bool short_call_ids = false;           // see kShortCallIdBytes
   bool shows_tools = true;
+  bool reads_typescript_tools = false;  // see DeclareInTypeScript
+  // It needs NameToolsInCallIds, and tools whose keys are sorted, as its own tokenizer has them.
+  bool is_kimi = false;
+  // It needs SeparateCalls and a description of each tool, and reads reasoning from `thinking`.
+  bool is_harmony = false;
   // The model expects a token that a client spells to be ordinary text. See Tokenizer::Escape.
   bool escapes_text = false;
 };

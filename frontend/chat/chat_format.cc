@@ -59,6 +59,10 @@ class Trials {
   TemplateShapes Learn(bool may_know_developer) {
     const std::optional<text::CallDialect> dialect = text::DialectShownBy(template_.markup());
     shapes_.escapes_text = dialect == text::CallDialect::kDeepSeekV41;
+    shapes_.is_harmony = dialect == text::CallDialect::kHarmony;
+    shapes_.is_kimi = dialect == text::CallDialect::kKimiK2;
+    shapes_.reads_typescript_tools =
+        template_.markup().find("tools_ts_str") != std::string_view::npos;
     LearnContent("user");
     LearnContent("assistant");
     LearnCalls();

@@ -50,6 +50,17 @@ absl::StatusOr<OrderedJson> VariablesOf(const v1::Chat& chat, const ServedModel&
   return variables;
 }
 
+// gpt-oss always reasons, and its template would print a level that the model has never seen.
+void ChooseHarmonyEffort(OrderedJson& variables) {
+  const OrderedJson asked = variables.value("reasoning_effort", OrderedJson());
+  const bool is_off = variables.value("enable_thinking", OrderedJson()) == false;
+  if (asked == "none" || asked == "minimal" || (asked.is_null() && is_off)) {
+    variables["reasoning_effort"] = "low";
+  } else if (asked == "xhigh" || asked == "max") {
+    variables["reasoning_effort"] = "high";
+  }
+}
+
 absl::StatusOr<std::string> CutAtMark(std::string_view prompt) {
   const size_t mark = prompt.rfind(kCutMark.substr(0, kCutMark.size() - 1));
   if (mark == std::string_view::npos) {
@@ -174,6 +185,7 @@ absl::StatusOr<Renderer> RendererFor(const v1::Chat& chat, const ServedModel& mo
   RETURN_IF_ERROR(format.status());
   RETURN_IF_ERROR(CheckMessages(chat));
   ASSIGN_OR_RETURN(OrderedJson variables, VariablesOf(chat, model));
+  if (format->shapes.is_harmony) ChooseHarmonyEffort(variables);
   return Renderer{*format, *model.tokenizer, model.output_format.dialect, std::move(variables)};
 }
 

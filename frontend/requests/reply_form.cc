@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -68,7 +67,8 @@ absl::StatusOr<text::OutputParser::Options> ChooseParsing(const v1::Chat& chat,
   text::OutputParser::Options options{
       .start = text::FindReplyStart(format, prompt, continued),
       .dialect = format.dialect,
-      .parallel_calls = !chat.has_parallel_tool_calls() || chat.parallel_tool_calls()};
+      .parallel_calls = !chat.has_parallel_tool_calls() || chat.parallel_tool_calls(),
+      .reasoning = format.reasoning};
   if (chat.tools().empty()) return options;
 
   std::vector<text::ToolSchema> schemas;
@@ -100,7 +100,8 @@ text::ForcedCall CallFor(const text::OutputParser::Options& parsing, const std::
   return {.dialect = parsing.dialect,
           .name = name,
           .parallel = parsing.parallel_calls,
-          .start = parsing.start};
+          .start = parsing.start,
+          .reasoning = parsing.reasoning};
 }
 
 absl::Status ConstrainCalls(const v1::ToolChoice& wanted,
@@ -120,8 +121,8 @@ absl::Status AllowCallsOrJson(const v1::Constraint& json,
                               control::Decoding& decoding) {
   const absl::StatusOr<std::string> calls = text::ForcedCallTag(*parsing.tools, CallFor(parsing));
   RETURN_IF_ERROR(Blaming("tools", calls.status()));
-  const grammar::Surroundings surroundings{text::ReasoningTag(parsing.start, parsing.dialect),
-                                           *calls};
+  const grammar::Surroundings surroundings{
+      text::ReasoningTag(CallFor(parsing), /*reads_calls=*/true), *calls};
   return WithContext(SetGrammar(json, surroundings, model, decoding),
                      "response_format, with calls of the tools as its alternative");
 }
@@ -129,15 +130,16 @@ absl::Status AllowCallsOrJson(const v1::Constraint& json,
 absl::Status ConstrainAnswer(const v1::Constraint& constraint,
                              const text::OutputParser::Options& parsing, const ServedModel& model,
                              control::Decoding& decoding) {
-  const std::optional<text::CallDialect> dialect =
-      parsing.tools ? std::optional(parsing.dialect) : std::nullopt;
-  const bool may_call_early = dialect && text::SyntaxOf(*dialect).block_ends_reasoning;
-  if (parsing.start != text::ReplyStart::kReasoning || may_call_early) {
-    return SetGrammar(constraint, {text::ReasoningTag(parsing.start, dialect)}, model, decoding);
+  const bool reads_calls = parsing.tools != nullptr;
+  const bool may_call_early = reads_calls && text::SyntaxOf(parsing.dialect).block_ends_reasoning;
+  if (parsing.start != text::ReplyStart::kReasoning || may_call_early ||
+      parsing.dialect == text::CallDialect::kHarmony) {
+    return SetGrammar(constraint, {text::ReasoningTag(CallFor(parsing), reads_calls)}, model,
+                      decoding);
   }
   // Only its marker can end the reasoning, so until then the grammar need not be followed.
   ASSIGN_OR_RETURN(const std::vector<int32_t> end,
-                   model.tokenizer->Encode(text::kReasoningEnd, /*add_special_tokens=*/false));
+                   model.tokenizer->Encode(parsing.reasoning.end, /*add_special_tokens=*/false));
   decoding.mutable_grammar()->mutable_begins_after()->Add(end.begin(), end.end());
   return SetGrammar(constraint, {}, model, decoding);
 }
@@ -160,8 +162,9 @@ absl::Status SetReplyForm(const v1::GenerateRequest& request, const ServedModel&
   parsing.follows_grammar = ForcesCall(chat.tool_choice()) || WantsJson(request);
   // A constraint may ask for the blank lines.
   parsing.follows_marker = model.output_format.reasons &&
-                           chat_prompt.ends_with(text::kReasoningEnd) && !HasConstraint(request);
-  const bool reads_markers = parsing.tools || parsing.start != text::ReplyStart::kContent;
+                           chat_prompt.ends_with(parsing.reasoning.end) && !HasConstraint(request);
+  const bool reads_markers = parsing.tools || parsing.start != text::ReplyStart::kContent ||
+                             parsing.dialect == text::CallDialect::kHarmony;
   if (reads_markers || parsing.follows_marker) choice.parsing = parsing;
   if (reads_markers) {
     choice.text.kept_tokens = model.marker_tokens;

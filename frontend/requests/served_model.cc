@@ -1,6 +1,7 @@
 #include "frontend/requests/served_model.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include <nlohmann/json.hpp>
@@ -10,6 +11,7 @@
 #include "checkpoint/files/config_file.h"
 #include "conclave/control/control.pb.h"
 #include "frontend/api/json_field.h"
+#include "text/parsers/lookahead.h"
 
 namespace conclave::frontend {
 namespace {
@@ -20,6 +22,9 @@ std::vector<int32_t> AllEndTokens(const ServedModel& model) {
   std::set<int32_t> tokens(configured.begin(), configured.end());
   tokens.insert(model.defaults.end_tokens.begin(), model.defaults.end_tokens.end());
   if (const auto token = model.SpecialToken("eos_token")) tokens.insert(*token);
+  for (const std::string_view spelling : model.output_format.end_tokens) {
+    if (const auto token = model.tokenizer->FindToken(spelling)) tokens.insert(*token);
+  }
   return {tokens.lower_bound(0), tokens.lower_bound(model.vocabulary_size())};
 }
 
@@ -87,6 +92,30 @@ absl::Status ChooseChatFormats(const std::filesystem::path& folder,
   return absl::OkStatus();
 }
 
+// As in vLLM, --reasoning-parser goes before the config's own.
+absl::StatusOr<text::ParserNames> ReadParserNames(const ServedModel::Options& options) {
+  text::ParserNames names = {.tool_call = options.tool_call_parser};
+  const std::map<std::string, std::string*> members = {
+      {"reasoning_parser", &names.reasoning},
+      {"reasoning_start_str", &names.reasoning_begin},
+      {"reasoning_end_str", &names.reasoning_end}};
+  ASSIGN_OR_RETURN(
+      const OrderedJson config,
+      ParseObjectField("--reasoning-config",
+                       options.reasoning_config.empty() ? "{}" : options.reasoning_config));
+  for (const auto& [key, value] : config.items()) {
+    if (!members.contains(key) || !value.is_string()) {
+      return InvalidArgument(
+          "--reasoning-config: expected strings named reasoning_parser, reasoning_start_str or "
+          "reasoning_end_str, found \"{}\": {}",
+          Printable(key, 60), Printable(value.dump(), 60));
+    }
+    *members.at(key) = value.get<std::string>();
+  }
+  if (!options.reasoning_parser.empty()) names.reasoning = options.reasoning_parser;
+  return names;
+}
+
 absl::Status SetUpChat(const std::filesystem::path& folder, const ServedModel::Options& options,
                        ServedModel& model) {
   RETURN_IF_ERROR(SetTemplateVariables(options, model));
@@ -95,10 +124,15 @@ absl::Status SetUpChat(const std::filesystem::path& folder, const ServedModel::O
   for (const auto* format : {&model.chat_format, &model.tool_chat_format}) {
     if (format->ok()) markup += (*format)->chat_template->markup();
   }
-  ASSIGN_OR_RETURN(
-      model.output_format,
-      text::ChooseOutputFormat(
-          {.tool_call = options.tool_call_parser, .reasoning = options.reasoning_parser}, markup));
+  ASSIGN_OR_RETURN(const text::ParserNames names, ReadParserNames(options));
+  ASSIGN_OR_RETURN(model.output_format, text::ChooseOutputFormat(names, markup));
+  if (const std::string& end = model.output_format.reasoning.end;
+      text::TrimSpaces(names.reasoning_end).size() > end.size()) {
+    model.notices.push_back(fmt::format(
+        "--reasoning-config: the words before {} have no effect, since thinking_token_budget is "
+        "not implemented",
+        Printable(end)));
+  }
   model.marker_tokens = text::MarkerTokens(model.output_format, *model.tokenizer);
   return absl::OkStatus();
 }
@@ -129,8 +163,8 @@ absl::StatusOr<ServedModel> ServedModel::Open(const std::filesystem::path& folde
   model.max_logprobs = std::min<int>(control::LIMIT_TOP_LOGPROBS, model.vocabulary_size());
   if (options.max_logprobs >= 0)
     model.max_logprobs = std::min(model.max_logprobs, options.max_logprobs);
-  model.end_tokens = AllEndTokens(model);
   RETURN_IF_ERROR(SetUpChat(folder, options, model));
+  model.end_tokens = AllEndTokens(model);
   return model;
 }
 

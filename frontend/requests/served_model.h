@@ -30,6 +30,7 @@ struct ServedModel {
     // Empty, they are chosen from the checkpoint.
     std::string tool_call_parser;
     std::string reasoning_parser;
+    std::string reasoning_config;  // vLLM's JSON object, or empty
     SamplingSources sampling;
     int max_logprobs = -1;  // or as many as workers can give, which is also the most that counts
   };

@@ -6,10 +6,14 @@
 #include <set>
 #include <utility>
 
+#include <absl/strings/ascii.h>
+
 #include "grammar/schema/contents.h"
 #include "grammar/schema/late_checks.h"
 #include "grammar/schema/numerals.h"
+#include "grammar/schema/patterns.h"
 #include "grammar/schema/refusal.h"
+#include "text/parsers/gemma_values.h"
 
 namespace conclave::grammar {
 namespace {
@@ -17,6 +21,8 @@ namespace {
 // Each subset of these needs a rule.
 constexpr size_t kMaxItemsInAnyOrder = 8;
 constexpr size_t kMaxKindsOfNames = 64;
+constexpr int64_t kMaxBareNameLength = 64;
+constexpr size_t kMaxBareNameStates = 10'000;
 
 // Names that match the same patterns.
 struct KindOfNames {
@@ -48,12 +54,13 @@ Sequence Separated(int64_t count, const ListSyntax& syntax, Sequence rest) {
 
 }  // namespace
 
-JsonRules::JsonRules(const OrderedJson& root, bool strict, int max_spaces, Rules& rules,
+JsonRules::JsonRules(const OrderedJson& root, bool strict, const ValueStyle& style, Rules& rules,
                      TextRules& text)
     : strict_(strict),
+      is_gemma_(style.is_gemma),
       document_(root),
       rules_(rules),
-      spaces_(rules.Add({{{.text = fmt::format(R"([ \n\r\t]{{0,{}}})", max_spaces)}}})),
+      spaces_(rules.Add({{{.text = fmt::format(R"([ \n\r\t]{{0,{}}})", style.max_spaces)}}})),
       text_(text) {}
 
 Shapes JsonRules::ShapesOf(const Goal& goal) {
@@ -99,12 +106,35 @@ Symbol JsonRules::Value(const Goal& goal) {
 
 Symbol JsonRules::Value(const Shape& shape) {
   if (shape.values) return Listed(shape);
-  if (shape.type == JsonType::kString) return text_.Quoted(TextsOf(shape));
+  if (shape.type == JsonType::kString) return String(TextsOf(shape));
   if (shape.type == JsonType::kNumber) return Number(shape);
   return shape.type == JsonType::kObject ? Object(shape) : Array(shape);
 }
 
+Symbol JsonRules::BareNames(const Automaton& names, const TextSet& lengths,
+                            const std::string& end) {
+  const std::optional<Automaton> bounded = WithLength(
+      Intersection(names, TextsMatching(R"(^[\w.$@:/\u00a1-\U0010ffff-]+$)")), lengths.min_length,
+      std::min(lengths.max_length, kMaxBareNameLength), kMaxBareNameStates);
+  if (!bounded) RefuseSchema("its `patternProperties` or `propertyNames` are too complex");
+  return text_.Exactly(*bounded, end);
+}
+
+Symbol JsonRules::String(const TextSet& set) {
+  if (!is_gemma_) return text_.Quoted(set);
+  return rules_.Add({{Literal(text_.barrier()), text_.Bare(set, text_.barrier())}});
+}
+
+Symbol JsonRules::Key(const std::string& name) {
+  return is_gemma_ && text::CanBeBareKey(name) ? Literal(name) : Spelt(name);
+}
+
 Symbol JsonRules::Spelt(const OrderedJson& scalar) {
+  if (is_gemma_ && scalar.is_string()) {
+    const auto& string = scalar.get_ref<const std::string&>();
+    if (string.find(text_.barrier()) != std::string::npos) return rules_.Add({});
+    return Literal(text_.barrier() + string + text_.barrier());
+  }
   std::string text = scalar.dump();
   if (scalar.is_number() && text.ends_with(".0")) text.resize(text.size() - 2);
   // The barrier is a closing tag, and its slash may be escaped.
@@ -154,8 +184,11 @@ Symbol JsonRules::Object(const Shape& object) {
   };
   const ObjectSyntax syntax = {
       JsonList("}"),
-      [&](const std::string& name, const Goal& value) { return member(Spelt(name), value); },
-      [&](const TextSet& names, const Goal& value) { return member(text_.Quoted(names), value); }};
+      [&](const std::string& name, const Goal& value) { return member(Key(name), value); },
+      [&](const TextSet& names, const Goal& value) {
+        if (!is_gemma_) return member(text_.Quoted(names), value);
+        return member(BareNames(Without(names.texts, TextsContaining(":")), names, ""), value);
+      }};
   const Symbol rule = rules_.Add({{Literal("{"), spaces_, Members(object, syntax)}});
   return NeedsSeveralOtherNames(object) ? rules_.Checked(rule, MembersCheck(object.min_size))
                                         : rule;
@@ -163,7 +196,13 @@ Symbol JsonRules::Object(const Shape& object) {
 
 Symbol JsonRules::Members(const Shape& object, const ObjectSyntax& syntax) {
   std::vector<Entry> entries;
-  for (const std::string& name : NamesIn(object)) {
+  std::vector<std::string> names = NamesIn(object);
+  // Gemma's template sorts the properties of tools and of calls, so the model writes them so.
+  if (is_gemma_) {
+    std::ranges::stable_sort(names, {},
+                             [](const std::string& name) { return absl::AsciiStrToLower(name); });
+  }
+  for (const std::string& name : names) {
     Goal naming = GoalOfNames(object);
     if (!naming.empty()) naming.push_back({&document_.SchemaOfValue(name)});
     const Symbol rule = solver_.Solve(naming).shapes.empty()

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "grammar/schema/rules.h"
+#include "grammar/schema/schema_grammar.h"
 #include "grammar/schema/solver.h"
 #include "grammar/schema/text_rules.h"
 
@@ -28,7 +29,8 @@ struct ObjectSyntax {
 class JsonRules {
  public:
   // `strict` is as in CallSchema.
-  JsonRules(const OrderedJson& root, bool strict, int max_spaces, Rules& rules, TextRules& text);
+  JsonRules(const OrderedJson& root, bool strict, const ValueStyle& style, Rules& rules,
+            TextRules& text);
 
   Rules& rules() { return rules_; }
   TextRules& text() { return text_; }
@@ -40,6 +42,9 @@ class JsonRules {
   Shapes ArgumentsOf(const OrderedJson& schema);
   // The shape must be a string's, and not list its values.
   static TextSet TextsOf(const Shape& string);
+
+  // Those of the names that can stand without quotes, and then `end`.
+  Symbol BareNames(const Automaton& names, const TextSet& lengths, const std::string& end);
 
   // A rule matches nothing if no value fits.
   Symbol Value(const Goal& goal);
@@ -54,6 +59,8 @@ class JsonRules {
   };
 
   Symbol Spelt(const OrderedJson& scalar);
+  Symbol String(const TextSet& set);
+  Symbol Key(const std::string& name);
   Symbol Listed(const Shape& shape);
   Symbol Number(const Shape& number);
   Symbol Object(const Shape& object);
@@ -74,6 +81,7 @@ class JsonRules {
   ListSyntax JsonList(std::string_view end);
 
   const bool strict_;
+  const bool is_gemma_;
   SchemaDocument document_;
   SchemaSolver solver_{document_, strict_};
   Rules& rules_;

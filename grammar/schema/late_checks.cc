@@ -8,6 +8,7 @@
 #include "base/json.h"
 #include "base/status.h"
 #include "base/unicode.h"
+#include "text/parsers/gemma_values.h"
 
 namespace conclave::grammar {
 namespace {
@@ -41,6 +42,15 @@ absl::Status CheckLength(std::string_view check, std::string_view text) {
                  "wrote a string that is shorter than its `minLength` or `pattern` allows");
 }
 
+// No text is one value in JSON and another in Gemma's notation.
+absl::StatusOr<Json> ParseCheckedValue(std::string_view text) {
+  if (absl::StatusOr<Json> value = ParseJson(text); value.ok()) return value;
+  text::JsonStream stream;
+  std::string json;
+  text::GemmaTranslator().Read(text, /*ended=*/true, stream, json);
+  return ParseJson(json);
+}
+
 }  // namespace
 
 std::string MembersCheck(int64_t min_members) { return fmt::format("{}{}", kMembers, min_members); }
@@ -63,7 +73,7 @@ absl::Status RunLateCheck(std::string_view check, std::string_view text) {
   if (!is_string && check != kUniqueItemsCheck && !check.starts_with(kMembers)) {
     return absl::OkStatus();
   }
-  ASSIGN_OR_RETURN(const Json value, ParseJson(text));
+  ASSIGN_OR_RETURN(const Json value, ParseCheckedValue(text));
   if (is_string) return CheckLength(check, value.is_string() ? value.get<std::string>() : "");
   if (check == kUniqueItemsCheck) {
     return Require(std::set<Json>(value.begin(), value.end()).size() == value.size(),

@@ -16,7 +16,6 @@ namespace conclave::grammar {
 namespace {
 
 constexpr const char* kTool = "tool";
-constexpr int64_t kMaxOtherNameLength = 64;
 constexpr long double kLargestBesideStrings = 999'999'999'999'999'999;
 
 // What TaggedValue may read as a value of a type, or a little more.
@@ -93,19 +92,13 @@ class ParameterWriter {
 
   // A name that the schema lists elsewhere would be read with the types that it has there.
   Symbol Other(const TextSet& names, const Goal& value) {
-    Automaton texts = Intersection(names.texts, TextsMatching(R"(^[\w.$@:/\u00a1-\U0010ffff-]+$)"));
-    texts = Without(texts, OneOfTexts(tools_.ParameterNames(kTool)));
-    const std::optional<Automaton> bounded = WithLength(
-        texts, names.min_length, std::min(names.max_length, kMaxOtherNameLength), kMaxNameStates);
-    if (!bounded) RefuseSchema("its `patternProperties` or `propertyNames` are too complex");
+    const Automaton texts = Without(names.texts, OneOfTexts(tools_.ParameterNames(kTool)));
     const std::string_view end = syntax_.key_end.substr(0, 1);
-    return Parameter(json_.text().Exactly(*bounded, std::string(end)), value,
+    return Parameter(json_.BareNames(texts, names, std::string(end)), value,
                      tools_.TypesOfOthers(kTool), end.size());
   }
 
  private:
-  static constexpr size_t kMaxNameStates = 10'000;
-
   // `name` includes the first `taken` bytes of the marker that ends it.
   Symbol Parameter(const Symbol& name, const Goal& value, text::ValueTypes types,
                    size_t taken = 0) {

@@ -6,7 +6,9 @@
 #include "base/printable.h"
 #include "grammar/schema/json_rules.h"
 #include "grammar/schema/parameter_rules.h"
+#include "grammar/schema/patterns.h"
 #include "grammar/schema/refusal.h"
+#include "text/parsers/gemma_values.h"
 
 namespace conclave::grammar {
 namespace {
@@ -16,11 +18,12 @@ constexpr std::string_view kNothingFits =
     "members overlap, and for a `$ref` that never ends";
 
 std::string BarrierOf(const ValueStyle& style) {
+  if (style.is_gemma) return std::string(text::kGemmaQuote);
   return std::string(style.parameters == nullptr ? "" : style.parameters->value_end);
 }
 
 Symbol Arguments(const CallSchema& call, const ValueStyle& style, Rules& rules, TextRules& text) {
-  JsonRules json(*call.parameters, call.strict, style.max_spaces, rules, text);
+  JsonRules json(*call.parameters, call.strict, style, rules, text);
   Alternatives objects;
   if (style.parameters != nullptr) {
     objects = {{ParameterRules(*call.parameters, *style.parameters, json)}};
@@ -42,7 +45,7 @@ std::string SchemaGrammar(const OrderedJson& schema, const ValueStyle& style) {
   if (style.parameters != nullptr) {
     return rules.Ebnf(Arguments({.parameters = &schema}, style, rules, text));
   }
-  JsonRules json(schema, /*strict=*/true, style.max_spaces, rules, text);
+  JsonRules json(schema, /*strict=*/true, style, rules, text);
   const Goal goal = {{&schema}};
   for (const Shape& shape : json.ShapesOf(goal)) {
     if (shape.type == JsonType::kString) text.LetAnythingFollow();
@@ -52,13 +55,15 @@ std::string SchemaGrammar(const OrderedJson& schema, const ValueStyle& style) {
   return rules.Ebnf(value);
 }
 
-std::string CallsGrammar(const std::vector<CallSchema>& calls, const ValueStyle& style) {
+std::string CallsGrammar(const std::vector<CallSchema>& calls, std::string_view after_head,
+                         const ValueStyle& style) {
   Rules rules;
   TextRules text(rules, BarrierOf(style));
+  const Symbol gap = text.Exactly(TextsMatching(after_head));
   Alternatives alternatives;
   for (const CallSchema& call : calls) {
     try {
-      alternatives.push_back({Literal(call.head), Arguments(call, style, rules, text)});
+      alternatives.push_back({Literal(call.head), gap, Arguments(call, style, rules, text)});
     } catch (const std::invalid_argument& refusal) {
       RefuseSchema("the parameters of \"{}\": {}", Printable(call.name, 60), refusal.what());
     }

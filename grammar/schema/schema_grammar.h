@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/json.h"
@@ -17,6 +18,7 @@ struct ValueStyle {
   int max_spaces = 1;  // in a row, between two tokens of JSON
   // If there is one, the value is an object whose members stand between these tags.
   const text::ParameterSyntax* parameters = nullptr;
+  bool is_gemma = false;  // see text/parsers/gemma_values.h
 };
 
 // A call, from its tool's name to the end of its arguments.
@@ -33,6 +35,8 @@ struct CallSchema {
 // cannot be enforced or allows nothing.
 std::string SchemaGrammar(const OrderedJson& schema, const ValueStyle& style);
 // For any one of the calls. They share rules, so each tool adds little to the time to compile.
-std::string CallsGrammar(const std::vector<CallSchema>& calls, const ValueStyle& style);
+// Text that matches the regular expression `after_head` comes before the arguments.
+std::string CallsGrammar(const std::vector<CallSchema>& calls, std::string_view after_head,
+                         const ValueStyle& style);
 
 }  // namespace conclave::grammar

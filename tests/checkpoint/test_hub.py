@@ -39,6 +39,21 @@ def test_downloads_only_what_is_needed(hub, client):
     assert located["progress"][-1][1:] == [sum(map(len, NEEDED.values()))] * 2
 
 
+@pytest.mark.parametrize("lists_files", [True, False])
+def test_downloads_kimis_vocabulary_if_there_is_no_other(hub, client, lists_files):
+    if not lists_files:
+        hub.refusals["/api/"] = 404, ""
+    hub.files["tiktoken.model"] = b"IQ== 0"
+    assert files_of(client.locate()) == NEEDED
+    hub.commit = "2" * 40
+    del hub.files["tokenizer.json"]
+    expected = {
+        name: data for name, data in hub.files.items() if name in {*NEEDED, "tiktoken.model"}
+    }
+    assert files_of(client.locate()) == expected
+    assert files_of(client.locate(HF_HUB_OFFLINE="1")) == expected
+
+
 def test_huggingface_hub_reuses_our_download(hub, client):
     folder = client.locate()["folder"]
     assert python_download(hub, client, local_files_only=True) == folder
@@ -231,7 +246,7 @@ def test_names_from_the_server_stay_inside_the_cache(hub, client):
     [
         ({"config.json": b'{"architectures": ["MadeUp"]}'}, "MadeUp"),
         ({"tokenizer.json": None}, "expected tokenizer.json"),
-        ({"tokenizer.json": None, "tiktoken.model": b"x"}, "not supported yet"),
+        ({"tokenizer.json": None, "tokenizer.model": b"x"}, "not supported yet"),
         ({"config.json": None, "adapter_config.json": b"{}"}, "only an adapter"),
         ({SECOND: None}, f"expected {SECOND}"),
         (dict.fromkeys([INDEX, FIRST, SECOND, "consolidated.safetensors"]), "pytorch_model.bin"),

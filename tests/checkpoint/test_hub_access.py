@@ -127,5 +127,5 @@ def test_a_mirror_explains_what_it_lacks(hub, client):
     del hub.files[SECOND]
     assert f"expected {SECOND}" in client.error()
     hub.commit = "2" * 40
-    hub.files["tiktoken.model"] = hub.files.pop("tokenizer.json")
-    assert "tiktoken.model, a format that is not supported yet" in client.error()
+    hub.files["tekken.json"] = hub.files.pop("tokenizer.json")
+    assert "tekken.json, a format that is not supported yet" in client.error()

@@ -56,6 +56,8 @@ const std::vector<std::string>& Vocabulary() {
                                  "</arg_key>",
                                  "</｜DSML｜parameter>",
                                  ">",
+                                 "<|\"|>",
+                                 "<|\"|>",
                                  "</function>",
                                  "</tool_call>",
                                  "</｜DSML｜invoke>"});

@@ -20,7 +20,7 @@ from tests.grammar.random_schemas import SchemaMaker
 SEEDS = range(int(os.environ.get("CONCLAVE_SCHEMA_SEEDS", "80")))
 DRAWS = 6
 # The indices of CallDialect. The others write their arguments as one of these does.
-DIALECTS = {"hermes": 0, "qwen3_coder": 1, "glm45": 2, "deepseek_v4": 7}
+DIALECTS = {"hermes": 0, "qwen3_coder": 1, "glm45": 2, "deepseek_v4": 7, "gemma4": 11}
 FORMS = {"answer": {}, **{name: {"dialect": index} for name, index in DIALECTS.items()}}
 
 

@@ -26,8 +26,8 @@ const std::vector<std::string>& Vocabulary() {
     std::vector<std::string> tokens(kEnd + 1);
     for (int byte = 1; byte < kEnd; ++byte) tokens[byte] = {static_cast<char>(byte)};
     tokens.insert(tokens.end(), {"\"", "</think>", "</parameter>", "\n</parameter>", "</arg_value>",
-                                 "</｜DSML｜parameter>", "</｜DSML｜ parameter>", "</function>",
-                                 "</tool_call>", "<｜tool▁call▁end｜>"});
+                                 "</｜DSML｜parameter>", "</｜DSML｜ parameter>", "<|\"|>",
+                                 "<|end|>", "</function>", "</tool_call>", "<｜tool▁call▁end｜>"});
     return tokens;
   }();
   return vocabulary;
@@ -112,10 +112,11 @@ TEST(ForcedCallTest, AllowsWhatTheTemplatesWriteAndNoProse) {
 TEST(ForcedCallTest, EveryAllowedOutputIsReadAsCallsThatFitTheSchema) {
   std::mt19937 random(1);
   const std::vector<ForcedCall> demands = {{}, {.name = "book"}, {.parallel = false}};
-  for (const SampleReply& sample : kSampleReplies) {
+  for (const SampleReply& sample : RepliesWithHarmony()) {
     for (ForcedCall demand : demands) {
       demand.dialect = sample.dialect;
-      if (!demand.name.empty()) demand.start = ReplyStart::kUndecided;
+      if (!demand.name.empty() || demand.dialect == CallDialect::kHarmony)
+        demand.start = ReplyStart::kUndecided;
       const grammar::CompiledGrammar grammar = Compile(*SampleTools(), demand);
       for (int attempt = 0; attempt < 12; ++attempt) {
         const std::string text = RandomOutput(grammar, random);
@@ -134,12 +135,12 @@ TEST(ForcedCallTest, EveryAllowedOutputIsReadAsCallsThatFitTheSchema) {
 
 TEST(ForcedCallTest, OpenReasoningLeadsOnlyToTheForcedCall) {
   for (const auto& [dialect, calls] : kSampleReplies) {
-    const bool is_dsml = dialect >= CallDialect::kDeepSeekV32;
+    const bool ends_it = dialect >= CallDialect::kDeepSeekV32;
     const grammar::CompiledGrammar grammar =
         Compile(*SampleTools(), {.dialect = dialect, .start = ReplyStart::kReasoning});
     EXPECT_TRUE(Allows(grammar, "Hm, <é>.\n</think>" + calls)) << calls;
-    EXPECT_EQ(Allows(grammar, "Hm." + calls), is_dsml) << calls;
-    EXPECT_EQ(Allows(grammar, calls + "Hm.</think>" + calls), !is_dsml) << calls;
+    EXPECT_EQ(Allows(grammar, "Hm." + calls), ends_it) << calls;
+    EXPECT_EQ(Allows(grammar, calls + "Hm.</think>" + calls), !ends_it) << calls;
     for (const std::string text : {"", "Hm.", "Hm.</think>"}) EXPECT_FALSE(Allows(grammar, text));
     EXPECT_FALSE(Allows(grammar, "</think>No.</think>" + calls)) << calls;
   }
@@ -229,6 +230,44 @@ TEST(StrictCallsTest, NoCallThatTheParserReadsEscapesTheSchema) {
       }
     }
   }
+}
+
+TEST(HarmonyTagTest, AnAnswerOrACallFollowsTheReasoning) {
+  const ForcedCall call = {.dialect = CallDialect::kHarmony, .start = ReplyStart::kUndecided};
+  const std::string thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant";
+  const std::string final = "<|channel|>final<|message|>";
+  const grammar::CompiledGrammar opening = Compile(ReasoningTag(call, /*reads_calls=*/false));
+  const grammar::CompiledGrammar forced = Compile(*SampleTools(), call);
+  const grammar::CompiledGrammar strict = Compile(StrictCallsTag(*SampleToolsWithStrict(0), call));
+  for (const std::string& before : {std::string(), thought}) {
+    EXPECT_TRUE(Allows(opening, before + final));
+    EXPECT_FALSE(Allows(opening, before));
+    EXPECT_TRUE(Allows(strict, before + final + "a < b"));
+    EXPECT_FALSE(Allows(forced, before + final + "a"));
+    for (const char* header :
+         {"<|channel|>commentary to=functions.book <|constrain|>json<|message|>",
+          " to=functions.book<|channel|>commentary json<|message|>"}) {
+      const std::string right = header + kSampleCalls[0].arguments;
+      const std::string wrong = WithReplacement(right, "12", "31");
+      EXPECT_TRUE(Allows(forced, before + right) && Allows(strict, before + right));
+      EXPECT_FALSE(Allows(forced, before + wrong) || Allows(strict, before + wrong));
+      EXPECT_FALSE(Allows(strict, before + final + "a<|end|>" + wrong));
+    }
+  }
+}
+
+TEST(ForcedCallTest, GemmasPropertiesAreSortedAndItsLateChecksHold) {
+  const auto tools = *ToolSet::Create({{"f", R"({"properties": {"Z": {"type": "object"}, "a:b": {},
+      "c": {"type": "array", "uniqueItems": true}}})"}});
+  const grammar::CompiledGrammar grammar = Compile(*tools, {CallDialect::kGemma4});
+  const auto allows = [&](const std::string& members) {
+    return Allows(grammar, "<|tool_call>call:f{" + absl::StrReplaceAll(members, {{"`", "<|\"|>"}}) +
+                               "}<tool_call|>");
+  };
+  EXPECT_TRUE(allows("`a:b`:null,c:[`\"`,{d:1}],Z:{any:`\n`}"));
+  EXPECT_FALSE(allows("Z:{},c:[]"));
+  EXPECT_FALSE(allows("c:[{d:`e`},{d:`e`}]"));
+  EXPECT_FALSE(allows("c:[\"e\"]"));
 }
 
 TEST(ForcedCallTest, RepeatedItemsFailACallOfAToolThatIsNotStrict) {

@@ -126,7 +126,8 @@ TEST(OutputParserTest, OnlyAWholeMarkerConfirmsTheArguments) {
 }
 
 TEST(OutputParserTest, AValueWithNoClearEndIsNeverPartOfAWholeCall) {
-  for (const CallDialect dialect : {kGlm45, kGlm47, kDeepSeekV32, kDeepSeekV4, kDeepSeekV41}) {
+  for (const CallDialect dialect :
+       {kGlm45, kGlm47, kDeepSeekV32, kDeepSeekV4, kDeepSeekV41, kMiniMaxM2}) {
     const std::string& calls = kSampleReplies[static_cast<size_t>(dialect)].text;
     const std::string_view tag = SyntaxOf(dialect).parameter.value_end;
     for (size_t at = calls.find(tag); at != std::string::npos; at = calls.find(tag, at + 1)) {
@@ -203,11 +204,11 @@ TEST(OutputParserTest, SeparatesReasoning) {
   EXPECT_EQ(Read({}, "<think>a</think>b"), Prose("", "<think>a</think>b"));
 }
 
-TEST(OutputParserTest, OnlyDsmlCallsEndTheReasoning) {
+TEST(OutputParserTest, OnlyTheLaterDialectsCallsEndTheReasoning) {
   for (const auto& [dialect, calls] : kSampleReplies) {
-    const bool is_dsml = dialect >= kDeepSeekV32;
+    const bool ends_it = dialect >= kDeepSeekV32;
     const Reading expected =
-        is_dsml ? Reading{{"Hm.", "", kSampleCalls}} : Prose("Hm." + calls, "");
+        ends_it ? Reading{{"Hm.", "", kSampleCalls}} : Prose("Hm." + calls, "");
     EXPECT_EQ(Read(With(dialect, ReplyStart::kReasoning), "Hm." + calls), expected);
   }
 }
@@ -218,6 +219,121 @@ TEST(OutputParserTest, DeepSeekV41MayWriteV4sTags) {
     EXPECT_EQ(Read(With(kDeepSeekV41, ReplyStart::kReasoning), "Hm." + calls),
               (Reading{{"Hm.", "", kSampleCalls}}));
   }
+}
+
+TEST(OutputParserTest, AKimiCallsIdNamesItsTool) {
+  const auto read = [](const std::string& id) {
+    return Read(With(kKimiK2), "<|tool_call_begin|>" + id + "<|tool_call_argument_begin|> {}");
+  };
+  for (const char* id : {"functions.now:31", "\nfunctions.now:0\n", "now:0", "functions.now"}) {
+    EXPECT_EQ(read(id), Call("now", "{}"));
+  }
+  EXPECT_EQ(read("functions.a.b:c:2"), Call("a.b:c", "{}"));
+  EXPECT_EQ(read("functions." + std::string(256, 'f') + ":2"), Call(std::string(256, 'f'), "{}"));
+}
+
+TEST(OutputParserTest, GemmasValuesBecomeJson) {
+  const auto read = [](const std::string& arguments) {
+    return Read(
+        With(kGemma4),
+        "<|tool_call>call:f" + absl::StrReplaceAll(arguments, {{"`", "<|\"|>"}}) + "<tool_call|>");
+  };
+  EXPECT_EQ(read("{a b:`\"\\n\n{c:1},<|`,é:{d:[{},``,-1.5e3,None]}}"),
+            Call("f", R"({"a b": "\"\\n\n{c:1},<|", "é": {"d": [{}, "", -1.5e3, null]}})"));
+  EXPECT_EQ(read(R"({`a:b`: 1,  c : "x,y:", "d":'e'})"),
+            Call("f", R"({"a:b": 1, "c": "x,y:", "d": "e"})"));
+  EXPECT_EQ(read("{a:`rm -r `old`}"),
+            Broken(Call("f", R"({"a": "rm -r ")", "old<|\"|>}<tool_call|>")));
+  EXPECT_EQ(read("{a:1},b:2}"), Broken(Call("f", R"({"a": 1)", ",b:2}<tool_call|>")));
+}
+
+TEST(OutputParserTest, ReasoningMayHaveOtherMarkers) {
+  OutputParser::Options options = {.start = ReplyStart::kUndecided};
+  options.reasoning = {"<|channel>thought", "<channel|>"};
+  EXPECT_EQ(Read(options, "<|channel>thought\na</think>\n<channel|>b"), Prose("a</think>", "b"));
+  options.reasoning = {"◁think▷", "◁/think▷"};
+  EXPECT_EQ(Read(options, "◁think▷a → b◁/think▷c"), Prose("a → b", "c"));
+}
+
+TEST(HarmonyTest, ChannelsSortTheText) {
+  const OutputParser::Options options = {.start = ReplyStart::kUndecided, .dialect = kHarmony};
+  const auto message = [](const std::string& channel, const std::string& text) {
+    return "<|channel|>" + channel + "<|message|>" + text + "<|end|><|start|>assistant";
+  };
+  const std::vector<std::pair<std::string, Reading>> cases = {
+      {message("analysis", "a<b") + "<|channel|>final<|message|> c\n", Prose("a<b", " c\n")},
+      {message("analysis", "a") + message("commentary", "b") + message("analysis", "c") +
+           message("final <|constrain|>JSON", "d"),
+       Prose("a\nc", "b\nd")},
+      {message("commentary to=functions.analysis", "{}"), Prose("", "{}")},
+      {"\n<|channel|>analysis a<|start|>assistant<|channel|>final<|message|>b", Prose("a", "b")},
+      {message("odd?", "a"), Prose("", "a")},
+      {"final analysis, with no header", Prose("", "final analysis, with no header")},
+      {"<|channel|>analysis<|message|>a<|end|>b", Prose("a", "b")},
+      {"<|channel|>analysis<|message|>a<|channel|>final<|message|><|message|>b", Prose("a", "b")},
+      {"<|channel|>analysis a<|end|><|channel|>final final words", Prose("a", "final words")},
+      {"<|channel|>final <|constrain|>json{}", Prose("", "{}")},
+      {"<|channel|>final " + std::string(900, 'b'), Prose("", std::string(900, 'b'))},
+      {"<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>fin", Prose("a", "")}};
+  for (const auto& [text, expected] : cases) EXPECT_EQ(Read(options, text), expected) << text;
+  EXPECT_EQ(Read({.dialect = kHarmony}, "a<|end|>"), Prose("", "a"));
+  EXPECT_EQ(Read({.start = ReplyStart::kReasoning, .dialect = kHarmony}, "a<|end|>b"),
+            Prose("a", "b"));
+}
+
+TEST(HarmonyTest, ARecipientMakesACallWhereverItStands) {
+  const OutputParser::Options options = With(kHarmony, ReplyStart::kUndecided);
+  EXPECT_EQ(Read(options, kHarmonyReply.text), (Reading{{"Hm.", "", kSampleCalls}}));
+  for (const std::string header :
+       {" to=functions.book<|channel|>commentary json<|message|>",
+        "<|channel|>analysis to=functions.book code<|message|>",
+        "<|channel|>commentary to=functions.book<|channel|>commentary<|message|>\n",
+        "<|channel|>commentary to=book<|constrain|>json<|message|>",
+        "<|channel|>commentary<|constrain|>json to=functions.book<|message|>",
+        "<|channel|>commentary to=functions.book json",
+        "<|channel|>commentary to=functions.book"}) {
+    EXPECT_EQ(Read(options, header + R"({"note": "<|end|>"})"),
+              Call("book", R"({"note": "<|end|>"})"))
+        << header;
+  }
+  EXPECT_EQ(Read(options, "<|channel|>analysis to=python<|message|>1 + 1"), Prose("1 + 1", ""));
+  EXPECT_EQ(Read(options, "<|channel|>final to=user<|message|>{}"), Prose("", "{}"));
+}
+
+TEST(HarmonyTest, ACallThatIsCutOffOrClosesEarlyStaysOpen) {
+  const OutputParser::Options options = With(kHarmony, ReplyStart::kUndecided);
+  EXPECT_EQ(Read(options, " to=functions.now<|message|>"), Call("now", "{}"));
+  EXPECT_EQ(Read(options, " to=functions.book<|message|>"), Broken(Call("book", "{")));
+  EXPECT_EQ(Read(options, R"( to=functions.book<|message|>{"note": "rm "} old"})"),
+            Broken(Call("book", R"({"note": "rm ")", R"( old"})")));
+  for (size_t size = 0; size < kHarmonyReply.text.size(); ++size) {
+    const std::string text = kHarmonyReply.text.substr(0, size);
+    if (!IsUtf8(text)) continue;
+    const Reading reading = Read(options, text);
+    ASSERT_TRUE(OnlyBrokenCallsAreOpen(reading)) << reading;
+    for (const CallPiece& call : reading.output.calls) {
+      EXPECT_EQ(IsJson(call.arguments), call == kSampleCalls[call.index]) << text;
+    }
+  }
+}
+
+TEST(HarmonyTest, TextAndArgumentsStreamAtOnce) {
+  OutputParser parser(With(kHarmony, ReplyStart::kUndecided));
+  ParsedOutput output;
+  parser.Push("<|channel|>analysis<|message|>H", output);
+  EXPECT_TRUE(parser.in_reasoning());
+  parser.Push("<|end|><|start|>assistant<|channel|>commentary<|message|>S", output);
+  EXPECT_FALSE(parser.in_reasoning());
+  EXPECT_EQ(output, Prose("H", "S").output);
+  parser.Push(R"(<|end|><|start|>assistant to=functions.book<|message|>{"note": "a)", output);
+  EXPECT_EQ(output.calls, Call("book", R"({"note": "a)").output.calls);
+}
+
+TEST(HarmonyTest, AJsonAnswerMaySpellMarkers) {
+  OutputParser::Options options = With(kHarmony, ReplyStart::kUndecided);
+  options.follows_grammar = true;
+  const std::string answer = R"(["<|end|><|channel|>analysis<|message|>"])";
+  EXPECT_EQ(Read(options, "<|channel|>final<|message|>" + answer), Prose("", answer));
 }
 
 TEST(OutputParserTest, ReadsOtherShapesOfAHermesCall) {
@@ -381,7 +497,7 @@ std::string DamagedReply(const std::string& calls) {
 }
 
 RC_GTEST_PROP(OutputParserTest, AnySplitGivesTheSameValidCalls, ()) {
-  for (const auto& [dialect, calls] : kSampleReplies) {
+  for (const auto& [dialect, calls] : RepliesWithHarmony()) {
     const std::string text = DamagedReply(calls);
     RC_LOG() << text << "\n";
     const OutputParser::Options options = With(

@@ -84,7 +84,40 @@ inline const std::vector<SampleReply> kSampleReplies = {
                                     "<｜tool▁call▁end｜><｜tool▁calls▁end｜>"},
     {CallDialect::kDeepSeekV32, DsmlReply("function_calls")},
     {CallDialect::kDeepSeekV4, DsmlReply("tool_calls")},
-    {CallDialect::kDeepSeekV41, absl::StrReplaceAll(DsmlReply("calls"), {{"DSML｜", "DSML｜ "}})}};
+    {CallDialect::kDeepSeekV41, absl::StrReplaceAll(DsmlReply("calls"), {{"DSML｜", "DSML｜ "}})},
+    {CallDialect::kKimiK2,
+     "<|tool_calls_section_begin|><|tool_call_begin|>functions.book:0<|tool_call_argument_begin|>" +
+         kSampleCalls[0].arguments +
+         "<|tool_call_end|><|tool_call_begin|>functions.now:1<|tool_call_argument_begin|>{}"
+         "<|tool_call_end|><|tool_calls_section_end|>"},
+    {CallDialect::kMiniMaxM2, R"(<minimax:tool_call>
+<invoke name="book">
+<parameter name="city">são paulo</parameter>
+<parameter name="days">12</parameter>
+<parameter name="note">7</parameter>
+<parameter name="seats">[true, false]</parameter>
+</invoke>
+<invoke name="now">
+</invoke>
+</minimax:tool_call>)"},
+    {CallDialect::kGemma4,
+     R"(<|tool_call>call:book{city:<|"|>são paulo<|"|>,days:12,note:<|"|>7<|"|>,seats:[true,false]})"
+     "<tool_call|><|tool_call>call:now{}<tool_call|>"}};
+
+// The same calls after some reasoning. A model stops at the first, unless it is told to ignore
+// that.
+inline const SampleReply kHarmonyReply = {
+    CallDialect::kHarmony,
+    "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary "
+    "to=functions.book <|constrain|>json<|message|>" +
+        kSampleCalls[0].arguments +
+        "<|call|><|start|>assistant to=functions.now<|channel|>commentary json<|message|>{}"};
+
+inline std::vector<SampleReply> RepliesWithHarmony() {
+  std::vector<SampleReply> replies = kSampleReplies;
+  replies.push_back(kHarmonyReply);
+  return replies;
+}
 
 struct Reading {
   ParsedOutput output;

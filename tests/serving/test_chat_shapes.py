@@ -37,7 +37,7 @@ TEMPLATES = {
     ),
 }
 PUBLISHED = ["DeepSeek-V3", "GLM-4.5", "Qwen3-30B-A3B", "Qwen3-Coder-30B-A3B-Instruct"]
-PUBLISHED += ["Qwen3.5-35B-A3B", "gemma-3-27b-it"]
+PUBLISHED += ["Qwen3.5-35B-A3B", "gemma-3-27b-it", "Qwen3.6-35B-A3B-NVFP4", "gpt-oss-20b"]
 
 
 def say(role, content, **more):

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from bench.hollow_checkpoint import HollowModel
+from tests.text.tiktoken_folder import write_tiktoken
 
 # Qwen3-30B-A3B's published number of parameters, and those of one expert, at 2 bytes each.
 MODEL_BYTES = 30_532_122_624 * 2
@@ -343,10 +344,13 @@ def test_says_where_to_get_a_missing_tokenizer(check, small):
     assert "tokenizer.json, found no such file. Copy it from the base model" in fault
 
 
-def test_says_that_tiktoken_is_not_implemented(check, small):
-    (small / "tokenizer.json").rename(small / "tiktoken.model")
+def test_reads_kimis_vocabulary(check, small):
+    (small / "tokenizer.json").unlink()
+    write_tiktoken(small)
+    assert check(small)["loadable"]
+    (small / "tiktoken.model").write_text("{}")
     (fault,) = check(small)["faults"]
-    assert "only tiktoken.model, as in Kimi's releases" in fault
+    assert "tiktoken.model: line 1: expected" in fault
 
 
 def test_a_name_that_is_not_text_still_gives_json(check, tmp_path):

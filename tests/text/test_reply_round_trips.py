@@ -43,6 +43,8 @@ def assert_same(found, reasoning, content, calls):
     [
         ("Qwen3-30B-A3B", "<|im_end|>\n", True, dict),
         ("Qwen3-Coder-30B-A3B-Instruct", "<|im_end|>\n", False, dict),
+        ("Qwen3.5-35B-A3B", "<|im_end|>\n", True, dict),
+        ("Qwen3.6-35B-A3B-NVFP4", "<|im_end|>\n", True, dict),
         ("GLM-4.5", "", True, dict),
         ("DeepSeek-V3", DEEPSEEK_END, False, json.dumps),
     ],
@@ -81,9 +83,25 @@ def test_the_prompt_says_where_a_reply_starts(probe, real_files, model, variable
     assert parse(probe, source=source, tools=[], prompt=prompt, reply=reply) == (*expected, [])
 
 
-@pytest.mark.parametrize("model", ["gemma-3-1b-it", "gpt-oss-20b"])
-def test_other_templates_show_no_dialect(probe, real_files, model):
-    source = (real_files / model / "chat_template.jinja").read_text()
+@pytest.mark.parametrize(("name", "arguments"), CALLS)
+def test_the_published_template_of_gpt_oss(probe, real_files, name, arguments):
+    source = (real_files / "gpt-oss-20b/chat_template.jinja").read_text()
+
+    def render(*messages, **more):
+        return compile_template(source).render(messages=messages, tools=TOOLS, **more)
+
+    prompt = render(QUESTION, add_generation_prompt=True)
+    for said, end, expected in [
+        (message("", [(name, arguments)]), "<|call|>", ("", [(name, arguments)])),
+        (say("assistant", "Gut."), "<|return|>", ("Gut.", [])),
+    ]:
+        reply = render(QUESTION, said | {"thinking": "Hm."}).removeprefix(prompt).removesuffix(end)
+        found = parse(probe, source=source, tools=TOOLS, prompt=prompt, reply=reply)
+        assert_same(found, "Hm.", *expected)
+
+
+def test_other_templates_show_no_dialect(probe, real_files):
+    source = (real_files / "gemma-3-1b-it/chat_template.jinja").read_text()
     with pytest.raises(ValueError, match="no dialect"):
         probe("parse", source=source)
 

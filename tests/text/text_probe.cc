@@ -2,6 +2,7 @@
 #include <iostream>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "base/status.h"
 #include "text/chat/built_in_chat.h"
 #include "text/chat/chat_template.h"
+#include "text/chat/typescript_tools.h"
 #include "text/detokenizer.h"
 #include "text/engram_tokens.h"
 #include "text/parsers/output_parser.h"
@@ -36,7 +38,8 @@ absl::StatusOr<OrderedJson> ParseReply(const OrderedJson& request) {
   ASSIGN_OR_RETURN(const auto tools, ToolSet::Create(std::move(schemas)));
   OutputParser parser({.start = FindReplyStart(format, request["prompt"].get<std::string>()),
                        .dialect = format.dialect,
-                       .tools = tools});
+                       .tools = tools,
+                       .reasoning = format.reasoning});
   ParsedOutput output;
   parser.Push(request["reply"].get<std::string>(), output);
   parser.Finish(output);
@@ -59,6 +62,10 @@ class Probe {
       ASSIGN_OR_RETURN(const auto chat_template,
                        FindBuiltInChat(request.value("family", "DeepSeek V4"), request["folder"]));
       return chat_template->Render(request["variables"]);
+    }
+    if (operation == "typescript") {
+      const std::optional<std::string> declared = DeclareInTypeScript(request["tools"]);
+      return declared ? OrderedJson(*declared) : OrderedJson();
     }
     if (operation == "parse") return ParseReply(request);
     if (operation == "settings") {

@@ -39,6 +39,7 @@ absl::StatusOr<Model> Model::Read(TokenizerFile& file) {
   model.vocabulary_ = Vocabulary(std::move(file.spellings), std::move(file.ids));
   RETURN_IF_ERROR(model.ReadOptions(file["model"]));
   RETURN_IF_ERROR(model.ReadMerges(file.merge_halves));
+  if (file.ids_are_ranks) model.MergeByIds();
   for (char32_t character = 0; character < model.low_characters_.size(); ++character) {
     std::string spelling;
     AppendCharacter(character, spelling);
@@ -77,6 +78,19 @@ absl::Status Model::ReadMerges(const StringTable& halves) {
     merges_[{tokens[0], tokens[1]}] = {static_cast<int32_t>(rank), tokens[2]};
   }
   return absl::OkStatus();
+}
+
+void Model::MergeByIds() {
+  for (int32_t token = 0; token < vocabulary_.id_limit(); ++token) {
+    const std::string_view spelling = vocabulary_.Spelling(token);
+    for (size_t cut = 1; cut < spelling.size(); ++cut) {
+      if (!StartsCharacter(spelling[cut])) continue;
+      const std::optional<int32_t> left = vocabulary_.Find(spelling.substr(0, cut));
+      const std::optional<int32_t> right =
+          left ? vocabulary_.Find(spelling.substr(cut)) : std::nullopt;
+      if (left && right) merges_[{*left, *right}] = {.rank = token, .token = token};
+    }
+  }
 }
 
 void Model::Encode(std::string_view word, Workspace& workspace,

@@ -50,6 +50,7 @@ class Model {
 
   absl::Status ReadOptions(const Setting& setting);
   absl::Status ReadMerges(const StringTable& halves);
+  void MergeByIds();
   void AppendCharacters(std::string_view word, std::vector<int32_t>& tokens) const;
   bool AppendBytes(std::string_view character, std::vector<int32_t>& tokens) const;
   const Merge* FindMerge(const Workspace& workspace, int32_t position) const;

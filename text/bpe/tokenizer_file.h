@@ -59,6 +59,8 @@ struct TokenizerFile {
   std::vector<int32_t> ids;  // one for each spelling
   StringTable merge_halves;  // two for each merge
   std::shared_ptr<const Json> rest;
+  // As in tiktoken: any two tokens that spell a third are merged, the lowest such id first.
+  bool ids_are_ranks = false;
 
   Setting operator[](const std::string& key) const { return Setting(*rest, "")[key]; }
 };

@@ -77,6 +77,50 @@ constexpr CallSyntax kDeepSeekV41 = {
                   .json_key_end = R"(" string="false">)",
                   .value_end = "</｜DSML｜ parameter>"}};
 
+constexpr CallSyntax kKimiK2 = {.block_begin = {"<|tool_calls_section_begin|>"},
+                                .call_begin = "<|tool_call_begin|>",
+                                .name_prefix = "functions.",
+                                .name_end = "<|tool_call_argument_begin|>",
+                                .name_end_pattern = R"(^:\d{1,5}<\|tool_call_argument_begin\|>$)",
+                                .call_end = "<|tool_call_end|>",
+                                .block_end = {"<|tool_calls_section_end|>"},
+                                .separator = "",
+                                .calls_share_block = true,
+                                .block_ends_reasoning = true,
+                                .numbers_calls = true};
+
+constexpr CallSyntax kMiniMaxM2 = {
+    .block_begin = {"<minimax:tool_call>\n"},
+    .call_begin = "<invoke name=\"",
+    .name_end = "\">\n",
+    .call_end = "</invoke>",
+    .block_end = {"\n</minimax:tool_call>"},
+    .calls_share_block = true,
+    .block_ends_reasoning = true,
+    .schema_style = "minimax_xml",
+    .parameter = {
+        .key_begin = "<parameter name=\"", .key_end = "\">", .value_end = "</parameter>"}};
+
+constexpr CallSyntax kGemma4 = {.call_begin = "<|tool_call>call:",
+                                .call_end = "<tool_call|>",
+                                .separator = "",
+                                .block_ends_reasoning = true,
+                                .brace_ends_name = true,
+                                .has_gemma_values = true,
+                                .schema_style = "gemma4"};
+
+// The channel may also follow the name. A call ends the reply, so the separator is seen only in a
+// chat's history.
+constexpr CallSyntax kHarmony = {
+    .call_begin = "<|channel|>commentary to=",
+    .name_prefix = "functions.",
+    .name_end = " <|constrain|>json<|message|>",
+    .name_end_pattern =
+        R"(^(<\|channel\|>commentary)?( ?<\|constrain\|>json| json)?<\|message\|>$)",
+    .call_end = "<|call|>",
+    .separator = "<|start|>assistant",
+    .brace_ends_name = true};
+
 // In the order of CallDialect.
 constexpr CallSyntax kSyntaxes[] = {
     kHermes,
@@ -87,7 +131,11 @@ constexpr CallSyntax kSyntaxes[] = {
     kDeepSeekV31,
     Dsml("<｜DSML｜function_calls>\n", "\n</｜DSML｜function_calls>"),
     Dsml("<｜DSML｜tool_calls>\n", "\n</｜DSML｜tool_calls>"),
-    kDeepSeekV41};
+    kDeepSeekV41,
+    kKimiK2,
+    kMiniMaxM2,
+    kGemma4,
+    kHarmony};
 
 }  // namespace
 

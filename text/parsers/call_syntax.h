@@ -21,12 +21,18 @@ struct ParameterSyntax {
   bool value_has_own_lines = false;
 };
 
-// A call is: call_begin NAME name_end ARGUMENTS call_end. Calls stand between block_begin and
-// block_end, which may be empty.
+// These end a tool's name in one dialect or another.
+inline constexpr std::string_view kNameStops = "<>\"\\`\n\r\t";
+
+// A call is: call_begin name_prefix NAME name_end ARGUMENTS call_end. Calls stand between
+// block_begin and block_end, which may be empty.
 struct CallSyntax {
   Spellings block_begin;
   std::string_view call_begin;
+  std::string_view name_prefix;
   std::string_view name_end;
+  // If a grammar is to allow more than name_end after the name, the regular expression for that.
+  std::string_view name_end_pattern;
   std::string_view call_end;
   Spellings block_end;
   std::string_view separator = "\n";
@@ -35,6 +41,11 @@ struct CallSyntax {
   bool call_is_object = false;
   // The model is known to begin a block without having closed its reasoning.
   bool block_ends_reasoning = false;
+  // The name is followed by a colon and a number, which counts the conversation's calls.
+  bool numbers_calls = false;
+  // The arguments follow the name at once, so it cannot hold their opening brace.
+  bool brace_ends_name = false;
+  bool has_gemma_values = false;  // in place of JSON
 
   std::string_view schema_style = "json";  // XGrammar's name for the form of the arguments
   ParameterSyntax parameter;               // empty if they are a JSON object
@@ -44,8 +55,5 @@ struct CallSyntax {
 
 std::span<const CallSyntax> AllSyntaxes();
 const CallSyntax& SyntaxOf(CallDialect dialect);
-
-// These end a tool's name in one dialect or another.
-inline constexpr std::string_view kNameStops = "<>\"\\`\n\r\t";
 
 }  // namespace conclave::text

@@ -7,13 +7,18 @@
 
 #include "base/json.h"
 #include "text/parsers/call_syntax.h"
+#include "text/parsers/gemma_values.h"
 
 namespace conclave::text {
 namespace {
 
-void WriteParameters(const CallSyntax& syntax, const std::string& arguments, std::string& out) {
+OrderedJson ObjectOf(const std::string& arguments) {
   OrderedJson object = ParseOrderedJson(arguments).value_or(OrderedJson());
   if (!object.is_object()) object = {{"arguments", arguments}};
+  return object;
+}
+
+void WriteParameters(const CallSyntax& syntax, const OrderedJson& object, std::string& out) {
   const ParameterSyntax& tags = syntax.parameter;
   const std::string_view line = tags.value_has_own_lines ? "\n" : "";
   for (const auto& [key, value] : object.get_ref<const OrderedJson::object_t&>()) {
@@ -36,11 +41,15 @@ std::string WriteCalls(CallDialect dialect, std::span<const WholeCall> calls) {
     const bool is_first = &call == &calls.front();
     if (!is_first) out += syntax.separator;
     if (is_first || !syntax.calls_share_block) out += syntax.block_begin.usual;
-    out.append(syntax.call_begin).append(call.name).append(syntax.name_end);
-    if (syntax.has_json_arguments()) {
+    out.append(syntax.call_begin).append(syntax.name_prefix).append(call.name);
+    if (syntax.numbers_calls) out += fmt::format(":{}", &call - calls.data());
+    out += syntax.name_end;
+    if (syntax.has_gemma_values) {
+      WriteGemmaValue(ObjectOf(call.arguments), out);
+    } else if (syntax.has_json_arguments()) {
       out += call.arguments;
     } else {
-      WriteParameters(syntax, call.arguments, out);
+      WriteParameters(syntax, ObjectOf(call.arguments), out);
     }
     out += syntax.call_end;
     if (&call == &calls.back() || !syntax.calls_share_block) out += syntax.block_end.usual;

@@ -9,8 +9,8 @@
 
 namespace conclave::text {
 
-// As a model of that dialect writes them, so OutputParser reads them back. Where the dialect has
-// tagged parameters, arguments that are no JSON object become one parameter named "arguments".
+// As a model of that dialect writes them, so OutputParser reads them back. Where the dialect does
+// not write JSON, arguments that are no JSON object become one parameter named "arguments".
 std::string WriteCalls(CallDialect dialect, std::span<const WholeCall> calls);
 
 // A paragraph for the system message, with each tool's JSON and the way to call one.

@@ -10,6 +10,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 #include "text/parsers/call_syntax.h"
+#include "text/parsers/harmony.h"
 #include "text/parsers/lookahead.h"
 
 namespace conclave::text {
@@ -52,16 +53,18 @@ std::string_view FixedStartOf(std::string_view marker) {
   return marker.substr(0, marker.find_first_of(" \n\":,<", 1));
 }
 
-// It ends where the parser takes it to. `syntax` is null if no calls are read.
-OrderedJson Reasoning(ReplyStart start, const CallSyntax* syntax, bool is_closed) {
-  std::vector<std::string_view> ends = {kReasoningEnd};
-  if (syntax != nullptr && syntax->block_ends_reasoning) {
-    ends.push_back(FixedStartOf(syntax->block_begin.usual));
+// It ends where the parser takes it to.
+OrderedJson Reasoning(const ForcedCall& call, bool reads_calls, bool is_closed) {
+  const CallSyntax& syntax = SyntaxOf(call.dialect);
+  std::vector<std::string_view> ends = {call.reasoning.end};
+  if (reads_calls && syntax.block_ends_reasoning) {
+    const std::string_view block = syntax.block_begin.usual;
+    ends.push_back(FixedStartOf(block.empty() ? syntax.call_begin : block));
   }
   std::vector<OrderedJson> parts = {TextWithout(ends)};
-  if (is_closed) parts.push_back(Fixed(kReasoningEnd));
-  if (start == ReplyStart::kUndecided) {
-    parts.insert(parts.begin(), {BlankLines(), Fixed(kReasoningBegin)});
+  if (is_closed) parts.push_back(Fixed(call.reasoning.end));
+  if (call.start == ReplyStart::kUndecided) {
+    parts.insert(parts.begin(), {BlankLines(), Fixed(call.reasoning.begin)});
   }
   return Sequence(std::move(parts));
 }
@@ -69,14 +72,34 @@ OrderedJson Reasoning(ReplyStart start, const CallSyntax* syntax, bool is_closed
 // All that may come before the first block of calls: the reasoning, and then `gap`.
 OrderedJson Preamble(const ForcedCall& call, const OrderedJson& gap) {
   if (call.start == ReplyStart::kContent) return gap;
-  const CallSyntax& syntax = SyntaxOf(call.dialect);
   std::vector<OrderedJson> ways = {
-      Sequence({Reasoning(call.start, &syntax, /*is_closed=*/true), gap})};
-  if (syntax.block_ends_reasoning) {
-    ways.push_back(Reasoning(call.start, &syntax, /*is_closed=*/false));
+      Sequence({Reasoning(call, /*reads_calls=*/true, /*is_closed=*/true), gap})};
+  if (SyntaxOf(call.dialect).block_ends_reasoning) {
+    ways.push_back(Reasoning(call, /*reads_calls=*/true, /*is_closed=*/false));
   }
   if (call.start == ReplyStart::kUndecided) ways.push_back(gap);
   return Either(std::move(ways));
+}
+
+OrderedJson HarmonyText() {
+  return TextWithout(
+      {harmony::kStart, harmony::kChannel, harmony::kEnd, harmony::kCall, harmony::kReturn});
+}
+
+OrderedJson HarmonyHeader(std::string_view channel) {
+  return Fixed(fmt::format("{}{}{}", harmony::kChannel, channel, harmony::kMessage));
+}
+
+// The text of a message that another follows, up to that one's channel or recipient.
+OrderedJson RestOfHarmonyMessage() {
+  return Sequence(
+      {HarmonyText(), Fixed(fmt::format("{}{}assistant", harmony::kEnd, harmony::kStart))});
+}
+
+// The end of the message that the prompt has opened, or else perhaps one of reasoning.
+OrderedJson HarmonyPreamble(ReplyStart start) {
+  if (start != ReplyStart::kUndecided) return RestOfHarmonyMessage();
+  return Optional(Sequence({HarmonyHeader(harmony::kAnalysis), RestOfHarmonyMessage()}));
 }
 
 absl::StatusOr<OrderedJson> SchemaOf(const ToolSchema& tool) {
@@ -108,8 +131,13 @@ absl::StatusOr<OrderedJson> OneCall(const ToolSet& tools, const ForcedCall& call
     absl::StatusOr<OrderedJson> schema =
         holds_all || tool.strict ? SchemaOf(tool) : OrderedJson::object();
     RETURN_IF_ERROR(WithContext(schema.status(), fmt::format("tools[{}]: parameters", index)));
+    if (syntax.brace_ends_name && tool.name.find('{') != std::string::npos) {
+      return InvalidArgument("tools[{}]: name: this model's calls cannot hold a brace in it",
+                             index);
+    }
+    const std::string_view name_end = syntax.name_end_pattern.empty() ? syntax.name_end : "";
     calls.push_back({{"name", tool.name},
-                     {"head", tool.name + std::string(syntax.name_end)},
+                     {"head", fmt::format("{}{}{}", syntax.name_prefix, tool.name, name_end)},
                      {"parameters", *std::move(schema)},
                      {"strict", tool.strict}});
   }
@@ -117,6 +145,11 @@ absl::StatusOr<OrderedJson> OneCall(const ToolSet& tools, const ForcedCall& call
                           {"calls", std::move(calls)},
                           {"style", syntax.schema_style},
                           {"max_whitespace_cnt", kMaxSpacesInArguments}};
+  if (!syntax.name_end_pattern.empty()) any_call["after_head"] = syntax.name_end_pattern;
+  if (call.dialect == CallDialect::kHarmony) {
+    // The token that ends the call ends the reply too, and so is no text of the grammar's.
+    return Sequence({Either({Fixed(syntax.call_begin), Fixed(" to=")}), std::move(any_call)});
+  }
   return Sequence({Fixed(syntax.call_begin), std::move(any_call), Fixed(syntax.call_end)});
 }
 
@@ -134,10 +167,22 @@ OrderedJson InBlock(OrderedJson one_call, const ForcedCall& call) {
   return Tag(syntax.block_begin.usual, std::move(one_call), syntax.block_end.usual);
 }
 
+// The model may say on the channel `commentary` what it is about to do.
+OrderedJson HarmonyAnswerOrCall(ReplyStart start, OrderedJson one_call) {
+  const OrderedJson remark = Sequence({HarmonyHeader("commentary"), RestOfHarmonyMessage()});
+  const OrderedJson answer = Sequence({HarmonyHeader("final"), HarmonyText()});
+  OrderedJson reply =
+      Sequence({HarmonyPreamble(start), Optional(remark), Either({answer, std::move(one_call)})});
+  return start == ReplyStart::kContent ? Either({HarmonyText(), std::move(reply)}) : reply;
+}
+
 }  // namespace
 
 absl::StatusOr<std::string> ForcedCallTag(const ToolSet& tools, const ForcedCall& call) {
   ASSIGN_OR_RETURN(OrderedJson one_call, OneCall(tools, call, /*holds_all=*/true));
+  if (call.dialect == CallDialect::kHarmony) {
+    return Dump(Sequence({HarmonyPreamble(call.start), std::move(one_call)}));
+  }
   OrderedJson calls = InBlock(std::move(one_call), call);
   if (!SyntaxOf(call.dialect).calls_share_block) calls = Several(std::move(calls), call);
   return Dump(Sequence({Preamble(call, BlankLines()), std::move(calls)}));
@@ -146,6 +191,8 @@ absl::StatusOr<std::string> ForcedCallTag(const ToolSet& tools, const ForcedCall
 absl::StatusOr<std::string> StrictCallsTag(const ToolSet& tools, const ForcedCall& call) {
   const CallSyntax& syntax = SyntaxOf(call.dialect);
   ASSIGN_OR_RETURN(OrderedJson one_call, OneCall(tools, call, /*holds_all=*/false));
+  if (call.dialect == CallDialect::kHarmony)
+    return Dump(HarmonyAnswerOrCall(call.start, std::move(one_call)));
   // The parser also reads a call that has no block around it.
   std::vector<std::string_view> triggers;
   for (const std::string_view marker : {syntax.block_begin.usual, syntax.call_begin}) {
@@ -161,11 +208,14 @@ absl::StatusOr<std::string> StrictCallsTag(const ToolSet& tools, const ForcedCal
   return Dump(Sequence({Preamble(call, TextWithout(triggers)), std::move(calls)}));
 }
 
-std::string ReasoningTag(ReplyStart start, std::optional<CallDialect> dialect) {
-  if (start == ReplyStart::kContent) return "";
-  const CallSyntax* syntax = dialect ? &SyntaxOf(*dialect) : nullptr;
-  OrderedJson format = Sequence({Reasoning(start, syntax, /*is_closed=*/true), BlankLines()});
-  return Dump(start == ReplyStart::kUndecided ? Optional(std::move(format)) : std::move(format));
+std::string ReasoningTag(const ForcedCall& call, bool reads_calls) {
+  if (call.start == ReplyStart::kContent) return "";
+  if (call.dialect == CallDialect::kHarmony) {
+    return Dump(Sequence({HarmonyPreamble(call.start), HarmonyHeader("final")}));
+  }
+  OrderedJson format = Sequence({Reasoning(call, reads_calls, /*is_closed=*/true), BlankLines()});
+  return Dump(call.start == ReplyStart::kUndecided ? Optional(std::move(format))
+                                                   : std::move(format));
 }
 
 }  // namespace conclave::text

@@ -2,7 +2,6 @@
 // PrepareStructuralTag for the one format that XGrammar lacks.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include <absl/status/statusor.h>
@@ -19,6 +18,7 @@ struct ForcedCall {
   // The tag covers the reasoning too, so that the reply can neither end in it nor make a free call
   // from it.
   ReplyStart start = ReplyStart::kContent;
+  ReasoningMarkers reasoning;
 };
 
 // For a reply that is calls and nothing else. A name that is not among the tools, or no tools at
@@ -29,8 +29,8 @@ absl::StatusOr<std::string> ForcedCallTag(const ToolSet& tools, const ForcedCall
 // fits its schema if the tool is strict. `call` has no name.
 absl::StatusOr<std::string> StrictCallsTag(const ToolSet& tools, const ForcedCall& call);
 
-// For the reasoning before an answer, up to and with its closing marker. Empty for kContent. If
-// calls are read, give their dialect.
-std::string ReasoningTag(ReplyStart start, std::optional<CallDialect> dialect);
+// For the reasoning before an answer, up to and with its closing marker. Empty for kContent. In
+// Harmony it takes in the answer's header. `call` has no name.
+std::string ReasoningTag(const ForcedCall& call, bool reads_calls);
 
 }  // namespace conclave::text

@@ -22,6 +22,8 @@ class JsonStream {
   void End(std::string& json);
 
   bool wants_more() const { return state_ != State::kComplete && state_ != State::kMalformed; }
+  bool wants_key() const { return state_ == State::kBeforeKey; }
+  bool in_string() const { return state_ == State::kString || state_ == State::kEscape; }
   // After End: whether the text held the whole value.
   bool complete() const { return state_ == State::kComplete; }
 

@@ -25,11 +25,11 @@ Lookahead Lookahead::ThenSpaces() const {
   return SkipTo(text_.substr(0, kMaxSpaces + 1).find_first_not_of(kSpaces), kMaxSpaces);
 }
 
-Lookahead Lookahead::ThenWord(std::string_view stops, std::string_view& word) const {
+Lookahead Lookahead::ThenWord(std::string_view stops, std::string_view& word, size_t limit) const {
   if (!matched()) return *this;
-  const size_t size = text_.substr(0, kMaxWordBytes + 1).find_first_of(stops);
+  const size_t size = text_.substr(0, limit + 1).find_first_of(stops);
   word = text_.substr(0, size);
-  return SkipTo(size, kMaxWordBytes);
+  return SkipTo(size, limit);
 }
 
 Lookahead Lookahead::Then(std::string_view marker) const {
@@ -47,6 +47,12 @@ Lookahead Lookahead::Then(std::string_view marker) const {
     match.text_.remove_prefix(1);
   }
   return match;
+}
+
+Lookahead Lookahead::ThenExactly(std::string_view marker) const {
+  if (!matched()) return *this;
+  if (text_.starts_with(marker)) return Lookahead(text_.substr(marker.size()));
+  return With(marker.starts_with(text_) ? Verdict::kRanOut : Verdict::kNo);
 }
 
 Lookahead Lookahead::ThenIfAny(std::string_view marker) const {

@@ -39,8 +39,11 @@ class Lookahead {
     return marker.usual.empty() ? Refused() : Then(marker);
   }
   Lookahead ThenSpaces() const;
-  // Sets `word` to the bytes before the next of `stops`.
-  Lookahead ThenWord(std::string_view stops, std::string_view& word) const;
+  // Sets `word` to the bytes before the next of `stops`, if there are at most `limit`.
+  Lookahead ThenWord(std::string_view stops, std::string_view& word,
+                     size_t limit = kMaxWordBytes) const;
+  // With no allowance for white space.
+  Lookahead ThenExactly(std::string_view marker) const;
   // The one that got further. Neither alternative may be a prefix of the other.
   Lookahead Or(const Lookahead& other) const { return other.verdict_ > verdict_ ? other : *this; }
   Lookahead Refused() const { return With(Verdict::kNo); }

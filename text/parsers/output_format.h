@@ -13,8 +13,11 @@
 
 namespace conclave::text {
 
-inline constexpr std::string_view kReasoningBegin = "<think>";
-inline constexpr std::string_view kReasoningEnd = "</think>";
+// Neither is empty, or has white space at an end.
+struct ReasoningMarkers {
+  std::string begin = "<think>";
+  std::string end = "</think>";
+};
 
 enum class CallDialect : uint8_t {
   kHermes,
@@ -26,6 +29,10 @@ enum class CallDialect : uint8_t {
   kDeepSeekV32,
   kDeepSeekV4,
   kDeepSeekV41,
+  kKimiK2,
+  kMiniMaxM2,
+  kGemma4,
+  kHarmony,  // the whole reply is messages, which tell reasoning apart too
 };
 
 struct OutputFormat {
@@ -34,6 +41,9 @@ struct OutputFormat {
   // it, and `dialect` is the one for that.
   bool calls_tools = false;
   CallDialect dialect = CallDialect::kHermes;
+  ReasoningMarkers reasoning;  // Harmony has no use for them
+  // Tokens that end a reply, and that not every copy of a model's configs lists.
+  std::vector<std::string_view> end_tokens;
 };
 
 // `markup` is ChatTemplate::markup().
@@ -44,6 +54,10 @@ std::optional<CallDialect> DialectShownBy(std::string_view markup);
 struct ParserNames {
   std::string tool_call;
   std::string reasoning;
+  // From --reasoning-config. Each that is not empty replaces the parser's marker, unless it is that
+  // marker's start, or a phrase that ends with it.
+  std::string reasoning_begin;
+  std::string reasoning_end;
 };
 
 // `markup` is ChatTemplate::markup(), or empty. The error for an unknown name lists the known ones.
@@ -57,8 +71,8 @@ std::vector<int32_t> MarkerTokens(const OutputFormat& format, const Tokenizer& t
 // Where a prompt leaves the reply.
 enum class ReplyStart : uint8_t {
   kContent,    // there will be no reasoning
-  kUndecided,  // the model may open its reasoning, or answer at once
-  kReasoning,  // the reasoning is open, and runs until kReasoningEnd
+  kUndecided,  // the model may open its reasoning, or answer at once; in Harmony, a header is next
+  kReasoning,  // the reasoning is open, and runs until its closing marker
 };
 
 // `continued` is the text at the prompt's end that the reply carries on from, if there is any.

@@ -11,6 +11,8 @@
 
 namespace conclave::text {
 
+class ReplyReader;
+
 struct CallPiece {
   int index = 0;     // counts the reply's calls
   std::string name;  // empty in all but a call's first piece
@@ -43,13 +45,14 @@ class OutputParser {
     // A grammar holds what follows the reasoning to ForcedCallTag, or else to a JSON answer. So no
     // tag is missing, and no call follows content.
     bool follows_grammar = false;
-    // The prompt ends with kReasoningEnd, so blank lines that start the reply are dropped.
+    // The prompt ends with the reasoning's closing marker, so the reply's first blank lines go.
     bool follows_marker = false;
     // White space at the end of content is given at once, and so stays even before a call.
     bool keeps_trailing_space = false;
+    ReasoningMarkers reasoning;
   };
 
-  explicit OutputParser(Options options);
+  explicit OutputParser(const Options& options);
   OutputParser(OutputParser&&) noexcept;
   OutputParser& operator=(OutputParser&&) noexcept;
   ~OutputParser();
@@ -67,8 +70,7 @@ class OutputParser {
   bool in_reasoning() const;
 
  private:
-  class Reader;
-  std::unique_ptr<Reader> reader_;
+  std::unique_ptr<ReplyReader> reader_;
 };
 
 }  // namespace conclave::text
