@@ -244,6 +244,7 @@ TEST(OutputParserTest, GemmasValuesBecomeJson) {
             Call("f", R"({"a:b": 1, "c": "x,y:", "d": "e"})"));
   EXPECT_EQ(read("{a:`rm -r `old`}"),
             Broken(Call("f", R"({"a": "rm -r ")", "old<|\"|>}<tool_call|>")));
+  EXPECT_EQ(read("{<a>:1}"), Call("f", R"({"<a>": 1})"));
   EXPECT_EQ(read("{a:1},b:2}"), Broken(Call("f", R"({"a": 1)", ",b:2}<tool_call|>")));
 }
 

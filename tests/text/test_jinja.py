@@ -36,6 +36,7 @@ object.z, object['é'].q, object.get('z'), object.get('y'), object.get('y', 2), 
 object['items'] is defined, object.items() | list, object.keys() | list, object.values() | length
 numbers.index(2), numbers.count(1), numbers.append is defined, [1] + [2], [0] * 3, 2 * 'ab'
 object, large, nothing, true, namespace(a=1), dict(a=1, b=2), dict([('a', 1)], b=2)
+dict({'a': 1}, c=3, **{'b' ~ 1: 2, 'a': 0})
 object | tojson, large | tojson, {1: 2, none: 1.0, false: (1,)} | tojson
 object | tojson(indent=2), object | tojson(indent='\t', sort_keys=true), numbers | tojson(indent=0)
 object | tojson(separators=(',', ':')), text | tojson(ensure_ascii=true), '<&>' | tojson
@@ -150,6 +151,11 @@ def test_renders(probe, source):
 @pytest.mark.parametrize("source", FAILURES)
 def test_fails(probe, source):
     assert compare(probe, source, VARIABLES) is None
+
+
+@pytest.mark.parametrize("arguments", ["a=1, **{'a': 2}", "**{1: 2}", "**[1]", "**{}, 1"])
+def test_unpacks_only_a_dict_of_new_names(probe, arguments):
+    assert compare(probe, f"{{{{ dict({arguments}) }}}}", {}) is None
 
 
 def test_type_tests(probe):

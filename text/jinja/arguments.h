@@ -39,6 +39,7 @@ struct Arguments {
 
   Items positional;
   std::vector<std::pair<std::string_view, Value>> named;
+  Value unpacked;  // the dict after `**`, which owns some of those names
 };
 
 }  // namespace conclave::text::jinja

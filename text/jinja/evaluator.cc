@@ -7,6 +7,17 @@ namespace {
 
 constexpr int kMaxRuntimeDepth = 1000;
 
+void Unpack(const Value& dict, Arguments& arguments) {
+  if (!dict.is(Type::kDict)) dict.Reject("a dict");
+  arguments.unpacked = dict;
+  for (const auto& [key, value] : dict.entries()) {
+    Budget::Spend(1 + arguments.named.size());
+    const std::string& name = key.string();
+    if (arguments.FindNamed(name) != nullptr) Fail("the argument '{}' is given twice", name);
+    arguments.named.emplace_back(name, value);
+  }
+}
+
 // Evaluates one node, by its form.
 class Evaluation {
  public:
@@ -99,7 +110,11 @@ class Evaluation {
     size_t next = operands_.size() - call.argument_names.size();
     Arguments arguments{Operands(1, next)};
     for (const std::string& name : call.argument_names) {
-      arguments.named.emplace_back(name, Operand(next++));
+      if (name.empty()) {
+        Unpack(Operand(next++), arguments);
+      } else {
+        arguments.named.emplace_back(name, Operand(next++));
+      }
     }
     return arguments;
   }

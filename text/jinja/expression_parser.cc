@@ -235,8 +235,11 @@ Expression ExpressionParser::Call(Expression function) {
   operands.push_back(std::move(function));
   std::vector<std::string> names;
   const auto parse_argument = [&] {
-    if (tokens_.At("*") || tokens_.At("**")) Fail("unpacking arguments is not supported");
-    if (tokens_.At("=", 1) || !names.empty()) {
+    if (tokens_.At("*")) Fail("unpacking a list of arguments is not supported");
+    if (!names.empty() && names.back().empty()) Fail("expected no argument after `**`");
+    if (tokens_.Accept("**")) {
+      names.emplace_back();
+    } else if (tokens_.At("=", 1) || !names.empty()) {
       names.push_back(tokens_.ExpectName());
       tokens_.Expect("=");
     }

@@ -31,7 +31,7 @@ struct Expression {
   struct Item {};   // the object, the key
   struct Slice {};  // the object, start, stop, step
   struct Call {     // the function or subject, then the arguments, of which the last are named
-    std::vector<std::string> argument_names;
+    std::vector<std::string> argument_names;  // empty for a dict that `**` unpacks
   };
   struct Apply : Call {  // a filter or a test
     std::string name;

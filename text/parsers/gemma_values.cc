@@ -9,7 +9,9 @@
 namespace conclave::text {
 namespace {
 
-constexpr std::string_view kBareKeyStops = ":,{}[]<\n";
+constexpr std::string_view kBareKeyStops = ":,{}[]\n";
+// A key with this in it would hide a marker.
+constexpr std::string_view kMarkerStart = "<|";
 
 // Returns whether the stream took all of it.
 bool Feed(std::string_view text, JsonStream& stream, std::string& json) {
@@ -32,7 +34,8 @@ bool MayStartBareKey(char byte) {
 
 bool CanBeBareKey(std::string_view key) {
   return !key.empty() && key.size() < Lookahead::kMaxWordBytes && MayStartBareKey(key.front()) &&
-         TrimSpaces(key) == key && key.find_first_of(kBareKeyStops) == std::string_view::npos;
+         TrimSpaces(key) == key && key.find_first_of(kBareKeyStops) == std::string_view::npos &&
+         key.find(kMarkerStart) == std::string_view::npos;
 }
 
 void WriteGemmaValue(const OrderedJson& value, std::string& out) {
@@ -89,7 +92,7 @@ bool GemmaTranslator::TakeUnquoted(std::string_view& text, bool ended, JsonStrea
     const Lookahead named = Lookahead(text).ThenWord(kBareKeyStops, key);
     const Lookahead colon = named.ThenSpaces().Then(":");
     if (colon.ran_out() && !ended) return false;
-    if (colon.matched()) {
+    if (colon.matched() && key.find(kMarkerStart) == std::string_view::npos) {
       Feed("\"", stream, json);
       FeedEscaped(TrimSpaces(key), stream, json);
       Feed("\"", stream, json);
