@@ -1,4 +1,4 @@
-// Byte-pair encoding as a tokenizer.json describes it.
+// Byte-pair encoding as a tokenizer.json, or Kimi's tiktoken.model, describes it.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,7 @@ class Tokenizer {
  public:
   // Reads a tokenizer.json. A component or option that is not implemented is refused by name.
   // So is a tokenizer that does not give text back. As in transformers, the tokens that the files
-  // beside it declare also count.
+  // beside it declare also count. If there is no such file, a tiktoken.model beside it is read.
   static absl::StatusOr<std::unique_ptr<Tokenizer>> Load(const std::filesystem::path& file);
 
   virtual ~Tokenizer() = default;
@@ -28,6 +28,15 @@ class Tokenizer {
   // kInvalidArgument.
   virtual absl::StatusOr<std::vector<int32_t>> Encode(std::string_view text,
                                                       bool add_special_tokens) const = 0;
+
+  // Marks `text` so that EncodeEscaped finds no added token of several characters in it, wherever
+  // it is put. Text that spells none is nearly always unchanged. It is UTF-8, and stays so.
+  virtual std::string Escape(std::string_view text) const { return std::string(text); }
+  // As Encode, for a text with parts from Escape. Their marks give no tokens.
+  virtual absl::StatusOr<std::vector<int32_t>> EncodeEscaped(std::string_view text,
+                                                             bool add_special_tokens) const {
+    return Encode(text, add_special_tokens);
+  }
 
   // The bytes that a token stands for, which need not be whole characters. Empty for an id that the
   // tokenizer lacks: a model's embedding often has more rows than there are tokens.

@@ -62,7 +62,7 @@ constexpr PeerFlags kRefused[] = {
      kOwnConfig, "{}"},
     {"--config-format= --model-config-parser=", kOwnConfig, "auto hf"},
     {"--tokenizer-mode=", "the checkpoint's tokenizer.json is always used",
-     "auto hf slow deepseek_v4"},
+     "auto hf slow deepseek_v32 deepseek_v4 deepseek_v41"},
     {"--skip-tokenizer-init --tokens-only", "the tokenizer is always loaded"},
     {"--quantization-config= --quantization-param-path= --quantize-and-serve --modelopt-*= "
      "--torchao-config= --kv-cache-dtype-skip-layers...",
@@ -83,7 +83,7 @@ constexpr PeerFlags kRefused[] = {
     {"--response-role=", kFixedReplies, "assistant"},
     {"--return-tokens-as-token-ids --enable-force-include-usage "
      "--stream-response-default-include-usage --exclude-tools-when-tool-choice-none "
-     "--allow-auto-truncate --masked-token-ids... --reasoning-config= --reasoning-effort-map= "
+     "--allow-auto-truncate --masked-token-ids... --reasoning-effort-map= "
      "--tool-strict-level= --enable-strict-thinking --completion-template= "
      "--hf-chat-template-name= --constrained-json-whitespace-pattern= --enable-return-* "
      "--return-*... --enable-watermark --watermark-*...",

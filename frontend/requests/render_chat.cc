@@ -50,6 +50,17 @@ absl::StatusOr<OrderedJson> VariablesOf(const v1::Chat& chat, const ServedModel&
   return variables;
 }
 
+// gpt-oss always reasons, and its template would print a level that the model has never seen.
+void ChooseHarmonyEffort(OrderedJson& variables) {
+  const OrderedJson asked = variables.value("reasoning_effort", OrderedJson());
+  const bool is_off = variables.value("enable_thinking", OrderedJson()) == false;
+  if (asked == "none" || asked == "minimal" || (asked.is_null() && is_off)) {
+    variables["reasoning_effort"] = "low";
+  } else if (asked == "xhigh" || asked == "max") {
+    variables["reasoning_effort"] = "high";
+  }
+}
+
 absl::StatusOr<std::string> CutAtMark(std::string_view prompt) {
   const size_t mark = prompt.rfind(kCutMark.substr(0, kCutMark.size() - 1));
   if (mark == std::string_view::npos) {
@@ -87,8 +98,27 @@ std::vector<Rewrites> RewritesFor(const v1::Chat& chat, const TemplateShapes& sh
   return all;
 }
 
+// Keys too, since templates show those of tools and of arguments.
+void EscapeTexts(const text::Tokenizer& tokenizer, OrderedJson& value) {
+  if (value.is_string()) {
+    value = tokenizer.Escape(value.get_ref<const std::string&>());
+  } else if (value.is_array()) {
+    for (OrderedJson& item : value) EscapeTexts(tokenizer, item);
+  } else if (value.is_object()) {
+    OrderedJson::object_t members;
+    members.reserve(value.size());
+    for (auto& [key, member] : value.get_ref<OrderedJson::object_t&>()) {
+      EscapeTexts(tokenizer, member);
+      // The keys still differ, so no search for an equal one is needed.
+      members.emplace_back(tokenizer.Escape(key), std::move(member));
+    }
+    value = std::move(members);
+  }
+}
+
 struct Renderer {
   const ChatFormat& format;
+  const text::Tokenizer& tokenizer;
   text::CallDialect dialect;
   OrderedJson common_variables;
 
@@ -97,6 +127,7 @@ struct Renderer {
     for (const auto& [name, value] : common_variables.items()) {
       if (!variables.contains(name)) variables[name] = value;
     }
+    if (format.shapes.escapes_text) EscapeTexts(tokenizer, variables);
     absl::StatusOr<std::string> prompt = format.chat_template->Render(variables);
     RETURN_IF_ERROR(Blaming("messages", prompt.status()));
     return chat.continue_final_message() ? CutAtMark(*prompt) : std::move(prompt);
@@ -145,13 +176,17 @@ struct Renderer {
   }
 };
 
+const absl::StatusOr<ChatFormat>& FormatFor(const v1::Chat& chat, const ServedModel& model) {
+  return chat.tools().empty() ? model.chat_format : model.tool_chat_format;
+}
+
 absl::StatusOr<Renderer> RendererFor(const v1::Chat& chat, const ServedModel& model) {
-  const absl::StatusOr<ChatFormat>& format =
-      chat.tools().empty() ? model.chat_format : model.tool_chat_format;
+  const absl::StatusOr<ChatFormat>& format = FormatFor(chat, model);
   RETURN_IF_ERROR(format.status());
   RETURN_IF_ERROR(CheckMessages(chat));
   ASSIGN_OR_RETURN(OrderedJson variables, VariablesOf(chat, model));
-  return Renderer{*format, model.output_format.dialect, std::move(variables)};
+  if (format->shapes.is_harmony) ChooseHarmonyEffort(variables);
+  return Renderer{*format, *model.tokenizer, model.output_format.dialect, std::move(variables)};
 }
 
 }  // namespace
@@ -159,6 +194,11 @@ absl::StatusOr<Renderer> RendererFor(const v1::Chat& chat, const ServedModel& mo
 absl::StatusOr<std::string> RenderChat(const v1::Chat& chat, const ServedModel& model) {
   ASSIGN_OR_RETURN(const Renderer renderer, RendererFor(chat, model));
   return renderer.RenderWhole(chat);
+}
+
+bool RendersEscaped(const v1::Chat& chat, const ServedModel& model) {
+  const absl::StatusOr<ChatFormat>& format = FormatFor(chat, model);
+  return format.ok() && format->shapes.escapes_text;
 }
 
 std::vector<std::string> RenderChatEveryWay(const v1::Chat& chat, const ServedModel& model) {

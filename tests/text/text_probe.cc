@@ -2,7 +2,9 @@
 #include <iostream>
 #include <memory>
 #include <numeric>
+#include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include <nlohmann/json.hpp>
@@ -10,6 +12,7 @@
 #include "base/status.h"
 #include "text/chat/built_in_chat.h"
 #include "text/chat/chat_template.h"
+#include "text/chat/typescript_tools.h"
 #include "text/detokenizer.h"
 #include "text/engram_tokens.h"
 #include "text/parsers/output_parser.h"
@@ -35,7 +38,8 @@ absl::StatusOr<OrderedJson> ParseReply(const OrderedJson& request) {
   ASSIGN_OR_RETURN(const auto tools, ToolSet::Create(std::move(schemas)));
   OutputParser parser({.start = FindReplyStart(format, request["prompt"].get<std::string>()),
                        .dialect = format.dialect,
-                       .tools = tools});
+                       .tools = tools,
+                       .reasoning = format.reasoning});
   ParsedOutput output;
   parser.Push(request["reply"].get<std::string>(), output);
   parser.Finish(output);
@@ -59,6 +63,10 @@ class Probe {
                        FindBuiltInChat(request.value("family", "DeepSeek V4"), request["folder"]));
       return chat_template->Render(request["variables"]);
     }
+    if (operation == "typescript") {
+      const std::optional<std::string> declared = DeclareInTypeScript(request["tools"]);
+      return declared ? OrderedJson(*declared) : OrderedJson();
+    }
     if (operation == "parse") return ParseReply(request);
     if (operation == "settings") {
       ASSIGN_OR_RETURN(const auto settings, ReadTokenizerSettings(request["folder"]));
@@ -69,6 +77,15 @@ class Probe {
       return tokenizer_->size();
     }
     if (operation == "engram") return EngramTokenMap(*tokenizer_);
+    if (operation == "encode_escaped") {
+      // The pieces are in turn a template's and a client's.
+      std::string text;
+      bool escapes = false;
+      for (const std::string piece : request["pieces"]) {
+        text += std::exchange(escapes, !escapes) ? tokenizer_->Escape(piece) : piece;
+      }
+      return tokenizer_->EncodeEscaped(text, /*add_special_tokens=*/false);
+    }
     if (operation == "encode") {
       return tokenizer_->Encode(request["text"].get<std::string>(), request["add_special_tokens"]);
     }
