@@ -137,11 +137,12 @@ absl::Status Session::LoadEngine(const control::EngineSettings& settings) {
   };
   const checkpoint::Files files =
       settings.dummy_weights() ? checkpoint::Files::kAllButWeights : checkpoint::Files::kAll;
-  ASSIGN_OR_RETURN(
-      const checkpoint::LocatedModel model,
-      options_.model.empty()
-          ? checkpoint::LocateModel(settings.model(), settings.revision(), still_wanted, files)
-          : checkpoint::LocateModel(options_.model, "", still_wanted, files));
+  ASSIGN_OR_RETURN(const checkpoint::LocatedModel model,
+                   options_.model.empty()
+                       ? checkpoint::LocateModel(settings.model(), settings.revision(),
+                                                 still_wanted, files, settings.config_overrides())
+                       : checkpoint::LocateModel(options_.model, "", still_wanted, files,
+                                                 settings.config_overrides()));
   const checkpoint::OpenOptions open = {
       .prediction_block = settings.speculation().method() == control::Speculation::METHOD_MTP,
       .config_overrides = settings.config_overrides()};

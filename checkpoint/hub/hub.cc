@@ -32,9 +32,9 @@ namespace {
 namespace fs = std::filesystem;
 
 // Spares the user a long download of a model whose config already rules it out.
-absl::Status CheckConfig(const fs::path& snapshot) {
+absl::Status CheckConfig(const fs::path& snapshot, std::string_view overrides) {
   Findings findings;
-  ASSIGN_OR_RETURN(const model::Config config, ReadConfig(snapshot / "config.json", findings));
+  ASSIGN_OR_RETURN(const model::Config config, ReadModelConfig(snapshot, overrides, findings));
   // Between two families, only the tensors can choose.
   const std::vector<const model::Family*> families = model::LabelledFamilies(config);
   if (families.size() == 1 && model::AcceptLabels(*families.front(), config)) {
@@ -98,7 +98,8 @@ absl::StatusOr<std::vector<std::string>> DownloadSmallFiles(Listing& listing,
 
 absl::StatusOr<LocatedModel> Download(Repository& repository, const HubCache& cache,
                                       const std::string& revision,
-                                      const ProgressCallback& on_progress, Files wanted) {
+                                      const ProgressCallback& on_progress, Files wanted,
+                                      std::string_view config_overrides) {
   ASSIGN_OR_RETURN(Listing listing, Listing::Fetch(repository, revision));
   LocatedModel snapshot = {.folder = cache.Snapshot(listing.commit()), .commit = listing.commit()};
   Downloader downloader(repository, cache, snapshot.commit, listing.files(), on_progress);
@@ -109,7 +110,7 @@ absl::StatusOr<LocatedModel> Download(Repository& repository, const HubCache& ca
     WarnUnlessRecorded(listing.RecordIn(cache));
   }
   RETURN_IF_ERROR(small_files.status());
-  RETURN_IF_ERROR(CheckConfig(snapshot.folder));
+  RETURN_IF_ERROR(CheckConfig(snapshot.folder, config_overrides));
   if (wanted == Files::kAllButWeights) return snapshot;
 
   ASSIGN_OR_RETURN(const std::vector<std::string> weights,
@@ -157,7 +158,8 @@ absl::StatusOr<LocatedModel> UseOffline(const absl::StatusOr<CachedCopy>& cached
 }
 
 absl::StatusOr<LocatedModel> LocateRepository(const std::string& name, const std::string& revision,
-                                              const ProgressCallback& on_progress, Files wanted) {
+                                              const ProgressCallback& on_progress, Files wanted,
+                                              std::string_view config_overrides) {
   if (!StaysInsideFolder(revision)) {
     return InvalidArgument("expected a branch, tag or commit as the revision, found \"{}\"",
                            Printable(revision));
@@ -177,7 +179,7 @@ absl::StatusOr<LocatedModel> LocateRepository(const std::string& name, const std
   // With a whole copy at hand, an unreachable hub is not worth waiting for.
   Repository repository(settings, name, /*is_patient=*/!is_whole, on_wait);
   absl::StatusOr<LocatedModel> downloaded =
-      Download(repository, cache, revision, on_progress, wanted);
+      Download(repository, cache, revision, on_progress, wanted, config_overrides);
   if (!cached.ok() || !IsOutOfReach(downloaded.status())) return downloaded;
   if (!is_whole) {
     return Unavailable(
@@ -202,7 +204,8 @@ absl::Status AdviseACopy(const absl::Status& error, const std::string& name,
 }  // namespace
 
 absl::StatusOr<LocatedModel> LocateModel(const std::string& model, const std::string& revision,
-                                         const ProgressCallback& on_progress, Files wanted) {
+                                         const ProgressCallback& on_progress, Files wanted,
+                                         std::string_view config_overrides) {
   std::error_code error;
   if (fs::is_directory(model, error)) return LocatedModel{.folder = fs::absolute(model, error)};
   if (fs::exists(model, error)) {
@@ -215,8 +218,8 @@ absl::StatusOr<LocatedModel> LocateModel(const std::string& model, const std::st
         "neither{}",
         Printable(model), error ? fmt::format(" ({})", error.message()) : "");
   }
-  absl::StatusOr<LocatedModel> located =
-      LocateRepository(model, revision.empty() ? "main" : revision, on_progress, wanted);
+  absl::StatusOr<LocatedModel> located = LocateRepository(
+      model, revision.empty() ? "main" : revision, on_progress, wanted, config_overrides);
   if (IsAmbiguity(located.status())) return AdviseACopy(located.status(), model, revision);
   return located;
 }

@@ -44,8 +44,10 @@ enum class Files : uint8_t {
 // tag or commit, and empty means main. Shares huggingface_hub's cache and its environment
 // variables. Several processes may ask for one model at once. `on_progress` may be null. The error
 // is kAborted when only the fetching of headers failed, so that a download may yet succeed.
+// No weights are fetched for a config that, with `config_overrides`, cannot be served.
 absl::StatusOr<LocatedModel> LocateModel(const std::string& model, const std::string& revision,
                                          const ProgressCallback& on_progress,
-                                         Files wanted = Files::kAll);
+                                         Files wanted = Files::kAll,
+                                         std::string_view config_overrides = {});
 
 }  // namespace conclave::checkpoint

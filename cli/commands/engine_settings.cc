@@ -65,6 +65,7 @@ absl::StatusOr<control::EngineSettings> EngineSettingsFor(const CoordinatorFlags
   settings.set_exchange_timeout_seconds(flags.exchange_timeout_seconds);
   settings.set_expert_parallel_size(GroupSize(flags, model));
   if (flags.spare_ranks) settings.set_spare_ranks(*flags.spare_ranks);
+  settings.set_config_overrides(flags.model.hf_overrides);
   settings.set_dummy_weights(flags.model.dummy_weights);
   ASSIGN_OR_RETURN(control::Speculation speculation,
                    ParseSpeculativeConfig(flags.model.speculative_config));

@@ -27,7 +27,7 @@ absl::StatusOr<checkpoint::LocatedModel> Locate(const ModelFlags& flags, checkpo
         bar.ShowDownload(progress.file, progress.done_bytes, progress.total_bytes);
         return true;
       },
-      flags.dummy_weights ? checkpoint::Files::kAllButWeights : wanted);
+      flags.dummy_weights ? checkpoint::Files::kAllButWeights : wanted, flags.hf_overrides);
 }
 
 }  // namespace
@@ -37,7 +37,8 @@ absl::StatusOr<checkpoint::OpenOptions> OpenOptionsFor(const ModelFlags& flags) 
                    ParseSpeculativeConfig(flags.speculative_config));
   return checkpoint::OpenOptions{
       .quantization = flags.quantization,
-      .prediction_block = speculation.method() == control::Speculation::METHOD_MTP};
+      .prediction_block = speculation.method() == control::Speculation::METHOD_MTP,
+      .config_overrides = flags.hf_overrides};
 }
 
 absl::StatusOr<OpenedModel> OpenModel(const ModelFlags& flags, checkpoint::Files wanted) {

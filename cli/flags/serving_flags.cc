@@ -56,6 +56,8 @@ void AddModelFlags(CLI::App& app, ModelFlags& flags) {
          "dummy makes the weights up, for benchmarks")
       ->check(CLI::IsMember({"auto", "safetensors", "dummy"}));
   app.add_option("-q,--quantization", flags.quantization, "Only a hint: the tensors decide");
+  app.add_option("--hf-overrides", flags.hf_overrides, "JSON that changes settings of config.json")
+      ->check(CheckJsonObject);
   app.add_option("--chat-template", flags.chat_template, "A Jinja file, or the template itself");
   app.add_option("--speculative-config", flags.speculative_config,
                  R"(JSON, such as {"method": "mtp", "num_speculative_tokens": 2})")

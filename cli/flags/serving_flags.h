@@ -14,6 +14,7 @@ struct ModelFlags {
   std::string model;
   std::string revision;
   std::string quantization;  // only a hint
+  std::string hf_overrides;
   bool dummy_weights = false;
   std::optional<std::string> chat_template;  // a file, or the source itself
   std::string speculative_config;            // valid JSON, or empty

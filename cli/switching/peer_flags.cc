@@ -9,6 +9,7 @@ constexpr PeerFlags kRenamed[] = {
     {"--hf-token...", "$CONCLAVE_HF_TOKEN", "true True"},
     {"--load-format=", "--load-format",
      "hf bitsandbytes fastsafetensors instanttensor runai_streamer"},
+    {"--json-model-override-args=", "--hf-overrides"},
     {"--context-length= --context-len=", "--max-model-len"},
     {"--mem-fraction-static= --mem-fraction= --mem-frac= --device-memory-utilization=",
      "--gpu-memory-utilization"},
@@ -48,7 +49,7 @@ constexpr PeerFlags kRenamed[] = {
 constexpr std::string_view kSeveralMachines =
     "for several machines, run `conclave coordinator` on one and `conclave worker` on each";
 constexpr std::string_view kOwnConfig =
-    "the checkpoint's config.json is used as it is; serve a folder with an edited copy";
+    "the checkpoint's config.json is used; change its settings with --hf-overrides";
 constexpr std::string_view kOnlyGeneration = "only text generation is served";
 constexpr std::string_view kNoDisaggregation = "every rank does both prefill and decode";
 constexpr std::string_view kFixedReplies = "this way of answering is not implemented";
@@ -57,7 +58,7 @@ constexpr std::string_view kVisibleDevices = "choose the GPUs with CUDA_VISIBLE_
 
 constexpr PeerFlags kRefused[] = {
     {"--enable-lora --*lora*...", "LoRA is not implemented; merge the adapter into the checkpoint"},
-    {"--hf-overrides= --json-model-override-args= --rope-scaling= --rope-theta= --hf-config-path= "
+    {"--rope-scaling= --rope-theta= --hf-config-path= "
      "--model-class-overrides= --disable-sliding-window --decrypted-*=",
      kOwnConfig, "{}"},
     {"--config-format= --model-config-parser=", kOwnConfig, "auto hf"},
@@ -159,6 +160,7 @@ constexpr PeerFlags kIgnored[] = {
      "--prefix-match-unit= --kv-sharing-fast-prefill --enable-cumem-allocator --*replayssm*... "
      "--*swa-bounded-replay --*mamba*...",
      "the KV cache has only a size and a type: --kv-cache-tokens and --kv-cache-dtype"},
+    {"--engram-config...", "Engram's tables always stay in host memory, once a machine"},
     {"--swap-space= --cpu-offload-*... --offload-*... --kv-offloading-size= "
      "--enable-hierarchical-cache --enable-hicache --hicache-*= --enable-lmcache "
      "--lmcache-config-file= --*hisparse*... --*flexkv*... --*paged-experts*... --kt-*= "

@@ -28,10 +28,11 @@ std::vector<int32_t> AllEndTokens(const ServedModel& model) {
   return {tokens.lower_bound(0), tokens.lower_bound(model.vocabulary_size())};
 }
 
-absl::Status ReadLabels(const std::filesystem::path& folder, ServedModel& model) {
+absl::Status ReadLabels(const std::filesystem::path& folder, std::string_view overrides,
+                        ServedModel& model) {
   Findings reported_by_checkpoint;
   ASSIGN_OR_RETURN(const model::Config config,
-                   checkpoint::ReadConfig(folder / "config.json", reported_by_checkpoint));
+                   checkpoint::ReadModelConfig(folder, overrides, reported_by_checkpoint));
   model.model_type = config.Text("model_type").value_or("");
   model.architectures = config.Texts("architectures");
   return absl::OkStatus();
@@ -157,7 +158,7 @@ absl::StatusOr<ServedModel> ServedModel::Open(const std::filesystem::path& folde
                     "check that it belongs to these weights",
                     model.tokenizer->size(), rows));
   }
-  RETURN_IF_ERROR(ReadLabels(folder, model));
+  RETURN_IF_ERROR(ReadLabels(folder, options.checkpoint.config_overrides, model));
   ASSIGN_OR_RETURN(model.defaults, ReadSamplingDefaults(folder, model.vocabulary_size(),
                                                         options.sampling, model.notices));
   model.max_logprobs = std::min<int>(control::LIMIT_TOP_LOGPROBS, model.vocabulary_size());
