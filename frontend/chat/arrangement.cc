@@ -115,6 +115,13 @@ absl::StatusOr<OrderedJson> ToolsOf(const v1::Chat& chat, const TemplateShapes& 
   return tools;
 }
 
+void AddToolVariables(OrderedJson tools, const TemplateShapes& shapes, OrderedJson& variables) {
+  const std::optional<std::string> declared =
+      shapes.reads_typescript_tools ? text::DeclareInTypeScript(tools) : std::nullopt;
+  if (declared) variables["tools_ts_str"] = *declared;
+  variables["tools"] = shapes.is_kimi ? OrderedJson(Json(tools)) : std::move(tools);
+}
+
 void DescribeInSystem(const OrderedJson& tools, text::CallDialect dialect, Messages& messages) {
   std::vector<std::string> lines;
   for (const OrderedJson& tool : tools) lines.push_back(tool["function"].dump());
@@ -193,10 +200,7 @@ absl::StatusOr<OrderedJson> Arrange(const v1::Chat& chat, const TemplateShapes& 
     if (rewrites.describes_tools) {
       DescribeInSystem(tools, dialect, messages);
     } else {
-      const std::optional<std::string> declared =
-          shapes.reads_typescript_tools ? text::DeclareInTypeScript(tools) : std::nullopt;
-      if (declared) variables["tools_ts_str"] = *declared;
-      variables["tools"] = shapes.is_kimi ? OrderedJson(Json(tools)) : std::move(tools);
+      AddToolVariables(std::move(tools), shapes, variables);
     }
   }
   RewriteSystem(rewrites.system, messages);

@@ -152,7 +152,7 @@ absl::StatusOr<ServedModel> ServedModel::Open(const std::filesystem::path& folde
   model.notices = model.checkpoint->notices();
   if (const int rows = model.vocabulary_size(); model.tokenizer->size() > rows) {
     model.notices.push_back(
-        fmt::format("tokenizer.json has {} tokens and the model only {}, so prompts with the "
+        fmt::format("the tokenizer has {} tokens and the model only {}, so prompts with the "
                     "others are refused; "
                     "check that it belongs to these weights",
                     model.tokenizer->size(), rows));
