@@ -1,7 +1,7 @@
 """Checks and measures Conclave on a GPU host, from the bundle that scripts/gpu-check builds.
 
-It has three parts, each of which ends within 10 minutes: correctness, recovery and speed. It needs
-only Python's standard library, and goes on past failures.
+It has four parts, each of which ends within 10 minutes: correctness, families, recovery and speed.
+It needs only Python's standard library, and goes on past failures.
 """
 
 import argparse
@@ -11,12 +11,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from gpu_checks import bundle, correctness, recovery, runner, speed
+from gpu_checks import bundle, correctness, families, recovery, runner, speed
 
 
 def all_parts(scratch: Path) -> dict[str, list[runner.Check]]:
     return {
         "correctness": correctness.CHECKS,
+        "families": list(families.checks()),
         "recovery": recovery.CHECKS,
         "speed": speed.checks(scratch),
     }

@@ -16,7 +16,7 @@ constexpr std::string_view kOtherModels =
     "cohere, cohere2, cohere2moe, coherecompass, cpmant, ctrl, cwm, data2vec, dbrx, diffllama, "
     "doge, dots1, electra, emu3, ernie, ernie45, ernie45moe, exaone4, exaonemoe, falcon, "
     "falconh1, falconmamba, flexolmo, fuyu, gemma, gemma2, gemma3n, gemma4assistant, "
-    "gemma4unified, gemma4unifiedassistant, git, glm, gotocr2, gpt2, gptbigcode, gptj, gptneo, "
+    "gemma4unifiedassistant, git, glm, gotocr2, gpt2, gptbigcode, gptj, gptneo, "
     "gptneox, gptneoxjapanese, gptsw3, granite, granitemoehybrid, granitemoeshared, "
     "granitemoeswa, graniteswa, helium, hrm, hunyuandensev1, hunyuanmoev1, hunyuanv1dense, "
     "hunyuanv1moe, hyperclovax, hyv3, hyv4, inkling, jais2, jamba, jetmoe, kimilinear, laguna, "

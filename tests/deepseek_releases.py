@@ -78,6 +78,29 @@ def v4_flash_shards(is_base):
     ]
 
 
+def v4_flash_dspark_shards():
+    """Flash-0731's three stages, each of which has the layer of Flash's MTP block."""
+    own = ("mtp.0.e_proj", "mtp.0.h_proj", "mtp.0.enorm", "mtp.0.hnorm")
+    ending = ("norm.", "hc_head_")
+    block = [
+        (name.removeprefix("mtp.0."), *rest)
+        for name, *rest in v4_flash_shards(is_base=False)[-1]
+        if not name.startswith(own)
+    ]
+    layer = [tensor for tensor in block if not tensor[0].startswith(ending)]
+    first = [
+        ("main_proj.weight", "F8_E4M3", [4096, 12288]),
+        ("main_proj.scale", "F8_E8M0", [32, 96]),
+    ]
+    first += _floats("BF16", main_norm=[4096])
+    last = _under("markov_head.", _floats("BF16", markov_w1=[129280, 256], markov_w2=[129280, 256]))
+    last += _under("confidence_head.", _floats("BF16", proj=[1, 4352]))
+    return [
+        _under(f"mtp.{stage}.", tensors)
+        for stage, tensors in enumerate([layer + first, layer, block + last])
+    ]
+
+
 def v2_marlin_shards():
     """AutoAWQ's Marlin layout of a V2 that was pruned to 80 experts."""
     names = ("gate_proj", "up_proj", "down_proj")

@@ -253,6 +253,9 @@ CASES = {
         "minimax_m2", "bfloat16", {"num_local_experts": 7, "num_experts_per_tok": 3}
     ),
     "gemma4-text": Recipe("gemma4_text", "bfloat16", GEMMA_4),
+    "gemma4-unified": Recipe(
+        "gemma4_unified_text", "bfloat16", {**GEMMA_4, "attention_k_eq_v": True}
+    ),
     "gemma4-moe": Recipe(
         "gemma4_text",
         "bfloat16",

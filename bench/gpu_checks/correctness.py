@@ -1,9 +1,7 @@
 """Whether a healthy card computes what it should."""
 
 import contextlib
-import json
 import os
-import random
 import re
 import shutil
 import time
@@ -11,11 +9,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
-from typing import Any
-
-from dummy_models import CUT_V4_FLASH, TINY_V4, model_folder
-from gpu_decode import FP8_WEIGHTS
-from server import serve
 
 from gpu_checks import parity
 from gpu_checks.bundle import (
@@ -32,7 +25,6 @@ from gpu_checks.runner import Check, Row, failure, ok_if
 
 KERNEL_TESTS = BUNDLE / "bin/kernel_tests"
 PASSED = re.compile(r"\[  PASSED  \] [1-9]")
-FLASH_BASE_FORMATS = {**FP8_WEIGHTS, "expert_dtype": "fp8"}
 PROCESSES_AT_ONCE = 4
 # It measures the free memory of the whole card.
 RUNS_ALONE = "AllocationsWasteLittle"
@@ -112,55 +104,9 @@ def check_parity() -> Iterator[Row]:
     yield from (model.result() for model in as_completed(models))
 
 
-def check_deepseek_v4() -> Iterator[Row]:
-    config = {**(TINY_V4 if REHEARSAL else CUT_V4_FLASH), **FLASH_BASE_FORMATS}
-    # Past this, the indexer has to choose among the compressed entries.
-    selective = 4 * config["index_topk"]
-    prompts = [
-        random.Random(n).choices(range(config["vocab_size"]), k=n) for n in (5, selective + 12)
-    ]
-    count = 8 if REHEARSAL else 160
-
-    def generate(*more: object) -> tuple[list[Any], float]:
-        """The tokens and log-probabilities for each prompt, and how many tokens were drafted."""
-        flags = ("--load-format", "dummy", *ON_GPU, "--deterministic")
-        cache = (
-            "--kv-cache-dtype",
-            "fp8",
-            "--block-size",
-            256,
-            "--max-model-len",
-            2 * selective + 256,
-        )
-        limits = ("--max-num-seqs", 2, "--max-num-batched-tokens", selective // 2)
-        with (
-            model_folder(config) as folder,
-            serve(CONCLAVE, folder, *flags, *cache, *limits, *more) as server,
-        ):
-            complete = partial(server.complete, max_tokens=count, logprobs=0)
-            answers = [
-                (choice["token_ids"], choice["logprobs"]["token_logprobs"])
-                for choice in ThreadPoolExecutor().map(complete, prompts)
-            ]
-            return answers, server.metrics()["vllm:spec_decode_num_draft_tokens_total"]
-
-    mtp = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
-    answers, drafted = generate("--data-parallel-size", 2, "--speculative-config", mtp)
-    generated = sum(len(tokens) for tokens, _ in answers)
-    yield Row(
-        "DeepSeek V4, two ranks, FP8 cache, MTP",
-        ok_if(generated == count * len(prompts) and drafted > 0),
-        f"{generated} tokens generated, {drafted:.0f} drafted",
-    )
-    same = answers == generate()[0]
-    detail = "the same bits" if same else "the answers differ"
-    yield Row("DeepSeek V4 against one rank without MTP", ok_if(same), detail)
-
-
 CHECKS = [
     Check("kernel tests", KERNEL_TEST_SECONDS + 5, run_kernel_tests),
-    Check("parity", 140, check_parity),
-    Check("DeepSeek V4", 140, check_deepseek_v4),
+    Check("parity", 240, check_parity),
     Check("memcheck", SANITIZER_SECONDS + 5, partial(run_sanitizer, "memcheck")),
     Check("racecheck", SANITIZER_SECONDS + 5, partial(run_sanitizer, "racecheck")),
 ]

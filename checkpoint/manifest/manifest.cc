@@ -93,8 +93,9 @@ class ManifestBuilder {
     prefixes.emplace_back("model.");
     for (const std::string& prefix : prefixes) {
       if (!model_.has_dspark()) ledger_.SetAside(prefix + "mtp.", kPrediction);
-      for (const char* part : {"vision_tower.", "multi_modal_projector.", "mm_projector.",
-                               "visual.", "vision.", "aligner.", "image_", "embed_vision."}) {
+      for (const char* part :
+           {"vision_tower.", "multi_modal_projector.", "mm_projector.", "visual.", "vision.",
+            "aligner.", "image_", "embed_vision.", "vision_embedder."}) {
         ledger_.SetAside(prefix + part, "they are for vision, and only text is served");
       }
       for (const char* part : {"audio_tower.", "embed_audio."}) {

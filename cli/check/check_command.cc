@@ -32,7 +32,7 @@ std::optional<fs::path> ConfigAlone(const fs::path& model) {
   const checkpoint::FileNames names =
       checkpoint::ListFolder(model).value_or(checkpoint::FileNames());
   const auto belongs_to_a_checkpoint = [](const std::string& name) {
-    return name == "tokenizer.json" ||
+    return name == "tokenizer.json" || name == "tiktoken.model" ||
            std::ranges::any_of(
                std::array{".safetensors", ".index.json", ".bin", ".pt", ".pth", ".gguf"},
                [&](const char* ending) { return name.ends_with(ending); });

@@ -29,6 +29,52 @@ constexpr auto kGemma4Settings = std::to_array<FixedSetting>({
     {"use_bidirectional_attention", R"("vision")"},
 });
 
+constexpr Family kGemma4 = {
+    .name = "Gemma 4",
+    .text_only = {"Gemma4ForCausalLM", "gemma4_text"},
+    .multimodal = {"Gemma4ForConditionalGeneration", "gemma4"},
+    .defaults = {.vocabulary_size = 262144,
+                 .hidden_size = 2304,
+                 .layers = 30,
+                 .heads = 8,
+                 .kv_heads = 4,
+                 .head_size = 256,
+                 .dense_width = 9216,
+                 .experts = 128,
+                 .experts_per_token = 8,
+                 .expert_width = 704,
+                 .max_positions = 131072,
+                 .window = 512,
+                 .rope_base = 1e6,
+                 .local_rope_base = 1e4,
+                 .activation = "gelu_pytorch_tanh",
+                 .ties_head = true},
+    .names = kGemma4Names,
+    .window_rule = WindowRule::kByPattern,
+    .qk_norm = QkNorm::kEachHead,
+    .bias_rule = BiasRule::kAllIfSet,
+    .needs_rope_settings = true,
+    .has_global_heads = true,
+    .scales_embedding = true,
+    .scales_layers = true,
+    .may_cap_logits = true,
+    .activation_key = "hidden_activation",
+    .mlp_rule = MlpRule::kBesideDense,
+    .fixed_settings = kGemma4Settings,
+};
+
+// The 12B model, whose text layers are those of a dense Gemma 4.
+constexpr Family kGemma4Unified = [] {
+  Family family = kGemma4;
+  family.name = "Gemma 4 Unified";
+  family.text_only = {"Gemma4UnifiedForCausalLM", "gemma4_unified_text"};
+  family.multimodal = {"Gemma4UnifiedForConditionalGeneration", "gemma4_unified"};
+  family.defaults.max_positions = 262144;
+  family.defaults.window = 1024;
+  family.mlp_rule = MlpRule::kDense;
+  return family;
+}();
+
 constexpr auto kGemmaFamilies = std::to_array<Family>({
     {
         .name = "Gemma 3",
@@ -56,39 +102,8 @@ constexpr auto kGemmaFamilies = std::to_array<Family>({
         .norm_offset = 1,
         .activation_key = "hidden_activation",
     },
-    {
-        .name = "Gemma 4",
-        .text_only = {"Gemma4ForCausalLM", "gemma4_text"},
-        .multimodal = {"Gemma4ForConditionalGeneration", "gemma4"},
-        .defaults = {.vocabulary_size = 262144,
-                     .hidden_size = 2304,
-                     .layers = 30,
-                     .heads = 8,
-                     .kv_heads = 4,
-                     .head_size = 256,
-                     .dense_width = 9216,
-                     .experts = 128,
-                     .experts_per_token = 8,
-                     .expert_width = 704,
-                     .max_positions = 131072,
-                     .window = 512,
-                     .rope_base = 1e6,
-                     .local_rope_base = 1e4,
-                     .activation = "gelu_pytorch_tanh",
-                     .ties_head = true},
-        .names = kGemma4Names,
-        .window_rule = WindowRule::kByPattern,
-        .qk_norm = QkNorm::kEachHead,
-        .bias_rule = BiasRule::kAllIfSet,
-        .needs_rope_settings = true,
-        .has_global_heads = true,
-        .scales_embedding = true,
-        .scales_layers = true,
-        .may_cap_logits = true,
-        .activation_key = "hidden_activation",
-        .mlp_rule = MlpRule::kBesideDense,
-        .fixed_settings = kGemma4Settings,
-    },
+    kGemma4,
+    kGemma4Unified,
 });
 
 }  // namespace

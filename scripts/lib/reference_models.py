@@ -10,6 +10,8 @@ from gpu_checks.parity import NEW_TOKENS, PROMPT_LENGTHS, Errors, distances, jud
 
 from tests import tiny_models, tiny_recipes
 
+LATENT_CASES = ["deepseek-v2", "deepseek-v4-fused", "deepseek-v4.1", "glm5"]
+
 
 def logprobs_of(model: Path, tokens: list[int], in_bfloat16: bool = False) -> list[float]:
     with torch.autocast("cpu", torch.bfloat16, enabled=in_bfloat16):
@@ -34,7 +36,7 @@ def write_model(name: str, folder: Path) -> Path:
 
 
 def main() -> None:
-    for name in [*tiny_recipes.CASES, "deepseek-v2", "deepseek-v4-fused"]:
+    for name in [*tiny_recipes.CASES, *tiny_recipes.LINEAR_CASES, *LATENT_CASES]:
         write_model(name, Path(sys.argv[1], name))
 
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 def test_each_part_ends_within_ten_minutes(tmp_path):
     parts = gpu_check.all_parts(tmp_path / "times")
-    assert list(parts) == ["correctness", "recovery", "speed"]
+    assert list(parts) == ["correctness", "families", "recovery", "speed"]
     for checks in parts.values():
         assert sum(check.seconds + 1 for check in checks) <= 580
 

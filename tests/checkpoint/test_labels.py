@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tests import tiny_recipes
 
 SERVED = {recipe.model_type for recipe in tiny_recipes.RECIPES.values()} & CLASSES.keys()
-SERVED |= {"ministral", "gemma4", "qwen3_5", "qwen3_5_moe", "qwen4_exp"}
+SERVED |= {"ministral", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe", "qwen4_exp"}
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama"}
 
 

@@ -18,6 +18,7 @@ LAYOUTS = {
     "values-cpu.yaml": (2, 1),
     "values-deepseek-v3.yaml": (2, 8),
     "values-deepseek-v4-flash.yaml": (1, 8),
+    "values-deepseek-v4.1-flash.yaml": (1, 8),
     "values-qwen3-coder-awq.yaml": (1, 1),
 }
 

@@ -11,6 +11,7 @@ from bench.hollow_checkpoint import HollowModel, tensor_bytes, write_hollow
 from tests.deepseek_releases import v3_shards, v4_flash_shards
 from tests.deployment.control_plane import CHART
 from tests.deployment.local_node import expand
+from tests.published_tensors import write_published
 
 
 def write_v3(folder):
@@ -41,17 +42,30 @@ def test_fits_as_the_manual_says(
     control_plane, build_folder, tmp_path, file, write, context, losses
 ):
     write(tmp_path)
+    report = assert_fits(control_plane, build_folder, tmp_path, file, context, losses)
+    assert report["architecture"]["mtp_block"] == ("deepseek" in file)
+
+
+def test_v41_flash_fits_as_the_manual_says(control_plane, build_folder, tmp_path, real_files):
+    write_published(real_files / "DeepSeek-V4.1-Flash", tmp_path)
+    file = "values-deepseek-v4.1-flash.yaml"
+    report = assert_fits(control_plane, build_folder, tmp_path, file, 1 << 20, 2)
+    assert report["architecture"]["dspark"]
+
+
+def assert_fits(control_plane, build_folder, folder, file, context, losses):
+    """Returns the report."""
     rendered = subprocess.check_output(
         control_plane.helm("template", CHART, "--values", CHART / file)
     )
     (deployment,) = (each for each in yaml.safe_load_all(rendered) if each["kind"] == "Deployment")
     (check,) = deployment["spec"]["template"]["spec"]["initContainers"]
     arguments = [expand(word, {}) for word in check["args"]]
-    command = [build_folder / "conclave", *arguments, f"--model={tmp_path}", "--json"]
+    command = [build_folder / "conclave", *arguments, f"--model={folder}", "--json"]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
 
     assert (report["faults"], report["warnings"]) == ([], [])
     assert [notice for notice in report["notices"] if "lowered" in notice] == []
-    assert report["architecture"]["mtp_block"] == ("deepseek" in file)
     (device,) = report["devices"]
     assert (device["max_model_len"], device["spare_ranks"]) == (context, losses)
+    return report

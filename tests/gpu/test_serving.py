@@ -55,6 +55,14 @@ def assert_close_to_transformers(model, found):
         ("olmoe", 1, ()),
         ("gemma3-text", 1, ()),
         ("deepseek-v4-fused", 2, ()),
+        ("deepseek-v4.1", 2, ()),
+        ("glm5", 1, ()),
+        ("qwen3.8-flash-next", 2, ()),
+        ("glm5.3-flash", 1, ()),
+        ("gpt-oss", 2, ()),
+        ("gemma4-moe", 2, ()),
+        pytest.param("minimax-m2", 2, EXACT_COUNTS, marks=pytest.mark.full),
+        pytest.param("qwen3-next", 1, (), marks=pytest.mark.full),
         pytest.param("deepseek-v2", 1, (), marks=pytest.mark.full),
         pytest.param("glm4v", 1, (), marks=pytest.mark.full),
         pytest.param("glm4v-moe", 2, EXACT_COUNTS, marks=pytest.mark.full),
@@ -108,10 +116,17 @@ def test_an_fp8_cache_is_close_to_the_cpus_and_deterministic(conclave, tiny_mode
 
 
 @pytest.mark.parametrize(
-    "case", ["glm4-moe", pytest.param("deepseek-v3", marks=pytest.mark.full), "deepseek-v4"]
+    "case",
+    [
+        "glm4-moe",
+        pytest.param("deepseek-v3", marks=pytest.mark.full),
+        "deepseek-v4",
+        "deepseek-v4.1",
+        "qwen3.5-moe",
+    ],
 )
-def test_drafts_change_no_deterministic_answer(conclave, tmp_path, case):
-    model = prediction_blocks.build(case, tmp_path)
+def test_drafts_change_no_deterministic_answer(conclave, tiny_model, tmp_path, case):
+    model = tiny_model(case) if case == "deepseek-v4.1" else prediction_blocks.build(case, tmp_path)
     config = json.dumps({"method": "mtp", "num_speculative_tokens": 3})
     drafting = serve(conclave, model, "--deterministic", "--speculative-config", config, ranks=2)
     plain = serve(conclave, model, "--deterministic", "--enforce-eager")

@@ -8,7 +8,12 @@ import pytest
 from bench.dummy_models import V3, V4_FLASH
 from bench.hollow_checkpoint import tensor_bytes, write_hollow
 from tests import tiny_models
-from tests.deepseek_releases import v2_marlin_shards, v3_shards, v4_flash_shards
+from tests.deepseek_releases import (
+    v2_marlin_shards,
+    v3_shards,
+    v4_flash_dspark_shards,
+    v4_flash_shards,
+)
 
 
 def total_bytes(shards, is_wanted=lambda name: True):
@@ -89,16 +94,28 @@ def test_flash_base_fits_four_h20s_with_its_mtp_block(check, tmp_path):
     assert report["devices"][0]["max_model_len"] > 100_000
 
 
-def test_a_dspark_drafter_is_set_aside_with_a_notice(check, tmp_path):
-    *model, _ = v4_flash_shards(is_base=False)
-    drafter = [
-        ("mtp.0.main_norm.weight", "BF16", [4096]),
-        ("mtp.2.markov_head.markov_w1.weight", "BF16", [129280, 256]),
+def test_flash_0731s_dspark_has_the_names_of_a_published_index(check, real_files, tmp_path):
+    file = real_files / "DeepSeek-V4-Flash-0731-REAP160" / "model.safetensors.index.json.gz"
+    published = json.loads(gzip.decompress(file.read_bytes()))["weight_map"]
+    shards = v4_flash_shards(is_base=False)[:-1] + v4_flash_dspark_shards()
+    shards = [[each for each in shard if each[0] in published] for shard in shards]
+    shards = [
+        [
+            (
+                name,
+                dtype,
+                [160, *shape[1:]] if name.endswith(("gate.weight", "gate.bias")) else shape,
+            )
+            for name, dtype, shape in shard
+        ]
+        for shard in shards
     ]
-    write_hollow(tmp_path, V4_FLASH | {"num_hidden_layers": 1}, [*model[:2], model[-1], drafter])
-    report = check(tmp_path, *MTP)
-    assert (report["loadable"], report["architecture"]["mtp_block"]) == (True, False)
-    assert "without speculation: the checkpoint has a DSpark drafter" in "".join(report["notices"])
+    assert write_hollow(tmp_path, read_config(file.parent), shards) == len(published)
+    report = on_h20(check, tmp_path, 8, "--speculative-config", '{"method": "dspark"}')
+    assert (report["architecture"]["dspark"], report["architecture"]["mtp_block"]) == (True, False)
+    assert (
+        report["rank"]["expert_bytes"] == total_bytes(shards, lambda name: ".experts." in name) // 8
+    )
 
 
 def test_a_wrong_expert_type_is_one_warning(check, tmp_path):
@@ -221,8 +238,6 @@ def test_kimi_k2_is_a_v3(check, real_files, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"architectures": ["DeepseekV32ForCausalLM"]}, "other than DeepSeek V3.2"),
-        ({"model_type": "deepseek_v41"}, "other than DeepSeek V4.1"),
         ({"compress_ratios": [0, 2] * 22}, "compress_ratios: expected only 0, 4 and 128"),
         ({"compress_ratios": [0, 4]}, "compress_ratios: expected an entry for each of 43"),
         ({"qk_rope_head_dim": 514}, "qk_rope_head_dim: expected an even number"),
