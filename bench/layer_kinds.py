@@ -17,7 +17,7 @@ class Cut:
 
     @property
     def tiny(self) -> Config:
-        return {**self.config, "vocab_size": 300, "hidden_size": 64, **self.shrinking}
+        return {**self.config, "vocab_size": 320, "hidden_size": 64, **self.shrinking}
 
 
 COMMON: Config = {"vocab_size": 8192, "max_position_embeddings": 131072}
@@ -284,6 +284,14 @@ GEMMA_4 = Cut(
         "global_head_dim": 512,
         "attention_k_eq_v": True,
         "final_logit_softcapping": 30.0,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {
+                "rope_type": "proportional",
+                "rope_theta": 1e6,
+                "partial_rotary_factor": 0.25,
+            },
+        },
         "intermediate_size": 2112,
         "enable_moe_block": True,
         "num_experts": 32,

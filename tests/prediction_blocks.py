@@ -140,28 +140,26 @@ class _StreamBlock:
         return outputs, self._model.lm_head(decoder.norm(decoder.hc_head(outputs)))
 
 
-class _QwenBlock:
-    """Qwen3.5's, likewise."""
+class _PlainBlock:
+    """Qwen3.5's, V3.2's and GLM-5's, likewise."""
 
     def __init__(self, model, whole, weights):
-        self._model, self._whole, self._weights = model, whole, weights
-        whole.model.norm.weight.data = weights["norm.weight"]
+        self._model, self._whole = model, whole
+        # Qwen's norms add 1 to their weights.
+        offset = int("fc.weight" in weights)
+        token_norm, state_norm, whole.model.norm.weight.data, self._projection = weights.values()
+        self._gains = [offset + token_norm, offset + state_norm]
 
     def states_of_model(self, tokens):
         return self._model.model(tokens, use_cache=False).last_hidden_state
 
-    def _norm(self, values, name):
-        from torch.nn.functional import rms_norm
-
-        gains = 1 + self._weights[f"pre_fc_norm_{name}.weight"]
-        return rms_norm(values, gains.shape, gains, self._model.config.rms_norm_eps)
-
     def run(self, tokens, states):
         import torch
 
-        embedded = self._norm(self._model.model.embed_tokens(tokens), "embedding")
-        joined = torch.cat([embedded, self._norm(states, "hidden")], -1)
-        inputs, decoder = joined @ self._weights["fc.weight"].T, self._whole.model
+        halves = zip([self._model.model.embed_tokens(tokens), states], self._gains, strict=True)
+        epsilon, decoder = self._model.config.rms_norm_eps, self._whole.model
+        normed = [torch.rms_norm(half, gains.shape, gains, epsilon) for half, gains in halves]
+        inputs = torch.cat(normed, -1) @ self._projection.T
         with decoder.layers[-1].register_forward_pre_hook(lambda *_: (inputs,)):
             outputs = decoder(tokens, use_cache=False).last_hidden_state
         return outputs, self._model.lm_head(outputs)
@@ -179,9 +177,9 @@ class Reference:
 
     def __init__(self, folder):
         config = json.loads((folder / "config.json").read_text())
-        kind = _StreamBlock if "hc_mult" in config else _ConcatenatingBlock
-        if _is_qwen(config):
-            kind = _QwenBlock
+        kind = _StreamBlock if "hc_mult" in config else _PlainBlock
+        if config["model_type"] in ("glm4_moe", "deepseek_v3"):
+            kind = _ConcatenatingBlock
         models = map(tiny_models.reference_model, (folder, folder.parent / WHOLE))
         self._block = kind(*models, _block_weights(config))
 

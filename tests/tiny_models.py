@@ -123,7 +123,7 @@ def _randomize(model):
             weight.data = 0.3 * noise
         elif is_gemma and weight is model.get_decoder().norm.weight:
             # Gains of both signs keep the tied head from predicting its own input.
-            weight.data = noise - adds_one
+            weight.data = noise - int(adds_one)
         elif "norm" in name:
             weight.data = (not adds_one or "linear_attn" in name) + 0.25 * noise
         elif is_gemma and name.endswith(("scale", "scalar")):

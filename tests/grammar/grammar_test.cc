@@ -201,7 +201,8 @@ TEST(ConstraintTest, AConstantThatTwoMembersOfAOneOfAllowIsLeftOut) {
 }
 
 TEST(ConstraintTest, LeavesRoomForReasoningOnlyIfAsked) {
-  const Surroundings reasoning{text::ReasoningTag(text::ReplyStart::kUndecided, std::nullopt)};
+  const Surroundings reasoning{
+      text::ReasoningTag({.start = text::ReplyStart::kUndecided}, /*reads_calls=*/false)};
   EXPECT_TRUE(Matches(Regex("ab"), "<think>so <b></think>\n\nab", reasoning));
   EXPECT_TRUE(Matches(Regex("ab"), "ab", reasoning));
   EXPECT_FALSE(Matches(Regex("ab"), "<think>ab", reasoning));

@@ -104,7 +104,7 @@ def test_flash_0731s_dspark_has_the_names_of_a_published_index(check, real_files
             (
                 name,
                 dtype,
-                [160, *shape[1:]] if name.endswith(("gate.weight", "gate.bias")) else shape,
+                [160, *shape[1:]] if name.endswith((".gate.weight", ".gate.bias")) else shape,
             )
             for name, dtype, shape in shard
         ]

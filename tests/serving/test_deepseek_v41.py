@@ -41,19 +41,22 @@ def test_skipping_the_late_layers_of_a_prompts_early_rows_is_exact(conclave, v41
 
 
 def test_the_fp8_cache_rounds_as_the_release_does(conclave, v41):
-    """A value near a boundary may round either way, so only the median is held to the tolerance."""
-    prompt = random_tokens(120)
+    """A value near a boundary may round either way, which moves all that follows it. So most of
+    the prompts must agree, and they are just long enough that the indexers choose.
+    """
     server = conclave.serve(v41, *EXACT, "--kv-cache-dtype", "fp8")
-    scored = server.complete(prompt, max_tokens=1, prompt_logprobs=0)["prompt_logprobs"][1:]
 
-    def median_error(rounds_cache):
+    def worst_error(seed, rounds_cache):
+        prompt = random_tokens(24, seed)
+        scored = server.complete(prompt, max_tokens=1, prompt_logprobs=0)["prompt_logprobs"][1:]
         rows = deepseek_v41.load(v41, rounds_cache).run(prompt).logits.log_softmax(-1)
-        return statistics.median(
+        return max(
             abs(scores[str(token)]["logprob"] - row[token].item())
             for token, scores, row in zip(prompt[1:], scored, rows, strict=False)
         )
 
-    assert median_error(rounds_cache=True) < TOLERANCE < median_error(rounds_cache=False) / 50
+    assert statistics.median(worst_error(seed, rounds_cache=True) for seed in range(15)) < TOLERANCE
+    assert worst_error(0, rounds_cache=False) > 0.1
 
 
 def test_ranks_share_the_pages_of_engrams_tables(conclave, v41):
