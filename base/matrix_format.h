@@ -56,6 +56,10 @@ struct MatrixFormat {
   bool operator==(const MatrixFormat&) const = default;
 };
 
+// The table of MXFP4 and NVFP4: E2M1's values, by code.
+inline constexpr std::array<float, 16> kFloat4Values = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
+                                                        -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+
 // A weight on its way from a checkpoint to a device, in host memory. What its format does not call
 // for is unspecified.
 struct HostMatrix {

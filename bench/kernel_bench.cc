@@ -59,7 +59,7 @@ class Workbench {
 // A table holds FP4's values.
 HostMatrix RandomWeight(const MatrixFormat& format) {
   HostMatrix weight = RandomHostMatrix(format, 0);
-  weight.table = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+  weight.table = kFloat4Values;
   return weight;
 }
 

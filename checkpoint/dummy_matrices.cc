@@ -22,12 +22,16 @@ float BoundOf(std::string_view role, const MatrixFormat& format) {
 // What stands for the bound, before its scale.
 float LargestCode(Encoding encoding) {
   if (encoding == Encoding::kFloat8) return kLargestFloat8;
+  if (encoding == Encoding::kTable4) return kFloat4Values[7];
   return encoding == Encoding::kInt8 ? 127 : 7;
 }
 
 // `fraction` is of the bound.
 unsigned Encode(Encoding encoding, float bound, float fraction) {
   if (encoding == Encoding::kBfloat16) return FloatToBfloat16(fraction * bound);
+  if (encoding == Encoding::kTable4) {
+    return std::lrint(std::abs(fraction) * 7) | (fraction < 0 ? 8 : 0);
+  }
   const float largest = LargestCode(encoding);
   if (encoding == Encoding::kFloat8) return FloatToFloat8(fraction * largest);
   return std::lrint(fraction * largest + largest + 1);
@@ -61,6 +65,8 @@ MatrixFormat DummyFormat(const QuantizationLabels& labels,
     group.columns = *labels.group_sizes.begin();
   }
   group.columns = RoundUp(group.columns, kCodeRun);
+  // Blocks this small come with powers of two, as in DeepSeek V4.1.
+  if (labels.method == "fp8" && group.rows == 32) group.scale_type = ScaleType::kExponent;
   if (labels.method == "fp8") return {Encoding::kFloat8, rows, columns, group};
 
   const int bits = labels.bits.size() == 1 ? *labels.bits.begin() : 0;
@@ -116,9 +122,10 @@ void DummyMatrices::Fill(const model::WeightId& id, int first_row, HostMatrix& o
   }
 
   const float scale = bound / LargestCode(format.encoding);
-  if (format.encoding == Encoding::kTable4) {
-    for (int code = 0; code < 16; ++code) out.table[code] = static_cast<float>(code - 8) * scale;
-    FillScales(uint8_t{127}, out);
+  // Kernels choose their path by the table, so it is the real one.
+  if (format.encoding == Encoding::kTable4) out.table = kFloat4Values;
+  if (format.group.scale_type == ScaleType::kExponent) {
+    FillScales(static_cast<uint8_t>(127 + std::lrint(std::log2(scale))), out);
   } else if (format.group.scale_type == ScaleType::kBfloat16) {
     FillScales(FloatToBfloat16(scale), out);
   } else {

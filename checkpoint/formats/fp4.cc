@@ -17,8 +17,6 @@ constexpr FormatName kMxName = {"MXFP4",
                                 "mxfp4, compressed-tensors, fp8, modelopt, quark, auto-round"};
 constexpr FormatName kNvName = {"NVFP4",
                                 "nvfp4, modelopt, modelopt_fp4, compressed-tensors, auto-round"};
-constexpr std::array<float, 16> kValues = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
-                                           -0.0F, -0.5F, -1, -1.5F, -2, -3, -4, -6};
 constexpr std::string_view kExponentTypes = "F8_E8M0, U8";
 
 struct Fp4Converter {
@@ -30,7 +28,7 @@ struct Fp4Converter {
   absl::Status operator()(const TensorStore& store, HostMatrix& out) const {
     RETURN_IF_ERROR(codes.ReadRows(store, scales.first_row, out.format.rows, out.format.row_bytes(),
                                    out.values));
-    out.table = kValues;
+    out.table = kFloat4Values;
     if (global_scale) RETURN_IF_ERROR(ScaleTable(store, out));
     return scales.Read(store, out);
   }

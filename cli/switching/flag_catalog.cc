@@ -16,10 +16,14 @@ namespace {
 
 constexpr std::string_view kNegation = "--no-";
 constexpr size_t kLongestName = 100;
-constexpr std::string_view kObjectFlags[] = {
-    "--default-chat-template-kwargs", "--override-generation-config", "--reasoning-config",
-    "--speculative-config",           "--structured-outputs-config",  "--extra-body",
-    "--preferred-sampling-params"};
+constexpr std::string_view kObjectFlags[] = {"--default-chat-template-kwargs",
+                                             "--override-generation-config",
+                                             "--reasoning-config",
+                                             "--speculative-config",
+                                             "--structured-outputs-config",
+                                             "--extra-body",
+                                             "--preferred-sampling-params",
+                                             "--hf-overrides"};
 
 std::vector<std::string> SplitIntoWords(std::string_view text) {
   return absl::StrSplit(std::string(text), ' ', absl::SkipEmpty());

@@ -35,7 +35,7 @@ constexpr Grouping kPermuted{1, 64, ScaleType::kFloat16, true, true};
 // One for each of a GPU's ways to decode the checkpoints that have this encoding.
 std::vector<Grouping> UsualGroups(Encoding encoding) {
   if (encoding == Encoding::kTable4) return {kMxfp4, kNvfp4, {1, 64}};
-  if (encoding == Encoding::kFloat8) return {{16, 128}};
+  if (encoding == Encoding::kFloat8) return {{16, 128}, {32, 32, ScaleType::kExponent}};
   return {{1, 32, ScaleType::kBfloat16, true}};
 }
 

@@ -48,7 +48,7 @@ HostMatrix Probe::RandomHostMatrix(MatrixFormat format) {
 Matrix Probe::RandomMatrix(MatrixFormat format) {
   HostMatrix matrix = RandomHostMatrix(format);
   if (format.encoding == Encoding::kTable4 && (format.group == kMxfp4 || format.group == kNvfp4)) {
-    matrix.table = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6, 0, -0.5F, -1, -1.5F, -2, -3, -4, -6};
+    matrix.table = kFloat4Values;
   }
   if (format.encoding == Encoding::kTable4 && format.group == kNvfp4) {
     for (std::byte& scale : matrix.scales) scale &= std::byte{0x7F};

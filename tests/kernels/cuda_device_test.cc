@@ -82,6 +82,39 @@ TEST_P(CudaDeviceTest, PassesTheSelfCheckOfLatentAttention) {
       gpu(), {.cache_encoding = Encoding::kFloat8, .latent_attention = {kV4}, .streams = 4})));
 }
 
+TEST_P(CudaDeviceTest, PassesTheSelfCheckOfSparseAttention) {
+  constexpr LatentGeometry kGlm5{64, 576, 64, 512, 0, false, 0, 1, 32, 128, 2048, /*pool=*/1};
+  constexpr LatentGeometry kGlm53{64, 512, 0, 512, 0, false, 4, 1, 32, 128, 512, /*pool=*/4};
+  constexpr LatentGeometry kV41{
+      64, 512, 64, 512, 128, true, 1, 1, 32, 128, 512, 0, /*candidate_rows=*/8, true};
+  constexpr LatentGeometry kDspark{.heads = 64,
+                                   .width = 512,
+                                   .rotary_size = 64,
+                                   .value_width = 512,
+                                   .window = 128,
+                                   .has_sinks = true,
+                                   .is_microscaled = true,
+                                   .has_own_rows = true};
+  EXPECT_TRUE(IsOk(CompareWithCpu(gpu(), {.cache_encoding = Encoding::kFloat8,
+                                          .latent_attention = {kGlm5, kGlm53, kV41, kDspark}})));
+}
+
+TEST_P(CudaDeviceTest, PassesTheSelfCheckOfSinksAndWideHeads) {
+  constexpr AttentionGeometry kGptOss{64, 8, 64, 128, /*has_sinks=*/true};
+  constexpr LatentGeometry kGemma4{8, 640, 128, 512};
+  EXPECT_TRUE(IsOk(CompareWithCpu(gpu(), {.attention = {kGptOss}, .latent_attention = {kGemma4}})));
+}
+
+TEST_P(CudaDeviceTest, PassesTheSelfCheckOfRecurrentOperationsAndGates) {
+  constexpr DeltaGeometry kGatedDeltaNet{3, 128, 128};
+  constexpr DeltaGeometry kKda{1, 128, 128, true, -5};
+  constexpr MatrixFormat kEngram{Encoding::kFloat8, 300, 256, {1, 32, ScaleType::kExponent}};
+  EXPECT_TRUE(
+      IsOk(CompareWithCpu(gpu(), {.delta_rules = {kGatedDeltaNet, kKda},
+                                  .ngram_tables = {kEngram, {Encoding::kBfloat16, 300, 160}},
+                                  .has_gates = true})));
+}
+
 TEST_P(CudaDeviceTest, ExpertSizedAndTinyAllocationsWasteLittle) {
   const uint64_t before = FreeBytes();
   std::vector<DeviceMemory> memory;

@@ -52,6 +52,7 @@ class CudaMultiplyTest : public CudaMultiplyFixture {
     return {of(Encoding::kBfloat16, {}),
             of(Encoding::kFloat8, {16, 128}),
             of(Encoding::kFloat8, {1, 64, ScaleType::kBfloat16}),
+            of(Encoding::kFloat8, {32, 32, ScaleType::kExponent}),
             of(Encoding::kInt4, {1, 32, ScaleType::kFloat16, true}),
             of(Encoding::kInt4, {1, 96, ScaleType::kFloat32}),
             Float4Matrix(outputs, inputs, ScaleType::kExponent),
@@ -266,6 +267,18 @@ TEST_P(CudaKernelsTest, Float4ScalesOfAnySizeAndSignAreRight) {
 }
 
 // The segments are of 4 and 3 steps, so they take trips of every length.
+TEST_P(CudaKernelsTest, SmallFloat8BlocksAreExactWhateverTheirExponents) {
+  constexpr int kInputs = 64;
+  std::vector<float> in(kInputs);
+  in[35] = 1;
+  for (const int exponent : {40, 134, 135, 200}) {
+    HostMatrix weight =
+        RandomMatrix({Encoding::kFloat8, 48, kInputs, {32, 32, ScaleType::kExponent}});
+    weight.scales[1] = std::byte(exponent);
+    EXPECT_EQ(Project(weight, in), ProjectOnCpu(weight, in)) << exponent;
+  }
+}
+
 TEST_P(CudaKernelsTest, EveryKernelGivesTheSameBitsFromBfloat16Rows) {
   constexpr CudaShape kShape{19, 19, 448};
   const std::vector<float> values = RandomFloats(kShape.rows * kShape.inputs, 0.1F);

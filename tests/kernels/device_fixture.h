@@ -36,7 +36,9 @@ inline constexpr Grouping kGroupings[] = {{1, 32, ScaleType::kFloat16, true},
                                           {1, 8, ScaleType::kFloat8, true},
                                           {3, 24, ScaleType::kExponent, true, true},
                                           {40, 8, ScaleType::kFloat16, true},
-                                          {1, 200, ScaleType::kFloat32, false, true}};
+                                          {1, 200, ScaleType::kFloat32, false, true},
+                                          {32, 32, ScaleType::kExponent},
+                                          {64, 96, ScaleType::kFloat32}};
 
 // Leaves out whatever of the grouping the encoding has no use for.
 constexpr MatrixFormat FormatOf(Encoding encoding, int rows, int columns, Grouping group) {

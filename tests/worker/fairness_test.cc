@@ -23,6 +23,7 @@ struct Limits {
   int cache_tokens = 1 << 16;
   Flags flags;
   bool compresses = false;
+  int late_reach = 0;
 };
 
 CacheLayout LayoutFor(const Limits& limits) {
@@ -68,7 +69,8 @@ class ScheduledRank {
                   {.max_sequences = limits.slots,
                    .max_step_tokens = kStep,
                    .scheduling = limits.flags,
-                   .long_prompt_tokens = 1000}) {}
+                   .long_prompt_tokens = 1000,
+                   .late_reach = limits.late_reach}) {}
 
   // Returns the id of the first choice. The others follow it, and each has a prompt of its own.
   int Send(const Ask& ask) {
@@ -96,6 +98,7 @@ class ScheduledRank {
       const StepPlan& plan = scheduler.Plan();
       rows = static_cast<int>(plan.tokens.size());
       total_rows += rows;
+      shallow_rows += plan.shallow_rows;
       scheduler.Commit({.sampled_tokens = std::vector<int32_t>(plan.draws, 1)});
       if (const auto report = scheduler.TakeReport()) Note(*report);
     }
@@ -112,6 +115,7 @@ class ScheduledRank {
   std::vector<Record> records;
   int steps = 0;
   int64_t total_rows = 0;
+  int64_t shallow_rows = 0;
 
  private:
   void Note(const control::StepReport& report) {
@@ -341,6 +345,14 @@ TEST(FairnessTest, UnderAFullCacheTheFairPolicyComputesAboutAsMuchAsOldestFirst)
   const auto [rows, steps] = rows_and_steps[Flags::POLICY_FCFS];
   EXPECT_LE(rows_and_steps[Flags::POLICY_FAIR].first, 1.1 * rows);
   EXPECT_LE(rows_and_steps[Flags::POLICY_FAIR].second, 1.1 * steps);
+}
+
+TEST(LateLayersTest, OnlyChunksNearTheLogitsOrASnapshotPassThroughThem) {
+  ScheduledRank rank({.compresses = true, .late_reach = 100});
+  // The snapshot is at token 992, which makes the chunk that ends at 896 the first that matters.
+  rank.FirstToken(rank.Send({.prompt = 1020}));
+  EXPECT_EQ(rank.total_rows, 1020);
+  EXPECT_EQ(rank.shallow_rows, 6 * kStep);
 }
 
 TEST(PolicyTest, OldestFirstLetsNobodyPass) {

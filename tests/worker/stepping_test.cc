@@ -26,6 +26,18 @@ constexpr const char* kCompressed = R"({"architectures": ["DeepseekV4ForCausalLM
     "compress_ratios": [4, 0, 0], "index_n_heads": 2, "index_head_dim": 16, "index_topk": 8,
     "hc_mult": 2, "hidden_size": 16, "n_routed_experts": 5, "n_shared_experts": 1,
     "num_hash_layers": 0, "scoring_func": "sqrtsoftplus"})";
+constexpr const char* kSharedEntries = R"({"architectures": ["DeepseekV41ForCausalLM"],
+    "model_type": "deepseek_v41", "num_key_value_heads": 1, "head_dim": 32, "q_lora_rank": 16,
+    "qk_rope_head_dim": 8, "o_groups": 2, "o_lora_rank": 16, "sliding_window": 4,
+    "compress_ratios": [2, 2, 0], "kv_source_layer_ids": [0], "index_source_layer_ids": [0],
+    "index_n_heads": 2, "index_head_dim": 16, "index_topk": 8, "hc_mult": 2, "hidden_size": 16,
+    "n_routed_experts": 5, "dspark_block_size": 5, "dspark_noise_token_id": 1,
+    "dspark_markov_rank": 8, "dspark_target_layer_ids": [1], "dspark_n_routed_experts": 5,
+    "dspark_num_experts_per_tok": 2})";
+constexpr const char* kLinear = R"({"architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text", "head_dim": 8, "full_attention_interval": 2,
+    "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8, "shared_expert_intermediate_size": 8})";
 
 using scripted::Kind;
 using scripted::Rank;
@@ -108,7 +120,7 @@ TEST(OverlapTest, NothingIsPlannedDuringALongStep) {
   EXPECT_EQ(rank.script.events, "lftllftlftft");
 }
 
-// The number is how many tokens an MTP block drafts.
+// The number is how many tokens an MTP block or DSpark drafts.
 using DraftingModel = std::pair<const char*, int>;
 class OverlapEqualityTest : public testing::TestWithParam<std::tuple<Kind, DraftingModel>> {};
 
@@ -117,7 +129,9 @@ INSTANTIATE_TEST_SUITE_P(
     testing::Combine(testing::Values(Kind::kGpu, Kind::kEagerGpu),
                      testing::Values(DraftingModel("{}", 0), DraftingModel(kWindows, 0),
                                      DraftingModel(kLatents, 2), DraftingModel(kCompressed, 0),
-                                     DraftingModel(kCompressed, 4))));
+                                     DraftingModel(kCompressed, 4),
+                                     DraftingModel(kSharedEntries, 5), DraftingModel(kLinear, 0),
+                                     DraftingModel(kLinear, 4))));
 
 TEST_P(OverlapEqualityTest, GivesWhatThePlainOrderGivesEachRequestAlone) {
   constexpr int kRequests = 40;

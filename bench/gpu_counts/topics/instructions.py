@@ -32,7 +32,8 @@ class Decoder:
 
 
 DECODERS = (
-    Decoder("FP8", has=("0x87f087f0",)),
+    Decoder("FP8", has=("0x87f087f0", FLOAT8_BIAS)),
+    Decoder("FP8 in blocks of 32", has=("0x87f087f0",), lacks=(FLOAT8_BIAS,)),
     Decoder("INT4", has=("0xf000f,",), lacks=("0x81c081c0",)),
     Decoder("MXFP4", has=("0x81c081c0",), lacks=(FLOAT8_BIAS,)),
     Decoder("NVFP4", has=("0x81c081c0", FLOAT8_BIAS)),

@@ -80,10 +80,10 @@ inline void ArrangeInputs(std::span<const float*> rows, const int32_t* order, in
   }
 }
 
-// Points at copies of the first `columns` of `rows`, times `scale`. They last until the thread's
+// Points at copies of the first `columns` of `rows`, times `scales`. They last until the thread's
 // next call.
 inline std::span<const float* const> ScaleInputs(std::span<const float* const> rows, int columns,
-                                                 float scale) {
+                                                 const CodeReader::BlockScales& scales) {
   thread_local std::vector<float> copies;
   thread_local std::vector<const float*> pointers;
   constexpr int kStride = kChunkColumns + kLineFloats;
@@ -91,7 +91,9 @@ inline std::span<const float* const> ScaleInputs(std::span<const float* const> r
   const std::span<const float*> scaled = Room(pointers, rows.size());
   for (size_t row = 0; row < rows.size(); ++row, copy += kStride) {
     for (int column = 0; column < columns; column += kLanes) {
-      Store(hn::Mul(LoadUpTo(rows[row] + column, columns - column), Splat(scale)), copy + column);
+      Store(hn::Mul(LoadUpTo(rows[row] + column, columns - column),
+                    Splat(scales[column / kLeastBlockColumns])),
+            copy + column);
     }
     scaled[row] = copy;
   }
@@ -128,7 +130,7 @@ inline void MultiplyCodes(const Matrix& matrix, Range panels, std::span<const fl
       if (reader.has_block_scales()) {
         // Decoding FP8 is bound by arithmetic, and a row has far fewer inputs than weights.
         if (panel == panels.begin || reader.StartsBlock(panel)) {
-          product.rows = ScaleInputs(inputs, product.steps.end, reader.BlockScale(panel));
+          product.rows = ScaleInputs(inputs, product.steps.end, reader.ScalesOfBlocks(panel));
         }
         MultiplyChunk([&](auto sink) HWY_ATTR { reader.ReadUnscaled(panel, sink); }, product,
                       chunk);

@@ -20,6 +20,7 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "kernels/cpu/multiply/code_decoders-inl.h"
@@ -33,6 +34,7 @@ namespace conclave::kernels::cpu::HWY_NAMESPACE {
 
 // A panel is read in chunks of so many columns, few enough to fit the first-level cache as floats.
 inline constexpr int kChunkColumns = 128;
+inline constexpr int kLeastBlockColumns = 32;
 
 inline PackedSections SectionsOf(const MatrixFormat& format) {
   const size_t rows = RoundUp(format.rows, kCodePanelRows);
@@ -131,21 +133,28 @@ class CodeReader {
     }
   }
 
-  // Whether the matrix is FP8 with one scale for each chunk of each panel, as in blocks of 128.
+  // Whether the matrix is FP8, and the rows of each panel share their scales, as in blocks of 128.
   bool has_block_scales() const {
     return format_.encoding == Encoding::kFloat8 && format_.group.rows % kCodePanelRows == 0 &&
-           format_.group.columns % kChunkColumns == 0;
+           format_.group.columns % kLeastBlockColumns == 0;
   }
 
   bool StartsBlock(int panel) const { return panel * kCodePanelRows % format_.group.rows == 0; }
 
-  // With block scales, ReadUnscaled is Read without this factor.
-  HWY_INLINE float BlockScale(int panel) const {
+  // With block scales, ReadUnscaled is Read without these factors: one for each kLeastBlockColumns
+  // of the chunk.
+  using BlockScales = std::array<float, kChunkColumns / kLeastBlockColumns>;
+  HWY_INLINE BlockScales ScalesOfBlocks(int panel) const {
     const size_t block = panel * kCodePanelRows / format_.group.rows;
-    float scales[kLanes];
-    int32_t zeros[kLanes];
-    Widen(block * column_groups_ + groups_.begin, 1, scales, zeros);
-    return scales[0] * Float8Decoder::kUnit;
+    float scales[kMaxGroups];
+    int32_t zeros[kMaxGroups];
+    Widen(block * column_groups_ + groups_.begin, groups_.end - groups_.begin, scales, zeros);
+    BlockScales factors;
+    for (int run = runs_.begin; run < runs_.end; run += kLeastBlockColumns / kCodeRun) {
+      factors[(run - runs_.begin) * kCodeRun / kLeastBlockColumns] =
+          scales[run / group_runs_ - groups_.begin] * Float8Decoder::kUnit;
+    }
+    return factors;
   }
 
   template <typename Sink>

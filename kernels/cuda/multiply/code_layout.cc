@@ -85,22 +85,26 @@ std::vector<std::byte> InBands(const MatrixFormat& format, const void* groups) {
   return banded;
 }
 
+int LargestScaleByte(const HostMatrix& matrix) {
+  return static_cast<int>(std::ranges::max(matrix.scales));
+}
+
+float Float8Unit(const HostMatrix& matrix) {
+  constexpr int kLargestFiniteExponent = 254;
+  return LargestScaleByte(matrix) + kFloat8Shortfall <= kLargestFiniteExponent ? 1 : 0;
+}
+
 float Float4Unit(const HostMatrix& matrix) {
-  constexpr std::array kMagnitudes{0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
   const float factor = matrix.table[2];
   for (size_t code = 0; code < matrix.table.size(); ++code) {
-    const float expected = kMagnitudes[code % 8] * (code < 8 ? factor : -factor);
+    const float expected = kFloat4Values[code] * factor;
     // A table that was divided by its factor differs by a rounding or two.
     const bool is_near = std::fabs(matrix.table[code] - expected) <= 0x1p-22F * std::fabs(expected);
     if (!is_near) return 0;
   }
-  uint8_t largest = 0;
-  for (const std::byte scale : matrix.scales) {
-    largest = std::max(largest, static_cast<uint8_t>(scale));
-  }
   // An FP8 scale must not be negative.
   const bool has_exponents = matrix.format.group.scale_type == ScaleType::kExponent;
-  if (largest > (has_exponents ? 128 + kFloat4Headroom : 127)) return 0;
+  if (LargestScaleByte(matrix) > (has_exponents ? 128 + kFloat4Headroom : 127)) return 0;
   const float unit = std::ldexp(factor, kFloat4Headroom);
   return std::isfinite(unit) ? unit : 0;
 }
@@ -142,9 +146,9 @@ void PackCodes(const HostMatrix& from, const UploadPart& upload) {
   if (format.group.is_permuted) {
     upload(std::as_bytes(std::span(from.input_order)), sections.input_order);
   }
-  if (HasFloat4Groups(format)) {
-    const float unit = Float4Unit(from);
-    upload(std::as_bytes(std::span(&unit, 1)), sections.float4_unit);
+  if (FoldsScales(format)) {
+    const float unit = HasFloat4Groups(format) ? Float4Unit(from) : Float8Unit(from);
+    upload(std::as_bytes(std::span(&unit, 1)), sections.folded_unit);
   }
   if (IsBlockFloat8(format)) {
     const int blocks = format.columns / kScaleBlock;

@@ -82,15 +82,31 @@ constexpr bool HasFloat4Groups(const MatrixFormat& format) {
           (group.scale_type == ScaleType::kFloat8 && group.columns == 16));
 }
 
+// Whether a matrix is FP8 with a power of two for each chunk of a strip, as in DeepSeek V4.1.
+constexpr bool HasSmallFloat8Blocks(const MatrixFormat& format) {
+  const Grouping& group = format.group;
+  return format.encoding == Encoding::kFloat8 && format.columns % kStepColumns == 0 &&
+         group.rows % kStripRows == 0 && group.columns == kChunkColumns &&
+         group.scale_type == ScaleType::kExponent;
+}
+
+// Their decoders multiply codes by scales in bfloat16, which not every matrix's values allow.
+constexpr bool FoldsScales(const MatrixFormat& format) {
+  return HasFloat4Groups(format) || HasSmallFloat8Blocks(format);
+}
+
+// An E4M3 code in the fields of a bfloat16 is smaller than its value by 2 to this power.
+inline constexpr int kFloat8Shortfall = 120;
+
 // The decoders of FP4 give weights that are smaller by 2 to this power, and by the table's own
 // factor. That leaves room for scales of up to 2 to the next power.
 inline constexpr int kFloat4Headroom = 32;
 
 // The common sections, then what packing works out once for the multiplies.
 struct CodeSections : PackedSections {
-  // If HasFloat4Groups, the float32 by which the sums of FP4's decoders must be multiplied, or 0 if
+  // If FoldsScales, the float32 by which the sums of those decoders must be multiplied, or 0 if
   // they cannot decode this matrix.
-  size_t float4_unit;
+  size_t folded_unit;
   // If IsBlockFloat8, a float32 scale for each [block of rows][block of columns]. CUTLASS wants
   // them dense, and cuBLASLt wants each row padded to a multiple of 4.
   size_t block_scales;
@@ -101,10 +117,10 @@ struct CodeSections : PackedSections {
             format,
             static_cast<size_t>(RoundUp(format.rows, kStripRows)) * PaddedColumns(format.columns),
             PaddedGroups(format)),
-        float4_unit(RoundUp(end, kAlignment)),
-        block_scales(float4_unit),
-        padded_block_scales(float4_unit) {
-    if (HasFloat4Groups(format)) end = float4_unit + sizeof(float);
+        folded_unit(RoundUp(end, kAlignment)),
+        block_scales(folded_unit),
+        padded_block_scales(folded_unit) {
+    if (FoldsScales(format)) end = folded_unit + sizeof(float);
     if (!IsBlockFloat8(format)) return;
     const size_t bytes = sizeof(float) * DivideRoundingUp(format.rows, kScaleBlock) *
                          RoundUp(format.columns / kScaleBlock, 4);

@@ -78,17 +78,53 @@ class SumScalingDecoder : public CodeStrip<Codes::kBits> {
 };
 
 // With its fields moved into place, an E4M3 code is a bfloat16 of 2^-120 its value, even if it is
-// subnormal.
+// subnormal. The low half of `factor` multiplies that.
+__device__ inline uint32_t WidenFloat8Pair(uint32_t word, int column, uint32_t factor) {
+  return MultiplyPair(ExtendBytePair(word, column / 2 % 2) << 4 & 0x87F087F0, factor);
+}
+
 struct Float8Decoder : SumScalingDecoder<Float8Codes, kStepChunks> {
   using SumScalingDecoder::SumScalingDecoder;
 
   __device__ static WeightRun<1> Decode(const auto& pieces, const SpanScales& /*scales*/, int chunk,
                                         int half) {
     return RunOf([&](int column) {
-      const uint32_t codes = ExtendBytePair(Word(pieces, chunk, half, column), column / 2 % 2);
-      return MultiplyPair(codes << 4 & 0x87F087F0, PowerPair(120));
+      return WidenFloat8Pair(Word(pieces, chunk, half, column), column,
+                             PowerPair(kFloat8Shortfall));
     });
   }
+};
+
+// A scale that is a power of two joins the factor that widens a code, and so costs nothing.
+class SmallFloat8BlockDecoder : public CodeStrip<8> {
+ public:
+  static constexpr bool kIsUsual = true;
+
+  struct Scales {
+    uint32_t chunks[kStepChunks];
+  };
+
+  __device__ SmallFloat8BlockDecoder(const WeightView& matrix, int first_row)
+      : CodeStrip(matrix, first_row),
+        scales_(reinterpret_cast<const uint8_t*>(matrix.scales) + matrix.RowGroup(first_row)) {}
+
+  __device__ Scales LoadScales(int step) const {
+    const uint8_t* first = scales_ + ptrdiff_t{step} * kStepChunks * kStripRows;
+    return {{__ldg(first), __ldg(first + kStripRows)}};
+  }
+
+  __device__ static uint32_t ScalesAt(const Scales& loaded, int /*ahead*/, int span) {
+    return loaded.chunks[span] * 0x80 + PowerPair(kFloat8Shortfall - 127);
+  }
+
+  __device__ static WeightRun<1> Decode(const auto& pieces, uint32_t scale, int chunk, int half) {
+    return RunOf([&](int column) {
+      return WidenFloat8Pair(Word(pieces, chunk, half, column), column, scale);
+    });
+  }
+
+ private:
+  const uint8_t* scales_;
 };
 
 // A code at the bottom of a bfloat16 128 adds its value to it.
@@ -138,7 +174,8 @@ class Float4Decoder : public CodeStrip<4> {
     constexpr int kExponent = 126 - kFloat4Headroom;
     const uint32_t bytes = __byte_perm(loaded.chunks[span], 0, 0x4140);
     if (kHasExponents) return bytes * 0x80 + PowerPair(kExponent - 127);
-    return MultiplyPair(MultiplyPair(bytes << 4, PowerPair(120)), PowerPair(kExponent));
+    return MultiplyPair(MultiplyPair(bytes << 4, PowerPair(kFloat8Shortfall)),
+                        PowerPair(kExponent));
   }
 
   __device__ static WeightRun<1> Decode(const auto& pieces, uint32_t scales, int chunk, int half) {

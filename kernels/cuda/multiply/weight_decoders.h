@@ -60,6 +60,8 @@ __device__ __forceinline__ void WithDecoder(const WeightView& matrix, Use use) {
       return WithGeneralDecoder(matrix.format.encoding, use);
     case Decoding::kFloat8:
       return use(std::type_identity<Float8Decoder>{});
+    case Decoding::kSmallFloat8Blocks:
+      return use(std::type_identity<SmallFloat8BlockDecoder>{});
     case Decoding::kInt4:
       return use(std::type_identity<Int4Decoder>{});
     case Decoding::kMxfp4:

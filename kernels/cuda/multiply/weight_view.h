@@ -10,9 +10,9 @@
 
 namespace conclave::kernels::cuda {
 
-// Which decoder a matrix gets. Most take every matrix of an encoding. The last four are faster, and
+// Which decoder a matrix gets. Most take every matrix of an encoding. The last five are faster, and
 // take its usual groups.
-enum class Decoding : uint8_t { kByEncoding, kFloat8, kInt4, kMxfp4, kNvfp4 };
+enum class Decoding : uint8_t { kByEncoding, kFloat8, kSmallFloat8Blocks, kInt4, kMxfp4, kNvfp4 };
 
 // One group's numbers, as they were loaded.
 struct LoadedGroup {
@@ -56,12 +56,13 @@ struct WeightView : Matrix {
       decoding = Decoding::kFloat8;
     } else if (format.encoding == Encoding::kInt4 && groups_hold(kChunkColumns)) {
       decoding = Decoding::kInt4;
-    } else if (HasFloat4Groups(format)) {
-      const float float4_unit = __ldg(reinterpret_cast<const float*>(data + sections.float4_unit));
-      if (float4_unit == 0) return;
-      unit = float4_unit;
+    } else if (FoldsScales(format)) {
+      const float folded_unit = __ldg(reinterpret_cast<const float*>(data + sections.folded_unit));
+      if (folded_unit == 0) return;
+      unit = folded_unit;
       decoding =
           format.group.scale_type == ScaleType::kExponent ? Decoding::kMxfp4 : Decoding::kNvfp4;
+      if (format.encoding == Encoding::kFloat8) decoding = Decoding::kSmallFloat8Blocks;
     }
   }
 
