@@ -2,6 +2,7 @@
 // memory, or with only their sizes, for planning.
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -60,7 +61,8 @@ absl::StatusOr<Outline> ReadOutline(const std::filesystem::path& folder,
 float DummyValue(std::string_view role, model::TensorKind kind, float norm_offset) {
   if (kind == model::TensorKind::kNorm) return 1 - norm_offset;
   if (kind == model::TensorKind::kTaps) return 0.25F;
-  if (kind == model::TensorKind::kIntegers) return 0x1.234566p-125F;  // a multiplier of 56 bits
+  // Twice over, these bits make a multiplier of 57 bits.
+  if (kind == model::TensorKind::kIntegers) return std::bit_cast<float>(0x0111A2B3U);
   return IsListed(role, "output_norm, router_norm, expert_scales, mlp_residual_scale") ? 1 : 0;
 }
 

@@ -56,8 +56,8 @@ class Device {
   };
   // The contents are unspecified.
   virtual absl::StatusOr<DeviceMemory> Allocate(size_t bytes, Usage usage) = 0;
-  // Lets kernels read host memory where it lies, for as long as the result lasts. `host` may be a
-  // read-only mapping of a file. It starts on a page, and overlaps no other that is shared.
+  // Lets kernels read host memory where it lies, for as long as the result lasts. `host` starts on
+  // a page, and overlaps no other that is shared. For a GPU it must be writable, and of no file.
   virtual absl::StatusOr<DeviceMemory> ShareHostMemory(std::span<const std::byte> host) {
     return DeviceMemory(const_cast<std::byte*>(host.data()), [](std::byte* /*start*/) {});
   }

@@ -3,7 +3,7 @@
 Sizes are odd on purpose: none is a multiple of a vector's width unless the family demands it.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -435,5 +435,9 @@ LINEAR_CASES = {
         vision={**GLM_VISION, "projection_intermediate_size": 16},
     ),
 }
+# Under the names of transformers' own modules, with one convolution for queries, keys and values.
+LINEAR_CASES["glm5.3-flash-fused"] = replace(
+    LINEAR_CASES["glm5.3-flash"], saving={"save_original_format": False}
+)
 
 RECIPES = CASES | DEEPSEEK_CASES | LINEAR_CASES

@@ -9,7 +9,7 @@ conclave_library(worker HEADERS product
     exchange/nccl_environment.cc exchange/row_exchange.cc exchange/solo_communicator.cc
     guidance/grammar_service.cc guidance/guide.cc
     health/monitor.cc health/peer_probe.cc health/pulse.cc health/step_tally.cc
-    host/cgroup.cc host/host.cc
+    host/cgroup.cc host/host.cc host/shared_copy.cc
     layers/compressed_attention.cc layers/compressed_entries.cc layers/dense_mlp.cc layers/dspark.cc
     layers/gqa.cc layers/latent_gqa.cc layers/linear_attention.cc layers/mla.cc layers/moe.cc
     layers/ngram_embedding.cc layers/pass_input.cc layers/residual.cc layers/token_indexer.cc

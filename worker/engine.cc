@@ -22,12 +22,14 @@ int LongPromptTokens(const control::EngineSettings& settings,
   return threshold > 0 ? threshold : context / 25;
 }
 
-// Windows that are published with every block must be whole everywhere.
+// Windows that are published with every block must be whole everywhere. Even a snapshot publishes
+// whole pages, and another snapshot may later read all of those.
 int LateReach(const model::ModelDescription& model, const CacheLayout& cache) {
   const auto is_published = [&](const PoolLayout& pool) {
     return pool.window > 0 && !cache.IsFixedState(pool);
   };
-  return std::ranges::any_of(cache.pools, is_published) ? 0 : model.late_layers.reach;
+  if (model.late_layers.reach == 0 || std::ranges::any_of(cache.pools, is_published)) return 0;
+  return model.late_layers.reach + cache.block_tokens;
 }
 
 }  // namespace

@@ -11,9 +11,17 @@ namespace {
 
 constexpr const char* kTextModel = "text_config";
 
-void Override(Json& settings, const Json& changes, bool merges_objects) {
-  // The two are one setting to transformers, and the older name would be read first.
-  if (changes.contains("rope_parameters")) settings.erase("rope_scaling");
+void Override(Json& settings, Json changes, bool merges_objects) {
+  constexpr const char* kRope = "rope_parameters";
+  if (changes.contains(kRope) && changes[kRope].is_object()) {
+    // The two are one setting to transformers, and the older name would be read first.
+    settings.erase("rope_scaling");
+    // Whoever changes the scaling means to keep these, which newer configs have nowhere else.
+    const Json old = settings.value(kRope, Json());
+    for (const char* key : {"rope_theta", "partial_rotary_factor"}) {
+      if (old.contains(key)) changes[kRope].emplace(key, old[key]);
+    }
+  }
   settings.update(changes, merges_objects);
 }
 

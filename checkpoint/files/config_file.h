@@ -17,7 +17,7 @@ absl::StatusOr<model::Config> ReadConfig(const std::filesystem::path& path, Find
 
 // The folder's config.json, changed by `overrides`: a JSON object, or empty for none. As in vLLM, a
 // key replaces the config's, and text_config is merged at every depth. A key that a multimodal
-// config lacks at its top is for the text model.
+// config lacks at its top is for the text model. New rope_parameters keep the old base.
 absl::StatusOr<Json> ReadModelSettings(const std::filesystem::path& folder,
                                        std::string_view overrides);
 // The same as a Config, with ReadConfig's contract.

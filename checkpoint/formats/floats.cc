@@ -49,18 +49,21 @@ class FloatMatrix final : public StoredMatrix {
   uint64_t first_row_;
 };
 
-std::unique_ptr<StoredMatrix> RowOf(const Tensor& tensor, Encoding encoding) {
+std::unique_ptr<StoredMatrix> RowOf(const Tensor& tensor, Encoding encoding, int sections = 1,
+                                    int section = 0) {
   const Slice row = {.rows = 1,
-                     .columns = static_cast<int>(tensor.bytes / BytesPerValue(encoding))};
-  return std::make_unique<FloatMatrix>("", Table::Of(tensor, row, 1, row.columns),
+                     .columns = static_cast<int>(tensor.bytes / BytesPerValue(encoding) / sections),
+                     .sections = sections,
+                     .section = section};
+  return std::make_unique<FloatMatrix>("", Table::Of(tensor, row, sections, row.columns),
                                        MatrixFormat{encoding, 1, row.columns}, row);
 }
 
 }  // namespace
 
-std::unique_ptr<StoredMatrix> FloatRow(const Tensor& tensor) {
+std::unique_ptr<StoredMatrix> FloatRow(const Tensor& tensor, int sections, int section) {
   const std::optional<Encoding> encoding = FloatEncoding(tensor);
-  return encoding ? RowOf(tensor, *encoding) : nullptr;
+  return encoding ? RowOf(tensor, *encoding, sections, section) : nullptr;
 }
 
 std::unique_ptr<StoredMatrix> IntegerBitsRow(const Tensor& tensor) {

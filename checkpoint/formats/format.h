@@ -109,8 +109,9 @@ Recognizer RefuseUnimplemented;
 // Asks each format in turn. The result is never null.
 Recognizer RecognizeMatrix;
 
-// A tensor of any shape as a matrix of one row, or null if it does not hold plain floats.
-std::unique_ptr<StoredMatrix> FloatRow(const Tensor& tensor);
+// A tensor of any shape as a matrix of one row, or null if it does not hold plain floats. With
+// several `sections`, the row is only one of so many equal parts.
+std::unique_ptr<StoredMatrix> FloatRow(const Tensor& tensor, int sections = 1, int section = 0);
 // The same for the bits of 64-bit integers, each as two floats.
 std::unique_ptr<StoredMatrix> IntegerBitsRow(const Tensor& tensor);
 // The same for a tensor of integers, which are read as float32. That holds them exactly, since

@@ -29,6 +29,14 @@ Module Ledger::FindFusedModule(std::string_view prefix, std::string_view name) c
     module.parts.push_back({.suffix = "weight", .name = bare->first, .tensor = &bare->second});
   }
   CollectParts(module, '_');
+  // compressed-tensors joins its suffixes to the name of the tensor that it packs.
+  if (module.Find("packed") == nullptr) return module;
+  for (Module::Part& part : module.parts) {
+    for (const std::string_view usual : {"weight_packed", "weight_scale", "weight_zero_point",
+                                         "weight_shape", "weight_global_scale"}) {
+      if (part.suffix == usual.substr(usual.find('_') + 1)) part.suffix = usual;
+    }
+  }
   return module;
 }
 
@@ -90,10 +98,11 @@ void Ledger::AddIntegers(const model::WeightId& id, const std::string& name, con
   manifest_.emplace(id, std::move(row));
 }
 
-void Ledger::AddValues(const model::WeightId& id, const std::string& name, const Shape& shape) {
+void Ledger::AddValues(const model::WeightId& id, const std::string& name, const Shape& shape,
+                       int sections, int section) {
   const auto* found = Take(name, shape);
   if (found == nullptr) return;
-  std::unique_ptr<StoredMatrix> row = FloatRow(found->second);
+  std::unique_ptr<StoredMatrix> row = FloatRow(found->second, sections, section);
   if (!row) return Report(MistypedTensor(name, found->second));
   manifest_.emplace(id, std::move(row));
 }

@@ -41,7 +41,8 @@ class Ledger {
   void AddHostTable(const model::WeightId& id, Module module, const Slice& slice);
   // These take one tensor as it is: of floats, of 64-bit integers, or of integers that are below
   // `experts`.
-  void AddValues(const model::WeightId& id, const std::string& name, const Shape& shape);
+  void AddValues(const model::WeightId& id, const std::string& name, const Shape& shape,
+                 int sections = 1, int section = 0);
   void AddIntegers(const model::WeightId& id, const std::string& name, const Shape& shape);
   void AddExpertNumbers(const model::WeightId& id, const std::string& name, const Shape& shape,
                         int experts);

@@ -28,6 +28,12 @@ class ManifestBuilder {
     AddEnds(may_tie_head);
     for (int layer = 0; layer < model_.main_layers(); ++layer) {
       Add(model::LayerTensors(model_, layer), layer, LayerPrefix(layer));
+      // GLM-5's releases have one in every layer, and --hf-overrides may make layers share.
+      const auto* mla = std::get_if<model::MlaSpec>(&model_.layers[layer].attention);
+      if (mla != nullptr && mla->indexer.reuses_choice) {
+        ledger_.SetAside(LayerPrefix(layer) + "self_attn.indexer.",
+                         "the layer uses an earlier one's choice");
+      }
     }
     if (model_.has_prediction_block()) AddPredictionBlock();
     SetAsideOtherParts();
@@ -133,6 +139,10 @@ class ManifestBuilder {
         ledger_.AddIntegers(id, name, dimensions);
       } else if (spec.kind == model::TensorKind::kExpertNumbers) {
         ledger_.AddExpertNumbers(id, name, dimensions, model_.layers[layer].moe()->experts);
+      } else if (const std::string fused = prefix + std::string(spec.fused.name);
+                 tensors_.contains(fused)) {
+        dimensions.front() *= spec.fused.sections;
+        ledger_.AddValues(id, fused, dimensions, spec.fused.sections, spec.fused.section);
       } else {
         ledger_.AddValues(id, name, dimensions);
       }

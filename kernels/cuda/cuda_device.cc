@@ -113,13 +113,10 @@ class Gpu final : public CudaDevice {
                         [this, bytes](std::byte* start) { allocator_.Free(start, bytes); });
   }
 
-  // The pages are pinned, so the processes of a machine that share a file hold one copy of it.
   absl::StatusOr<DeviceMemory> ShareHostMemory(std::span<const std::byte> host) override {
     constexpr std::string_view kWhat = "cannot pin host memory for the GPU to read";
     void* start = const_cast<std::byte*>(host.data());
-    RETURN_IF_ERROR(ToStatus(
-        cudaHostRegister(start, host.size(), cudaHostRegisterMapped | cudaHostRegisterReadOnly),
-        kWhat));
+    RETURN_IF_ERROR(ToStatus(cudaHostRegister(start, host.size(), cudaHostRegisterMapped), kWhat));
     void* address = nullptr;
     const cudaError_t found = cudaHostGetDevicePointer(&address, start, 0);
     if (found != cudaSuccess) cudaHostUnregister(start);

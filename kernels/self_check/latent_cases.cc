@@ -66,10 +66,13 @@ void RunRotateAndStore(Probe& probe, const LatentGeometry& geometry, LatentRowFo
                         probe.RandomRows(kRows, geometry.rotary_size)};
   const LatentCache cache = probe.EmptyCache(format, kRows);
   const SequenceBatch batch = probe.OneSequence(0, kRows);
-  const Rows stored = probe.RandomActivations(kRows, in.queries.width);
+  // Values show what was stored, as far as a GPU takes them.
+  constexpr int kWidestValue = 576;
+  const int shown = std::min(width, kWidestValue);
+  const Rows stored = probe.RandomActivations(kRows, 2 * shown);
   probe.Run(&LatentOperations::RotateAndStoreLatents, in, batch, cache);
   probe.Run(&LatentOperations::AttendToLatents, in.queries, batch,
-            {.recent = cache, .window = 1, .value_width = width}, stored);
+            {.recent = cache, .window = 1, .value_width = shown}, stored);
   probe.Observe(in.queries);
   probe.Observe(stored);
 }

@@ -89,6 +89,13 @@ struct Cut {
   }
 };
 
+// One of several equal runs of a tensor's rows.
+struct FusedPlace {
+  std::string_view name;
+  int sections = 1;
+  int section = 0;
+};
+
 struct TensorSpec {
   std::string role;
   TensorKind kind = TensorKind::kMatrix;
@@ -101,6 +108,7 @@ struct TensorSpec {
   std::vector<Cut> cuts;  // if there are any, they are loaded in its place
   bool is_bare = false;   // whether a matrix's name is that of its tensor, with no ".weight"
   std::vector<int64_t> required;  // what the config says that kIntegers are, if it does
+  FusedPlace fused;               // where else kTaps may lie
 
   bool is_matrix() const { return kind == TensorKind::kMatrix || kind == TensorKind::kHostTable; }
 };
@@ -149,6 +157,7 @@ struct StoreSpec {
   // Unless this is 0, the rows are only carried from one step to the next, as a compressor's inputs
   // are, and the window moves by runs of so many tokens.
   int run = 0;
+  bool is_state = false;  // whether a row sums up all tokens so far, and is written at a run's end
 
   // Float32 rows of that kind.
   static StoreSpec Carried(std::string role, int width, int window, int run) {

@@ -12,6 +12,7 @@ constexpr auto kMixtralExperts = std::to_array<MlpNames>({
     {"block_sparse_moe.experts.", "w1", "w3", "w2"},
     kUsualExpertNames.back(),
     kFusedInSparseBlock,
+    kUsualExpertNames.front(),
 });
 constexpr TensorNames kMixtralNames = {.router = {"block_sparse_moe.gate", "mlp.gate"},
                                        .experts = kMixtralExperts};

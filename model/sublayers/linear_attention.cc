@@ -97,18 +97,23 @@ void DeclareDeltaNet(const LinearAttentionSpec& spec, int hidden, TensorList& li
 }
 
 void DeclareKda(const LinearAttentionSpec& spec, int hidden, TensorList& list) {
+  int section = 0;
   for (const auto& [role, width] : spec.Convolved()) {
     list.FloatMatrix(role, width, hidden, {fmt::format("self_attn.{}_proj", role)});
     list.Add(role + "_taps", TensorKind::kTaps, width, spec.taps,
-             {fmt::format("self_attn.{}_conv1d.weight", role)});
+             {fmt::format("self_attn.{}_conv1d.weight", role)})
+        .fused = {"self_attn.conv1d.weight", /*sections=*/3, section++};
   }
   list.FloatMatrix("strengths", spec.value_heads, hidden, {"self_attn.b_proj"});
-  list.FloatMatrix("decays_down", spec.key_size, hidden, {"self_attn.f_a_proj"});
-  list.FloatMatrix("decays", spec.decays(), spec.key_size, {"self_attn.f_b_proj"});
+  list.FloatMatrix("decays_down", spec.key_size, hidden,
+                   {"self_attn.f_a_proj", "self_attn.forget_gate.f_a_proj"});
+  list.FloatMatrix("decays", spec.decays(), spec.key_size,
+                   {"self_attn.f_b_proj", "self_attn.forget_gate.f_b_proj"});
   list.FloatMatrix("output_gates_down", spec.key_size, hidden, {"self_attn.g_a_proj"});
   list.FloatMatrix("output_gates", spec.values(), spec.key_size, {"self_attn.g_b_proj"});
-  list.Vector("log_rates", spec.value_heads, {"self_attn.A_log"});
-  list.Vector("decay_biases", spec.decays(), {"self_attn.dt_bias"});
+  list.Vector("log_rates", spec.value_heads, {"self_attn.A_log", "self_attn.forget_gate.A_log"});
+  list.Vector("decay_biases", spec.decays(),
+              {"self_attn.dt_bias", "self_attn.forget_gate.dt_bias"});
   list.Norm("output_norm", spec.value_size, {"self_attn.o_norm"});
   list.FloatMatrix("o", hidden, spec.values(), {"self_attn.o_proj"});
 }
@@ -159,6 +164,7 @@ std::vector<StoreSpec> LinearAttentionSpec::Stores(Encoding /*encoding*/) const 
       StoreSpec::Carried("replay", keys() + values() + decays() + value_heads, kTokensPerState,
                          kTokensPerState)};
   stores.front().tokens_per_row = kTokensPerState;
+  stores.front().is_state = true;
   for (const auto& [role, width] : Convolved()) {
     stores.push_back(StoreSpec::Carried(role, width, taps, 1));
   }

@@ -69,7 +69,7 @@ std::vector<TokenIndexerSpec> TokenIndexerSpec::Read(const Family& family, const
   if (family.indexer == IndexerKind::kNone) return std::vector<TokenIndexerSpec>(layers);
   std::vector specs(layers, ReadOneIndexer(family, config, rotary_size));
   model.shared_choices.entries = specs.front().chosen_pools;
-  if (family.indexer == IndexerKind::kGlm || family.indexer == IndexerKind::kPooledGlm) {
+  if (family.indexer != IndexerKind::kPooledQwen) {
     const std::vector<std::string> types = ReadIndexerTypes(config, layers - model.draft_layers());
     for (size_t layer = 0; layer < types.size(); ++layer) {
       specs[layer].reuses_choice = types[layer] == "shared";

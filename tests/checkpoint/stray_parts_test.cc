@@ -24,7 +24,7 @@ std::string UsualFingerprint() { return DraftCheckpoint().WriteAndOpen().value()
 // Otherwise a worker of another version would be told that its checkpoint differs.
 TEST(Fingerprint, ChangesOnlyWithTheProtocol) {
   EXPECT_EQ(fmt::format("{} in protocol {}", UsualFingerprint(), int{control::PROTOCOL_VERSION}),
-            "214dfa8a094b0158 in protocol 10")
+            "b7df3b674ca2ac55 in protocol 11")
       << "if the fingerprint has changed, raise PROTOCOL_VERSION in control.proto";
 }
 
@@ -161,8 +161,8 @@ TEST(LabelsTest, RefusesARenamedModelThatHasItsOwnCode) {
 TEST(LabelsTest, RefusesOneThatMayBeTrue) {
   for (const auto& [settings, words] : std::initializer_list<std::pair<const char*, const char*>>{
            {R"({"model_type": "olmo2"})", R"(found "olmo2". That is another model)"},
-           {R"({"architectures": ["FSDPQwen3NextForCausalLM"]})", "That is another model"},
-           {R"({"text_config": {"model_type": "qwen3_5_moe_text"}})", "text_config.model_type"},
+           {R"({"architectures": ["FSDPOlmo2ForCausalLM"]})", "That is another model"},
+           {R"({"text_config": {"model_type": "qwen3_vl_moe_text"}})", "text_config.model_type"},
            {R"({"model_type": "new", "logits_scaling": 8})", "does not read logits_scaling"},
            {R"({"architectures": ["New"], "text_config": {"use_rope": false}})", "read use_rope"},
            {R"({"model_type": "new", "rope_scaling": {"beta": 2}})", "does not read beta"},

@@ -4,13 +4,14 @@ import functools
 import json
 import re
 import statistics
+from pathlib import Path
 
 import pytest
 from gpu_checks.parity import MEDIAN_ERROR, Errors, judge
 
 from tests import prediction_blocks, tiny_models
 from tests.gpu.harness import config_only, serve
-from tests.serving.harness import in_parallel, random_tokens
+from tests.serving.harness import in_parallel, random_tokens, wait_until
 
 EXACT_COUNTS = ("--max-padded-exchange-mib", 0)
 
@@ -135,6 +136,19 @@ def test_drafts_change_no_deterministic_answer(conclave, tiny_model, tmp_path, c
     assert drafting.complete(**request, logprobs=0) == plain.complete(**request, logprobs=0)
     accepted = drafting.metric("spec_decode_num_accepted_tokens_total")
     assert 0 < accepted < drafting.metric("spec_decode_num_draft_tokens_total")
+
+
+def test_ranks_pin_one_copy_of_engrams_tables_which_ends_with_them(conclave, tiny_model):
+    def attachments():
+        """Of each segment of shared memory that a rank made."""
+        _, *rows = (line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines())
+        return [int(row[6]) for row in rows if int(row[4]) in pids]
+
+    server = serve(conclave, tiny_model("deepseek-v4.1"), ranks=2)
+    pids = [rank["pid"] for rank in server.ranks()]
+    assert attachments() == [2, 2]
+    server.program.kill()
+    wait_until(lambda: attachments() == [])
 
 
 def test_masks_hold_beside_free_requests(conclave, tiny_model):

@@ -49,11 +49,12 @@ TEST_P(CudaLatentTest, LatentOperationsRefuseWhatTheyHaveNoKernelFor) {
   const auto select = [&](int width, int heads, int count) {
     const std::unique_ptr<Device> failing = GetParam().make(1);
     const LatentCache keys{.format = {Encoding::kFloat8, width}};
-    failing->latent().SelectEntries({{}, {.width = heads}, keys, count}, {}, nullptr);
+    failing->latent().SelectEntries({{.width = heads * width}, {.width = heads}, keys, count}, {},
+                                    nullptr);
     return failing->Synchronize();
   };
   EXPECT_TRUE(FailsWith(attend({Encoding::kFloat32, 8}), "FP8 KV cache, found float32"));
-  EXPECT_TRUE(FailsWith(attend({Encoding::kBfloat16, 577}), "at most 576 channels"));
+  EXPECT_TRUE(FailsWith(attend({Encoding::kBfloat16, 641}), "at most 640 channels"));
   EXPECT_TRUE(FailsWith(select(193, 1, 1), "at most 192 channels"));
   EXPECT_TRUE(FailsWith(select(1, 129, 1), "at most 128 heads"));
   EXPECT_TRUE(FailsWith(select(1, 1, 2049), "at most 2048 selected entries"));

@@ -57,13 +57,14 @@ TEST_P(DeviceTest, PassesFollowFromThePlanAndFromWhatWasDrawn) {
        .first_mask = 1,
        .chain = 1,
        .last_position = 2}};
-  const Slots slots{.tokens = Upload<int32_t>({0, 0, 0, 0, 0, 21, 22, 23, 0, 0, 0, 0, 0, 0, 0}),
-                    .places = Upload<SlotPlace>({{}, {22, 0}, {}}),
-                    .tallies = Upload(std::vector<uint32_t>(size_t{3} * kVocabulary)),
-                    .biases = Allocate<float>(size_t{3} * kVocabulary),
-                    .masks = Allocate<uint32_t>(4),
-                    .vocabulary = kVocabulary,
-                    .table_blocks = 10};
+  const Slots slots{
+      .tokens = Upload<int32_t>({0, 0, 0, 0, 0, 0, 21, 22, 23, 0, 0, 0, 0, 0, 0, 0, 0, 0}),
+      .places = Upload<SlotPlace>({{}, {22, 0}, {}}),
+      .tallies = Upload(std::vector<uint32_t>(size_t{3} * kVocabulary)),
+      .biases = Allocate<float>(size_t{3} * kVocabulary),
+      .masks = Allocate<uint32_t>(4),
+      .vocabulary = kVocabulary,
+      .table_blocks = 10};
   // RoPE's positions need not be the places in the cache.
   const PlannedStep step{Upload(planned),
                          Upload<int32_t>({11, 12, -1, -1, -1, 31, 32}),
@@ -146,7 +147,7 @@ TEST_P(DeviceTest, PassesFollowFromThePlanAndFromWhatWasDrawn) {
   EXPECT_EQ(Download(inputs.state_rows, 3), Integers({0, 1, 0}));
   EXPECT_EQ(sequences(), Lists({{0, 1, 25, 10}, {1, 1, 2, 0}, {2, 0, 0, 0}}));
   EXPECT_EQ(draws(slots.tokens), Lists({{0, 27, 14, 16}, {1, 5, 15, 0}}));
-  EXPECT_EQ(Download(slots.tokens, 8), Integers({0, 15, 0, 0, 0, 7, 14, 16}));
+  EXPECT_EQ(Download(slots.tokens, 9), Integers({0, 15, 0, 0, 0, 0, 7, 14, 16}));
   EXPECT_EQ(Download(slots.tallies, tallies.size()), tallies);
 }
 

@@ -32,6 +32,11 @@ def in_text_model(config):
             lambda config: config["rope_parameters"].update(YARN),
         ),
         (
+            "qwen3.5-moe",
+            ["--hf-overrides", json.dumps({"rope_parameters": YARN})],
+            lambda config: config["rope_parameters"].update(YARN),
+        ),
+        (
             "gemma3",
             ["--hf-overrides.text_config.rope_parameters.full_attention.factor", "3.0"],
             in_text_model,
@@ -59,6 +64,12 @@ def test_new_rope_settings_replace_those_under_the_older_name(check, tiny_model,
     for model in (folder, folder / "config.json"):
         report = check(model, "--hf-overrides", json.dumps({"rope_parameters": YARN}))
         assert report["architecture"]["max_positions"] == 16 * 2048
+
+
+def test_layers_that_are_told_to_share_a_choice_leave_their_indexers(check, tiny_model):
+    report = check(tiny_model("deepseek-v32"), "--hf-overrides", '{"index_topk_pattern": "FSF"}')
+    assert report["faults"] == []
+    assert "model.layers.1.self_attn.indexer.*: the layer uses an" in "".join(report["notices"])
 
 
 def test_a_wrong_override_is_named(conclave, check, tiny_model):

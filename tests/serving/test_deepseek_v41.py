@@ -40,6 +40,18 @@ def test_skipping_the_late_layers_of_a_prompts_early_rows_is_exact(conclave, v41
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=TOLERANCE)
 
 
+def test_a_page_that_a_snapshot_published_serves_an_earlier_snapshot(conclave, v41):
+    """Each window starts in the middle of a page."""
+    window = ("--hf-overrides", '{"sliding_window": 50}', "--block-size", 48)
+    flags = (v41, *window, "--max-num-batched-tokens", 4)
+    first = random_tokens(480 + 5)
+    second, third = (first[:432] + random_tokens(5, seed) for seed in (1, 2))
+    server, alone = conclave.serve(*flags), conclave.serve(*flags, "--no-enable-prefix-caching")
+    *_, hit = (server.complete(each, max_tokens=2, logprobs=0) for each in (first, second, third))
+    assert hit["usage"]["prompt_tokens_details"]["cached_tokens"] == 432
+    assert hit["logprobs"] == alone.complete(third, max_tokens=2, logprobs=0)["logprobs"]
+
+
 def test_the_fp8_cache_rounds_as_the_release_does(conclave, v41):
     """A value near a boundary may round either way, which moves all that follows it. So most of
     the prompts must agree, and they are just long enough that the indexers choose.

@@ -41,6 +41,14 @@ def test_linear_attention_equals_that_of_transformers(conclave, tiny_model, case
     assert_equals_transformers(conclave, folder, ranks=2, original=folder, longest=245)
 
 
+def test_a_recurrent_state_is_kept_before_the_tokens_that_open_a_reply(conclave, tiny_model):
+    server = conclave.serve(tiny_model("qwen3.5"))
+    chat = random_tokens(62)
+    server.complete([*chat, 4, 5, 6, 7], max_tokens=1)
+    usage = server.complete(chat + random_tokens(30, seed=1), max_tokens=1)["usage"]
+    assert usage["prompt_tokens_details"]["cached_tokens"] == 48
+
+
 # Of the text model, and of its head.
 PREFIXES = {"model.": "", "language_model.model.": "language_model.", "model.language_model.": ""}
 

@@ -1,6 +1,8 @@
 """A quantized checkpoint answers as transformers does with the same weights unpacked."""
 
 import itertools
+import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -70,6 +72,57 @@ def test_every_format_in_one_checkpoint(conclave, quantize, first):
     """The embedding, the router and the head are packed too, and gate and up differ."""
     packers = itertools.islice(itertools.cycle(PACKERS.values()), first, None)
     assert_same_answers(conclave, *quantize(lambda module: next(packers)), ranks=1 + first % 5)
+
+
+def widened(case, **sizes):
+    """The case's family, at sizes that every packer takes."""
+    recipe = tiny_recipes.RECIPES[case]
+    common = {"hidden_size": 128, "intermediate_size": 64, "moe_intermediate_size": 64}
+    return replace(recipe, dtype="float32", settings=recipe.settings | common | sizes)
+
+
+LINEAR_SIZES = {
+    "head_dim": 32,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+    "shared_expert_intermediate_size": 64,
+}
+SPARSE_SIZES = {"q_lora_rank": 64, "kv_lora_rank": 64, "v_head_dim": 32}
+WIDE_GEMMA_4 = widened("gemma4-moe", head_dim=32, global_head_dim=64)
+
+
+@pytest.mark.parametrize(
+    "original",
+    [
+        widened("qwen3-next", **LINEAR_SIZES),
+        widened("qwen3.8-flash-next", **LINEAR_SIZES),
+        widened("glm5", **SPARSE_SIZES),
+        WIDE_GEMMA_4,
+    ],
+    ids=lambda recipe: recipe.model_type,
+    indirect=True,
+)
+def test_newer_layers_take_the_formats_of_their_releases(conclave, quantize):
+    """Some of their projections are cut up or reordered at load."""
+    names = ["fp8-deepseek", "packed-4-asymmetric", "nvfp4-modelopt", "fp8-channel", "mxfp4"]
+    packers = itertools.cycle(PACKERS[name] for name in names)
+    is_projection = re.compile(r"attn\..*(proj|wq_b|wk)|mlp\..*_proj").search
+    assert_same_answers(conclave, *quantize(lambda module: is_projection(module) and next(packers)))
+
+
+@pytest.mark.parametrize("original", [WIDE_GEMMA_4], ids=["gemma4"], indirect=True)
+def test_stacked_experts_may_be_packed_under_their_own_names(conclave, quantize):
+    packed, floats = quantize(lambda module: None)
+    codes, values = (load_file(folder / "model.safetensors") for folder in (packed, floats))
+    for name in [name for name in values if ".experts." in name]:
+        parts, unpacked = zip(*map(PACKERS["packed-4"], codes.pop(name)), strict=True)
+        values[name] = torch.stack(unpacked)
+        for part in ("packed", "scale"):
+            codes[f"{name}_{part}"] = torch.stack([each[f"weight_{part}"] for each in parts])
+    for folder, tensors in ((packed, codes), (floats, values)):
+        (folder / "model.safetensors").unlink()
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    assert_same_answers(conclave, packed, floats)
 
 
 def test_activations_are_rounded_by_default_and_alike_on_any_ranks(conclave, quantize):

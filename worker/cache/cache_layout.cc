@@ -35,15 +35,14 @@ int64_t MostPagesHeld(const CacheLayout& layout, const PoolLayout& pool, int64_t
 }
 
 void AddStore(int layer, const model::StoreSpec& spec, CacheLayout& layout) {
-  const bool has_whole_pages = spec.run > 0 && spec.tokens_per_row == kStatePageTokens;
   auto pool = std::ranges::find_if(layout.pools, [&](const PoolLayout& candidate) {
     return candidate.window == spec.window && candidate.run == spec.run &&
-           candidate.has_whole_pages == has_whole_pages;
+           candidate.has_whole_pages == spec.is_state;
   });
   if (pool == layout.pools.end()) {
     const int pages_per_block = spec.run > 0 ? layout.block_tokens / kStatePageTokens : 1;
     pool = layout.pools.insert(pool, {spec.window, spec.run, pages_per_block});
-    pool->has_whole_pages = has_whole_pages;
+    pool->has_whole_pages = spec.is_state;
   }
   const size_t page_bytes = spec.row_bytes * (layout.PageTokens(*pool) / spec.tokens_per_row);
   pool->page_bytes += page_bytes;

@@ -9,11 +9,20 @@
 
 namespace conclave::worker {
 
+namespace {
+
+// The templates of models with linear attention end a prompt in a few tokens, such as "<think>\n",
+// which the chat's next turn leaves out.
+constexpr int kReplyOpeningTokens = 8;
+
+}  // namespace
+
 CacheManager::CacheManager(const CacheLayout& layout, bool prefix_caching)
     : block_tokens_(layout.block_tokens),
       lookahead_(layout.lookahead),
       prefix_caching_(prefix_caching) {
   for (const PoolLayout& pool : layout.pools) {
+    if (pool.has_whole_pages) passing_tokens_ = kReplyOpeningTokens;
     if (pool.window == 0) full_pools_.push_back(pool_count());
     pools_.push_back(
         {pool, layout.PageTokens(pool), layout.IsFixedState(pool), PagePool(pool.pages)});
@@ -24,7 +33,8 @@ void CacheManager::ClaimPrefix(std::span<const int32_t> tokens, CacheLease& leas
   lease.computed = 0;
   if (prefix_caching_) {
     lease.computed = CountMatchingBlocks(tokens, 0, lease) * block_tokens_;
-    lease.snapshots = {(lease.prompt_length - 1) / block_tokens_ * block_tokens_, lease.computed};
+    const int lasting = std::max(lease.prompt_length - 1 - passing_tokens_, 0);
+    lease.snapshots = {lasting / block_tokens_ * block_tokens_, lease.computed};
   }
   // A window needs only the last few blocks, so a longer prefix may be usable where a shorter is
   // not.

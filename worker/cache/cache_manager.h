@@ -111,6 +111,7 @@ class CacheManager {
   int block_tokens_;
   int lookahead_;
   bool prefix_caching_;
+  int passing_tokens_ = 0;  // at a prompt's end, which its snapshot stays clear of
   std::vector<Pool> pools_;
   std::vector<int> full_pools_;  // those that keep everything
 };

@@ -5,18 +5,61 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/printable.h"
 #include "base/status.h"
 #include "text/engram_tokens.h"
 #include "worker/host/host.h"
+#include "worker/host/shared_copy.h"
 
 namespace conclave::worker {
+namespace {
+
+// Advice may fail, which only costs time.
+void Advise(const checkpoint::MappedBytes& bytes, int advice) {
+  madvise(const_cast<std::byte*>(bytes.pages.get()), bytes.all().size(), advice);
+}
+
+// `name` is the same wherever the bytes are.
+absl::Status MoveToSharedMemory(const std::string& name, checkpoint::MappedBytes& bytes) {
+  if (bytes.size == 0) return absl::OkStatus();
+  Advise(bytes, MADV_SEQUENTIAL);
+  ASSIGN_OR_RETURN(std::shared_ptr<std::byte> copy,
+                   SharedCopy(name, bytes.size, [&](std::span<std::byte> to) {
+                     std::ranges::copy(bytes.all().subspan(bytes.offset), to.begin());
+                     return absl::OkStatus();
+                   }));
+  bytes = {std::move(copy), 0, bytes.size};
+  return absl::OkStatus();
+}
+
+absl::Status PlaceTable(const checkpoint::Checkpoint& checkpoint, const model::WeightId& id,
+                        const kernels::Device& device, checkpoint::MappedTable& table) {
+  const uint64_t wanted = checkpoint.folder().empty() ? 0 : checkpoint.host_table_bytes();
+  if (device.kind() == "cpu") {
+    // Tables that would crowd out the rest are read a row at a time.
+    const int advice = wanted <= HostMemoryBytes() / 2 ? MADV_POPULATE_READ : MADV_RANDOM;
+    Advise(table.values, advice);
+    Advise(table.scales, advice);
+    return absl::OkStatus();
+  }
+  if (wanted > HostMemoryBytes()) {
+    return ResourceExhausted(
+        "a GPU needs all {} of the n-gram tables in host memory, and there are only {}",
+        PrintableBytes(wanted), PrintableBytes(HostMemoryBytes()));
+  }
+  const std::string name = fmt::format("{} {} {} {}", checkpoint.fingerprint(),
+                                       checkpoint.folder().string(), id.layer, id.role);
+  RETURN_IF_ERROR(MoveToSharedMemory(name + " values", table.values));
+  return MoveToSharedMemory(name + " scales", table.scales);
+}
+
+}  // namespace
 
 absl::StatusOr<kernels::HostTable> HostTables::Load(const checkpoint::Checkpoint& checkpoint,
                                                     const std::vector<model::WeightId>& parts,
                                                     kernels::Device& device,
                                                     kernels::Arena& memory) {
   const MatrixFormat format = checkpoint.Format(parts.front());
-  const bool fits_memory = checkpoint.host_table_bytes() <= HostMemoryBytes() / 2;
   std::vector<kernels::TablePart> places;
   for (const model::WeightId& id : parts) {
     const MatrixFormat own = checkpoint.Format(id);
@@ -31,24 +74,21 @@ absl::StatusOr<kernels::HostTable> HostTables::Load(const checkpoint::Checkpoint
                            id.layer);
     }
     ASSIGN_OR_RETURN(checkpoint::MappedTable table, checkpoint.MapTable(id));
+    RETURN_IF_ERROR(PlaceTable(checkpoint, id, device, table));
     kernels::TablePart& place = places.emplace_back();
-    ASSIGN_OR_RETURN(place.values, Share(std::move(table.values), fits_memory, device));
-    ASSIGN_OR_RETURN(place.scales, Share(std::move(table.scales), fits_memory, device));
+    ASSIGN_OR_RETURN(place.values, Share(std::move(table.values), device));
+    ASSIGN_OR_RETURN(place.scales, Share(std::move(table.scales), device));
   }
   ASSIGN_OR_RETURN(const kernels::TablePart* const list, memory.Copy(places));
   return kernels::HostTable{list, static_cast<int>(places.size()), format};
 }
 
-absl::StatusOr<const std::byte*> HostTables::Share(checkpoint::MappedBytes bytes, bool fits_memory,
+absl::StatusOr<const std::byte*> HostTables::Share(checkpoint::MappedBytes bytes,
                                                    kernels::Device& device) {
   if (bytes.size == 0) return nullptr;
-  // A table that does not fit is read a row at a time. Either advice may fail, and only costs time.
-  madvise(const_cast<std::byte*>(bytes.pages.get()), bytes.all().size(),
-          fits_memory ? MADV_POPULATE_READ : MADV_RANDOM);
-  absl::StatusOr<kernels::DeviceMemory> on_device = device.ShareHostMemory(bytes.all());
-  RETURN_IF_ERROR(WithContext(on_device.status(), "the n-gram tables must fit in host memory"));
-  const std::byte* start = on_device->get() + bytes.offset;
-  shared_.push_back({std::move(bytes), *std::move(on_device)});
+  ASSIGN_OR_RETURN(kernels::DeviceMemory on_device, device.ShareHostMemory(bytes.all()));
+  const std::byte* start = on_device.get() + bytes.offset;
+  shared_.push_back({std::move(bytes), std::move(on_device)});
   return start;
 }
 

@@ -1,5 +1,6 @@
-// The n-gram tables, which stay in host memory. They are mapped from the checkpoint's files, so the
-// ranks of a machine hold one copy between them.
+// The n-gram tables, which stay in host memory. The ranks of a machine hold one copy between them.
+// A CPU maps the checkpoint's files. A GPU needs pinned pages, and not every driver pins a file's,
+// so for it they are copied into shared memory.
 #pragma once
 
 #include <cstdint>
@@ -28,8 +29,7 @@ class HostTables {
     kernels::DeviceMemory on_device;
   };
 
-  absl::StatusOr<const std::byte*> Share(checkpoint::MappedBytes bytes, bool fits_memory,
-                                         kernels::Device& device);
+  absl::StatusOr<const std::byte*> Share(checkpoint::MappedBytes bytes, kernels::Device& device);
 
   std::vector<Shared> shared_;
 };
