@@ -33,6 +33,10 @@ struct RunningSums {
     HWY_INLINE void Take(ptrdiff_t column, int vector, Vector weights) {
       CONCLAVE_UNROLL for (int row = 0; row < RowCount; ++row) {
         sums[row][vector] = hn::MulAdd(Splat(rows[row][column]), weights, sums[row][vector]);
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSSE3
+        // Otherwise GCC decodes all of a quad first, and keeps the sums on the stack.
+        asm volatile("" : "+v"(sums[row][vector].raw));
+#endif
       }
     }
 
@@ -80,21 +84,17 @@ inline void ArrangeInputs(std::span<const float*> rows, const int32_t* order, in
   }
 }
 
-// Points at copies of the first `columns` of `rows`, times `scales`. They last until the thread's
-// next call.
+// Points at copies of the first `columns` of `rows`, times the panel's block scales. They last
+// until the thread's next call.
 inline std::span<const float* const> ScaleInputs(std::span<const float* const> rows, int columns,
-                                                 const CodeReader::BlockScales& scales) {
+                                                 const CodeReader& reader, int panel) {
   thread_local std::vector<float> copies;
   thread_local std::vector<const float*> pointers;
-  constexpr int kStride = kChunkColumns + kLineFloats;
-  float* copy = AlignedRoom(copies, rows.size() * kStride);
+  const size_t stride = RoundUp(columns, kLineFloats) + kLineFloats;
+  float* copy = AlignedRoom(copies, rows.size() * stride);
   const std::span<const float*> scaled = Room(pointers, rows.size());
-  for (size_t row = 0; row < rows.size(); ++row, copy += kStride) {
-    for (int column = 0; column < columns; column += kLanes) {
-      Store(hn::Mul(LoadUpTo(rows[row] + column, columns - column),
-                    Splat(scales[column / kLeastBlockColumns])),
-            copy + column);
-    }
+  for (size_t row = 0; row < rows.size(); ++row, copy += stride) {
+    reader.ScaleInputs(panel, rows[row], copy);
     scaled[row] = copy;
   }
   return scaled;
@@ -119,10 +119,13 @@ inline void MultiplyCodes(const Matrix& matrix, Range panels, std::span<const fl
   if (matrix.format.group.is_permuted || columns % kCodeRun != 0) {
     ArrangeInputs(inputs, InputOrderOf(matrix), columns);
   }
-  for (int first = 0; first < columns; first += kChunkColumns) {
+  // Weights that are neither stored nor scaled can be read a whole panel at a time.
+  const int step =
+      reader.has_block_scales() && inputs.size() <= 2 ? RoundUp(columns, kCodeRun) : kChunkColumns;
+  for (int first = 0; first < columns; first += step) {
     Product product{.rows = inputs,
                     .groups = {0, DecodedChunk::kGroups},
-                    .steps = {0, reader.Seek(first)},
+                    .steps = {0, reader.Seek(first, step)},
                     .sums = sums,
                     .stride = stride,
                     .resume = first > 0};
@@ -130,7 +133,7 @@ inline void MultiplyCodes(const Matrix& matrix, Range panels, std::span<const fl
       if (reader.has_block_scales()) {
         // Decoding FP8 is bound by arithmetic, and a row has far fewer inputs than weights.
         if (panel == panels.begin || reader.StartsBlock(panel)) {
-          product.rows = ScaleInputs(inputs, product.steps.end, reader.ScalesOfBlocks(panel));
+          product.rows = ScaleInputs(inputs, product.steps.end, reader, panel);
         }
         MultiplyChunk([&](auto sink) HWY_ATTR { reader.ReadUnscaled(panel, sink); }, product,
                       chunk);

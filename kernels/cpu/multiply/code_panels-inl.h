@@ -20,7 +20,6 @@
 #endif
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
 
 #include "kernels/cpu/multiply/code_decoders-inl.h"
@@ -34,7 +33,6 @@ namespace conclave::kernels::cpu::HWY_NAMESPACE {
 
 // A panel is read in chunks of so many columns, few enough to fit the first-level cache as floats.
 inline constexpr int kChunkColumns = 128;
-inline constexpr int kLeastBlockColumns = 32;
 
 inline PackedSections SectionsOf(const MatrixFormat& format) {
   const size_t rows = RoundUp(format.rows, kCodePanelRows);
@@ -106,9 +104,10 @@ class CodeReader {
         column_groups_(format_.column_groups()),
         group_runs_(DivideRoundingUp(format_.group.columns, kCodeRun)) {}
 
-  // Moves to the chunk from `first_column` on, and returns its width, padding included.
-  int Seek(int first_column) {
-    const int end = std::min(first_column + kChunkColumns, RoundUp(format_.columns, kCodeRun));
+  // Moves to the chunk from `first_column` on, and returns its width, padding included. Only
+  // ReadUnscaled takes longer chunks.
+  int Seek(int first_column, int columns = kChunkColumns) {
+    const int end = std::min(first_column + columns, RoundUp(format_.columns, kCodeRun));
     runs_ = {first_column / kCodeRun, end / kCodeRun};
     groups_ = {runs_.begin / group_runs_, DivideRoundingUp(runs_.end, group_runs_)};
     return end - first_column;
@@ -136,25 +135,26 @@ class CodeReader {
   // Whether the matrix is FP8, and the rows of each panel share their scales, as in blocks of 128.
   bool has_block_scales() const {
     return format_.encoding == Encoding::kFloat8 && format_.group.rows % kCodePanelRows == 0 &&
-           format_.group.columns % kLeastBlockColumns == 0;
+           format_.group.columns % kLanes == 0;
   }
 
   bool StartsBlock(int panel) const { return panel * kCodePanelRows % format_.group.rows == 0; }
 
-  // With block scales, ReadUnscaled is Read without these factors: one for each kLeastBlockColumns
-  // of the chunk.
-  using BlockScales = std::array<float, kChunkColumns / kLeastBlockColumns>;
-  HWY_INLINE BlockScales ScalesOfBlocks(int panel) const {
-    const size_t block = panel * kCodePanelRows / format_.group.rows;
-    float scales[kMaxGroups];
-    int32_t zeros[kMaxGroups];
-    Widen(block * column_groups_ + groups_.begin, groups_.end - groups_.begin, scales, zeros);
-    BlockScales factors;
-    for (int run = runs_.begin; run < runs_.end; run += kLeastBlockColumns / kCodeRun) {
-      factors[(run - runs_.begin) * kCodeRun / kLeastBlockColumns] =
-          scales[run / group_runs_ - groups_.begin] * Float8Decoder::kUnit;
+  // With block scales, ReadUnscaled leaves them out. This applies them to the chunk's inputs
+  // instead, and fills whole vectors.
+  HWY_INLINE void ScaleInputs(int panel, const float* inputs, float* scaled) const {
+    const size_t first_scale =
+        size_t{1} * panel * kCodePanelRows / format_.group.rows * column_groups_;
+    const int width = (runs_.end - runs_.begin) * kCodeRun;
+    for (int group = groups_.begin, column = 0; group < groups_.end; ++group) {
+      float scales[kLanes];
+      int32_t zeros[kLanes];
+      Widen(first_scale + group, 1, scales, zeros);
+      const Vector scale = Splat(scales[0] * Float8Decoder::kUnit);
+      for (const int end = EndOf(group); column < end; column += kLanes) {
+        Store(hn::Mul(LoadUpTo(inputs + column, width - column), scale), scaled + column);
+      }
     }
-    return factors;
   }
 
   template <typename Sink>
@@ -164,6 +164,11 @@ class CodeReader {
 
  private:
   static constexpr int kMaxGroups = kChunkColumns / kCodeRun;
+
+  // Counted from the chunk's start.
+  HWY_INLINE int EndOf(int group) const {
+    return (std::min((group + 1) * group_runs_, runs_.end) - runs_.begin) * kCodeRun;
+  }
 
   // Widens `count` scales and zero points from the one at `index` on.
   HWY_INLINE void Widen(size_t index, int count, float* scales, int32_t* zeros) const {
@@ -229,27 +234,25 @@ class CodeReader {
                              runs_.begin * kCodeRun * kColumnBytes;
     auto sink = target.Begin();
     ptrdiff_t column = 0;
-    for (int group = groups_.begin; group < groups_.end; ++group) {
+    // Without scales, the groups are all alike.
+    for (int group = Scales ? groups_.begin : groups_.end - 1; group < groups_.end; ++group) {
       Vector scales[kCodePanelVectors];
       hn::Vec<Words> zeros[kCodePanelVectors];
       CONCLAVE_UNROLL for (int vector = 0; vector < kCodePanelVectors; ++vector) {
-        const int place = (group - groups_.begin) * kCodePanelRows + vector * kLanes;
+        const int place = (Scales ? group - groups_.begin : 0) * kCodePanelRows + vector * kLanes;
         scales[vector] = Splat(Decoder::kUnit);
         if constexpr (Scales) scales[vector] = hn::Mul(Load(scales_ + place), scales[vector]);
         zeros[vector] = Zeros<Decoder>(place);
       }
-      const int end = (std::min((group + 1) * group_runs_, runs_.end) - runs_.begin) * kCodeRun;
-      for (; column < end; column += kQuadColumns) {
+      for (const int end = EndOf(group); column < end; column += kQuadColumns) {
         FetchFromStream<kQuadColumns * kColumnBytes>(codes + column * kColumnBytes +
                                                      kPrefetchBytes);
-        Quad quads[kCodePanelVectors];
-        CONCLAVE_UNROLL for (int vector = 0; vector < kCodePanelVectors; ++vector) {
-          quads[vector] = decoder.Decode(codes, column, vector, zeros[vector]);
-        }
+        // The compiler does each quad's work once, but only as it is needed. All of it up front
+        // would push AVX2's sums out of the registers.
         CONCLAVE_UNROLL for (int part = 0; part < kQuadColumns * kCodePanelVectors; ++part) {
           const int index = part / kCodePanelVectors;
           const int vector = part % kCodePanelVectors;
-          const Vector values = quads[vector].columns[index];
+          const Vector values = decoder.Decode(codes, column, vector, zeros[vector]).columns[index];
           sink.Take(column + index, vector, Scales ? hn::Mul(values, scales[vector]) : values);
         }
       }
