@@ -4,9 +4,10 @@
 //   kBits      of a code
 //   kUnit      the power of two that its results are yet to be multiplied by
 //   kHasZero   whether it reads `zeros`
-//   Decode(codes, first, vector, zeros)
-//              four columns from `first` on, in one vector of rows. Each byte of a lane of `zeros`
-//              is that row's zero point
+//   Decode(codes, first, column, vector, zeros)
+//              one of the four columns from `first` on, in one vector of rows. Each byte of a lane
+//              of `zeros` is that row's zero point. The compiler does once what the four have in
+//              common
 //
 // Highway includes this once per instruction set.
 #if defined(CONCLAVE_CODE_DECODERS_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -25,10 +26,6 @@ inline constexpr int kCodePanelVectors = 4;
 inline constexpr int kCodePanelRows = kCodePanelVectors * kLanes;
 inline constexpr int kQuadColumns = 4;
 inline constexpr int kVectorBytes = kLanes * sizeof(float);
-
-struct Quad {
-  Vector columns[kQuadColumns];
-};
 
 HWY_INLINE hn::Vec<Bytes> LoadBytes(const std::byte* from, ptrdiff_t vector) {
   return hn::LoadU(Bytes(), reinterpret_cast<const uint8_t*>(from) + vector * kVectorBytes);
@@ -59,15 +56,11 @@ struct Int4Decoder {
   static constexpr float kUnit = 0x1p-24F;
   static constexpr bool kHasZero = true;
 
-  HWY_INLINE Quad Decode(const std::byte* codes, ptrdiff_t first, int vector,
-                         hn::Vec<Words> zeros) const {
+  HWY_INLINE Vector Decode(const std::byte* codes, ptrdiff_t first, int column, int vector,
+                           hn::Vec<Words> zeros) const {
     const auto differences =
         hn::Sub(LoadNibbles(codes, first, vector), hn::BitCast(Bytes(), zeros));
-    Quad out;
-    CONCLAVE_UNROLL for (int column = 0; column < kQuadColumns; ++column) {
-      out.columns[column] = hn::ConvertTo(Floats(), IsolateByte(differences, column, 3));
-    }
-    return out;
+    return hn::ConvertTo(Floats(), IsolateByte(differences, column, 3));
   }
 };
 
@@ -76,15 +69,11 @@ struct Int8Decoder {
   static constexpr float kUnit = 1;
   static constexpr bool kHasZero = true;
 
-  HWY_INLINE Quad Decode(const std::byte* codes, ptrdiff_t first, int vector,
-                         hn::Vec<Words> zeros) const {
+  HWY_INLINE Vector Decode(const std::byte* codes, ptrdiff_t first, int column, int vector,
+                           hn::Vec<Words> zeros) const {
     const auto bytes = LoadBytes(codes + first * kCodePanelRows, vector);
     const auto zero = hn::And(zeros, hn::Set(Words(), 0xFF));
-    Quad out;
-    CONCLAVE_UNROLL for (int column = 0; column < kQuadColumns; ++column) {
-      out.columns[column] = hn::ConvertTo(Floats(), hn::Sub(IsolateByte(bytes, column, 0), zero));
-    }
-    return out;
+    return hn::ConvertTo(Floats(), hn::Sub(IsolateByte(bytes, column, 0), zero));
   }
 };
 
@@ -104,6 +93,18 @@ struct Float8Decoder {
     return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits));
   }
 
+  static HWY_INLINE Vector WidenUpperHalf(hn::Vec<Halves> bits) {
+#if HWY_TARGET == HWY_AVX2
+    // By way of memory, since on AMD's cores extracting a half competes with widening it.
+    HWY_ALIGN int16_t lanes[2 * kLanes];
+    hn::Store(bits, Halves(), lanes);
+    asm("" : "+m"(lanes));
+    return Widen(hn::Load(hn::Half<Halves>(), lanes + kLanes));
+#else
+    return Widen(hn::UpperHalf(hn::Half<Halves>(), bits));
+#endif
+  }
+
   // One vector of codes that lie side by side.
   static HWY_INLINE Vector LoadRun(const std::byte* from) {
     const auto codes =
@@ -111,17 +112,12 @@ struct Float8Decoder {
     return Widen(ToFloat16(hn::ShiftLeft<8>(hn::PromoteTo(hn::Half<Halves>(), codes))));
   }
 
-  HWY_INLINE Quad Decode(const std::byte* codes, ptrdiff_t first, int vector,
-                         hn::Vec<Words> /*zeros*/) const {
-    Quad out;
-    CONCLAVE_UNROLL for (int column = 0; column < kQuadColumns; ++column) {
-      const auto pairs = hn::BitCast(
-          Halves(), LoadBytes(codes + (first + column / 2 * 2) * kCodePanelRows, vector / 2));
-      const auto bits = ToFloat16(column % 2 == 0 ? hn::ShiftLeft<8>(pairs) : pairs);
-      out.columns[column] =
-          Widen(vector % 2 == 0 ? hn::LowerHalf(bits) : hn::UpperHalf(hn::Half<Halves>(), bits));
-    }
-    return out;
+  HWY_INLINE Vector Decode(const std::byte* codes, ptrdiff_t first, int column, int vector,
+                           hn::Vec<Words> /*zeros*/) const {
+    const auto pairs = hn::BitCast(
+        Halves(), LoadBytes(codes + (first + column / 2 * 2) * kCodePanelRows, vector / 2));
+    const auto bits = ToFloat16(column % 2 == 0 ? hn::ShiftLeft<8>(pairs) : pairs);
+    return vector % 2 == 0 ? Widen(hn::LowerHalf(bits)) : WidenUpperHalf(bits);
   }
 };
 
@@ -140,29 +136,24 @@ class Table4Decoder {
     }
   }
 
-  HWY_INLINE Quad Decode(const std::byte* codes, ptrdiff_t first, int vector,
-                         hn::Vec<Words> /*zeros*/) const {
+  HWY_INLINE Vector Decode(const std::byte* codes, ptrdiff_t first, int column, int vector,
+                           hn::Vec<Words> /*zeros*/) const {
     // Joining the bytes turns the order within 128 bits from columns to rows, so it is first turned
     // the other way.
     HWY_ALIGN static constexpr uint8_t kByColumn[] = {0, 4, 8,  12, 1, 5, 9,  13,
                                                       2, 6, 10, 14, 3, 7, 11, 15};
     const auto nibbles =
         hn::TableLookupBytes(LoadNibbles(codes, first, vector), hn::LoadDup128(Bytes(), kByColumn));
-    hn::Vec<Halves> halves[2][2];  // [low or high half of the floats][pair of columns]
+    hn::Vec<Halves> halves[2];  // the low and the high half of the floats, in a pair of columns
     CONCLAVE_UNROLL for (int half = 0; half < 2; ++half) {
       const auto low = hn::TableLookupBytes(planes_[2 * half], nibbles);
       const auto high = hn::TableLookupBytes(planes_[2 * half + 1], nibbles);
-      halves[half][0] = hn::BitCast(Halves(), hn::InterleaveLower(Bytes(), low, high));
-      halves[half][1] = hn::BitCast(Halves(), hn::InterleaveUpper(Bytes(), low, high));
+      halves[half] = hn::BitCast(Halves(), column < 2 ? hn::InterleaveLower(Bytes(), low, high)
+                                                      : hn::InterleaveUpper(Bytes(), low, high));
     }
-    Quad out;
-    CONCLAVE_UNROLL for (int pair = 0; pair < 2; ++pair) {
-      out.columns[2 * pair] =
-          hn::BitCast(Floats(), hn::InterleaveLower(Halves(), halves[0][pair], halves[1][pair]));
-      out.columns[2 * pair + 1] =
-          hn::BitCast(Floats(), hn::InterleaveUpper(Halves(), halves[0][pair], halves[1][pair]));
-    }
-    return out;
+    return hn::BitCast(Floats(), column % 2 == 0
+                                     ? hn::InterleaveLower(Halves(), halves[0], halves[1])
+                                     : hn::InterleaveUpper(Halves(), halves[0], halves[1]));
   }
 
  private:

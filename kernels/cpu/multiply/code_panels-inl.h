@@ -247,12 +247,10 @@ class CodeReader {
       for (const int end = EndOf(group); column < end; column += kQuadColumns) {
         FetchFromStream<kQuadColumns * kColumnBytes>(codes + column * kColumnBytes +
                                                      kPrefetchBytes);
-        // The compiler does each quad's work once, but only as it is needed. All of it up front
-        // would push AVX2's sums out of the registers.
         CONCLAVE_UNROLL for (int part = 0; part < kQuadColumns * kCodePanelVectors; ++part) {
           const int index = part / kCodePanelVectors;
           const int vector = part % kCodePanelVectors;
-          const Vector values = decoder.Decode(codes, column, vector, zeros[vector]).columns[index];
+          const Vector values = decoder.Decode(codes, column, index, vector, zeros[vector]);
           sink.Take(column + index, vector, Scales ? hn::Mul(values, scales[vector]) : values);
         }
       }
