@@ -162,7 +162,7 @@ TEST(LabelsTest, RefusesOneThatMayBeTrue) {
   for (const auto& [settings, words] : std::initializer_list<std::pair<const char*, const char*>>{
            {R"({"model_type": "olmo2"})", R"(found "olmo2". That is another model)"},
            {R"({"architectures": ["FSDPOlmo2ForCausalLM"]})", "That is another model"},
-           {R"({"text_config": {"model_type": "qwen3_vl_moe_text"}})", "text_config.model_type"},
+           {R"({"text_config": {"model_type": "llama4_text"}})", "text_config.model_type"},
            {R"({"model_type": "new", "logits_scaling": 8})", "does not read logits_scaling"},
            {R"({"architectures": ["New"], "text_config": {"use_rope": false}})", "read use_rope"},
            {R"({"model_type": "new", "rope_scaling": {"beta": 2}})", "does not read beta"},

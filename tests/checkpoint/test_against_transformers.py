@@ -14,7 +14,7 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoConfig
 
-from tests import tiny_models
+from tests import tiny_models, tiny_recipes
 from tests.tiny_recipes import CASES, Recipe
 
 FUSED = {"save_original_format": False}
@@ -40,7 +40,7 @@ RECIPES = {
         "qwen3_moe",
         "float32",
         {
-            **tiny_models.QWEN3_MOE,
+            **tiny_recipes.QWEN3_MOE,
             "num_hidden_layers": 4,
             "decoder_sparse_step": 2,
             "use_sliding_window": True,

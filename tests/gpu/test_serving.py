@@ -4,12 +4,14 @@ import functools
 import json
 import re
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from gpu_checks.parity import MEDIAN_ERROR, Errors, judge
+from gpu_checks.parity import MEDIAN_ERROR, ROUNDING_ALLOWANCE, Errors, distances, judge
+from reference_models import logprobs_of
 
-from tests import prediction_blocks, tiny_models
+from tests import prediction_blocks
 from tests.gpu.harness import config_only, serve
 from tests.serving.harness import in_parallel, random_tokens, wait_until
 
@@ -31,16 +33,16 @@ def answers(server, together):
     return in_parallel(answer, lengths) if together else list(map(answer, lengths))
 
 
-def assert_close_to_transformers(model, found):
+def judge_against_transformers(model, found):
     sequences = []
     for tokens, prompt_logprobs, decode_logprobs in found:
-        reference = tiny_models.reference_logprobs(model, tokens)
-        errors = [
-            abs(logprob - reference[row, tokens[row + 1]].item())
-            for row, logprob in enumerate(prompt_logprobs + decode_logprobs)
-        ]
+        errors = distances(prompt_logprobs + decode_logprobs, logprobs_of(model, tokens))
         sequences.append(Errors(errors[: len(prompt_logprobs)], errors[len(prompt_logprobs) :]))
-    judgement = judge(sequences)
+    return judge(sequences)
+
+
+def assert_close_to_transformers(model, found):
+    judgement = judge_against_transformers(model, found)
     assert judgement.passed, judgement
 
 
@@ -56,8 +58,6 @@ def assert_close_to_transformers(model, found):
         ("olmoe", 1, ()),
         ("gemma3-text", 1, ()),
         ("deepseek-v4-fused", 2, ()),
-        ("deepseek-v4.1", 2, ()),
-        ("glm5", 1, ()),
         ("qwen3.8-flash-next", 2, ()),
         ("glm5.3-flash", 1, ()),
         ("gpt-oss", 2, ()),
@@ -75,6 +75,20 @@ def assert_close_to_transformers(model, found):
 def test_log_probabilities_are_close_to_transformers(conclave, tiny_model, case, ranks, flags):
     server = serve(conclave, tiny_model(case), *flags, ranks=ranks)
     assert_close_to_transformers(tiny_model(case), answers(server, together=True))
+
+
+@pytest.mark.parametrize(("case", "ranks"), [("deepseek-v4.1", 2), ("glm5", 1)])
+def test_sparse_attention_errs_as_the_reference_does_in_bfloat16(conclave, tiny_model, case, ranks):
+    """Rounding changes what a random indexer chooses, so these get the allowance of gpu-check."""
+    model = tiny_model(case)
+    found = answers(serve(conclave, model, ranks=ranks), together=True)
+    rounded = []
+    for tokens, scored, _ in found:
+        logprobs = logprobs_of(model, tokens, in_bfloat16=True)
+        rounded.append((tokens, logprobs[: len(scored)], logprobs[len(scored) :]))
+    limit = ROUNDING_ALLOWANCE * judge_against_transformers(model, rounded).high
+    judgement = replace(judge_against_transformers(model, found), high_limit=limit)
+    assert judgement.passed, judgement
 
 
 @pytest.fixture(scope="module")
