@@ -114,6 +114,10 @@ bool IsDormant(const Family& family, std::string_view key) {
          (family.mlp_rule != MlpRule::kDense && key == "intermediate_size") ||
          (family.mlp_rule == MlpRule::kSharedAndRouted && IsListed(key, "n_group, topk_group")) ||
          (family.qk_norm == QkNorm::kEachHead && key == "use_qk_norm") ||
+         (family.indexer != IndexerKind::kNone && key == "layer_types") ||
+         (family.linear == LinearKind::kKda && IsListed(key, "full_attn_layers, kda_layers")) ||
+         (family.has_global_heads && key == "vocab_size_per_layer_input") ||
+         (family.has_sinks && IsListed(key, "experts_per_token, initial_context_length")) ||
          ((family.attention != AttentionKind::kGqa) &&
           IsListed(key, "head_dim, qk_head_dim, num_key_value_heads"));
 }

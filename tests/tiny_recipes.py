@@ -239,6 +239,10 @@ CASES = {
         },
         vision=GLM_VISION,
     ),
+}
+
+# These have GQA with sinks, sigmoid routing or Gemma 4's norms. Only their outputs are compared.
+VARIANT_CASES = {
     "gpt-oss": Recipe(
         "gpt_oss",
         "bfloat16",
@@ -440,4 +444,4 @@ LINEAR_CASES["glm5.3-flash-fused"] = replace(
     LINEAR_CASES["glm5.3-flash"], saving={"save_original_format": False}
 )
 
-RECIPES = CASES | DEEPSEEK_CASES | LINEAR_CASES
+RECIPES = CASES | VARIANT_CASES | DEEPSEEK_CASES | LINEAR_CASES

@@ -35,8 +35,8 @@ def check_real_widths(name: str, config: Config, drafter: str, context: int) -> 
             serve(CONCLAVE, folder, *flags, *cache, *limits, *more) as server,
         ):
             # A lookup finds only tokens that repeat.
-            bias = {"logit_bias": {"7": 50, "8": 50}} if drafter == "ngram" else {}
-            complete = partial(server.complete, max_tokens=count, logprobs=0, **bias)
+            bias = {"7": 50, "8": 50} if drafter == "ngram" else {}
+            complete = partial(server.complete, max_tokens=count, logprobs=0, logit_bias=bias)
             answers = [
                 (choice["token_ids"], choice["logprobs"]["token_logprobs"])
                 for choice in ThreadPoolExecutor().map(complete, prompts)

@@ -36,7 +36,12 @@ def write_model(name: str, folder: Path) -> Path:
 
 
 def main() -> None:
-    for name in [*tiny_recipes.CASES, *tiny_recipes.LINEAR_CASES, *LATENT_CASES]:
+    for name in [
+        *tiny_recipes.CASES,
+        *tiny_recipes.VARIANT_CASES,
+        *tiny_recipes.LINEAR_CASES,
+        *LATENT_CASES,
+    ]:
         write_model(name, Path(sys.argv[1], name))
 
 

@@ -363,8 +363,19 @@ def test_published_configs_match(probe, real_files, tmp_path, name):
 
 
 def test_other_published_families_are_refused_by_name(probe, real_files):
-    # DeepSeek's architectures have tests of their own.
-    known = (*UNDERSTOOD, "DeepSeek", "Kimi")
+    # These have tests of their own, in tests/serving.
+    known = (
+        *UNDERSTOOD,
+        "DeepSeek",
+        "Kimi-K2",
+        "GLM-4.7",
+        "GLM-5",
+        "MiniMax-M2",
+        "Qwen3-Next",
+        "Qwen3.",
+        "gemma-4",
+        "gpt-oss",
+    )
     others = [
         file for file in real_files.glob("*/config.json") if not file.parent.name.startswith(known)
     ]

@@ -38,6 +38,7 @@ def test_describes_the_model_and_its_formats(check, large):
         "family": "Qwen3-MoE",
         "layers": 48,
         "mtp_block": False,
+        "dspark": False,
         "experts": 128,
         "experts_per_token": 8,
         "max_positions": 40960,

@@ -30,7 +30,7 @@ def assert_equals_transformers(conclave, folder, ranks, original, longest=130):
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
-@pytest.mark.parametrize("case", tiny_recipes.CASES)
+@pytest.mark.parametrize("case", tiny_recipes.CASES | tiny_recipes.VARIANT_CASES)
 def test_log_probabilities_equal_those_of_transformers(conclave, tiny_model, case, ranks):
     assert_equals_transformers(conclave, tiny_model(case), ranks, original=tiny_model(case))
 

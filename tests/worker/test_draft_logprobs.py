@@ -55,7 +55,7 @@ def assert_equals_reference(reference, prompt, seen):
 @pytest.mark.parametrize("case", prediction_blocks.CASES + prediction_blocks.MORE_CASES)
 def test_drafts_are_right_after_chunks_rejections_and_prefix_hits(probe, case, tmp_path):
     folder = prediction_blocks.build(case, tmp_path)
-    first = random_tokens(PAGE_END + 6)
+    first = random_tokens(PAGE_END + 10)
     # A page's last row takes the token after it, so the third prompt cannot reuse that page.
     others = [first[:shared] + random_tokens(9, seed=shared) for shared in (PAGE_END + 1, PAGE_END)]
     prompts = [first, *others]

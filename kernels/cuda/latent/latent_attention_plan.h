@@ -32,6 +32,7 @@ struct LatentJob {
   int max_splits;
 
   // Its own sinks belong to a row's first split.
+  // NOLINTNEXTLINE(readability-identifier-naming): GQA's job has a field of this name.
   static constexpr const float* late_sinks = nullptr;
 
   constexpr int Items(int position) const {
