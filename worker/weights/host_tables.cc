@@ -32,27 +32,6 @@ absl::Status MoveToSharedMemory(const std::string& name, checkpoint::MappedBytes
   return absl::OkStatus();
 }
 
-absl::Status PlaceTable(const checkpoint::Checkpoint& checkpoint, const model::WeightId& id,
-                        const kernels::Device& device, checkpoint::MappedTable& table) {
-  const uint64_t wanted = checkpoint.folder().empty() ? 0 : checkpoint.host_table_bytes();
-  if (device.kind() == "cpu") {
-    // Tables that would crowd out the rest are read a row at a time.
-    const int advice = wanted <= HostMemoryBytes() / 2 ? MADV_POPULATE_READ : MADV_RANDOM;
-    Advise(table.values, advice);
-    Advise(table.scales, advice);
-    return absl::OkStatus();
-  }
-  if (wanted > HostMemoryBytes()) {
-    return ResourceExhausted(
-        "a GPU needs all {} of the n-gram tables in host memory, and there are only {}",
-        PrintableBytes(wanted), PrintableBytes(HostMemoryBytes()));
-  }
-  const std::string name = fmt::format("{} {} {} {}", checkpoint.fingerprint(),
-                                       checkpoint.folder().string(), id.layer, id.role);
-  RETURN_IF_ERROR(MoveToSharedMemory(name + " values", table.values));
-  return MoveToSharedMemory(name + " scales", table.scales);
-}
-
 }  // namespace
 
 absl::StatusOr<kernels::HostTable> HostTables::Load(const checkpoint::Checkpoint& checkpoint,
@@ -60,6 +39,19 @@ absl::StatusOr<kernels::HostTable> HostTables::Load(const checkpoint::Checkpoint
                                                     kernels::Device& device,
                                                     kernels::Arena& memory) {
   const MatrixFormat format = checkpoint.Format(parts.front());
+  const uint64_t wanted = checkpoint.folder().empty() ? 0 : checkpoint.host_table_bytes();
+  const uint64_t host_bytes = HostMemoryBytes();
+  const bool pins = device.kind() != "cpu";
+  if (pins && wanted > host_bytes) {
+    return ResourceExhausted(
+        "a GPU needs all {} of the n-gram tables in host memory, and there are only {}",
+        PrintableBytes(wanted), PrintableBytes(host_bytes));
+  }
+  // On a CPU, tables that would crowd out the rest are read a row at a time.
+  const int advice = wanted <= host_bytes / 2 ? MADV_POPULATE_READ : MADV_RANDOM;
+  const std::string source =
+      fmt::format("{} {}", checkpoint.fingerprint(), checkpoint.folder().string());
+
   std::vector<kernels::TablePart> places;
   for (const model::WeightId& id : parts) {
     const MatrixFormat own = checkpoint.Format(id);
@@ -74,7 +66,14 @@ absl::StatusOr<kernels::HostTable> HostTables::Load(const checkpoint::Checkpoint
                            id.layer);
     }
     ASSIGN_OR_RETURN(checkpoint::MappedTable table, checkpoint.MapTable(id));
-    RETURN_IF_ERROR(PlaceTable(checkpoint, id, device, table));
+    if (pins) {
+      const std::string name = fmt::format("{} {} {}", source, id.layer, id.role);
+      RETURN_IF_ERROR(MoveToSharedMemory(name + " values", table.values));
+      RETURN_IF_ERROR(MoveToSharedMemory(name + " scales", table.scales));
+    } else {
+      Advise(table.values, advice);
+      Advise(table.scales, advice);
+    }
     kernels::TablePart& place = places.emplace_back();
     ASSIGN_OR_RETURN(place.values, Share(std::move(table.values), device));
     ASSIGN_OR_RETURN(place.scales, Share(std::move(table.scales), device));
