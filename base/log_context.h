@@ -9,6 +9,7 @@ namespace conclave {
 struct LogContext {
   std::optional<int> rank;
   std::string_view request_id;
+  std::string_view trace_id;
 };
 
 // Gives the context to the lines that this thread logs while the scope lives.

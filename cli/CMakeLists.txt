@@ -4,9 +4,10 @@ conclave_library(cli OBJECT HEADERS product
     # These come first so that only one batch reads CLI11.
     command_line.cc main.cc subcommands.cc
     flags/bench_flags.cc flags/client_flags.cc flags/credentials.cc flags/flag_kinds.cc
-    flags/gpu_models.cc flags/json_members.cc flags/serving_flags.cc flags/shared_flags.cc
+    flags/gpu_models.cc flags/json_members.cc
+    flags/kv_events_config.cc flags/serving_flags.cc flags/shared_flags.cc
     flags/speculative_config.cc flags/worker_flags.cc
-    bench/bench_command.cc bench/http_pool.cc bench/load.cc bench/openai_protocol.cc bench/report.cc
+    bench/bench_command.cc bench/conversations.cc bench/http_pool.cc bench/load.cc bench/openai_protocol.cc bench/report.cc
     bench/summary.cc bench/workload.cc
     check/check_command.cc check/check_report.cc check/device_fit.cc
     commands/client_commands.cc commands/engine_settings.cc commands/open_model.cc

@@ -38,6 +38,8 @@ if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
     CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
 endif()
+# See BuildId.
+add_link_options(-Wl,--build-id)
 find_program(MOLD mold)
 if(MOLD)
   add_link_options(-fuse-ld=mold)

@@ -24,6 +24,7 @@ conclave_patch(${CMAKE_CURRENT_LIST_DIR}/xgrammar.patch ${xgrammar_dir} ${patche
 
 add_library(xgrammar STATIC
   ${PROJECT_SOURCE_DIR}/grammar/tables/xgrammar_tables.cpp
+  ${PROJECT_SOURCE_DIR}/grammar/xgrammar/xgrammar_lark.cpp
   ${PROJECT_SOURCE_DIR}/grammar/xgrammar/xgrammar_unity.cpp)
 # It calls back.
 target_link_libraries(xgrammar INTERFACE $<LINK_ONLY:conclave_grammar>)

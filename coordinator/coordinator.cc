@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <csignal>
+#include <functional>
 #include <utility>
 
 #include <spdlog/spdlog.h>
@@ -62,6 +63,14 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Listen(CoordinatorOpti
       frontend::MakeRoutes(front_end, front_end.response_metrics(), loop);
   ASSIGN_OR_RETURN(self->http_, NamingFlag("--port", net::ListenForHttp(front.http, front.ports,
                                                                         std::move(routes), loop)));
+  if (front.kv_events) {
+    ASSIGN_OR_RETURN(self->kv_events_,
+                     NamingFlag("--kv-events-config",
+                                frontend::EventPublisher::Open(*front.kv_events, chosen.rank_count,
+                                                               chosen.engine.block_size())));
+    front_end.requests().caches().set_listener(
+        std::bind_front(&frontend::EventPublisher::Publish, self->kv_events_.get()));
+  }
   if (!front.grpc.disabled) {
     ASSIGN_OR_RETURN(
         self->clients_,

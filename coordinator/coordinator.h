@@ -10,6 +10,7 @@
 
 #include "coordinator/cluster/options.h"
 #include "coordinator/core.h"
+#include "frontend/events/event_publisher.h"
 #include "frontend/requests/served_model.h"
 #include "net/event_loop.h"
 #include "net/http/http_server.h"
@@ -40,6 +41,7 @@ class Coordinator {
   CoordinatorOptions options_;
   const frontend::ServedModel model_;
   net::EventLoop loop_;
+  std::unique_ptr<frontend::EventPublisher> kv_events_;  // may be null
   Core core_;
   std::unique_ptr<net::HttpServer> http_;
   std::unique_ptr<net::RpcListener> clients_;  // null if its port is disabled

@@ -12,11 +12,13 @@
 #include "frontend/api/field_error.h"
 #include "frontend/api/request_work.h"
 #include "frontend/requests/prepare.h"
+#include "frontend/requests/rendering.h"
 #include "frontend/requests/reply_form.h"
 #include "frontend/requests/tokenizing.h"
 #include "grammar/constraint.h"
 #include "net/bearer.h"
 #include "net/client_limits.h"
+#include "net/trace_context.h"
 
 namespace conclave::frontend {
 namespace {
@@ -37,13 +39,26 @@ void StartInSlices(CallTable& calls, net::EventLoop& loop, RequestId id,
   loop.Post([&calls, &loop, id, all, next] { StartInSlices(calls, loop, id, all, next); });
 }
 
+net::EventLoop::Lane LaneFor(const v1::GenerateRequest& request) {
+  return NeedsGrammar(request) ? net::EventLoop::Lane::kSlow : net::EventLoop::Lane::kUsual;
+}
+
 absl::StatusOr<Generations> PrepareGenerations(const v1::GenerateRequest& request,
                                                const std::string& cache_scope,
-                                               const ServedModel& model, int max_model_len) {
+                                               const ServedModel& model, int max_model_len,
+                                               std::optional<BlockShape> blocks) {
   ASSIGN_OR_RETURN(std::vector<Choice> choices, Prepare(request, model, max_model_len));
   Generations generations;
+  SharedList<int32_t> prompt;
+  SharedList<BlockId> prompt_blocks;
   for (Choice& choice : choices) {
+    // The choices of a prompt share its tokens.
+    if (blocks && choice.prompt.begin() != prompt.begin()) {
+      prompt = choice.prompt;
+      prompt_blocks = IdsOfBlocks(cache_scope, prompt, *blocks);
+    }
     choice.cache_scope = cache_scope;
+    choice.prompt_blocks = prompt_blocks;
     generations.push_back(std::make_unique<Generation>(std::move(choice), *model.tokenizer));
   }
   return generations;
@@ -94,22 +109,25 @@ std::string FrontEnd::CacheScope(ClientId client, std::string_view salt) const {
   return scope.Finish();
 }
 
+std::optional<BlockShape> FrontEnd::CachedBlocks() const {
+  if (!engine_.prefix_caching()) return std::nullopt;
+  return BlockShape{engine_.block_size(), model_.description.cache_lookahead()};
+}
+
 void FrontEnd::StartPreparing(RequestId id, ClientId client, Charged<v1::GenerateRequest> request,
                               std::function<void()> on_accepted) {
-  const bool needs_grammar = NeedsGrammar(request.value);
   // A rank may yet refuse a grammar, when it compiles it.
-  if (needs_grammar) on_accepted = nullptr;
+  if (NeedsGrammar(request.value)) on_accepted = nullptr;
   std::stop_source caller;
-  const net::EventLoop::Terms terms{
-      .bytes = request.memory.bytes(),
-      .lane = needs_grammar ? net::EventLoop::Lane::kSlow : net::EventLoop::Lane::kUsual,
-      .abandoned = caller.get_token()};
+  const net::EventLoop::Terms terms{.bytes = request.memory.bytes(),
+                                    .lane = LaneFor(request.value),
+                                    .abandoned = caller.get_token()};
   preparing_.emplace(id, Preparing{std::move(caller), std::move(on_accepted)});
   const std::string scope = CacheScope(client, request.value.cache_salt());
   WorkOffLoop<Generations>(
       loop_, std::move(request.memory), terms,
       [this, scope, asked = std::move(request.value), limit = ranks_.max_model_len()] {
-        return PrepareGenerations(asked, scope, model_, limit);
+        return PrepareGenerations(asked, scope, model_, limit, CachedBlocks());
       },
       [this, id](absl::StatusOr<Generations> prepared) {
         const Preparing waiting = std::move(preparing_.extract(id).mapped());
@@ -146,14 +164,15 @@ absl::StatusOr<CallShape> FrontEnd::Admit(const v1::GenerateRequest& request) co
     return BadField("cache_salt", "may have {} bytes, not {}", kMaxSaltBytes,
                     request.cache_salt().size());
   }
-  ASSIGN_OR_RETURN(const CallShape shape, ShapeOf(request));
+  ASSIGN_OR_RETURN(CallShape shape, ShapeOf(request));
   RETURN_IF_ERROR(CheckQueue(shape));
+  shape.trace_id = net::TraceIdOf(request.traceparent());
   return shape;
 }
 
 template <typename Request, typename Reply>
 void FrontEnd::AnswerOffLoop(Charged<Request> request, std::stop_token abandoned,
-                             AnswerHandler<Reply> on_reply) {
+                             AnswerHandler<Reply> on_reply, net::EventLoop::Lane lane) {
   if (const absl::Status refusal = CheckModelName(request.value.model()); !refusal.ok()) {
     return loop_.Post([on_reply, refusal] { on_reply(refusal); });
   }
@@ -163,8 +182,8 @@ void FrontEnd::AnswerOffLoop(Charged<Request> request, std::stop_token abandoned
     ASSIGN_OR_RETURN(Reply reply, Answer(asked, model_, limit, memory));
     return Charged<Reply>{std::move(reply), std::move(memory)};
   };
-  const net::EventLoop::Terms terms{.bytes = request.memory.bytes(),
-                                    .abandoned = std::move(abandoned)};
+  const net::EventLoop::Terms terms{
+      .bytes = request.memory.bytes(), .lane = lane, .abandoned = std::move(abandoned)};
   WorkOffLoop<Charged<Reply>>(loop_, std::move(request.memory), terms, std::move(answer),
                               std::move(on_reply));
 }
@@ -177,6 +196,12 @@ void FrontEnd::Tokenize(Charged<v1::TokenizeRequest> request, std::stop_token ab
 void FrontEnd::Detokenize(Charged<v1::DetokenizeRequest> request, std::stop_token abandoned,
                           AnswerHandler<v1::DetokenizeReply> on_reply) {
   AnswerOffLoop(std::move(request), std::move(abandoned), std::move(on_reply));
+}
+
+void FrontEnd::Render(Charged<v1::GenerateRequest> request, std::stop_token abandoned,
+                      AnswerHandler<RenderedCall> on_reply) {
+  const net::EventLoop::Lane lane = LaneFor(request.value);
+  AnswerOffLoop(std::move(request), std::move(abandoned), std::move(on_reply), lane);
 }
 
 v1::TokenizerInfo FrontEnd::DescribeTokenizer() const {
@@ -225,7 +250,12 @@ v1::Cluster FrontEnd::DescribeCluster() const {
 std::string FrontEnd::ScrapeMetrics() {
   request_metrics_.SetRequestMemory(memory_.used(), memory_.limit());
   const v1::Cluster cluster = DescribeCluster();
+  const auto tokens_in = [&](CacheEvent::Medium medium) {
+    return requests_.caches().CountBlocks(medium) * engine_.block_size();
+  };
   return request_metrics_.Scrape(cluster, requests_.unassigned_count()) +
+         request_metrics_.tiers().Scrape(tokens_in(CacheEvent::Medium::kHost),
+                                         tokens_in(CacheEvent::Medium::kDisk)) +
          cluster_.ScrapeMetrics(cluster) + response_metrics_.Scrape();
 }
 

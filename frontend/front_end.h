@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <string_view>
@@ -37,6 +38,8 @@ class FrontEnd final : public Inference {
                 AnswerHandler<v1::TokenizeReply> on_reply) override;
   void Detokenize(Charged<v1::DetokenizeRequest> request, std::stop_token abandoned,
                   AnswerHandler<v1::DetokenizeReply> on_reply) override;
+  void Render(Charged<v1::GenerateRequest> request, std::stop_token abandoned,
+              AnswerHandler<RenderedCall> on_reply) override;
   v1::TokenizerInfo DescribeTokenizer() const override;
   ModelFacts DescribeModel() const override;
   absl::StatusOr<ClientId> Authorize(std::string_view authorization) const override;
@@ -65,12 +68,15 @@ class FrontEnd final : public Inference {
   absl::Status CheckQueue(const CallShape& shape) const;
   absl::StatusOr<CallShape> Admit(const v1::GenerateRequest& request) const;
   std::string CacheScope(ClientId client, std::string_view salt) const;
+  // Empty without prefix caching. Any thread may ask.
+  std::optional<BlockShape> CachedBlocks() const;
   void StartPreparing(RequestId id, ClientId client, Charged<v1::GenerateRequest> request,
                       std::function<void()> on_accepted);
   // For what needs only the tokenizer.
   template <typename Request, typename Reply>
   void AnswerOffLoop(Charged<Request> request, std::stop_token abandoned,
-                     AnswerHandler<Reply> on_reply);
+                     AnswerHandler<Reply> on_reply,
+                     net::EventLoop::Lane lane = net::EventLoop::Lane::kUsual);
 
   const FrontEndOptions& options_;
   const control::EngineSettings& engine_;

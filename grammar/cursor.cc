@@ -6,6 +6,7 @@
 #include <xgrammar/matcher.h>
 
 #include "base/status.h"
+#include "grammar/mask_bits.h"
 #include "grammar/schema/late_checks.h"
 #include "grammar/work_limit.h"
 
@@ -15,14 +16,6 @@ namespace {
 // A token of an ordinary grammar takes microseconds. An ambiguous one takes longer with each.
 const WorkLimit kPerToken{std::chrono::seconds(2)};
 
-uint32_t BitOf(int32_t token) { return uint32_t{1} << token % 32; }
-
-bool Allows(const uint32_t* mask, int32_t token) { return (mask[token / 32] & BitOf(token)) != 0; }
-
-bool AllowsAny(std::span<const uint32_t> mask) {
-  return std::ranges::any_of(mask, [](uint32_t word) { return word != 0; });
-}
-
 bool Contains(std::span<const int32_t> tokens, int32_t token) {
   return std::ranges::find(tokens, token) != tokens.end();
 }
@@ -31,14 +24,15 @@ bool Contains(std::span<const int32_t> tokens, int32_t token) {
 
 GrammarCursor::GrammarCursor(CompiledGrammar grammar, OutputRules rules)
     : grammar_(std::move(grammar)), rules_(std::move(rules)) {
-  if (rules_.begins_after.empty()) begins_at_ = 0;
+  if (grammar_.tables && rules_.begins_after.empty()) begins_at_ = 0;
+  if (rules_.tokens.budget) meter_.emplace(*rules_.tokens.budget, rules_.vocabulary);
 }
 
 GrammarCursor::~GrammarCursor() = default;
 
 absl::Status GrammarCursor::Advance(std::span<const int32_t> tokens,
                                     std::span<const int32_t> drafts) {
-  if (!matcher_) {
+  if (grammar_.tables && !matcher_) {
     RETURN_IF_ERROR(RunLimited(kPerToken, [&] {
       matcher_ = std::make_unique<xgrammar::GrammarMatcher>(*grammar_.tables);
     }));
@@ -51,7 +45,7 @@ absl::Status GrammarCursor::Advance(std::span<const int32_t> tokens,
 
   const size_t known = output_.size();
   for (const int32_t draft : drafts) {
-    if (!Allows(mask(allowed_drafts()).data(), draft) || Ends(draft)) break;
+    if (!Allows(mask(allowed_drafts()), draft) || Ends(draft)) break;
     RETURN_IF_ERROR(Push(draft));
     ASSIGN_OR_RETURN(goes_on, AddMask());
     if (goes_on && RunLateChecks().ok()) continue;
@@ -67,6 +61,8 @@ bool GrammarCursor::Ends(int32_t token) const { return Contains(rules_.end_token
 
 absl::Status GrammarCursor::Push(int32_t token) {
   output_.push_back(token);
+  if (meter_) meter_->Push(token);
+  if (!matcher_) return absl::OkStatus();
   if (!begins_at_) {
     const size_t length = std::min(output_.size(), rules_.begins_after.size());
     if (std::ranges::equal(std::span(output_).last(length), rules_.begins_after)) {
@@ -89,10 +85,12 @@ void GrammarCursor::Pop() {
   } else if (begins_at_) {
     matcher_->Rollback(1);
   }
+  if (meter_) meter_->Pop();
   output_.pop_back();
 }
 
 absl::Status GrammarCursor::RunLateChecks() const {
+  if (!matcher_) return absl::OkStatus();
   for (const auto& [check, text] : matcher_->GetCaptures()) {
     RETURN_IF_ERROR(RunLateCheck(check, text));
   }
@@ -101,7 +99,8 @@ absl::Status GrammarCursor::RunLateChecks() const {
 
 absl::StatusOr<bool> GrammarCursor::AddMask() {
   Mask& mask = masks_.emplace_back();
-  const int vocabulary = grammar_.tables->GetTokenizerInfo().GetVocabSize();
+  const int vocabulary = matcher_ ? grammar_.tables->GetTokenizerInfo().GetVocabSize()
+                                  : static_cast<int>(rules_.vocabulary->size());
   int64_t words = xgrammar::GetBitmaskSize(vocabulary);
   mask.resize(words, ~uint32_t{0});
   DLTensor tensor{.data = mask.data(),
@@ -119,23 +118,25 @@ absl::StatusOr<bool> GrammarCursor::AddMask() {
 }
 
 void GrammarCursor::ApplyRules(Mask& mask) const {
-  for (const int32_t token : rules_.end_tokens) {
-    mask[token / 32] &= ~BitOf(token);
-    if (begins_at_ && matcher_->IsCompleted()) mask[token / 32] |= BitOf(token);
+  const bool may_end = begins_at_ && matcher_->IsCompleted();
+  for (const int32_t token : rules_.end_tokens) (may_end ? Allow : Forbid)(mask, token);
+  ApplyTokenRules(rules_.tokens, meter_ ? &*meter_ : nullptr, output_, mask);
+  if (may_end && !AllowsAny(mask)) {
+    for (const int32_t token : rules_.end_tokens) Allow(mask, token);
   }
 
   const bool too_short = std::ssize(output_) < rules_.min_tokens;
   std::vector<int32_t> removed;
   const auto remove = [&](int32_t token) {
-    if (Allows(mask.data(), token)) removed.push_back(token);
-    mask[token / 32] &= ~BitOf(token);
+    if (Allows(mask, token)) removed.push_back(token);
+    Forbid(mask, token);
   };
   if (too_short) std::ranges::for_each(rules_.stop_tokens, remove);
   for (const int32_t token : rules_.end_tokens) {
     if (!Contains(rules_.stop_tokens, token)) remove(token);
   }
   if (AllowsAny(mask)) return;
-  for (const int32_t token : removed) mask[token / 32] |= BitOf(token);
+  for (const int32_t token : removed) Allow(mask, token);
 }
 
 }  // namespace conclave::grammar

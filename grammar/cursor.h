@@ -11,6 +11,7 @@
 #include <absl/status/status.h>
 
 #include "grammar/compiler.h"
+#include "grammar/token_rules.h"
 
 namespace xgrammar {
 class GrammarMatcher;
@@ -24,6 +25,8 @@ struct OutputRules {
   std::vector<int32_t> end_tokens;
   std::vector<int32_t> stop_tokens;
   int min_tokens = 0;
+  TokenRules tokens;
+  Vocabulary vocabulary;  // needed for a budget, and where there is no grammar
 };
 
 // A mask depends only on the tokens before it, not on how they were split into calls or on what was
@@ -32,6 +35,7 @@ struct OutputRules {
 // stop tokens, which is what ignore_eos asks for.
 class GrammarCursor {
  public:
+  // A grammar with no tables allows everything, and leaves it to the rules.
   GrammarCursor(CompiledGrammar grammar, OutputRules rules);
   ~GrammarCursor();
 
@@ -63,8 +67,9 @@ class GrammarCursor {
   const CompiledGrammar grammar_;
   const OutputRules rules_;
   std::unique_ptr<xgrammar::GrammarMatcher> matcher_;  // made by the first Advance
+  std::optional<ReasoningMeter> meter_;
   std::vector<int32_t> output_;
-  std::optional<size_t> begins_at_;  // in `output_`
+  std::optional<size_t> begins_at_;  // in `output_`; never without tables
   std::vector<Mask> masks_;
 };
 

@@ -7,12 +7,15 @@
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
+#include <xgrammar/grammar.h>
 
 #include "base/json.h"
 #include "base/printable.h"
 #include "base/status.h"
+#include "grammar/schema/refusal.h"
 #include "grammar/schema/schema_grammar.h"
 #include "grammar/work_limit.h"
+#include "grammar/xgrammar/xgrammar_hooks.h"
 #include "text/parsers/call_syntax.h"
 
 namespace conclave::grammar {
@@ -65,13 +68,30 @@ absl::StatusOr<std::string> EbnfOfFormat(const OrderedJson& format) {
   });
 }
 
+absl::StatusOr<std::string> EbnfOfTextGrammar(const OrderedJson& format) {
+  return Limited([&] {
+    const std::string definition = format.at("text_grammar");
+    try {
+      return xgrammar::EbnfOfText(format.at("syntax") == "lark"
+                                      ? xgrammar::Grammar::FromLark(definition)
+                                      : xgrammar::Grammar::FromRegex(definition),
+                                  format.at("in_json"));
+    } catch (const std::exception& refusal) {
+      RefuseSchema("the grammar of \"{}\": {}", Printable(format.value("tool", ""), 60),
+                   refusal.what());
+    }
+  });
+}
+
 absl::Status ReplaceSchemasIn(OrderedJson& format) {
   if (!format.is_structured()) return absl::OkStatus();
-  if (!format.contains("json_schema") && !format.contains("calls")) {
+  const bool is_text = format.contains("text_grammar");
+  if (!is_text && !format.contains("json_schema") && !format.contains("calls")) {
     for (OrderedJson& member : format) RETURN_IF_ERROR(ReplaceSchemasIn(member));
     return absl::OkStatus();
   }
-  ASSIGN_OR_RETURN(const std::string ebnf, EbnfOfFormat(format));
+  ASSIGN_OR_RETURN(const std::string ebnf,
+                   is_text ? EbnfOfTextGrammar(format) : EbnfOfFormat(format));
   format = {{"type", "grammar"}, {"grammar", ebnf}};
   return absl::OkStatus();
 }

@@ -14,7 +14,8 @@ inline constexpr int kMaxWhitespace = 30;
 
 // Replaces each JSON Schema in the tag with its grammar, and translates the older form that has
 // `structures`. A format of the type `calls`, which ForcedCallTag writes, is replaced too: its
-// `calls` have the fields of CallSchema, and it may have CallsGrammar's `after_head`.
+// `calls` have the fields of CallSchema, and it may have CallsGrammar's `after_head`. So is one
+// with a `text_grammar`, a `syntax` of lark or regex, the `tool` that it is for, and `in_json`.
 absl::StatusOr<std::string> PrepareStructuralTag(std::string_view tag);
 
 // The EBNF of a JSON Schema on its own.

@@ -27,6 +27,13 @@ using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>
 // Allocations and packed sizes are multiples of this.
 inline constexpr size_t kDeviceAlignment = 256;
 
+// Both ends are in device memory, or in host memory that the device shares.
+struct ByteCopy {
+  const std::byte* from = nullptr;
+  std::byte* to = nullptr;
+  size_t bytes = 0;
+};
+
 // Operations are queued in order, and may run at any time up to the next Synchronize. The host
 // touches device memory only through Upload and Download. One thread at a time may use a device.
 //
@@ -56,7 +63,7 @@ class Device {
   };
   // The contents are unspecified.
   virtual absl::StatusOr<DeviceMemory> Allocate(size_t bytes, Usage usage) = 0;
-  // Lets kernels read host memory where it lies, for as long as the result lasts. `host` starts on
+  // Lets kernels use host memory where it lies, for as long as the result lasts. `host` starts on
   // a page, and overlaps no other that is shared. For a GPU it must be writable, and of no file.
   virtual absl::StatusOr<DeviceMemory> ShareHostMemory(std::span<const std::byte> host) {
     return DeviceMemory(const_cast<std::byte*>(host.data()), [](std::byte* /*start*/) {});
@@ -66,6 +73,9 @@ class Device {
   virtual void Upload(std::span<const std::byte> from, std::byte* to) = 0;
   // `to` is valid after the next Synchronize, or once a later fence has been awaited.
   virtual void Download(const std::byte* from, std::span<std::byte> to) = 0;
+  // Many copies at once, of any alignment. The list lies where their ends may. A GPU gives each one
+  // block of threads, so cut what is larger than some 64 KiB.
+  virtual void CopyBytes(const ByteCopy* copies, int count) = 0;
   // Waits for everything queued, and reports the first failure among it.
   virtual absl::Status Synchronize() = 0;
   // A fence stands behind all that was queued before it. Await is Synchronize for that work alone,

@@ -29,6 +29,7 @@ class IdleDevice final : public Device,
 
   void Upload(std::span<const std::byte>, std::byte*) override {}
   void Download(const std::byte*, std::span<std::byte>) override {}
+  void CopyBytes(const ByteCopy*, int) override {}
   void Embed(const Matrix&, const int32_t*, float, Rows) override {}
   void GatherRows(Rows, const int32_t*, Rows) override {}
   void RmsNorm(Rows, Norm, Rows) override {}

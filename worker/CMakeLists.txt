@@ -3,7 +3,7 @@ conclave_library(worker HEADERS product
   SOURCES
     engine.cc group_member.cc preloader.cc session.cc step_loop.cc worker.cc
     backend/backend.cc backend/cpu_backend.cc backend/memory_rules.cc backend/nvidia_driver.cc
-    cache/block_hash.cc cache/cache_budget.cc cache/cache_layout.cc cache/cache_manager.cc
+    cache/cache_budget.cc cache/cache_journal.cc cache/cache_layout.cc cache/cache_manager.cc
     cache/cache_storage.cc cache/page_pool.cc cache/slot_storage.cc
     exchange/gloo_communicator.cc exchange/host_exchange.cc exchange/nccl_buffers.cc
     exchange/nccl_environment.cc exchange/row_exchange.cc exchange/solo_communicator.cc
@@ -21,6 +21,8 @@ conclave_library(worker HEADERS product
     scheduler/batch.cc scheduler/prefill_pace.cc scheduler/scheduler.cc scheduler/sequence.cc
     scheduler/step_divider.cc scheduler/step_writer.cc
     speculation/drafter.cc speculation/ngram.cc
+    tiers/cache_tiers.cc tiers/disk_log.cc tiers/host_log.cc tiers/page_log.cc tiers/page_mover.cc
+    tiers/tier_setup.cc tiers/trays.cc
     weights/expert_load.cc weights/expert_shard.cc weights/host_tables.cc weights/load_progress.cc
     weights/matrix_cuts.cc weights/matrix_reader.cc weights/replicated_weights.cc
   PUBLIC
@@ -28,7 +30,7 @@ conclave_library(worker HEADERS product
     conclave_proto
   PRIVATE
     absl::strings Boost::headers conclave_rpc conclave_text ${CMAKE_DL_LIBS} ${GLOO_LIBRARY}
-    OpenSSL::Crypto spdlog::spdlog Threads::Threads)
+    PkgConfig::XXHASH spdlog::spdlog Threads::Threads)
 
 if(CONCLAVE_HAS_CUDA)
   target_sources(conclave_worker PRIVATE

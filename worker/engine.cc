@@ -50,7 +50,7 @@ Engine::Engine(control::EngineSettings settings, std::unique_ptr<checkpoint::Che
 
 absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(
     const control::EngineSettings& settings, std::unique_ptr<checkpoint::Checkpoint> checkpoint,
-    std::unique_ptr<Backend> backend, StepWatch& watch) {
+    std::unique_ptr<Backend> backend, StepWatch& watch, const Neighbours& neighbours) {
   if (checkpoint->fingerprint() != settings.checkpoint_fingerprint()) {
     return FailedPrecondition(
         "its checkpoint differs from the coordinator's {} in its config or its weights",
@@ -83,8 +83,17 @@ absl::StatusOr<std::unique_ptr<Engine>> Engine::Load(
         plan.max_sequences);
   }
 
+  std::unique_ptr<CacheTiers> tiers;
+  if (settings.has_offloading()) {
+    const uint64_t host_bytes =
+        rules.card_bytes > 0 ? 0 : planner.TotalBytes(plan, settings.expert_parallel_size());
+    ASSIGN_OR_RETURN(tiers, OpenTiers({settings, *checkpoint, plan.cache, backend->device(),
+                                       neighbours, host_bytes}));
+  }
+
   std::unique_ptr<Engine> engine(
       new Engine(settings, std::move(checkpoint), std::move(backend), std::move(plan), watch));
+  engine->tiers_ = std::move(tiers);
   RETURN_IF_ERROR(engine->Allocate());
   return engine;
 }
@@ -114,7 +123,14 @@ absl::Status Engine::Allocate() {
   ASSIGN_OR_RETURN(runner_, Runner::Load(*checkpoint_, *backend_, watch_.pulse,
                                          {workspace, cache_layout_, table_blocks_,
                                           std::min(max_sequences_, max_step_tokens())}));
-  scheduler_.emplace(CacheManager(cache_layout_, settings_.prefix_caching()), limits);
+  scheduler_.emplace(CacheManager(cache_layout_, settings_.prefix_caching(), tiers_.get(),
+                                  settings_.reports_block_tokens()),
+                     limits);
+  if (!tiers_) return absl::OkStatus();
+  ASSIGN_OR_RETURN(mover_,
+                   PageMover::Create(PageMap::Of(cache_layout_, runner_->cache()),
+                                     {PageMover::TrayBytesFor(cache_layout_, max_step_tokens())},
+                                     scheduler_->cache(), *tiers_, *backend_));
   return absl::OkStatus();
 }
 
@@ -173,6 +189,23 @@ std::optional<control::StepReport> Engine::TakeReport() {
   report->set_microseconds(step_time_ / std::chrono::microseconds(1));
   report->mutable_active_experts()->Add(active_experts_.begin(), active_experts_.end());
   return report;
+}
+
+std::optional<control::CacheNews> Engine::TakeCacheNews() {
+  control::CacheNews news;
+  scheduler_->cache().journal().TakeInto(news);
+  if (tiers_) tiers_->TakeNews(news);
+  if (news.device().empty() && news.tiers().empty()) return std::nullopt;
+  return news;
+}
+
+void Engine::RecountCaches() {
+  scheduler_->cache().Recount();
+  if (tiers_) tiers_->Recount();
+}
+
+void Engine::WakeWith(std::function<void()> wake) {
+  if (tiers_) tiers_->WakeWith(std::move(wake));
 }
 
 }  // namespace conclave::worker

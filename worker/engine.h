@@ -23,6 +23,8 @@
 #include "worker/runner/runner.h"
 #include "worker/scheduler/prefill_pace.h"
 #include "worker/scheduler/scheduler.h"
+#include "worker/tiers/page_mover.h"
+#include "worker/tiers/tier_setup.h"
 
 namespace conclave::worker {
 
@@ -32,7 +34,7 @@ class Engine {
   // A model that cannot fit is refused before any of it is read. `watch` must outlive the engine.
   static absl::StatusOr<std::unique_ptr<Engine>> Load(
       const control::EngineSettings& settings, std::unique_ptr<checkpoint::Checkpoint> checkpoint,
-      std::unique_ptr<Backend> backend, StepWatch& watch);
+      std::unique_ptr<Backend> backend, StepWatch& watch, const Neighbours& neighbours = {});
 
   // Whether these settings are the engine's own, but for a max_model_len that it has room for. A
   // coordinator sends 0 until it has started, and from then on the length that it settled on.
@@ -59,6 +61,12 @@ class Engine {
   // The scheduler's report, with what the engine knows of the latest step that was finished.
   std::optional<control::StepReport> TakeReport();
 
+  // What has changed in the caches, or a first part of it. After RecountCaches, all that they hold.
+  std::optional<control::CacheNews> TakeCacheNews();
+  void RecountCaches();
+  // `wake` may be null. It is called on other threads when the tiers have work for this one.
+  void WakeWith(std::function<void()> wake);
+
   const control::EngineSettings& settings() const { return settings_; }
   int max_step_tokens() const { return max_step_tokens_; }
   ExchangeLimits LimitsInGroup(int group_size) const;
@@ -68,6 +76,8 @@ class Engine {
   StepWatch& watch() { return watch_; }
   Runner& runner() { return *runner_; }
   Scheduler& scheduler() { return *scheduler_; }
+  // Null without lower tiers.
+  PageMover* mover() { return mover_.get(); }
 
  private:
   Engine(control::EngineSettings settings, std::unique_ptr<checkpoint::Checkpoint> checkpoint,
@@ -89,6 +99,9 @@ class Engine {
   // Set by Allocate, and never empty afterwards.
   std::unique_ptr<Runner> runner_;
   std::optional<Scheduler> scheduler_;
+  // These two are null unless the settings have offloading.
+  std::unique_ptr<CacheTiers> tiers_;
+  std::unique_ptr<PageMover> mover_;
   PrefillPace pace_{std::chrono::milliseconds(settings_.scheduling().max_prefill_stall_ms())};
 
   // Of the latest step that was finished.

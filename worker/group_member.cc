@@ -50,9 +50,11 @@ GroupMember::GroupMember(const control::Epoch& epoch, std::unique_ptr<Communicat
       loop_({.incarnation = epoch.incarnation(), .epoch = epoch.number()}, engine, *communicator_,
             *exchange_) {
   inbox_.Attach(communicator_.get(), exchange_.get());
+  engine_.WakeWith([&inbox] { inbox.Nudge(); });
 }
 
 GroupMember::~GroupMember() {
+  engine_.WakeWith(nullptr);
   inbox_.Attach(nullptr);
   // It goes first, because it may have receives posted into the exchange's buffers.
   communicator_.reset();

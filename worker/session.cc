@@ -125,6 +125,7 @@ absl::Status Session::Prepare(const control::Welcome& welcome) {
   state_.vitals.stage = Vitals::Stage::kWaiting;
   state_.drain_timeout = std::chrono::milliseconds(welcome.deadlines().drain_timeout_ms());
   link_.Send(std::move(message));
+  engine.RecountCaches();
   return absl::OkStatus();
 }
 
@@ -154,7 +155,8 @@ absl::Status Session::LoadEngine(const control::EngineSettings& settings) {
                        ? MakeCudaBackend(options_.local, settings, *checkpoint, state_.watch.device)
                        : MakeCpuBackend(options_.local, settings));
   ASSIGN_OR_RETURN(engine,
-                   Engine::Load(settings, std::move(checkpoint), std::move(backend), state_.watch));
+                   Engine::Load(settings, std::move(checkpoint), std::move(backend), state_.watch,
+                                {options_.coordinator, options_.local.count}));
   return absl::OkStatus();
 }
 
@@ -226,7 +228,12 @@ void Session::ReportInterruption(uint64_t epoch, const absl::Status& reason, boo
 }
 
 void Session::SendReport() {
-  if (!state_.engine) return;
+  if (!preloader_) return;
+  while (std::optional<control::CacheNews> news = state_.engine->TakeCacheNews()) {
+    control::WorkerMessage message;
+    *message.mutable_cache_news() = *std::move(news);
+    link_.Send(std::move(message));
+  }
   std::optional<control::StepReport> report = state_.engine->TakeReport();
   if (!report) return;
   control::WorkerMessage message;

@@ -30,16 +30,24 @@ StepLoop::StepLoop(StepHeader epoch, Engine& engine, Communicator& communicator,
     : engine_(engine),
       communicator_(communicator),
       exchange_(exchange),
+      mover_(engine.mover()),
       runs_ahead_(RunsAhead(engine)),
       graphs_(engine.backend(), exchange, engine.max_step_tokens()),
       header_(epoch) {}
 
 // The device may still be using the graphs, and have downloads for the steps. If it is broken,
 // later waits say so too.
-StepLoop::~StepLoop() { engine_.backend().device().Synchronize().IgnoreError(); }
+StepLoop::~StepLoop() {
+  engine_.backend().device().Synchronize().IgnoreError();
+  if (mover_ != nullptr) mover_->AbandonCopies();
+}
 
 absl::Status StepLoop::Run(absl::FunctionRef<void()> report) {
+  // A held plan may write to pages that its sequence has since given up.
+  if (mover_ != nullptr && held_plan_ == nullptr)
+    RETURN_IF_ERROR(mover_->Tend(running_ != nullptr));
   const StepPlan* plan = NextPlan();
+  if (mover_ != nullptr) mover_->BeginReads();
   if (plan != nullptr && engine_.scheduler().AnnounceNewcomers()) report();
   if (running_ == nullptr && plan->empty()) {
     ASSIGN_OR_RETURN(const bool opened, communicator_.Sleep());
@@ -122,6 +130,7 @@ absl::Status StepLoop::Queue(const StepPlan& plan, Step& step) {
   step.depth = DraftDepth(engine_.settings().speculation(), engine_.model(),
                           {traits.spare_rows, engine_.max_step_tokens()}, step.headers);
   RETURN_IF_ERROR(engine_.runner().QueueStep(plan, step.depth, step.headers, graphs_, step.passes));
+  step.copies = mover_ != nullptr ? mover_->queued() : 0;
   step.fence = engine_.backend().device().PlaceFence();
   return absl::OkStatus();
 }
@@ -140,7 +149,9 @@ absl::Status StepLoop::Finish(const Step& step) {
                                 {*step.plan, step.passes, scheduler.planned()}));
   }
   engine_.watch().tally.AddStep(finished_at_ - std::max(step.begun_at, free_at));
-  return absl::OkStatus();
+  if (mover_ == nullptr) return absl::OkStatus();
+  mover_->OnCopied(step.copies);
+  return mover_->SavePublished();
 }
 
 }  // namespace conclave::worker

@@ -51,6 +51,7 @@ class StepLoop {
     Clock::time_point begun_at;
     Clock::time_point agreed_at;
     kernels::Device::Fence fence = 0;
+    uint64_t copies = 0;  // see PageMover::queued; those that the fence stands behind
     std::vector<PassResult> passes;
   };
 
@@ -65,6 +66,7 @@ class StepLoop {
   Engine& engine_;
   Communicator& communicator_;
   ExpertExchange& exchange_;
+  PageMover* const mover_;  // may be null
   const bool runs_ahead_;
   StepGraphs graphs_;
   StepHeader header_;  // the latest that was sent

@@ -7,13 +7,17 @@
 #include <filesystem>
 #include <fstream>
 #include <thread>
+#include <utility>
+#include <vector>
 
 #include <fmt/chrono.h>
 
 #include "base/printable.h"
 #include "base/status.h"
+#include "cli/bench/conversations.h"
 #include "cli/bench/openai_protocol.h"
 #include "cli/bench/report.h"
+#include "cli/bench/workload.h"
 #include "cli/commands/commands.h"
 #include "cli/console/logging.h"
 
@@ -93,30 +97,38 @@ std::optional<WordCosts> AskWordCosts(const std::string& model, HttpPool& pool) 
   return std::ranges::min(costs.words) > 0 ? std::optional(costs) : std::nullopt;
 }
 
-absl::StatusOr<BenchReport> Measure(const BenchFlags& flags, const std::string& date) {
+absl::StatusOr<BenchReport> Measure(BenchFlags flags, const std::string& date) {
+  std::vector<Conversation> conversations;
+  if (!flags.conversations.empty()) {
+    ASSIGN_OR_RETURN(conversations, ReadConversations(flags.conversations));
+  }
   ASSIGN_OR_RETURN(const std::unique_ptr<HttpPool> pool, HttpPool::Create(flags));
   ASSIGN_OR_RETURN(const std::string model, WaitForServer(flags, *pool));
   const std::optional<WordCosts> costs = AskWordCosts(model, *pool);
-  Workload workload(flags,
-                    costs.value_or(WordCosts{.words = std::vector(PromptWords().size(), 1)}));
+  const Workload workload(flags,
+                          costs.value_or(WordCosts{.words = std::vector(PromptWords().size(), 1)}));
 
   CatchInterrupt();
   // Warm-ups have prompts of their own, or the server would have cached the measured ones.
-  const LoadPlan warmups = {.model = model, .first_prompt = flags.prompts, .count = flags.warmups};
+  RandomTraffic warmups(flags, model, workload, flags.prompts);
   for (const Measurement& request :
-       RunLoad(flags, warmups, workload, *pool, interrupted).requests) {
+       RunLoad(flags, {.count = flags.warmups}, warmups, *pool, interrupted).requests) {
     if (!request.error.empty()) return FailedPrecondition("a warm-up failed: {}", request.error);
   }
-  const LoadPlan plan = {.model = model,
-                         .count = flags.prompts,
-                         .paced = true,
-                         .shows_progress = !flags.hide_progress};
+  std::unique_ptr<Traffic> traffic = std::make_unique<RandomTraffic>(flags, model, workload, 0);
+  if (!conversations.empty()) {
+    auto replay = std::make_unique<ConversationTraffic>(flags, model, std::move(conversations));
+    flags.prompts = static_cast<int>(std::min<int64_t>(flags.prompts, replay->turn_count()));
+    traffic = std::move(replay);
+  }
+  const LoadPlan plan = {
+      .count = flags.prompts, .paced = true, .shows_progress = !flags.hide_progress};
   BenchReport report = {.flags = flags,
                         .date = date,
                         .model = model,
-                        .load = RunLoad(flags, plan, workload, *pool, interrupted)};
+                        .load = RunLoad(flags, plan, *traffic, *pool, interrupted)};
   report.summary = Summarize(flags, report.load);
-  if (!costs) {
+  if (!costs && flags.conversations.empty()) {
     report.summary.warnings.emplace_back(
         "the server has no /tokenize, so prompts were made as if each word were one token");
   }
@@ -159,7 +171,7 @@ absl::Status RunBench(const BenchFlags& flags) {
   if (interrupted != 0) return Cancelled("interrupted after {} requests", summary.completed);
   if (summary.failed == 0) return absl::OkStatus();
   return Unavailable("{} of {} requests failed; the commonest reason: {}", summary.failed,
-                     flags.prompts, summary.failures.front().first);
+                     report.flags.prompts, summary.failures.front().first);
 }
 
 }  // namespace conclave::cli

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <ctime>
 #include <memory>
+#include <utility>
 
 #include <fmt/core.h>
 
 #include "cli/bench/openai_protocol.h"
+#include "cli/bench/workload.h"
 #include "cli/console/progress_bar.h"
 
 namespace conclave::cli {
@@ -20,8 +22,8 @@ constexpr double kProgressSeconds = 0.2;
 
 class Load {
  public:
-  Load(const BenchFlags& flags, const LoadPlan& plan, Workload& workload, HttpPool& pool)
-      : flags_(flags), plan_(plan), workload_(workload), pool_(pool) {}
+  Load(const BenchFlags& flags, const LoadPlan& plan, Traffic& traffic, HttpPool& pool)
+      : flags_(flags), plan_(plan), traffic_(traffic), pool_(pool) {}
 
   LoadResult Run(const volatile std::sig_atomic_t& interrupted) && {
     const std::clock_t cpu_start = std::clock();
@@ -46,30 +48,30 @@ class Load {
   int started() const { return static_cast<int>(result_.requests.size()); }
 
   bool MayStart() const {
-    return started() < plan_.count &&
+    return started() < plan_.count && traffic_.HasReady() &&
            (flags_.max_concurrency == 0 || pool_.in_flight() < flags_.max_concurrency);
   }
 
   void StartNext() {
-    const Prompt prompt = workload_.PromptAt(plan_.first_prompt + started());
-    Measurement& request = result_.requests.emplace_back();
+    Traffic::Request next = traffic_.Next();
+    Measurement& request = result_.requests.emplace_back(std::move(next.expected));
     request.due = next_due_;
-    request.input_tokens = prompt.tokens;
-    request.asked_tokens = prompt.max_output_tokens;
     const auto reader = std::make_shared<StreamReader>(request);
     pool_.Start({.path = GenerationPath(flags_),
-                 .body = GenerationBody(flags_, plan_.model, prompt.text, prompt.max_output_tokens),
+                 .body = std::move(next.body),
                  .on_bytes = [this, reader](std::string_view bytes) { reader->Read(bytes, Now()); },
                  .on_end =
-                     [this, reader, &request](const absl::StatusOr<std::string>& body) {
+                     [this, reader, &request,
+                      then = std::move(next.on_end)](const absl::StatusOr<std::string>& body) {
                        reader->End(body.status(), Now());
                        ++ended_;
                        if (!request.error.empty()) ++failed_;
+                       if (then) then(request);
                      }});
     request.sent = Now();
     result_.peak_concurrency = std::max(result_.peak_concurrency, pool_.in_flight());
     // The schedule is absolute, so that one late start does not delay all later ones.
-    if (plan_.paced) next_due_ += workload_.NextGap();
+    if (plan_.paced) next_due_ += arrivals_.NextGap();
   }
 
   void ShowProgress() {
@@ -82,8 +84,9 @@ class Load {
 
   const BenchFlags& flags_;
   const LoadPlan& plan_;
-  Workload& workload_;
+  Traffic& traffic_;
   HttpPool& pool_;
+  Arrivals arrivals_{flags_};
   const BenchClock::time_point start_ = BenchClock::now();
   ProgressBar bar_;
   LoadResult result_;
@@ -95,9 +98,9 @@ class Load {
 
 }  // namespace
 
-LoadResult RunLoad(const BenchFlags& flags, const LoadPlan& plan, Workload& workload,
-                   HttpPool& pool, const volatile std::sig_atomic_t& interrupted) {
-  return Load(flags, plan, workload, pool).Run(interrupted);
+LoadResult RunLoad(const BenchFlags& flags, const LoadPlan& plan, Traffic& traffic, HttpPool& pool,
+                   const volatile std::sig_atomic_t& interrupted) {
+  return Load(flags, plan, traffic, pool).Run(interrupted);
 }
 
 }  // namespace conclave::cli

@@ -3,17 +3,14 @@
 
 #include <csignal>
 #include <deque>
-#include <string>
 
 #include "cli/bench/http_pool.h"
 #include "cli/bench/measurement.h"
-#include "cli/bench/workload.h"
+#include "cli/bench/traffic.h"
 
 namespace conclave::cli {
 
 struct LoadPlan {
-  std::string model;
-  int first_prompt = 0;
   int count = 0;
   bool paced = false;  // whether --request-rate applies
   bool shows_progress = false;
@@ -28,7 +25,7 @@ struct LoadResult {
 
 // Once `interrupted` is set it sends no more, and fails the requests in flight. The pool must then
 // not be advanced again.
-LoadResult RunLoad(const BenchFlags& flags, const LoadPlan& plan, Workload& workload,
-                   HttpPool& pool, const volatile std::sig_atomic_t& interrupted);
+LoadResult RunLoad(const BenchFlags& flags, const LoadPlan& plan, Traffic& traffic, HttpPool& pool,
+                   const volatile std::sig_atomic_t& interrupted);
 
 }  // namespace conclave::cli

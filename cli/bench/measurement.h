@@ -25,6 +25,7 @@ struct Measurement {
   bool has_usage = false;           // if not, the counts below are guesses
   int64_t input_tokens = 0;
   int64_t cached_tokens = 0;
+  int64_t reusable_tokens = 0;  // in a conversation: the prompt of the turn before
   int64_t output_tokens = 0;
   int asked_tokens = 0;
 

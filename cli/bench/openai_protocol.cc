@@ -1,8 +1,9 @@
 #include "cli/bench/openai_protocol.h"
 
+#include <utility>
+
 #include <nlohmann/json.hpp>
 
-#include "base/json.h"
 #include "base/printable.h"
 #include "base/status.h"
 
@@ -41,17 +42,34 @@ bool HasOutput(const Json& choice) {
          IsFilled(At(delta, "reasoning_content")) || IsFilled(At(delta, "tool_calls"));
 }
 
-std::string Dump(const Json& value) {
+std::string Dump(const OrderedJson& value) {
   return value.dump(-1, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
 }
 
 Json ParseOrNull(std::string_view text) { return ParseJson(text).value_or(Json()); }
 
+bool Chats(const BenchFlags& flags) {
+  return flags.backend == "openai-chat" || flags.endpoint.ends_with("chat/completions") ||
+         !flags.conversations.empty();
+}
+
+std::string WithCommonFields(const BenchFlags& flags, const std::string& model, OrderedJson body) {
+  body["model"] = model;
+  body["stream"] = true;
+  body["stream_options"] = {{"include_usage", true}, {"continuous_usage_stats", true}};
+  if (flags.ignore_eos) body["ignore_eos"] = true;
+  if (flags.temperature) body["temperature"] = *flags.temperature;
+  if (!flags.extra_body.empty()) {
+    body.merge_patch(ParseOrderedJson(flags.extra_body).value_or(OrderedJson()));
+  }
+  return Dump(body);
+}
+
 }  // namespace
 
 std::string GenerationPath(const BenchFlags& flags) {
   if (flags.endpoint.empty()) {
-    return flags.backend == "openai-chat" ? "/v1/chat/completions" : "/v1/completions";
+    return Chats(flags) ? "/v1/chat/completions" : "/v1/completions";
   }
   const std::string path = flags.endpoint.starts_with('/') ? flags.endpoint : "/" + flags.endpoint;
   // The pool takes this ending off the base.
@@ -61,19 +79,18 @@ std::string GenerationPath(const BenchFlags& flags) {
 
 std::string GenerationBody(const BenchFlags& flags, const std::string& model,
                            const std::string& prompt, int max_tokens) {
-  Json body = {{"model", model}, {"stream", true}};
-  body["stream_options"] = {{"include_usage", true}, {"continuous_usage_stats", true}};
-  if (flags.backend == "openai-chat" || flags.endpoint.ends_with("chat/completions")) {
-    body["messages"].push_back({{"role", "user"}, {"content", prompt}});
-    body["max_completion_tokens"] = max_tokens;
-  } else {
-    body["prompt"] = prompt;
-    body["max_tokens"] = max_tokens;
+  if (!Chats(flags)) {
+    return WithCommonFields(flags, model, {{"prompt", prompt}, {"max_tokens", max_tokens}});
   }
-  if (flags.ignore_eos) body["ignore_eos"] = true;
-  if (flags.temperature) body["temperature"] = *flags.temperature;
-  if (!flags.extra_body.empty()) body.merge_patch(ParseOrNull(flags.extra_body));
-  return Dump(body);
+  OrderedJson chat;
+  chat["messages"].push_back({{"role", "user"}, {"content", prompt}});
+  return ChatBody(flags, model, std::move(chat), max_tokens);
+}
+
+std::string ChatBody(const BenchFlags& flags, const std::string& model, OrderedJson chat,
+                     int max_tokens) {
+  chat["max_completion_tokens"] = max_tokens;
+  return WithCommonFields(flags, model, std::move(chat));
 }
 
 std::string TokenizeBody(const std::string& model, const std::string& text) {

@@ -7,6 +7,7 @@
 
 #include <absl/status/statusor.h>
 
+#include "base/json.h"
 #include "cli/bench/measurement.h"
 #include "cli/flags/bench_flags.h"
 
@@ -15,6 +16,9 @@ namespace conclave::cli {
 std::string GenerationPath(const BenchFlags& flags);
 std::string GenerationBody(const BenchFlags& flags, const std::string& model,
                            const std::string& prompt, int max_tokens);
+// `chat` has the messages, and any other fields.
+std::string ChatBody(const BenchFlags& flags, const std::string& model, OrderedJson chat,
+                     int max_tokens);
 std::string TokenizeBody(const std::string& model, const std::string& text);
 
 std::optional<std::string> FirstModelIn(std::string_view list);

@@ -27,6 +27,9 @@ std::vector<Total> TotalsOf(const LoadResult& load, const Summary& summary) {
   const auto rate = [&](const char* key, const char* title, int64_t value) {
     return Total{key, title, static_cast<double>(value) / load.seconds};
   };
+  const auto percent = [](const char* key, const char* title, int64_t part, int64_t whole) {
+    return Total{key, title, 100 * static_cast<double>(part) / static_cast<double>(whole)};
+  };
   std::vector<Total> totals = {
       count("completed", "Successful requests", summary.completed),
       count("failed", "Failed requests", summary.failed),
@@ -38,6 +41,16 @@ std::vector<Total> TotalsOf(const LoadResult& load, const Summary& summary) {
       rate("request_throughput", "Requests/s", summary.completed),
       rate("output_throughput", "Output tokens/s", summary.output_tokens),
       rate("total_token_throughput", "All tokens/s", summary.input_tokens + summary.output_tokens)};
+  if (summary.input_tokens > 0) {
+    totals.push_back(percent("cache_hit_percent", "Cache hit rate (%)", summary.cached_tokens,
+                             summary.input_tokens));
+  }
+  if (summary.reusable_tokens > 0) {
+    totals.push_back(
+        count("total_reusable_tokens", "Reusable input tokens", summary.reusable_tokens));
+    totals.push_back(percent("reused_percent", "Of those, reused (%)", summary.reused_tokens,
+                             summary.reusable_tokens));
+  }
   if (summary.good) totals.push_back(rate("request_goodput", "Good requests/s", *summary.good));
   return totals;
 }

@@ -9,7 +9,7 @@
 namespace conclave::cli {
 
 struct BenchReport {
-  const BenchFlags& flags;
+  BenchFlags flags;
   std::string date;
   std::string model;
   LoadResult load;

@@ -107,6 +107,9 @@ Summary Summarize(const BenchFlags& flags, const LoadResult& load) {
     successes.push_back(&request);
     summary.input_tokens += request.input_tokens;
     summary.cached_tokens += request.cached_tokens;
+    const int64_t reusable = std::min(request.reusable_tokens, request.input_tokens);
+    summary.reusable_tokens += reusable;
+    summary.reused_tokens += std::min(reusable, request.cached_tokens);
     summary.output_tokens += request.output_tokens;
     if (summary.good && IsGood(request, flags.goodput_ms)) ++*summary.good;
   }
@@ -116,8 +119,9 @@ Summary Summarize(const BenchFlags& flags, const LoadResult& load) {
 
   WarnOfRequests(flags, successes, summary);
   const int64_t shared_tokens = int64_t{flags.prefix_tokens} * summary.completed;
-  if (static_cast<double>(summary.cached_tokens - shared_tokens) >
-      kSuspectCacheShare * static_cast<double>(summary.input_tokens)) {
+  if (flags.conversations.empty() &&
+      static_cast<double>(summary.cached_tokens - shared_tokens) >
+          kSuspectCacheShare * static_cast<double>(summary.input_tokens)) {
     summary.warnings.emplace_back(
         "the server had cached more than the shared prefix; if it has seen these prompts, change "
         "--seed");

@@ -27,6 +27,8 @@ struct Summary {
   std::optional<int> good;  // with --goodput
   int64_t input_tokens = 0;
   int64_t cached_tokens = 0;
+  int64_t reusable_tokens = 0;
+  int64_t reused_tokens = 0;  // those of them that were cached
   int64_t output_tokens = 0;
   std::vector<Distribution> distributions;            // only those with samples
   std::vector<std::pair<std::string, int>> failures;  // the commonest reason first

@@ -6,6 +6,8 @@
 
 #include <absl/strings/str_split.h>
 
+#include "cli/bench/openai_protocol.h"
+
 namespace conclave::cli {
 namespace {
 
@@ -46,8 +48,7 @@ std::vector<std::string> PromptWords() { return absl::StrSplit(kWords, ' '); }
 Workload::Workload(const BenchFlags& flags, WordCosts costs)
     : flags_(flags),
       costs_(std::move(costs)),
-      prefix_{.text = std::string(kPromptOpening), .tokens = costs_.opening},
-      arrivals_(RandomFor(flags.seed, Stream::kArrivals)) {
+      prefix_{.text = std::string(kPromptOpening), .tokens = costs_.opening} {
   std::mt19937_64 random = RandomFor(flags.seed, Stream::kPrefix);
   Extend(prefix_, flags.prefix_tokens, random);
 }
@@ -61,12 +62,21 @@ Prompt Workload::PromptAt(int index) const {
   return prompt;
 }
 
-double Workload::NextGap() {
+Traffic::Request RandomTraffic::Next() {
+  const Prompt prompt = workload_.PromptAt(next_++);
+  return {.body = GenerationBody(flags_, model_, prompt.text, prompt.max_output_tokens),
+          .expected = {.input_tokens = prompt.tokens, .asked_tokens = prompt.max_output_tokens}};
+}
+
+Arrivals::Arrivals(const BenchFlags& flags)
+    : flags_(flags), random_(RandomFor(flags.seed, Stream::kArrivals)) {}
+
+double Arrivals::NextGap() {
   if (std::isinf(flags_.request_rate)) return 0;
   if (std::isinf(flags_.burstiness)) return 1 / flags_.request_rate;
   // With a shape of 1 this is the exponential distribution of a Poisson process.
   return std::gamma_distribution(flags_.burstiness,
-                                 1 / (flags_.request_rate * flags_.burstiness))(arrivals_);
+                                 1 / (flags_.request_rate * flags_.burstiness))(random_);
 }
 
 void Workload::Extend(Prompt& prompt, int tokens, std::mt19937_64& random) const {

@@ -4,8 +4,10 @@
 #include <random>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "cli/bench/traffic.h"
 #include "cli/flags/bench_flags.h"
 
 namespace conclave::cli {
@@ -35,9 +37,6 @@ class Workload {
   // Any index gives a prompt, and the same one each time.
   Prompt PromptAt(int index) const;
 
-  // The seconds from one request to the next.
-  double NextGap();
-
  private:
   void Extend(Prompt& prompt, int tokens, std::mt19937_64& random) const;
 
@@ -45,7 +44,33 @@ class Workload {
   const std::vector<std::string> words_ = PromptWords();
   const WordCosts costs_;
   Prompt prefix_;
-  std::mt19937_64 arrivals_;
+};
+
+// A workload's prompts, from one of them on. The references must outlive it.
+class RandomTraffic final : public Traffic {
+ public:
+  RandomTraffic(const BenchFlags& flags, std::string model, const Workload& workload, int first)
+      : flags_(flags), model_(std::move(model)), workload_(workload), next_(first) {}
+
+  Request Next() override;
+
+ private:
+  const BenchFlags& flags_;
+  const std::string model_;
+  const Workload& workload_;
+  int next_;
+};
+
+class Arrivals {
+ public:
+  // `flags` must outlive it.
+  explicit Arrivals(const BenchFlags& flags);
+  // The seconds from one request to the next.
+  double NextGap();
+
+ private:
+  const BenchFlags& flags_;
+  std::mt19937_64 random_;
 };
 
 }  // namespace conclave::cli

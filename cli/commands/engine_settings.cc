@@ -1,11 +1,13 @@
 #include "cli/commands/engine_settings.h"
 
 #include <algorithm>
+#include <cmath>
 #include <string>
 #include <utility>
 
 #include "base/arithmetic.h"
 #include "base/status.h"
+#include "cli/flags/kv_events_config.h"
 #include "cli/flags/speculative_config.h"
 #include "kernels/slot_operands.h"
 #include "worker/cache/cache_layout.h"
@@ -44,6 +46,21 @@ control::Scheduling SchedulingFor(const CoordinatorFlags& flags) {
   return scheduling;
 }
 
+bool AsksForTiers(const OffloadingFlags& flags) {
+  return flags.host_gib > 0 || flags.host_ratio > 0 || !flags.folder.empty();
+}
+
+control::Offloading OffloadingFor(const OffloadingFlags& flags) {
+  const auto bytes_of = [](double gib) { return static_cast<uint64_t>(std::ceil(gib * 0x1p30)); };
+  control::Offloading offloading;
+  // Pages reach the disk through host memory, so a folder alone still needs some.
+  offloading.set_host_bytes(bytes_of(flags.host_gib > 0 ? flags.host_gib : 1));
+  if (flags.host_gib == 0 && flags.host_ratio > 0) offloading.set_host_ratio(flags.host_ratio);
+  offloading.set_folder(flags.folder);
+  offloading.set_disk_bytes(bytes_of(flags.disk_gib));
+  return offloading;
+}
+
 }  // namespace
 
 absl::StatusOr<control::EngineSettings> EngineSettingsFor(const CoordinatorFlags& flags,
@@ -61,6 +78,10 @@ absl::StatusOr<control::EngineSettings> EngineSettingsFor(const CoordinatorFlags
   settings.set_max_num_seqs(flags.max_num_seqs);
   settings.set_max_num_batched_tokens(flags.max_num_batched_tokens);
   settings.set_prefix_caching(flags.prefix_caching);
+  if (flags.prefix_caching && AsksForTiers(flags.offloading)) {
+    *settings.mutable_offloading() = OffloadingFor(flags.offloading);
+  }
+  settings.set_reports_block_tokens(ParseKvEventsConfig(flags.kv_events_config)->has_value());
   *settings.mutable_scheduling() = SchedulingFor(flags);
   settings.set_exchange_timeout_seconds(flags.exchange_timeout_seconds);
   settings.set_expert_parallel_size(GroupSize(flags, model));
@@ -93,6 +114,9 @@ std::vector<std::string> SettingsNotices(const CoordinatorFlags& flags,
     notices.push_back(fmt::format(
         "--block-size is raised from {} to {}, so that a block holds whole compressed entries",
         flags.block_size, settings.block_size()));
+  }
+  if (AsksForTiers(flags.offloading) && !settings.has_offloading()) {
+    notices.emplace_back("the --kv-offloading flags have no effect without prefix caching");
   }
   const int asked = ParseSpeculativeConfig(flags.model.speculative_config)->depth();
   if (const int drafts = settings.speculation().depth(); drafts > 0 && drafts < asked) {

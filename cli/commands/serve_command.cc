@@ -13,6 +13,7 @@
 #include "cli/commands/engine_settings.h"
 #include "cli/commands/open_model.h"
 #include "cli/flags/credentials.h"
+#include "cli/flags/kv_events_config.h"
 #include "cli/process/supervisor.h"
 #include "coordinator/coordinator.h"
 #include "worker/backend/backend.h"
@@ -74,7 +75,8 @@ absl::StatusOr<std::unique_ptr<coordinator::Coordinator>> Listen(
                     .max_queued_requests = flags.max_queued_requests,
                     .request_memory_bytes = static_cast<size_t>(flags.request_memory_mib) << 20,
                     .log_requests = flags.log_requests,
-                    .log_stats = !flags.disable_log_stats},
+                    .log_stats = !flags.disable_log_stats,
+                    .kv_events = *ParseKvEventsConfig(flags.kv_events_config)},
       .control = std::move(control),
       .control_credentials = std::move(credentials),
       .rank_count = flags.data_parallel_size,

@@ -39,6 +39,7 @@ class JsonFormatter final : public spdlog::formatter {
     const LogContext context = CurrentLogContext();
     if (context.rank) line["rank"] = *context.rank;
     if (!context.request_id.empty()) line["request_id"] = context.request_id;
+    if (!context.trace_id.empty()) line["trace_id"] = context.trace_id;
     line["message"] = std::string(message.payload.data(), message.payload.size());
     out.append(line.dump(-1, ' ', /*ensure_ascii=*/false, OrderedJson::error_handler_t::replace) +
                '\n');

@@ -8,6 +8,8 @@
 namespace conclave::cli {
 namespace {
 
+constexpr int kLargestCount = 1 << 24;
+
 std::string CheckAssignment(const std::string& text) {
   const size_t sign = text.find('=');
   const bool valid =
@@ -43,13 +45,15 @@ void AddBenchServerFlags(CLI::App& app, BenchFlags& flags) {
       ->check(CLI::Range(0, kSecondsInADay).description(""));
   AddTimeout(app, "--request-timeout-sec", flags.request_timeout_seconds,
              "A request that takes longer fails");
-  app.parse_complete_callback([&flags] { CheckApiKey(flags.api_key); });
 }
 
 void AddBenchLoadFlags(CLI::App& app, BenchFlags& flags) {
-  constexpr int kMost = 1 << 24;
-  const CLI::Validator any_count = CLI::Range(0, kMost).description("");
-  AddCount(app, "--num-prompts", flags.prompts, kMost, "How many requests")->capture_default_str();
+  const CLI::Validator any_count = CLI::Range(0, kLargestCount).description("");
+  app.add_option("--conversations", flags.conversations,
+                 "A file of chats to replay turn by turn, in place of random prompts")
+      ->check(CheckNotEmpty);
+  AddCount(app, "--num-prompts", flags.prompts, kLargestCount, "How many requests")
+      ->capture_default_str();
   app.add_option("--num-warmups", flags.warmups, "Requests before those")->check(any_count);
   app.add_option("--request-rate", flags.request_rate, "A second; inf sends all at once")
       ->check(Between(1e-3, HUGE_VAL, "0.001 or more, or inf"))
@@ -57,10 +61,11 @@ void AddBenchLoadFlags(CLI::App& app, BenchFlags& flags) {
   app.add_option("--burstiness", flags.burstiness, "1 is Poisson, less is burstier, inf is even")
       ->check(Between(1e-3, HUGE_VAL, "0.001 or more, or inf"))
       ->capture_default_str();
-  AddCount(app, "--max-concurrency", flags.max_concurrency, kMost, "The most requests in flight");
-  AddCount(app, "--random-input-len", flags.input_tokens, kMost, "Tokens in a prompt")
+  AddCount(app, "--max-concurrency", flags.max_concurrency, kLargestCount,
+           "The most requests in flight");
+  AddCount(app, "--random-input-len", flags.input_tokens, kLargestCount, "Tokens in a prompt")
       ->capture_default_str();
-  AddCount(app, "--random-output-len", flags.output_tokens, kMost, "Tokens in a reply")
+  AddCount(app, "--random-output-len", flags.output_tokens, kLargestCount, "Tokens in a reply")
       ->capture_default_str();
   app.add_option("--random-prefix-len", flags.prefix_tokens, "More tokens, that all prompts share")
       ->check(any_count);
@@ -112,6 +117,15 @@ void AddBenchFlags(CLI::App& app, BenchFlags& flags) {
   AddBenchServerFlags(app, flags);
   AddBenchLoadFlags(app, flags);
   AddBenchReportFlags(app, flags);
+  app.parse_complete_callback([&app, &flags] {
+    CheckApiKey(flags.api_key);
+    if (flags.conversations.empty()) return;
+    if (app.count("--num-prompts") == 0) flags.prompts = kLargestCount;
+    for (const char* flag : {"--random-input-len", "--random-prefix-len", "--random-range-ratio"}) {
+      if (app.count(flag) > 0)
+        throw CLI::ValidationError(flag, "--conversations has its own prompts");
+    }
+  });
 }
 
 }  // namespace conclave::cli

@@ -28,6 +28,7 @@ struct BenchFlags {
   int ready_check_timeout_seconds = 0;
   int request_timeout_seconds = 3600;
 
+  std::string conversations;  // a file to replay, in place of random prompts
   int prompts = 1000;
   int warmups = 0;
   double request_rate = std::numeric_limits<double>::infinity();

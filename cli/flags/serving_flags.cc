@@ -6,10 +6,13 @@
 #include <limits>
 #include <map>
 
+#include <absl/strings/numbers.h>
+
 #include "base/status.h"
 #include "cli/flags/flag_kinds.h"
 #include "cli/flags/gpu_models.h"
 #include "cli/flags/json_members.h"
+#include "cli/flags/kv_events_config.h"
 #include "cli/flags/speculative_config.h"
 #include "kernels/operands.h"
 
@@ -179,6 +182,31 @@ void AddEngineFlags(CLI::App& app, CoordinatorFlags& flags) {
                "On by default; --no-enable-prefix-caching never reuses the KV cache");
 }
 
+void AddCacheTierFlags(CLI::App& app, CoordinatorFlags& flags) {
+  const auto add_amount = [&app](const std::string& name, double& value, const std::string& help) {
+    app.add_option(name, value, help)->check([](const std::string& text) {
+      double amount = -1;
+      const bool fits = absl::SimpleAtod(text, &amount) && amount >= 0 && amount <= 0x1p20;
+      return fits ? "" : "expected a number from 0 to 1048576";
+    });
+  };
+  OffloadingFlags& offloading = flags.offloading;
+  add_amount("--kv-offloading-size", offloading.host_gib,
+             "GiB of host memory that each rank adds to its machine's KV cache");
+  add_amount("--kv-offloading-ratio", offloading.host_ratio,
+             "The same, as a multiple of the rank's own cache");
+  app.add_option("--kv-offloading-dir", offloading.folder,
+                 "A folder on each worker's machine, in which pages outlast a restart")
+      ->check(CheckNotEmpty);
+  add_amount("--kv-offloading-dir-size", offloading.disk_gib,
+             "GiB that each machine may keep there; by default 64, or a quarter of the disk");
+  app.add_option("--kv-events-config", flags.kv_events_config,
+                 R"(JSON, such as {"enable_kv_cache_events": true, "endpoint": "tcp://*:5557"})")
+      ->check([](const std::string& text) {
+        return std::string(Message(ParseKvEventsConfig(text).status()));
+      });
+}
+
 void AddSchedulingFlags(CLI::App& app, CoordinatorFlags& flags) {
   app.add_option("--scheduling-policy", flags.scheduling_policy,
                  "fair lets short requests pass long ones; fcfs serves the oldest first; priority "
@@ -234,6 +262,9 @@ void CheckTogether(const CoordinatorFlags& flags) {
       flags.data_parallel_size % flags.expert_parallel_size != 0) {
     throw CLI::ValidationError("--expert-parallel-size", "it must divide --data-parallel-size");
   }
+  if (flags.offloading.disk_gib > 0 && flags.offloading.folder.empty()) {
+    throw CLI::ValidationError("--kv-offloading-dir-size", "it needs --kv-offloading-dir");
+  }
   if (flags.kv_cache_tokens > 0 && flags.kv_cache_tokens < flags.max_model_len) {
     throw CLI::ValidationError("--max-model-len", "it must be at most --kv-cache-tokens");
   }
@@ -247,6 +278,7 @@ void AddServingFlags(CLI::App& app, CoordinatorFlags& flags) {
   AddRankFlags(app, flags);
   AddFaultFlags(app, flags);
   AddEngineFlags(app, flags);
+  AddCacheTierFlags(app, flags);
   AddSchedulingFlags(app, flags);
   AddGpuFlags(app, flags);
   app.parse_complete_callback([&flags] { CheckTogether(flags); });

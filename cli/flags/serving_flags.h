@@ -29,6 +29,14 @@ struct ModelFlags {
   int max_logprobs = -1;
 };
 
+// 0 and empty stand for flags that were not given.
+struct OffloadingFlags {
+  double host_gib = 0;
+  double host_ratio = 0;
+  std::string folder;
+  double disk_gib = 0;
+};
+
 struct CoordinatorFlags {
   ModelFlags model;
   std::vector<std::string> served_model_names;
@@ -62,6 +70,8 @@ struct CoordinatorFlags {
   int max_num_seqs = 256;
   int max_num_batched_tokens = 0;  // 0 leaves it to the device
   bool prefix_caching = true;
+  OffloadingFlags offloading;
+  std::string kv_events_config = "{}";  // valid
   std::string scheduling_policy = "fair";
   int max_prefill_stall_ms = 1000;  // for these four, 0 means no limit
   int long_prefill_token_threshold = 0;

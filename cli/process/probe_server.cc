@@ -47,7 +47,7 @@ class Probes final : public net::HttpHandler {
 
     const auto* probe = std::ranges::find(kProbes, request.path, &Probe::path);
     if (probe == kProbes.end()) {
-      return Refuse(404, "a worker has /live, /started and /health", *responder);
+      return Refuse({}, 404, "a worker has /live, /started and /health", *responder);
     }
     std::string faults;
     for (size_t index = 0; index < workers_.size(); ++index) {
@@ -57,7 +57,8 @@ class Probes final : public net::HttpHandler {
     responder->Respond(faults.empty() ? 200 : 503, "text/plain", faults);
   }
 
-  void Refuse(int status, std::string_view reason, net::HttpResponder& responder) override {
+  void Refuse(std::string_view /*route*/, int status, std::string_view reason,
+              net::HttpResponder& responder) override {
     responder.Respond(status, "text/plain", fmt::format("{}\n", reason));
   }
 

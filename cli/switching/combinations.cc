@@ -1,6 +1,7 @@
 #include "cli/switching/combinations.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <filesystem>
 #include <optional>
 #include <utility>
@@ -104,6 +105,45 @@ absl::Status ShareOut(Settings& settings, const std::string& total_flag, int sha
   return absl::OkStatus();
 }
 
+// A value that is no number is left to the check of Conclave's flag.
+std::string Scaled(const std::string& text, double factor) {
+  double amount = 0;
+  return absl::SimpleAtod(text, &amount) ? fmt::format("{}", amount * factor) : text;
+}
+
+// vLLM's size is for all the GPUs of one copy of the model.
+void ShareOutOffloading(Settings& settings, int model_ranks) {
+  const std::optional<std::string> total = Get(settings, "--kv-offloading-size");
+  if (!total || model_ranks == 1) return;
+  const std::string share = Scaled(*total, 1.0 / model_ranks);
+  settings.values["--kv-offloading-size"] = {share};
+  settings.notices.push_back(fmt::format("--kv-offloading-size {} gives each rank {} GiB",
+                                         Printable(*total), Printable(share)));
+}
+
+void ResolveHierarchicalCache(Settings& settings) {
+  const std::optional<std::string> ratio = Take(settings, "--hicache-ratio");
+  const std::optional<std::string> gigabytes = Take(settings, "--hicache-size");
+  const std::optional<std::string> storage = Take(settings, "--hicache-storage-backend");
+  if (Take(settings, "--enable-hierarchical-cache") != "true") {
+    if (!ratio && !gigabytes && !storage) return;
+    settings.notices.emplace_back(
+        "the --hicache flags have no effect without --enable-hierarchical-cache");
+    return;
+  }
+  SetDefault(settings, "--kv-offloading-ratio", ratio.value_or("2"));
+  if (gigabytes) SetDefault(settings, "--kv-offloading-size", Scaled(*gigabytes, 1e9 / 0x1p30));
+  if (storage == "file") {
+    const char* folder = std::getenv("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR");
+    SetDefault(settings, "--kv-offloading-dir",
+               folder != nullptr && *folder != '\0' ? folder : "/tmp/hicache");
+  } else if (storage) {
+    settings.notices.push_back(
+        fmt::format("--hicache-storage-backend {} has no effect: the only storage is a folder",
+                    Printable(*storage, 40)));
+  }
+}
+
 absl::Status ResolveRanks(bool sglang, Settings& settings) {
   ASSIGN_OR_RETURN(const Layout layout, TakeLayout(settings));
   const int ranks = layout.model_ranks * layout.replicas;
@@ -128,6 +168,7 @@ absl::Status ResolveRanks(bool sglang, Settings& settings) {
         "group's ranks, and each rank holds all other weights",
         ranks, group ? "groups of " + Printable(*group) : "one group"));
   }
+  ShareOutOffloading(settings, layout.model_ranks);
   RETURN_IF_ERROR(
       ShareOut(settings, "--max-running-requests", layout.model_ranks, "--max-num-seqs"));
   return ShareOut(settings, "--chunked-prefill-size", layout.attention_replicas,
@@ -249,6 +290,7 @@ absl::Status ResolvePorts(bool started_as_sglang, Settings& settings) {
 absl::Status ResolveCombinations(const Invocation& invocation, Settings& settings) {
   const bool sglang = invocation.as_sglang || settings.spellings.contains("--model-path");
   RETURN_IF_ERROR(ResolveRanks(sglang, settings));
+  ResolveHierarchicalCache(settings);
   RETURN_IF_ERROR(ResolveSglangSpeculation(settings));
   DropDraftTuning(settings);
   RETURN_IF_ERROR(ResolveStructuredOutputs(settings));

@@ -44,6 +44,10 @@ constexpr PeerFlags kRenamed[] = {
     {"--sampling-defaults=", "--sampling-defaults"},
     {"--structured-outputs-config=", "--structured-outputs-config"},
     {"--grpc", "--grpc"},
+    {"--enable-hierarchical-cache --enable-hicache", "--enable-hierarchical-cache"},
+    {"--hicache-ratio=", "--hicache-ratio"},
+    {"--hicache-size=", "--hicache-size", "0"},
+    {"--hicache-storage-backend=", "--hicache-storage-backend"},
 };
 
 constexpr std::string_view kSeveralMachines =
@@ -161,12 +165,13 @@ constexpr PeerFlags kIgnored[] = {
      "--*swa-bounded-replay --*mamba*...",
      "the KV cache has only a size and a type: --kv-cache-tokens and --kv-cache-dtype"},
     {"--engram-config...", "Engram's tables always stay in host memory, once a machine"},
-    {"--swap-space= --cpu-offload-*... --offload-*... --kv-offloading-size= "
-     "--enable-hierarchical-cache --enable-hicache --hicache-*= --enable-lmcache "
-     "--lmcache-config-file= --*hisparse*... --*flexkv*... --*paged-experts*... --kt-*= "
+    {"--swap-space= --kv-offloading-backend= --hicache-*= --enable-lmcache --lmcache-config-file= "
+     "--*flexkv*...",
+     "pages are written through to the tiers of --kv-offloading-size and --kv-offloading-dir"},
+    {"--cpu-offload-*... --offload-*... --*hisparse*... --*paged-experts*... --kt-*= "
      "--enable-*-cpu-backup --num-reserved-decode-tokens= --enable-memory-saver "
      "--disaggregation-*...",
-     "weights and KV cache stay in the device's memory"},
+     "weights, and the pages of running requests, stay in the device's memory"},
     {"--model-loader-extra-config= --safetensors-*= --weight-loader-*... --ignore-patterns... "
      "--max-parallel-loading-workers= --use-tqdm-on-load --shuffle-safetensors-files "
      "--weight-cache-*= --pt-load-map-location=",
@@ -200,13 +205,13 @@ constexpr PeerFlags kIgnored[] = {
      "--disable-access-log-for-endpoints= --decode-log-interval= --aggregate-engine-logging "
      "--enable-*logging* --show-time-cost --crash-dump-folder=",
      "the log has only --log-format, --enable-log-requests and --disable-log-stats"},
-    {"--otlp-*= --collect-detailed-traces... --enable-trace --kv-events-config= "
+    {"--otlp-*= --collect-detailed-traces... --enable-trace "
      "--profiler-config= --enable-*-metrics --kv-cache-metrics --kv-cache-metrics-sample= "
      "--show-hidden-metrics-for-version= --bucket-*... --*-buckets... --extra-metric-labels= "
      "--tokenizer-metrics-*... --export-metrics-*... --enable-layerwise-nvtx-* "
      "--per-request-spec-decode-metrics= "
      "--collect-tokens-histogram",
-     "a fixed set of metrics is exported, and no traces, profiles or cache events"},
+     "a fixed set of metrics is exported, and no spans or profiles"},
 };
 
 constexpr PeerFlags kBenchRenamed[] = {
@@ -215,7 +220,8 @@ constexpr PeerFlags kBenchRenamed[] = {
 };
 
 constexpr PeerFlags kBenchRefused[] = {
-    {"--dataset-name= --dataset-path=", "prompts are always random", "random"},
+    {"--dataset-name= --dataset-path=", "prompts are random, or those of --conversations",
+     "random"},
     {"--ramp-up-*= --lora-*... --use-beam-search --profile --append-result --plot-*",
      "it is not implemented"},
     {"--logprobs= --top-p= --top-k= --min-p= --*-penalty= --chat-template-kwargs=",

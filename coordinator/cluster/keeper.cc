@@ -66,6 +66,8 @@ void ClusterKeeper::OnWorkerMessage(int rank, const control::WorkerMessage& mess
     case control::WorkerMessage::kReport:
       membership_.OnLoad(rank, message.report().load());
       return requests_.OnReport(rank, message.report(), frontend::Clock::now());
+    case control::WorkerMessage::kCacheNews:
+      return requests_.OnCacheNews(rank, message.cache_news());
     case control::WorkerMessage::kHeartbeat:
       metrics_.OnSteps(rank, message.heartbeat().statistics(), frontend::Clock::now());
       if (!membership_.OnHeartbeat(rank, message.heartbeat())) return;

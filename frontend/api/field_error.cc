@@ -21,15 +21,22 @@ std::string BlamedField(const absl::Status& status) {
   return std::string(status.GetPayload(kPayloadName).value_or(absl::Cord()));
 }
 
-absl::Status ContextOverflow(int max_model_len, std::string_view excess) {
-  absl::Status status = InvalidArgument(
-      "This model's maximum context length is {} tokens. However, {}", max_model_len, excess);
-  status.SetPayload(kOverflowPayload, absl::Cord());
+absl::Status ContextOverflow(Overflow overflow, std::string_view excess) {
+  absl::Status status =
+      InvalidArgument("This model's maximum context length is {} tokens. However, {}",
+                      overflow.max_model_len, excess);
+  status.SetPayload(
+      kOverflowPayload,
+      absl::Cord(std::string(reinterpret_cast<const char*>(&overflow), sizeof overflow)));
   return status;
 }
 
-bool IsContextOverflow(const absl::Status& status) {
-  return status.GetPayload(kOverflowPayload).has_value();
+std::optional<Overflow> OverflowIn(const absl::Status& status) {
+  const auto payload = status.GetPayload(kOverflowPayload);
+  if (!payload) return std::nullopt;
+  Overflow overflow;
+  std::string(*payload).copy(reinterpret_cast<char*>(&overflow), sizeof overflow);
+  return overflow;
 }
 
 }  // namespace conclave::frontend

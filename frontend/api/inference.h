@@ -44,6 +44,12 @@ struct ModelFacts {
   v1::Sampling default_sampling;  // see SamplingDefaults
 };
 
+// For each prompt of a call: its tokens, and its sampling's distribution and length with the
+// defaults filled in.
+struct RenderedCall {
+  std::vector<v1::GenerateRequest> prompts;
+};
+
 // Used on the event loop only.
 class Inference {
  public:
@@ -66,6 +72,8 @@ class Inference {
                         AnswerHandler<v1::TokenizeReply> on_reply) = 0;
   virtual void Detokenize(Charged<v1::DetokenizeRequest> request, std::stop_token abandoned,
                           AnswerHandler<v1::DetokenizeReply> on_reply) = 0;
+  virtual void Render(Charged<v1::GenerateRequest> request, std::stop_token abandoned,
+                      AnswerHandler<RenderedCall> on_reply) = 0;
   virtual v1::TokenizerInfo DescribeTokenizer() const = 0;
   virtual ModelFacts DescribeModel() const = 0;
 

@@ -2,12 +2,23 @@
 
 #include <chrono>
 #include <cstddef>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "net/listener_options.h"
 
 namespace conclave::frontend {
+
+// The keys of vLLM's --kv-events-config. Each rank adds its number to an endpoint's port.
+struct KvEventOptions {
+  std::string endpoint = "tcp://*:5557";
+  std::string replay_endpoint;  // may be empty
+  std::string topic;
+  int replayed_batches = 10'000;
+  int high_water_mark = 100'000;
+  int queued_batches = 100'000;
+};
 
 struct FrontEndOptions {
   net::Endpoint http;
@@ -23,6 +34,7 @@ struct FrontEndOptions {
   size_t request_memory_bytes = size_t{1} << 30;
   bool log_requests = false;
   bool log_stats = true;
+  std::optional<KvEventOptions> kv_events;
 };
 
 }  // namespace conclave::frontend

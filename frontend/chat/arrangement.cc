@@ -36,6 +36,8 @@ bool Instructs(const v1::ChatMessage& message) {
   return message.role() == "system" || message.role() == "developer";
 }
 
+bool IsUsers(const v1::ChatMessage& message) { return message.role() == "user"; }
+
 bool IsToolResult(const v1::ChatMessage& message) { return message.role() == "tool"; }
 
 // Each chosen message from `first` on stays in its place, and makes one turn with the user's
@@ -204,6 +206,7 @@ absl::StatusOr<OrderedJson> Arrange(const v1::Chat& chat, const TemplateShapes& 
     }
   }
   RewriteSystem(rewrites.system, messages);
+  if (chat.adapt_roles() && shapes.insists_on_turns) GiveToUser(IsUsers, 0, "\n\n", messages);
   for (const v1::ChatMessage& message : messages) {
     variables["messages"].push_back(ToVariable(message, shapes));
   }

@@ -72,6 +72,8 @@ class Trials {
       shapes_.knows_developer = true;
       shapes_.knows_developer = LearnContent("developer");
     }
+    shapes_.insists_on_turns = !Shows(ChatOf({Saying("user"), Saying("user")}));
+    shapes_.moves_system_to_start = MovesSystemToStart();
     v1::Chat with_tool = ChatAround(Saying("user"));
     v1::Tool& tool = *with_tool.add_tools();
     tool.set_description("");
@@ -81,11 +83,23 @@ class Trials {
   }
 
  private:
+  absl::StatusOr<std::string> Render(const v1::Chat& chat) const {
+    OrderedJson variables = variables_;
+    variables.update(Arrange(chat, shapes_, {}, {}).value());
+    return template_.Render(variables);
+  }
+
+  bool MovesSystemToStart() const {
+    v1::Chat chat = ChatOf({Saying("user"), Saying("assistant"), Saying("system"), Saying("user")});
+    chat.mutable_messages(0)->set_content("EARLIER");
+    chat.mutable_messages(2)->set_content("LATER");
+    const std::string prompt = Render(chat).value_or("");
+    return prompt.find("LATER") < prompt.find("EARLIER");
+  }
+
   bool Shows(const v1::Chat& chat, bool refuses_python = true) const {
     const StandIn stand_in(chat);
-    OrderedJson variables = variables_;
-    variables.update(Arrange(stand_in.chat(), shapes_, {}, {}).value());
-    const absl::StatusOr<std::string> prompt = template_.Render(variables);
+    const absl::StatusOr<std::string> prompt = Render(stand_in.chat());
     if (!prompt.ok() || stand_in.FirstLost(*prompt)) return false;
     // A template that expects a string prints a list of parts, or a dict, as it is.
     const auto has = [&](const char* text) { return prompt->find(text) != std::string::npos; };

@@ -27,7 +27,9 @@ ChatSize::ChatSize(const v1::Chat& chat)
     : messages_(chat.messages_size()), bytes_(chat.ByteSizeLong()) {
   for (const v1::Tool& tool : chat.tools()) {
     AddJson(tool.parameters_json());
-    bytes_of_tools_ += net::kBytesOfAnItem + tool.name().size() + 2 * tool.parameters_json().size();
+    bytes_of_tools_ += net::kBytesOfAnItem + tool.name().size() +
+                       2 * tool.parameters_json().size() + tool.input_lark().size() +
+                       tool.input_regex().size();
   }
   bytes_of_tools_ += json_values_ * kBytesOfAValue;
   items_ = messages_ + chat.tools_size();
@@ -54,10 +56,11 @@ absl::Status ChatSize::CheckValues(int max_model_len) const {
 
 absl::Status ChatSize::CheckLength(int max_model_len, size_t most_text_bytes) const {
   if (messages_ > std::max(max_model_len / kFewestTokensOfAMessage, kAlwaysRenderedMessages)) {
-    return ContextOverflow(max_model_len, fmt::format("the chat has {} messages", messages_));
+    return ContextOverflow({max_model_len}, fmt::format("the chat has {} messages", messages_));
   }
   if (shown_bytes_ <= most_text_bytes) return absl::OkStatus();
-  return ContextOverflow(max_model_len, fmt::format("the prompt has over {} bytes", shown_bytes_));
+  return ContextOverflow({max_model_len},
+                         fmt::format("the prompt has over {} bytes", shown_bytes_));
 }
 
 bool ChatSize::is_dense() const {

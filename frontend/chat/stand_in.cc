@@ -20,6 +20,7 @@ constexpr size_t kNumberDigits = 8;
 }  // namespace
 
 StandIn::StandIn(const v1::Chat& original) {
+  chat_.set_adapt_roles(original.adapt_roles());
   chat_.set_continue_final_message(original.continue_final_message());
   for (const v1::ChatMessage& message : original.messages())
     AddMessage(message, chat_.messages_size());

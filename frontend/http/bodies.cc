@@ -74,8 +74,10 @@ std::string ErrorBody(int http_status, std::string_view message) {
       .Take();
 }
 
-std::string ErrorBody(const absl::Status& error) {
-  JsonWriter json = BeginError(HttpStatusOf(error), Message(error), BlamedField(error));
+std::string ErrorBody(const absl::Status& error) { return ErrorBody(error, BlamedField(error)); }
+
+std::string ErrorBody(const absl::Status& error, std::string_view param) {
+  JsonWriter json = BeginError(HttpStatusOf(error), Message(error), param);
   // vLLM's code is the status, but LangChain knows an overflow only by OpenAI's.
   IsContextOverflow(error) ? json.Field("code", "context_length_exceeded")
                            : json.Field("code", HttpStatusOf(error));
@@ -133,6 +135,26 @@ std::string BodyOf(const v1::TokenizerInfo& info) {
   if (info.has_chat_template()) json.Field("chat_template", info.chat_template());
   json.Field("vocab_size", info.vocabulary_size()).Field("model_max_length", info.max_model_len());
   return json.EndObject().Take();
+}
+
+std::string BodyOf(const v1::GenerateRequest& rendered) {
+  const v1::Sampling& sampling = rendered.sampling();
+  JsonWriter json;
+  const auto write_float = [&](std::string_view name, float value) {
+    json.Key(name).Literal(fmt::format("{}", value));
+  };
+  json.BeginObject().Field("request_id", rendered.request_id());
+  json.Key("token_ids").List(rendered.tokens().ids()).Field("features", nullptr);
+  json.Field("model", rendered.model()).Field("priority", rendered.priority());
+  json.Key("sampling_params").BeginObject().Field("n", sampling.n());
+  json.Field("max_tokens", sampling.max_tokens()).Field("top_k", sampling.top_k());
+  write_float("temperature", sampling.temperature());
+  write_float("top_p", sampling.top_p());
+  write_float("min_p", sampling.min_p());
+  write_float("repetition_penalty", sampling.repetition_penalty());
+  write_float("presence_penalty", sampling.presence_penalty());
+  write_float("frequency_penalty", sampling.frequency_penalty());
+  return json.EndObject().EndObject().Take();
 }
 
 }  // namespace conclave::frontend

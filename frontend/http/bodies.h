@@ -17,6 +17,8 @@ inline constexpr std::string_view kJsonType = "application/json";
 int HttpStatusOf(const absl::Status& error);
 std::string ErrorBody(int http_status, std::string_view message);
 std::string ErrorBody(const absl::Status& error);
+// With `param` in place of the field that the error blames.
+std::string ErrorBody(const absl::Status& error, std::string_view param);
 
 // What all of the served names have in common.
 struct ModelCard {
@@ -31,5 +33,7 @@ std::string BodyOf(const v1::Cluster& cluster);
 std::string BodyOf(const v1::TokenizeReply& reply);
 std::string BodyOf(const v1::DetokenizeReply& reply);
 std::string BodyOf(const v1::TokenizerInfo& info);
+// The object of vLLM's /render routes, for one of RenderedCall's prompts.
+std::string BodyOf(const v1::GenerateRequest& rendered);
 
 }  // namespace conclave::frontend

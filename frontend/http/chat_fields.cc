@@ -6,21 +6,12 @@
 #include <string_view>
 #include <utility>
 
+#include "frontend/http/generation_fields.h"
 #include "frontend/http/json_writer.h"
-#include "frontend/http/thinking_fields.h"
 #include "frontend/http/unimplemented_fields.h"
 
 namespace conclave::frontend {
 namespace {
-
-std::string RequiredText(const JsonField& field) {
-  return field.Required().As<std::string>().value_or("");
-}
-
-void AddReasoning(const std::string& text, v1::ChatMessage& out) {
-  if (!out.reasoning().empty()) out.mutable_reasoning()->push_back('\n');
-  out.mutable_reasoning()->append(text);
-}
 
 // The text is under the type's own name, or under "text". Mistral's API has further parts there.
 void ReadReasoningPart(const JsonField& part, const std::string& type, v1::ChatMessage& out) {
@@ -29,24 +20,9 @@ void ReadReasoningPart(const JsonField& part, const std::string& type, v1::ChatM
   text.ForEachItem([&](const JsonField& inner) { AddReasoning(RequiredText(inner["text"]), out); });
 }
 
-void ReadPart(const JsonField& part, v1::ChatMessage& out) {
-  if (part.is_string()) return out.add_content_parts(RequiredText(part));
-  const std::string type =
-      part["type"].As<std::string>().value_or(part["text"].given() ? "text" : "");
-  if (type == "thinking" || type == "reasoning" || type == "reasoning_text") {
-    return ReadReasoningPart(part, type, out);
-  }
-  if (type == "redacted_thinking") return;  // which only its maker can read
-  if (type == "refusal") return out.add_content_parts(RequiredText(part["refusal"]));
-  if (type != "text" && type != "input_text" && type != "output_text") {
-    part["type"].Refuse("must be \"text\": images, audio, files and the like are not supported");
-  }
-  out.add_content_parts(RequiredText(part["text"]));
-}
-
 void ReadContent(const JsonField& content, v1::ChatMessage& out) {
   if (content.is_list()) {
-    content.ForEachItem([&](const JsonField& part) { ReadPart(part, out); });
+    content.ForEachItem([&](const JsonField& part) { ReadContentPart(part, out); });
   } else if (std::string text = content.As<std::string>().value_or(""); !text.empty()) {
     out.set_content(std::move(text));
   }
@@ -113,36 +89,17 @@ void ReadTool(const JsonField& tool, v1::Tool& out) {
   if (const auto strict = function["strict"].As<bool>()) out.set_strict(*strict);
 }
 
-void ReadMode(const JsonField& field, v1::ToolChoice& out) {
-  const std::string mode = RequiredText(field);
-  if (mode == "none") return out.set_mode(v1::ToolChoice::MODE_NONE);
-  if (mode == "required") return out.set_mode(v1::ToolChoice::MODE_REQUIRED);
-  if (mode != "auto") field.Mistyped(R"("none", "auto", "required" or a function)");
-}
-
-// The model is offered only the allowed tools.
-void ReadAllowedTools(const JsonField& allowed, v1::Chat& chat) {
-  ReadMode(allowed["mode"], *chat.mutable_tool_choice());
-  auto& tools = *chat.mutable_tools();
-  std::set<std::string> offered;
-  for (const v1::Tool& tool : tools) offered.insert(tool.name());
-  std::set<std::string> names;
-  allowed["tools"].Required().ForEachItem([&](const JsonField& tool) {
-    const JsonField name = FunctionOf(tool)["name"];
-    if (!offered.contains(*names.insert(RequiredText(name)).first))
-      name.Refuse("is not among the tools");
-  });
-  const auto is_barred = [&](const v1::Tool& tool) { return !names.contains(tool.name()); };
-  tools.erase(std::remove_if(tools.begin(), tools.end(), is_barred), tools.end());
+std::string NameOfFunction(const JsonField& holder) {
+  return RequiredText(FunctionOf(holder)["name"]);
 }
 
 void ReadToolChoice(const JsonField& choice, v1::Chat& chat) {
   if (!choice.given()) return;
-  if (choice.is_string()) return ReadMode(choice, *chat.mutable_tool_choice());
+  if (choice.is_string()) return ReadToolMode(choice, *chat.mutable_tool_choice());
   if (choice["type"].As<std::string>() == "allowed_tools") {
-    return ReadAllowedTools(choice["allowed_tools"].Required(), chat);
+    return ReadAllowedTools(choice["allowed_tools"].Required(), NameOfFunction, chat);
   }
-  chat.mutable_tool_choice()->set_name(RequiredText(FunctionOf(choice)["name"]));
+  chat.mutable_tool_choice()->set_name(NameOfFunction(choice));
 }
 
 std::string ReadTemplateVariables(const JsonField& body, const Thinking& thinking) {
@@ -176,7 +133,52 @@ void ReadChat(const JsonField& body, v1::Chat& chat) {
     chat.set_add_generation_prompt(*add);
   }
   chat.set_continue_final_message(body["continue_final_message"].As<bool>().value_or(false));
-  const Thinking thinking = ReadThinking(body);
+  SetThinking(body, ReadThinking(body), chat);
+}
+
+void AddReasoning(const std::string& text, v1::ChatMessage& out) {
+  if (!out.reasoning().empty()) out.mutable_reasoning()->push_back('\n');
+  out.mutable_reasoning()->append(text);
+}
+
+void ReadContentPart(const JsonField& part, v1::ChatMessage& out) {
+  if (part.is_string()) return out.add_content_parts(RequiredText(part));
+  const std::string type =
+      part["type"].As<std::string>().value_or(part["text"].given() ? "text" : "");
+  if (type == "thinking" || type == "reasoning" || type == "reasoning_text") {
+    return ReadReasoningPart(part, type, out);
+  }
+  if (type == "redacted_thinking") return;  // which only its maker can read
+  if (type == "refusal") return out.add_content_parts(RequiredText(part["refusal"]));
+  if (type != "text" && type != "input_text" && type != "output_text") {
+    part["type"].Refuse("must be \"text\": images, audio, files and the like are not supported");
+  }
+  out.add_content_parts(RequiredText(part["text"]));
+}
+
+void ReadToolMode(const JsonField& field, v1::ToolChoice& out) {
+  const std::string mode = RequiredText(field);
+  if (mode == "none") return out.set_mode(v1::ToolChoice::MODE_NONE);
+  if (mode == "required") return out.set_mode(v1::ToolChoice::MODE_REQUIRED);
+  if (mode != "auto") field.Mistyped(R"("none", "auto", "required" or a function)");
+}
+
+void ReadAllowedTools(const JsonField& allowed, std::string (*name_of)(const JsonField& tool),
+                      v1::Chat& chat) {
+  ReadToolMode(allowed["mode"], *chat.mutable_tool_choice());
+  auto& tools = *chat.mutable_tools();
+  std::set<std::string> offered;
+  for (const v1::Tool& tool : tools) offered.insert(tool.name());
+  std::set<std::string> names;
+  allowed["tools"].Required().ForEachItem([&](const JsonField& tool) {
+    if (offered.contains(*names.insert(name_of(tool)).first)) return;
+    (tool["function"].given() ? tool["function"] : tool)["name"].Refuse("is not among the tools");
+  });
+  const auto is_barred = [&](const v1::Tool& tool) { return !names.contains(tool.name()); };
+  tools.erase(std::remove_if(tools.begin(), tools.end(), is_barred), tools.end());
+}
+
+void SetThinking(const JsonField& body, const Thinking& thinking, v1::Chat& chat) {
   chat.set_include_reasoning(thinking.is_included);
   chat.set_template_variables_json(ReadTemplateVariables(body, thinking));
 }

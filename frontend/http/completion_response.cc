@@ -34,32 +34,17 @@ void Append(v1::GenerateReply reply, v1::GenerateReply& whole) {
   whole.MergeFrom(reply);
 }
 
-void AppendEvent(std::string_view data, std::string& events) {
-  events.reserve(events.size() + data.size() + 8);
-  events.append("data: ").append(data).append("\n\n");
-}
-
-void BeginOnce(bool& streaming, net::HttpResponder& responder) {
-  if (!std::exchange(streaming, true)) responder.BeginStream("text/event-stream");
-}
-
 }  // namespace
 
-CompletionResponse::CompletionResponse(const OpenAiRequest& request, const std::string& model_name,
+CompletionResponse::CompletionResponse(std::unique_ptr<ReplyWriter> writer, bool stream,
                                        std::shared_ptr<net::HttpResponder> responder,
-                                       net::EventLoop& loop, MemoryCharge memory)
-    : options_(request.response),
-      writer_(request.response, request.generate.request_id(), model_name),
+                                       net::EventLoop& loop, MemoryCharge writer_memory)
+    : writer_(std::move(writer)),
+      writer_memory_(std::move(writer_memory)),
+      stream_(stream),
       responder_(std::move(responder)),
       loop_(loop),
-      memory_(std::move(memory)) {
-  if (!options_.stream) return;
-  // The responder holds the task, so it is alive whenever that runs.
-  responder_->OnSilence([streaming = streaming_, responder = responder_.get()] {
-    BeginOnce(*streaming, *responder);
-    responder->Stream(": keep-alive\n\n");
-  });
-}
+      memory_(writer_memory_.Another()) {}
 
 void CompletionResponse::Follow(std::function<void()> cancel) {
   cancel_ = std::move(cancel);
@@ -69,13 +54,20 @@ void CompletionResponse::Follow(std::function<void()> cancel) {
     self->cancel_();
     self->DropHeld();
   });
+  if (!stream_) return;
+  responder_->OnSilence([weak = weak_from_this()] {
+    const std::shared_ptr<CompletionResponse> self = weak.lock();
+    if (!self) return;
+    self->Send(self->writing_ ? std::string(kKeepAliveComment) : self->writer_->KeepAlive(),
+               /*last=*/false);
+  });
 }
 
 void CompletionResponse::OnAccepted() { responder_->BreakSilenceWithin(kLongestWaitForHeaders); }
 
 void CompletionResponse::OnReply(absl::StatusOr<v1::GenerateReply> reply) {
   if (!reply.ok()) return Fail(reply.status());
-  options_.stream ? Stream(*std::move(reply)) : Collect(*std::move(reply));
+  stream_ ? Stream(*std::move(reply)) : Collect(*std::move(reply));
 }
 
 void CompletionResponse::Collect(v1::GenerateReply reply) {
@@ -92,7 +84,7 @@ void CompletionResponse::Collect(v1::GenerateReply reply) {
   if (!held_[index].has_total_usage()) return;
   WriteHeld(
       [this, index](const auto& choices) {
-        return writer_.Whole(choices, choices[index].total_usage());
+        return writer_->Whole(choices, choices[index].total_usage());
       },
       [this](std::string body) { responder_->Respond(200, kJsonType, std::move(body)); });
 }
@@ -100,7 +92,7 @@ void CompletionResponse::Collect(v1::GenerateReply reply) {
 void CompletionResponse::Stream(v1::GenerateReply reply) {
   const size_t bytes = BytesOf(reply);
   if (!writing_ && bytes <= net::kMostBytesOnTheLoop)
-    return Send(EventsOf(reply), reply.has_total_usage());
+    return Send(writer_->Events(reply), reply.has_total_usage());
   memory_.Set(memory_.bytes() + sizeof(reply) + bytes);
   held_.push_back(std::move(reply));
   if (!writing_) StreamHeldOffLoop();
@@ -110,8 +102,9 @@ void CompletionResponse::StreamHeldOffLoop() {
   writing_ = true;
   WriteHeld(
       [this](const auto& replies) {
-        std::string events = EventsOf(replies.front());
-        for (size_t index = 1; index < replies.size(); ++index) events += EventsOf(replies[index]);
+        std::string events = writer_->Events(replies.front());
+        for (size_t index = 1; index < replies.size(); ++index)
+          events += writer_->Events(replies[index]);
         return events;
       },
       [this, last = held_.back().has_total_usage()](std::string events) {
@@ -122,20 +115,9 @@ void CompletionResponse::StreamHeldOffLoop() {
       });
 }
 
-std::string CompletionResponse::EventsOf(const v1::GenerateReply& reply) {
-  std::string events;
-  for (const std::string& chunk : writer_.OpenChoicesBefore(reply.index()))
-    AppendEvent(chunk, events);
-  AppendEvent(writer_.Chunk(reply), events);
-  if (!reply.has_total_usage()) return events;
-  if (options_.include_usage) AppendEvent(writer_.UsageChunk(reply.total_usage()), events);
-  AppendEvent("[DONE]", events);
-  return events;
-}
-
 void CompletionResponse::Send(std::string events, bool last) {
-  BeginOnce(*streaming_, *responder_);
-  responder_->Stream(std::move(events));
+  if (!std::exchange(streaming_, true)) responder_->BeginStream("text/event-stream");
+  if (!events.empty()) responder_->Stream(std::move(events));
   if (last) responder_->EndStream(200);
 }
 
@@ -145,11 +127,9 @@ void CompletionResponse::Fail(const absl::Status& error) {
     return;
   }
   DropHeld();
-  if (!*streaming_) return responder_->Respond(HttpStatusOf(error), kJsonType, ErrorBody(error));
-  std::string events;
-  AppendEvent(ErrorBody(error), events);
-  AppendEvent("[DONE]", events);
-  responder_->Stream(std::move(events));
+  if (!streaming_)
+    return responder_->Respond(HttpStatusOf(error), kJsonType, writer_->Refusal(error));
+  responder_->Stream(writer_->ErrorEvents(error));
   responder_->EndStream(HttpStatusOf(error));
 }
 

@@ -10,19 +10,20 @@
 #include <absl/status/statusor.h>
 
 #include "base/memory_budget.h"
-#include "frontend/http/completion_writer.h"
+#include "frontend/http/reply_writer.h"
 #include "net/event_loop.h"
 #include "net/http/http_server.h"
 
 namespace conclave::frontend {
 
 // A stream's status line waits a little for the first token, so that a call that fails gets the
-// status of its error. A longer wait is filled with comments, and an error after those is an event.
+// status of its error. A longer wait is filled with keep-alives, and an error after those is an
+// event.
 class CompletionResponse : public std::enable_shared_from_this<CompletionResponse> {
  public:
-  CompletionResponse(const OpenAiRequest& request, const std::string& model_name,
+  CompletionResponse(std::unique_ptr<ReplyWriter> writer, bool stream,
                      std::shared_ptr<net::HttpResponder> responder, net::EventLoop& loop,
-                     MemoryCharge memory);
+                     MemoryCharge writer_memory);
 
   // `cancel` ends the call, if its client leaves or there is no room for its replies.
   void Follow(std::function<void()> cancel);
@@ -35,7 +36,6 @@ class CompletionResponse : public std::enable_shared_from_this<CompletionRespons
   void Collect(v1::GenerateReply reply);
   void Stream(v1::GenerateReply reply);
   void StreamHeldOffLoop();
-  std::string EventsOf(const v1::GenerateReply& reply);
   void Send(std::string events, bool last);
   void Fail(const absl::Status& error);
   void DropHeld();
@@ -43,12 +43,12 @@ class CompletionResponse : public std::enable_shared_from_this<CompletionRespons
   void WriteHeld(std::function<std::string(const std::vector<v1::GenerateReply>&)> write,
                  std::function<void(std::string)> then);
 
-  ResponseOptions options_;
-  CompletionWriter writer_;
+  const std::unique_ptr<ReplyWriter> writer_;
+  const MemoryCharge writer_memory_;
+  const bool stream_;
   std::shared_ptr<net::HttpResponder> responder_;
   net::EventLoop& loop_;
-  // Shared with the task that sends the comments, which may outlive this.
-  std::shared_ptr<bool> streaming_ = std::make_shared<bool>(false);
+  bool streaming_ = false;
   std::function<void()> cancel_;
   // Each choice's whole reply, by index. In a stream, the replies that wait for their turn.
   std::vector<v1::GenerateReply> held_;

@@ -57,7 +57,7 @@ CompletionWriter::CompletionWriter(const ResponseOptions& options, std::string i
       created_(std::time(nullptr)) {}
 
 std::string CompletionWriter::Whole(std::span<const v1::GenerateReply> choices,
-                                    const v1::Usage& usage) const {
+                                    const v1::Usage& usage) {
   JsonWriter json = Begin();
   for (const v1::GenerateReply& choice : choices) {
     Progress progress;
@@ -67,6 +67,23 @@ std::string CompletionWriter::Whole(std::span<const v1::GenerateReply> choices,
   if (chat()) WritePromptDetails(choices.front(), json);
   WriteUsage(usage, json);
   return json.EndObject().Take();
+}
+
+std::string CompletionWriter::Events(const v1::GenerateReply& reply) {
+  std::string events;
+  for (const std::string& chunk : OpenChoicesBefore(reply.index())) AppendEvent("", chunk, events);
+  AppendEvent("", Chunk(reply), events);
+  if (!reply.has_total_usage()) return events;
+  if (options_.include_usage) AppendEvent("", UsageChunk(reply.total_usage()), events);
+  AppendEvent("", "[DONE]", events);
+  return events;
+}
+
+std::string CompletionWriter::ErrorEvents(const absl::Status& error) {
+  std::string events;
+  AppendEvent("", ErrorBody(error), events);
+  AppendEvent("", "[DONE]", events);
+  return events;
 }
 
 std::vector<std::string> CompletionWriter::OpenChoicesBefore(int index) {

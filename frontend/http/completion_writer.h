@@ -8,16 +8,33 @@
 
 #include "conclave/v1/inference.pb.h"
 #include "frontend/http/json_writer.h"
-#include "frontend/http/openai_request.h"
+#include "frontend/http/reply_writer.h"
 
 namespace conclave::frontend {
 
-class CompletionWriter {
+enum class OpenAiRoute : uint8_t { kCompletions, kChat };
+
+// What the body says about the shape of the response.
+struct ResponseOptions {
+  OpenAiRoute route = OpenAiRoute::kCompletions;
+  bool stream = false;
+  bool include_usage = false;
+  bool usage_in_every_chunk = false;
+  bool echo = false;
+  bool logprobs = false;
+  bool prompt_logprobs = false;
+  bool token_ids = false;
+  bool tokens_as_ids = false;
+};
+
+class CompletionWriter final : public ReplyWriter {
  public:
   CompletionWriter(const ResponseOptions& options, std::string id, std::string model_name);
 
-  // Each of `choices` holds a whole output.
-  std::string Whole(std::span<const v1::GenerateReply> choices, const v1::Usage& usage) const;
+  std::string Whole(std::span<const v1::GenerateReply> choices, const v1::Usage& usage) override;
+  std::string Events(const v1::GenerateReply& reply) override;
+  std::string ErrorEvents(const absl::Status& error) override;
+
   // OpenAI's client needs a chat's choices to appear in order, but ranks answer in any. These empty
   // chunks open the choices before `index` that have had none, and go ahead of its Chunk.
   std::vector<std::string> OpenChoicesBefore(int index);

@@ -64,8 +64,9 @@ void ReadResponseFormat(const JsonField& format, v1::Constraint& out) {
   if (type == "json_object") return Claim(format, out).set_json_object(true);
   if (type == "structural_tag") return Read(format, Kind::kStructuralTag, out);
   if (type == "json_schema") {
-    // SGLang's clients also put the schema directly in the format.
-    const bool nested = format["json_schema"].given() || !format["schema"].given();
+    // The Responses and Messages APIs, and SGLang's clients, put the schema directly in the format.
+    const bool nested =
+        format["json_schema"].given() || (!format["schema"].given() && !format["name"].given());
     const JsonField holder = nested ? format["json_schema"].Required() : format;
     return Read(holder["schema"].Required(), Kind::kJsonSchema, out);
   }
@@ -76,9 +77,9 @@ void ReadResponseFormat(const JsonField& format, v1::Constraint& out) {
 
 }  // namespace
 
-v1::Constraint ReadConstraint(const JsonField& body) {
+v1::Constraint ReadConstraint(const JsonField& body, const JsonField& format) {
   v1::Constraint constraint;
-  ReadResponseFormat(body["response_format"], constraint);
+  ReadResponseFormat(format, constraint);
   const JsonField outputs = body["structured_outputs"];
   for (const auto& [name, kind] : kInStructuredOutputs) Read(outputs[name], kind, constraint);
   for (const auto& [name, kind] : kAtTopLevel) Read(body[name], kind, constraint);

@@ -20,7 +20,11 @@
 #include "frontend/http/bodies.h"
 #include "frontend/http/completion_response.h"
 #include "frontend/http/json_writer.h"
+#include "frontend/http/messages_request.h"
+#include "frontend/http/messages_writer.h"
 #include "frontend/http/openai_request.h"
+#include "frontend/http/responses_request.h"
+#include "text/detokenizer.h"
 
 namespace conclave::frontend {
 namespace {
@@ -30,8 +34,43 @@ using Responder = std::shared_ptr<net::HttpResponder>;
 constexpr std::string_view kMetricsType = "text/plain; version=0.0.4; charset=utf-8";
 constexpr std::string_view kModelPath = "/v1/models/";
 
-void RespondWithError(const absl::Status& error, net::HttpResponder& responder) {
-  responder.Respond(HttpStatusOf(error), kJsonType, ErrorBody(error));
+using GenerationReader = absl::StatusOr<HttpGeneration> (*)(std::string_view body,
+                                                            const CallContext& context);
+
+absl::StatusOr<HttpGeneration> AsCompletion(std::string_view body, const CallContext& context) {
+  return ParseOpenAiRequest(OpenAiRoute::kCompletions, body, context);
+}
+absl::StatusOr<HttpGeneration> AsChat(std::string_view body, const CallContext& context) {
+  return ParseOpenAiRequest(OpenAiRoute::kChat, body, context);
+}
+// SageMaker has one route for both.
+absl::StatusOr<HttpGeneration> AsEither(std::string_view body, const CallContext& context) {
+  return ParseOpenAiRequest(std::nullopt, body, context);
+}
+
+bool IsAnthropics(std::string_view path) { return path.starts_with("/v1/messages"); }
+
+void RespondWithError(const absl::Status& error, net::HttpResponder& responder,
+                      std::string_view path = {}) {
+  responder.Respond(HttpStatusOf(error), kJsonType,
+                    IsAnthropics(path) ? MessagesErrorBody(error) : ErrorBody(error));
+}
+
+std::string CountBody(const v1::TokenizeReply& reply) {
+  return JsonWriter()
+      .BeginObject()
+      .Field("input_tokens", reply.token_ids_size())
+      .EndObject()
+      .Take();
+}
+
+std::string RenderedChatBody(const RenderedCall& call) { return BodyOf(call.prompts.front()); }
+
+std::string RenderedBatchBody(const RenderedCall& call) {
+  JsonWriter json;
+  json.BeginList();
+  for (const v1::GenerateRequest& prompt : call.prompts) json.Literal(BodyOf(prompt));
+  return json.EndList().Take();
 }
 
 std::string Unescaped(const std::string& path) {
@@ -49,7 +88,9 @@ std::stop_token DepartureOf(net::HttpResponder& responder) {
 }
 
 size_t BytesOfParsed(const auto& message) { return BytesOfMessage(message); }
-size_t BytesOfParsed(const OpenAiRequest& request) { return BytesOfMessage(request.generate); }
+size_t BytesOfParsed(const HttpGeneration& parsed) {
+  return BytesOfMessage(parsed.request) + parsed.writer_bytes;
+}
 
 class Routes final : public net::HttpHandler {
  public:
@@ -64,7 +105,7 @@ class Routes final : public net::HttpHandler {
     const Route* route = Find(request);
     if (route == nullptr) return ExplainMiss(request.path);
     if (!route->needs_key) return std::nullopt;
-    const absl::Status refusal = inference_.Authorize(request.authorization).status();
+    const absl::Status refusal = ClientOf(request).status();
     if (refusal.ok()) return std::nullopt;
     return net::HttpRefusal{HttpStatusOf(refusal), std::string(Message(refusal))};
   }
@@ -86,8 +127,11 @@ class Routes final : public net::HttpHandler {
     (this->*Find(request)->answer)(request, responder);
   }
 
-  void Refuse(int status, std::string_view reason, net::HttpResponder& responder) override {
-    responder.Respond(status, kJsonType, ErrorBody(status, reason));
+  void Refuse(std::string_view route, int status, std::string_view reason,
+              net::HttpResponder& responder) override {
+    responder.Respond(
+        status, kJsonType,
+        IsAnthropics(route) ? MessagesErrorBody(status, reason) : ErrorBody(status, reason));
   }
 
   // Empty for probes and scrapes, which are not counted, as in vLLM.
@@ -119,9 +163,16 @@ class Routes final : public net::HttpHandler {
 
   static std::span<const Route> All() {
     static constexpr std::array kRoutes = {
-        Route{"POST", "/v1/completions", true, &Routes::Generate<OpenAiRoute::kCompletions>},
-        Route{"POST", "/v1/chat/completions", true, &Routes::Generate<OpenAiRoute::kChat>},
-        Route{"POST", "/invocations", true, &Routes::Invoke},
+        Route{"POST", "/v1/completions", true, &Routes::Generate<AsCompletion>},
+        Route{"POST", "/v1/chat/completions", true, &Routes::Generate<AsChat>},
+        Route{"POST", "/v1/responses", true, &Routes::Generate<ParseResponsesRequest>},
+        Route{"POST", "/v1/messages", true, &Routes::Generate<ParseMessagesRequest>},
+        Route{"POST", "/invocations", true, &Routes::Generate<AsEither>},
+        Route{"POST", "/v1/completions/render", true, &Routes::Render<AsCompletion>},
+        Route{"POST", "/v1/chat/completions/render", true, &Routes::Render<AsChat>},
+        Route{"POST", "/v1/responses/render", true, &Routes::Render<ParseResponsesRequest>},
+        Route{"POST", "/v1/messages/render", true, &Routes::Render<ParseMessagesRequest>},
+        Route{"POST", "/v1/messages/count_tokens", true, &Routes::CountTokens},
         Route{"POST", "/tokenize", true, &Routes::Tokenize},
         Route{"POST", "/detokenize", true, &Routes::Detokenize},
         Route{"GET", "/tokenizer_info", true, &Routes::DescribeTokenizer},
@@ -157,8 +208,18 @@ class Routes final : public net::HttpHandler {
     for (const Route& route : All()) {
       if (route.Covers(path)) methods.push_back(route.method);
     }
-    if (methods.empty()) return {404, fmt::format("there is no route {}", Printable(path))};
+    if (methods.empty()) {
+      return {404,
+              fmt::format("there is no route {}{}", Printable(path),
+                          path.starts_with("/v1/responses/") ? ": no response is stored" : "")};
+    }
     return {405, fmt::format("{} takes {}", Printable(path), fmt::join(methods, " or "))};
+  }
+
+  // Anthropic's clients send the key as X-Api-Key, and some send both headers.
+  absl::StatusOr<ClientId> ClientOf(const net::HttpRequest& request) const {
+    absl::StatusOr<ClientId> client = inference_.Authorize(request.authorization);
+    return client.ok() ? client : inference_.Authorize("Bearer " + request.api_key);
   }
 
   // A body can be large, so `parse` reads it off the loop. `start` gets what that gives.
@@ -177,76 +238,97 @@ class Routes final : public net::HttpHandler {
           memory.Set(BytesOfParsed(parsed));
           return Charged<Parsed>{std::move(parsed), std::move(memory)};
         },
-        [responder, start = std::move(start)](absl::StatusOr<Charged<Parsed>> parsed) {
-          parsed.ok() ? start(*std::move(parsed)) : RespondWithError(parsed.status(), *responder);
+        [responder, path = request.path,
+         start = std::move(start)](absl::StatusOr<Charged<Parsed>> parsed) {
+          parsed.ok() ? start(*std::move(parsed))
+                      : RespondWithError(parsed.status(), *responder, path);
         });
   }
 
   // A reply can be large too, so its body is written off the loop, and it is freed there.
   template <typename Reply>
-  AnswerHandler<Reply> Answering(const Responder& responder) {
-    return [this, responder](absl::StatusOr<Charged<Reply>> reply) {
-      if (!reply.ok()) return RespondWithError(reply.status(), *responder);
+  AnswerHandler<Reply> Answering(const Responder& responder, std::string (*write)(const Reply&),
+                                 const std::string& path = {}) {
+    return [this, responder, write, path](absl::StatusOr<Charged<Reply>> reply) {
+      if (!reply.ok()) return RespondWithError(reply.status(), *responder, path);
       const net::EventLoop::Terms terms{.bytes = reply->memory.bytes(),
                                         .abandoned = DepartureOf(*responder)};
       WorkOffLoop<std::string>(
           loop_, std::move(reply->memory), terms,
-          [value = std::move(reply->value)]() mutable { return BodyOf(Reply(std::move(value))); },
-          [responder](absl::StatusOr<std::string> body) {
+          [write, value = std::move(reply->value)]() mutable {
+            return write(Reply(std::move(value)));
+          },
+          [responder, path](absl::StatusOr<std::string> body) {
             body.ok() ? responder->Respond(200, kJsonType, *std::move(body))
-                      : RespondWithError(body.status(), *responder);
+                      : RespondWithError(body.status(), *responder, path);
           });
     };
   }
 
-  template <OpenAiRoute kRoute>
-  void Generate(net::HttpRequest& request, const Responder& responder) {
-    GenerateAs(kRoute, request, responder);
-  }
-
-  // SageMaker's one route for both.
-  void Invoke(net::HttpRequest& request, const Responder& responder) {
-    GenerateAs(std::nullopt, request, responder);
-  }
-
-  void GenerateAs(std::optional<OpenAiRoute> route, net::HttpRequest& request,
-                  const Responder& responder) {
-    const ClientId client = *inference_.Authorize(request.authorization);
-    Parse<OpenAiRequest>(
+  void ParseGeneration(GenerationReader read, net::HttpRequest& request, const Responder& responder,
+                       std::function<void(Charged<HttpGeneration>)> start) {
+    Parse<HttpGeneration>(
         request, responder,
-        [route, id = request.request_id](std::string_view body) {
-          return ParseOpenAiRequest(route, body, id);
-        },
-        [this, client, responder](Charged<OpenAiRequest> parsed) {
+        [read, context = CallContext{request.request_id, inference_.model_names().front()}](
+            std::string_view body) { return read(body, context); },
+        std::move(start));
+  }
+
+  template <GenerationReader kRead>
+  void Generate(net::HttpRequest& request, const Responder& responder) {
+    ParseGeneration(
+        kRead, request, responder,
+        [this, responder, client = *ClientOf(request),
+         trace = text::ToValidUtf8(request.traceparent)](Charged<HttpGeneration> parsed) {
+          parsed.value.request.set_traceparent(trace);
           Start(client, std::move(parsed), responder);
         });
   }
 
-  void Start(ClientId client, Charged<OpenAiRequest> request, const Responder& responder) {
-    const auto response =
-        std::make_shared<CompletionResponse>(request.value, inference_.model_names().front(),
-                                             responder, loop_, request.memory.Another());
+  void Start(ClientId client, Charged<HttpGeneration> parsed, const Responder& responder) {
+    auto& [request, stream, writer, writer_bytes] = parsed.value;
+    const auto response = std::make_shared<CompletionResponse>(
+        std::move(writer), stream, responder, loop_, parsed.memory.Split(writer_bytes));
     const RequestId id =
-        inference_.Generate(client, {std::move(request.value.generate), std::move(request.memory)},
+        inference_.Generate(client, {std::move(request), std::move(parsed.memory)},
                             std::bind_front(&CompletionResponse::OnReply, response),
                             std::bind_front(&CompletionResponse::OnAccepted, response));
     response->Follow([this, id] { inference_.Cancel(id); });
   }
 
-  void Tokenize(net::HttpRequest& request, const Responder& responder) {
-    Parse<v1::TokenizeRequest>(request, responder, &ParseTokenizeRequest,
-                               [this, responder](auto parsed) {
+  template <GenerationReader kRead>
+  void Render(net::HttpRequest& request, const Responder& responder) {
+    ParseGeneration(kRead, request, responder,
+                    [this, responder, path = request.path](Charged<HttpGeneration> parsed) {
+                      const auto write =
+                          parsed.value.request.has_chat() ? RenderedChatBody : RenderedBatchBody;
+                      inference_.Render({std::move(parsed.value.request), std::move(parsed.memory)},
+                                        DepartureOf(*responder), Answering(responder, write, path));
+                    });
+  }
+
+  void CountTokens(net::HttpRequest& request, const Responder& responder) {
+    Parse<v1::TokenizeRequest>(request, responder, &ParseCountTokensRequest,
+                               [this, responder, path = request.path](auto parsed) {
                                  inference_.Tokenize(std::move(parsed), DepartureOf(*responder),
-                                                     Answering<v1::TokenizeReply>(responder));
+                                                     Answering(responder, CountBody, path));
                                });
   }
 
+  void Tokenize(net::HttpRequest& request, const Responder& responder) {
+    Parse<v1::TokenizeRequest>(
+        request, responder, &ParseTokenizeRequest, [this, responder](auto parsed) {
+          inference_.Tokenize(std::move(parsed), DepartureOf(*responder),
+                              Answering<v1::TokenizeReply>(responder, BodyOf));
+        });
+  }
+
   void Detokenize(net::HttpRequest& request, const Responder& responder) {
-    Parse<v1::DetokenizeRequest>(request, responder, &ParseDetokenizeRequest,
-                                 [this, responder](auto parsed) {
-                                   inference_.Detokenize(std::move(parsed), DepartureOf(*responder),
-                                                         Answering<v1::DetokenizeReply>(responder));
-                                 });
+    Parse<v1::DetokenizeRequest>(
+        request, responder, &ParseDetokenizeRequest, [this, responder](auto parsed) {
+          inference_.Detokenize(std::move(parsed), DepartureOf(*responder),
+                                Answering<v1::DetokenizeReply>(responder, BodyOf));
+        });
   }
 
   void DescribeTokenizer(net::HttpRequest& /*request*/, const Responder& responder) {
@@ -306,8 +388,9 @@ class Routes final : public net::HttpHandler {
 
   // Counts by expert show what every client sends, so they are for the operator alone.
   void ShowExpertMetrics(net::HttpRequest& request, const Responder& responder) {
-    if (*inference_.Authorize(request.authorization) != kFirstClient) {
-      return Refuse(403, "/metrics/experts takes only the first of the API keys", *responder);
+    if (*ClientOf(request) != kFirstClient) {
+      return Refuse(request.path, 403, "/metrics/experts takes only the first of the API keys",
+                    *responder);
     }
     responder->Respond(200, kMetricsType, inference_.ScrapeExpertMetrics());
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <initializer_list>
 #include <string_view>
+#include <utility>
 
 namespace conclave::frontend {
 namespace {
@@ -17,7 +18,7 @@ bool IsFlag(const JsonField& field) { return field.IsAbsentOrAmong("[true, false
 
 // OpenRouter's. A summary is for models whose reasoning is hidden, and ours is returned whole.
 void ReadReasoningObject(const JsonField& reasoning, Thinking& out) {
-  RefuseOtherMembers(reasoning, {"effort", "enabled", "exclude", "summary"});
+  RefuseOtherMembers(reasoning, {"effort", "enabled", "exclude", "max_tokens", "summary"});
   out.effort = reasoning["effort"].As<std::string>();
   out.is_on = reasoning["enabled"].As<bool>();
   out.is_included = !reasoning["exclude"].As<bool>().value_or(false);
@@ -25,12 +26,8 @@ void ReadReasoningObject(const JsonField& reasoning, Thinking& out) {
 
 // DeepSeek's, GLM's and Anthropic's.
 void ReadThinkingObject(const JsonField& thinking, Thinking& out) {
-  RefuseOtherMembers(thinking, {"type", "clear_thinking"});
-  const JsonField type = thinking["type"].Required();
-  if (!type.IsAbsentOrAmong(R"(["enabled", "disabled", "adaptive"])")) {
-    type.Mistyped(R"("enabled", "disabled" or "adaptive")");
-  }
-  out.is_on = !type.IsAbsentOrAmong(R"(["disabled"])");
+  RefuseOtherMembers(thinking, {"type", "budget_tokens", "clear_thinking"});
+  out.is_on = IsThinkingOn(thinking);
   out.clears_earlier = thinking["clear_thinking"].As<bool>();
 }
 
@@ -48,6 +45,26 @@ Thinking ReadThinking(const JsonField& body) {
   if (!out.is_on && out.effort) out.is_on = *out.effort != "none";
   out.is_included = body["include_reasoning"].As<bool>().value_or(out.is_included);
   return out;
+}
+
+bool IsThinkingOn(const JsonField& thinking) {
+  const JsonField type = thinking["type"].Required();
+  if (!type.IsAbsentOrAmong(R"(["enabled", "disabled", "adaptive"])")) {
+    type.Mistyped(R"("enabled", "disabled" or "adaptive")");
+  }
+  return !type.IsAbsentOrAmong(R"(["disabled"])");
+}
+
+std::optional<int32_t> ReadThinkingBudget(const JsonField& body) {
+  const JsonField plain = body.FirstGiven({"thinking_token_budget", "thinking_budget",
+                                           "thinking_budget_tokens", "reasoning_budget_tokens"});
+  if (plain.given()) return plain.As<int32_t>();
+  for (const auto& [object, member] :
+       {std::pair("thinking", "budget_tokens"), std::pair("reasoning", "max_tokens")}) {
+    if (IsFlag(body[object])) continue;
+    if (const std::optional<int32_t> budget = body[object][member].As<int32_t>()) return budget;
+  }
+  return std::nullopt;
 }
 
 }  // namespace conclave::frontend

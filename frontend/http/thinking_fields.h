@@ -1,6 +1,7 @@
 // Reads what a chat request says about thinking, in any API's spelling.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -17,5 +18,9 @@ struct Thinking {
 };
 
 Thinking ReadThinking(const JsonField& body);
+// For an object with a `type`, such as Anthropic's.
+bool IsThinkingOn(const JsonField& thinking);
+// See v1::Sampling::thinking_token_budget.
+std::optional<int32_t> ReadThinkingBudget(const JsonField& body);
 
 }  // namespace conclave::frontend

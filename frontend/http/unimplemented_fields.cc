@@ -25,8 +25,6 @@ constexpr UnimplementedField kInRequest[] = {
     {"verbosity", R"("medium")"},
     {"web_search_options"},
     // vLLM's
-    {"allowed_token_ids"},
-    {"bad_words", "[]"},
     {"chat_template"},
     {"ec_transfer_params", "{}"},
     {"guided_whitespace_pattern"},
@@ -39,7 +37,6 @@ constexpr UnimplementedField kInRequest[] = {
     {"return_prompt_text", "false"},
     {"return_token_offsets", "false"},
     {"return_weight_versions", "false"},
-    {"thinking_token_budget"},
     {"truncation_side", R"("left")"},
     {"use_beam_search", "false"},
     {"vllm_xargs", "{}"},
@@ -74,13 +71,11 @@ constexpr UnimplementedField kInRequest[] = {
     {"mirostat", "0"},
     {"mirostat_mode", "0"},
     {"n_probs", "0"},
-    {"reasoning_budget_tokens", "-1"},
     {"reasoning_format", R"("auto", "deepseek")"},
     {"repeat_last_n", "-1"},
     {"samplers", "[]"},
     {"system", R"("")"},
     {"tfs_z", "1"},
-    {"thinking_budget_tokens", "-1"},
     {"top_n_sigma", "0, -1"},
     {"typical_p", "1"},
     {"xtc_probability", "0"},
@@ -95,7 +90,6 @@ constexpr UnimplementedField kInRequest[] = {
     {"nvext", "{}"},
     {"penalty_alpha", "0"},
     {"safe_prompt", "false"},
-    {"thinking_budget"},
     {"top_a", "0"},
 };
 
@@ -105,10 +99,12 @@ constexpr UnimplementedField kInMessage[] = {
     {"tools", "[]"},     {"wo_eos", "false"},
 };
 
-void Refuse(const JsonField& object, std::span<const UnimplementedField> fields) {
+void Refuse(const JsonField& object, std::span<const UnimplementedField> fields,
+            std::string_view except = {}) {
   for (const auto& [name, harmless] : fields) {
     const JsonField field = object[name];
-    if (!field.given() || field.IsAbsentOrAmong(fmt::format("[{}]", harmless))) continue;
+    if (!field.given() || name == except || field.IsAbsentOrAmong(fmt::format("[{}]", harmless)))
+      continue;
     field.Refuse(harmless.empty() ? "is not supported"
                                   : fmt::format("is not supported, except as {}", harmless));
   }
@@ -116,7 +112,9 @@ void Refuse(const JsonField& object, std::span<const UnimplementedField> fields)
 
 }  // namespace
 
-void RefuseUnimplemented(const JsonField& body) { Refuse(body, kInRequest); }
+void RefuseUnimplemented(const JsonField& body, std::string_view except) {
+  Refuse(body, kInRequest, except);
+}
 
 void RefuseUnimplementedInMessage(const JsonField& message) { Refuse(message, kInMessage); }
 

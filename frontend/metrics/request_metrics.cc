@@ -81,6 +81,7 @@ struct RequestMetrics::Series {
                      {"cache_dtype", settings.cache_type()},
                      {"enable_prefix_caching", settings.prefix_caching() ? "True" : "False"}},
         block_size(settings.block_size()),
+        has_tiers(settings.has_offloading()),
         buckets(settings.max_model_len() > 0 ? settings.max_model_len() : max_positions) {
     if (settings.speculation().depth() > 0) drafts.emplace(make, settings.speculation().depth());
   }
@@ -90,6 +91,7 @@ struct RequestMetrics::Series {
   SeriesFactory make_routing;
   prometheus::Labels cache_labels;
   int block_size;
+  bool has_tiers;
   VllmBuckets buckets;
   std::optional<DraftSeries> drafts;
 
@@ -113,7 +115,7 @@ struct RequestMetrics::Series {
       make.Counters("prompt_tokens_by_source_total", "Prompt tokens, by where they came from.");
   Counter& computed_here = by_source.Add({{"source", "local_compute"}});
   Counter& found_here = by_source.Add({{"source", "local_cache_hit"}});
-  Counter& transferred = by_source.Add({{"source", "external_kv_transfer"}});  // always 0
+  Counter& transferred = by_source.Add({{"source", "external_kv_transfer"}});
   Counter& generation_tokens =
       make.Counters("generation_tokens_total", "Generated tokens.").Add({});
   Counter& preemptions =
@@ -122,6 +124,12 @@ struct RequestMetrics::Series {
       make.Counters("prefix_cache_queries_total", "Tokens looked up in the prefix cache.").Add({});
   Counter& prefix_hits =
       make.Counters("prefix_cache_hits_total", "Tokens found in the prefix cache.").Add({});
+  Counter& external_queries = make.Counters("external_prefix_cache_queries_total",
+                                            "Tokens looked up in the tiers below the device.")
+                                  .Add({});
+  Counter& external_hits = make.Counters("external_prefix_cache_hits_total",
+                                         "Tokens found in the tiers below the device.")
+                               .Add({});
   prometheus::Family<Counter>& ended =
       make.Counters("request_success_total", "Requests that have ended, by reason.");
   Counter& stopped = ended.Add({{"finished_reason", "stop"}});
@@ -179,7 +187,7 @@ struct RequestMetrics::Series {
 
 RequestMetrics::RequestMetrics(const std::string& model_name,
                                const control::EngineSettings& settings, int max_positions)
-    : series_(std::make_unique<Series>(model_name, settings, max_positions)) {}
+    : series_(std::make_unique<Series>(model_name, settings, max_positions)), tiers_(model_name) {}
 
 RequestMetrics::~RequestMetrics() = default;
 
@@ -187,6 +195,12 @@ void RequestMetrics::OnStep(const control::StepReport& report) {
   series_->preemptions.Increment(report.preemptions());
   series_->prefix_queries.Increment(report.prefix_query_tokens());
   series_->prefix_hits.Increment(report.prefix_hit_tokens());
+  if (series_->has_tiers) {
+    series_->external_queries.Increment(report.prefix_query_tokens() - report.prefix_hit_tokens());
+    for (const control::Progress& progress : report.progress()) {
+      series_->external_hits.Increment(progress.fetched_tokens());
+    }
+  }
   if (report.computed_tokens() > 0) series_->step_sizes.Observe(report.computed_tokens());
   for (const int count : report.active_experts()) series_->active_experts.Observe(count);
   if (!series_->drafts) return;
@@ -204,7 +218,8 @@ void RequestMetrics::OnReply(const v1::GenerateReply& reply, Clock::time_point n
     series_->first_token_time.Observe(Seconds(now - times.arrival));
     series_->prompt_tokens.Increment(reply.usage().prompt_tokens());
     series_->cached_tokens.Increment(reply.usage().cached_tokens());
-    series_->found_here.Increment(reply.usage().cached_tokens());
+    series_->found_here.Increment(reply.usage().cached_tokens() - times.fetched_tokens);
+    series_->transferred.Increment(times.fetched_tokens);
     series_->computed_here.Increment(reply.usage().prompt_tokens() - reply.usage().cached_tokens());
   }
   times.last_token = now;
@@ -257,7 +272,7 @@ Activity RequestMetrics::Summarize(const v1::Cluster& cluster, int unassigned) c
                       series.failed.Value(),
           .preemptions = series.preemptions.Value(),
           .prefix_queries = series.prefix_queries.Value(),
-          .prefix_hits = series.prefix_hits.Value(),
+          .prefix_hits = series.prefix_hits.Value() + series.external_hits.Value(),
           .drafted_tokens = series.drafts ? series.drafts->drafted() : 0,
           .accepted_drafts = series.drafts ? series.drafts->accepted() : 0,
           .running = load.running,

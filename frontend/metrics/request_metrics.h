@@ -11,6 +11,7 @@
 
 #include "conclave/control/control.pb.h"
 #include "frontend/metrics/activity_log.h"
+#include "frontend/metrics/tier_metrics.h"
 
 namespace conclave::frontend {
 
@@ -22,7 +23,8 @@ struct RequestTimes {
   std::optional<Clock::time_point> scheduled;
   std::optional<Clock::time_point> first_token;
   std::optional<Clock::time_point> last_token;
-  int tokens = 0;  // by the time of last_token. A reply may withhold its own
+  int tokens = 0;          // by the time of last_token. A reply may withhold its own
+  int fetched_tokens = 0;  // as in control::Progress
 };
 
 enum class Abandonment : uint8_t { kTimeout, kSuspect };
@@ -49,6 +51,8 @@ class RequestMetrics {
   // What all open requests hold, and the budget for that.
   void SetRequestMemory(size_t held_bytes, size_t limit_bytes);
 
+  TierMetrics& tiers() { return tiers_; }
+
   // All but `shed`. `unassigned` requests are waiting for a rank.
   Activity Summarize(const v1::Cluster& cluster, int unassigned) const;
   // The text format.
@@ -59,6 +63,7 @@ class RequestMetrics {
  private:
   struct Series;
   std::unique_ptr<Series> series_;
+  TierMetrics tiers_;
 };
 
 }  // namespace conclave::frontend

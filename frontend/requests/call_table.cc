@@ -14,7 +14,7 @@ constexpr size_t kMaxNameBytes = 128;
 
 }  // namespace
 
-RequestId CallTable::Open(std::string_view name, CallShape shape, ReplyHandler on_reply,
+RequestId CallTable::Open(std::string_view name, const CallShape& shape, ReplyHandler on_reply,
                           Clock::time_point now) {
   const RequestId id = ++last_id_;
   const auto call = calls_[id] = std::make_shared<Call>(Call{
@@ -26,7 +26,7 @@ RequestId CallTable::Open(std::string_view name, CallShape shape, ReplyHandler o
   for (int index = 0; index < shape.choices; ++index) {
     call->choices.push_back(requests_.Open(
         shape.choices == 1 ? call_name : fmt::format("{}/{}", call_name, index),
-        {.call = id, .priority = shape.priority},
+        {.call = id, .priority = shape.priority, .trace_id = shape.trace_id},
         [this, id](absl::StatusOr<v1::GenerateReply> reply) { OnReply(id, std::move(reply)); },
         now));
   }

@@ -21,7 +21,7 @@ class CallTable {
 
   // Takes in a call that is still being prepared. Start or Refuse must follow. `name` is for the
   // log, and may be empty.
-  RequestId Open(std::string_view name, CallShape shape, ReplyHandler on_reply,
+  RequestId Open(std::string_view name, const CallShape& shape, ReplyHandler on_reply,
                  Clock::time_point now);
   // These three do nothing if the call has ended. Start takes the generations of the next
   // choices, until each has had one.

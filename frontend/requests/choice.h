@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "base/block_hash.h"
 #include "base/memory_budget.h"
 #include "base/shared_list.h"
 #include "conclave/control/control.pb.h"
@@ -20,6 +21,7 @@ struct CallShape {
   int choices = 1;
   int choices_per_prompt = 1;
   int64_t priority = 0;
+  std::string trace_id;  // for the log; may be empty
 };
 
 // What a choice holds that its call's other choices do not share.
@@ -35,7 +37,8 @@ struct Choice {
   // A rank is sent `decoding` merged into `settings`, if there are any.
   std::shared_ptr<const control::Decoding> settings;
   control::Decoding decoding;
-  std::string cache_scope;  // see control::Submit
+  std::string cache_scope;            // see control::Submit
+  SharedList<BlockId> prompt_blocks;  // empty without prefix caching
   text::Detokenizer::Options text;
   text::StopFilter::Options stops;
   // Those of the decoding's stop tokens that the client named.

@@ -42,10 +42,12 @@ ChoiceBytes BytesOf(const Choice& choice, size_t settings_bytes, int vocabulary_
   if (settings.repetition_penalty() != 1) {
     bytes.lasting += CountDistinct(choice.prompt, vocabulary_size) * kBytesOfAnEditedToken;
   }
-  if (choice.decoding.min_tokens() > 0 || settings.has_grammar()) {
+  const bool has_masks = settings.has_grammar() || choice.decoding.has_reasoning_budget() ||
+                         !settings.allowed_tokens().empty() || !settings.banned_runs().empty();
+  if (choice.decoding.min_tokens() > 0 || has_masks) {
     bytes.lasting += settings.stop_tokens_size() * kBytesOfAnEditedToken;
   }
-  if (settings.has_grammar()) bytes.lasting += kBytesOfAMatcher + vocabulary_size / 4;
+  if (has_masks) bytes.lasting += kBytesOfAMatcher + vocabulary_size / 4;
 
   // Freed pages stay with a process for a while, so a queue at each end may hold what was sent.
   bytes.first_reply = 2 * settings_bytes + length * sizeof(int32_t);

@@ -33,7 +33,7 @@ class Generation {
   std::span<const int32_t> tokens() const {
     return tokens_.empty() ? std::span<const int32_t>(choice_.prompt) : tokens_;
   }
-  const std::string& cache_scope() const { return choice_.cache_scope; }
+  const SharedList<BlockId>& prompt_blocks() const { return choice_.prompt_blocks; }
   const v1::Usage& usage() const { return usage_; }
   // Roughly what an attempt takes to send.
   size_t submit_bytes() const { return choice_.bytes.lasting; }

@@ -63,7 +63,7 @@ bool SlicesHaveOver(int64_t most, const v1::Chat& chat, const ServedModel& model
 
 absl::Status NoRoom(int max_model_len, std::string_view amount) {
   return ContextOverflow(
-      max_model_len,
+      {max_model_len},
       fmt::format("the prompt has {} tokens, which leaves no room for a reply", amount));
 }
 

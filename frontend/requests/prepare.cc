@@ -12,6 +12,7 @@
 #include "frontend/requests/choice_memory.h"
 #include "frontend/requests/reply_form.h"
 #include "frontend/requests/sampling.h"
+#include "frontend/requests/token_limits.h"
 #include "frontend/requests/tokenizing.h"
 
 namespace conclave::frontend {
@@ -108,6 +109,24 @@ size_t ShareSettings(Choice& choice) {
   return choice.settings->SpaceUsedLong() + 16 * choice.settings->logit_bias().size();
 }
 
+absl::Status SetBudget(const v1::GenerateRequest& request, const ServedModel& model,
+                       Choice& choice) {
+  if (!HasReasoningBudget(request.sampling())) return absl::OkStatus();
+  text::OutputParser::Options parsing = choice.parsing.value_or(text::OutputParser::Options());
+  if (!request.has_chat()) {
+    // Enough for a marker that is spelt byte by byte, or for the header of one of Harmony's
+    // messages.
+    constexpr size_t kLastTokens = 64;
+    const absl::Span<const int32_t> prompt(choice.prompt.begin(), choice.prompt.size());
+    ASSIGN_OR_RETURN(
+        const std::string end,
+        DecodePrompt(*model.tokenizer, prompt.last(std::min(prompt.size(), kLastTokens))));
+    parsing.start = text::FindReplyStart(model.output_format, end);
+  }
+  return SetReasoningBudget(request.sampling(), model, parsing.start, parsing.tools != nullptr,
+                            choice.decoding);
+}
+
 absl::Status NamingPrompt(const v1::GenerateRequest& request, size_t index, absl::Status error) {
   error = Blaming(request.has_chat() ? "messages" : "prompt", std::move(error));
   if (error.ok() || request.batch().prompts_size() < 2) return error;
@@ -142,6 +161,7 @@ absl::StatusOr<std::vector<Choice>> Prepare(const v1::GenerateRequest& request,
       .return_prompt_token_ids = request.return_prompt_token_ids(),
       .call_memory = std::make_shared<MemoryCharge>(MemoryCharge::ForThisThread())};
   RETURN_IF_ERROR(SetSampling(request, model, shared));
+  RETURN_IF_ERROR(SetTokenLimits(request.sampling(), model, shared.decoding));
   PromptReader reader{.request = request, .model = model, .max_model_len = max_model_len};
   ASSIGN_OR_RETURN(reader.kept_tokens, KeptTokens(request, max_model_len));
   RenderedChat chat;
@@ -164,6 +184,7 @@ absl::StatusOr<std::vector<Choice>> Prepare(const v1::GenerateRequest& request,
     Choice choice = shared;
     const auto read = [&](auto text_or_tokens) { return reader.Read(text_or_tokens, choice); };
     RETURN_IF_ERROR(NamingPrompt(request, choices.size() / n, std::visit(read, prompt)));
+    RETURN_IF_ERROR(SetBudget(request, model, choice));
     choice.bytes = BytesOf(choice, settings_bytes, model.vocabulary_size());
     own_bytes += n * (choice.bytes.lasting + choice.bytes.first_reply);
     call_bytes += n * (settings_bytes + choice.prompt.size() * sizeof(int32_t));

@@ -89,7 +89,9 @@ std::vector<Rewrites> RewritesFor(const v1::Chat& chat, const TemplateShapes& sh
     if (describes ? !has_tools : has_tools && !shapes.shows_tools) continue;
     for (const Calls calls : {Calls::kAsGiven, Calls::kInContent, Calls::kWithUserResults}) {
       if (calls != Calls::kAsGiven && !has_calls) continue;
-      all.push_back({System::kAsGiven, calls, describes});
+      if (!instructs || !chat.adapt_roles() || !shapes.moves_system_to_start) {
+        all.push_back({System::kAsGiven, calls, describes});
+      }
       if (!instructs && !describes) continue;
       all.push_back({System::kJoined, calls, describes});
       all.push_back({System::kFromUser, calls, describes});

@@ -27,11 +27,22 @@ bool WantsJson(const v1::GenerateRequest& request) {
   return request.constraint().has_json_schema() || request.constraint().has_json_object();
 }
 
+bool IsStrict(const v1::Tool& tool) {
+  return tool.strict() || tool.input_grammar_case() != v1::Tool::INPUT_GRAMMAR_NOT_SET;
+}
+
+text::ToolSchema SchemaOf(const v1::Tool& tool) {
+  text::ToolSchema schema = {tool.name(), tool.parameters_json(), IsStrict(tool)};
+  if (tool.has_input_lark()) schema.input_grammar = {"lark", tool.input_lark()};
+  if (tool.has_input_regex()) schema.input_grammar = {"regex", tool.input_regex()};
+  return schema;
+}
+
 // Whether the model is free to call tools, of which some are strict.
 bool MayCallStrictTool(const v1::Chat& chat) {
   return !ForcesCall(chat.tool_choice()) &&
          chat.tool_choice().mode() == v1::ToolChoice::MODE_AUTO &&
-         std::ranges::any_of(chat.tools(), &v1::Tool::strict);
+         std::ranges::any_of(chat.tools(), IsStrict);
 }
 
 absl::Status CheckToolChoice(const v1::GenerateRequest& request, const text::OutputFormat& format) {
@@ -72,9 +83,7 @@ absl::StatusOr<text::OutputParser::Options> ChooseParsing(const v1::Chat& chat,
   if (chat.tools().empty()) return options;
 
   std::vector<text::ToolSchema> schemas;
-  for (const v1::Tool& tool : chat.tools()) {
-    schemas.push_back({tool.name(), tool.parameters_json(), tool.strict()});
-  }
+  for (const v1::Tool& tool : chat.tools()) schemas.push_back(SchemaOf(tool));
   const auto tools = text::ToolSet::Create(std::move(schemas));
   RETURN_IF_ERROR(Blaming("tools", tools.status()));
   if (chat.tool_choice().mode() != v1::ToolChoice::MODE_NONE) options.tools = *tools;

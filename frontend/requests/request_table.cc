@@ -6,7 +6,6 @@
 
 #include <spdlog/spdlog.h>
 
-#include "base/log_context.h"
 #include "base/status.h"
 
 namespace conclave::frontend {
@@ -20,6 +19,10 @@ bool OnlyAnnounces(const control::Progress& progress) {
 
 }  // namespace
 
+std::string RequestTable::Request::Title() const {
+  return standing.trace_id.empty() ? name : fmt::format("{} of trace {}", name, standing.trace_id);
+}
+
 RequestTable::RequestTable(const Ranks& ranks, RequestMetrics& metrics, Router router,
                            Options options)
     : ranks_(ranks), metrics_(metrics), router_(std::move(router)), options_(options) {}
@@ -28,7 +31,7 @@ RequestId RequestTable::Open(std::string_view name, Standing standing, ReplyHand
                              Clock::time_point now) {
   Request& request = requests_[++last_id_];
   request.name = name;
-  request.standing = standing;
+  request.standing = std::move(standing);
   request.on_reply = std::move(on_reply);
   request.times.arrival = now;
   request.attempt.set_request(last_id_);
@@ -93,10 +96,16 @@ void RequestTable::OnReport(int rank, const control::StepReport& report, Clock::
   Rebalance(Router::Wait::kForRoom);
 }
 
+void RequestTable::OnCacheNews(int rank, const control::CacheNews& news) {
+  metrics_.tiers().OnNews(news);
+  caches().OnNews(rank, news);
+}
+
 void RequestTable::Advance(Request& request, const control::Progress& progress,
                            Clock::time_point now) {
   const RequestId id = request.attempt.request();
   request.stranded_for = {};
+  if (progress.has_cached_tokens()) request.times.fetched_tokens = progress.fetched_tokens();
   request.suspicion.OnProgress(progress.computed());
   router_.OnProgress(id, progress.computed(), progress.position() + progress.tokens_size());
   absl::StatusOr<std::optional<v1::GenerateReply>> advanced = request.generation->Advance(progress);
@@ -262,8 +271,8 @@ Router::Job RequestTable::JobOf(const Request& request) {
   return {.id = request.attempt.request(),
           .call = request.standing.call,
           .priority = request.standing.priority,
-          .cache_scope = generation.cache_scope(),
-          .tokens = generation.tokens(),
+          .length = static_cast<int>(generation.tokens().size()),
+          .prefixes = generation.prompt_blocks(),
           .output_left = generation.max_tokens() - generation.usage().completion_tokens()};
 }
 
@@ -271,8 +280,8 @@ void RequestTable::Resume(Request& request, const Candidates& candidates) {
   Assign(request, candidates);
   if (!request.rank || request.attempt.attempt() == 1) return;
   metrics_.OnResumed();
-  const LogScope scope({request.rank, request.name});
-  spdlog::info("request {} resumes on rank {}, after {} tokens of output", request.name,
+  const LogScope scope(request.log_context());
+  spdlog::info("request {} resumes on rank {}, after {} tokens of output", request.Title(),
                *request.rank, request.generation->usage().completion_tokens());
 }
 
@@ -304,8 +313,8 @@ void RequestTable::Abandon(RequestId id, Abandonment why, const absl::Status& er
   const auto found = requests_.find(id);
   if (found == requests_.end()) return;
   {
-    const LogScope scope({found->second.rank, found->second.name});
-    spdlog::warn("request {} is given up: {}", found->second.name, Message(error));
+    const LogScope scope(found->second.log_context());
+    spdlog::warn("request {} is given up: {}", found->second.Title(), Message(error));
   }
   metrics_.OnAbandoned(why);
   Fail(id, error);
@@ -316,9 +325,9 @@ ReplyHandler RequestTable::Close(RequestId id, bool tell_rank, std::string_view 
   Request& request = entry.mapped();
   if (options_.log_ends) {
     const v1::Usage usage = request.generation ? request.generation->usage() : v1::Usage();
-    const LogScope scope({request.rank, request.name});
-    spdlog::info("request {} {}, with {} tokens of prompt and {} of output", request.name, outcome,
-                 usage.prompt_tokens(), usage.completion_tokens());
+    const LogScope scope(request.log_context());
+    spdlog::info("request {} {}, with {} tokens of prompt and {} of output", request.Title(),
+                 outcome, usage.prompt_tokens(), usage.completion_tokens());
   }
   if (!request.times.scheduled) --queued_count_;
   trial_.Forget(id);

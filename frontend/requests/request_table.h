@@ -13,6 +13,7 @@
 #include <absl/container/btree_set.h>
 #include <absl/status/status.h>
 
+#include "base/log_context.h"
 #include "frontend/api/cluster.h"
 #include "frontend/api/inference.h"
 #include "frontend/metrics/request_metrics.h"
@@ -40,6 +41,7 @@ class RequestTable {
   struct Standing {
     uint64_t call = 0;
     int64_t priority = 0;
+    std::string trace_id;  // may be empty
   };
 
   RequestTable(const Ranks& ranks, RequestMetrics& metrics, Router router, Options options);
@@ -55,6 +57,7 @@ class RequestTable {
   void FailAll(const absl::Status& error);
 
   void OnReport(int rank, const control::StepReport& report, Clock::time_point now);
+  void OnCacheNews(int rank, const control::CacheNews& news);
   // The rank is leaving, and its requests need another. If it `died_at_work`, one of its group's
   // requests may be the cause.
   void OnRankLost(int rank, bool died_at_work);
@@ -62,6 +65,7 @@ class RequestTable {
   // for one, naming the `obstacle`. Call it after any change of the membership, and now and then.
   void Reassign(Clock::time_point now, std::string_view obstacle);
 
+  CacheDirectory& caches() { return router_.caches(); }
   RequestMetrics& metrics() const { return metrics_; }
   int unassigned_count() const;
   int assigned_count(int rank) const { return router_.jobs_on(rank); }
@@ -82,6 +86,10 @@ class RequestTable {
     Clock::duration stranded_for{};
     std::optional<Clock::time_point> seen_stranded;
     Suspicion suspicion;
+
+    LogContext log_context() const { return {rank, name, standing.trace_id}; }
+    // Its name, and its trace if it has one.
+    std::string Title() const;
   };
   using Candidates = std::vector<Router::Candidate>;
 

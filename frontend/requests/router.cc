@@ -5,9 +5,6 @@
 #include <tuple>
 #include <utility>
 
-#include <absl/hash/hash.h>
-#include <absl/types/span.h>
-
 namespace conclave::frontend {
 namespace {
 
@@ -15,6 +12,8 @@ namespace {
 constexpr int kLikelyOutputTokens = 128;
 // A decoded token reads its whole context, and so many tokens of that cost one more of prefill.
 constexpr int kContextPerToken = 1024;
+// Computing a token takes about as long as fetching so many from a lower tier.
+constexpr int kFetchedPerToken = 16;
 // One step may have been under way when a job reached its rank.
 constexpr int kStepsThatPassOver = 2;
 // Of a rank's jobs that fit nowhere by their length, so many are tried by what they share.
@@ -22,7 +21,7 @@ constexpr int kMostTriesBySharing = 32;
 
 int64_t DecodeCost(const Router::Job& job) {
   return std::clamp(job.output_left, 1, kLikelyOutputTokens) *
-         (kContextPerToken + std::ssize(job.tokens)) / kContextPerToken;
+         (int64_t{kContextPerToken} + job.length) / kContextPerToken;
 }
 
 template <typename Counts, typename Key>
@@ -35,7 +34,7 @@ void AddTo(Counts& counts, Key key, int change) {
 
 Router::Options Router::Options::For(const control::EngineSettings& settings) {
   const control::Scheduling::Policy policy = settings.scheduling().policy();
-  return {.block_tokens = settings.prefix_caching() ? settings.block_size() : 0,
+  return {.block_tokens = settings.block_size(),
           .calls_displace = policy != control::Scheduling::POLICY_FCFS,
           .priority_displaces = policy == control::Scheduling::POLICY_PRIORITY};
 }
@@ -43,13 +42,13 @@ Router::Options Router::Options::For(const control::EngineSettings& settings) {
 int Router::Assign(const Job& job, std::span<const Candidate> candidates) {
   Booking& booking = bookings_[job.id] = {.call = job.call,
                                           .priority = job.priority,
-                                          .length = static_cast<int>(job.tokens.size()),
+                                          .length = job.length,
                                           .decode = DecodeCost(job),
-                                          .prefixes = HashPrefixes(job)};
+                                          .prefixes = job.prefixes};
   std::vector<int> uncached(ranks_.size());
   int least_uncached = std::numeric_limits<int>::max();
   for (const Candidate& candidate : candidates) {
-    uncached[candidate.rank] = Uncached(ranks_[candidate.rank], booking);
+    uncached[candidate.rank] = Uncached(candidate.rank, booking);
     least_uncached = std::min(least_uncached, uncached[candidate.rank]);
   }
   const Candidate chosen = std::ranges::min(candidates, {}, [&](const Candidate& candidate) {
@@ -68,10 +67,7 @@ int Router::Assign(const Job& job, std::span<const Candidate> candidates) {
   booking.seen_at = rank.steps;
   Count(job.id, booking, 1);
   rank.last_assigned = ++assignments_;
-  if (std::ssize(rank.recent) * options_.block_tokens >= chosen.cache_tokens / 2) {
-    rank.older = std::exchange(rank.recent, {});
-  }
-  rank.recent.insert(booking.prefixes.begin(), booking.prefixes.end());
+  for (const BlockId prefix : booking.prefixes) AddTo(rank.booked, prefix, 1);
   return chosen.rank;
 }
 
@@ -84,14 +80,18 @@ void Router::Count(RequestId id, const Booking& booking, int sign) {
   if (booking.running) {
     rank.running += sign;
     AddTo(rank.running_by_call, booking.call, sign);
-    for (const size_t prefix : booking.prefixes) AddTo(rank.held, prefix, sign);
+    for (const BlockId prefix : booking.prefixes) AddTo(rank.held, prefix, sign);
   } else {
     rank.waiting_tokens += int64_t{sign} * booking.length;
     AddTo(rank.waiting, id, sign * booking.length);
   }
 }
 
-void Router::Finish(RequestId id) { Count(id, bookings_.extract(id).mapped(), -1); }
+void Router::Finish(RequestId id) {
+  const Booking booking = std::move(bookings_.extract(id).mapped());
+  Count(id, booking, -1);
+  for (const BlockId prefix : booking.prefixes) AddTo(ranks_[booking.rank].booked, prefix, -1);
+}
 
 void Router::SetRunning(RequestId id, Booking& booking, bool running) {
   if (booking.running == running) return;
@@ -118,8 +118,7 @@ void Router::OnProgress(RequestId id, int computed, int length) {
 void Router::OnPreempted(RequestId id) { SetRunning(id, bookings_.at(id), false); }
 
 void Router::ForgetCache(int rank) {
-  ranks_[rank].recent.clear();
-  ranks_[rank].older.clear();
+  caches_.Forget(rank);
   ranks_[rank].free_tokens.reset();
 }
 
@@ -144,7 +143,7 @@ int64_t Router::Room(const Candidate& candidate) const {
 }
 
 bool Router::FitsBySharing(const Booking& booking, const Candidate& candidate) const {
-  const auto first_unshared = std::ranges::partition_point(booking.prefixes, [&](size_t prefix) {
+  const auto first_unshared = std::ranges::partition_point(booking.prefixes, [&](BlockId prefix) {
     return ranks_[candidate.rank].held.contains(prefix);
   });
   const int64_t shared = (first_unshared - booking.prefixes.begin()) * options_.block_tokens;
@@ -233,8 +232,8 @@ std::vector<Router::Candidate> Router::FindBetter(RequestId id,
 
 bool Router::PrefillsSooner(const Booking& booking, int64_t ahead,
                             const Candidate& candidate) const {
-  const Rank& rank = ranks_[candidate.rank];
-  return rank.prefill <= candidate.step_tokens && Uncached(rank, booking) < ahead + booking.prefill;
+  return ranks_[candidate.rank].prefill <= candidate.step_tokens &&
+         Uncached(candidate.rank, booking) < ahead + booking.prefill;
 }
 
 bool Router::IsPassedOver(RequestId id) const {
@@ -247,24 +246,17 @@ bool Router::MayBeInStep(RequestId id, int slots) const {
   return !IsPassedOver(id) && (booking.running || ranks_[booking.rank].running < slots);
 }
 
-std::vector<size_t> Router::HashPrefixes(const Job& job) const {
-  std::vector<size_t> prefixes;
-  const int block = options_.block_tokens;
-  if (block == 0) return prefixes;
-  size_t hash = absl::HashOf(job.cache_scope);
-  for (auto tokens = job.tokens; std::ssize(tokens) >= block; tokens = tokens.subspan(block)) {
-    hash = absl::HashOf(hash, absl::MakeConstSpan(tokens.data(), block));
-    prefixes.push_back(hash);
+int Router::Uncached(int rank, const Booking& booking) const {
+  int cached = 0;
+  int fetched = 0;
+  for (const BlockId prefix : booking.prefixes) {
+    if (!caches_.IsOnDevice(rank, prefix) && !ranks_[rank].booked.contains(prefix)) {
+      if (!caches_.IsInTiers(rank, prefix)) break;
+      fetched += options_.block_tokens;
+    }
+    cached += options_.block_tokens;
   }
-  return prefixes;
-}
-
-int Router::Uncached(const Rank& rank, const Booking& booking) const {
-  const auto first_missing = std::ranges::find_if(booking.prefixes, [&](size_t prefix) {
-    return !rank.recent.contains(prefix) && !rank.older.contains(prefix);
-  });
-  return booking.length -
-         static_cast<int>(first_missing - booking.prefixes.begin()) * options_.block_tokens;
+  return booking.length - cached + fetched / kFetchedPerToken;
 }
 
 }  // namespace conclave::frontend

@@ -5,24 +5,24 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <string_view>
 #include <vector>
 
 #include <absl/container/btree_map.h>
 #include <absl/container/flat_hash_map.h>
-#include <absl/container/flat_hash_set.h>
 
+#include "base/shared_list.h"
 #include "conclave/control/control.pb.h"
 #include "frontend/api/inference.h"
+#include "frontend/requests/cache_directory.h"
 
 namespace conclave::frontend {
 
-// The router guesses each rank's cache from the prompts that it has sent there. A wrong guess costs
-// only time, so the workers report nothing about their pages but how many are free.
+// A rank counts as having the blocks that it has reported, and those that its jobs are about to
+// compute.
 class Router {
  public:
   struct Options {
-    int block_tokens = 0;  // 0 routes by load alone
+    int block_tokens = 0;
     // Whether a rank preempts for a call that has fewer slots, and for a better priority.
     bool calls_displace = false;
     bool priority_displaces = false;
@@ -39,14 +39,15 @@ class Router {
     RequestId id = 0;
     uint64_t call = 0;
     int64_t priority = 0;
-    std::string_view cache_scope;
-    std::span<const int32_t> tokens;
-    int output_left = 0;  // at most
+    int length = 0;
+    SharedList<BlockId> prefixes;  // of its prompt. Without any, it goes by load alone
+    int output_left = 0;           // at most
   };
 
   enum class Wait : bool { kForRoom, kForRoomOrPrefill };
 
-  Router(int rank_count, Options options) : options_(options), ranks_(rank_count) {}
+  Router(int rank_count, Options options)
+      : options_(options), ranks_(rank_count), caches_(rank_count) {}
 
   // Picks the candidate, of which there must be one, and counts the job there until Finish. It
   // waits there until OnInStep.
@@ -62,6 +63,7 @@ class Router {
   void OnFreeCache(int rank, int64_t tokens) { ranks_[rank].free_tokens = tokens; }
   // The rank's cache is gone.
   void ForgetCache(int rank);
+  CacheDirectory& caches() { return caches_; }
 
   // Jobs that wait on a candidate and might start sooner on another, by priority and age.
   std::vector<RequestId> FindWaiting(std::span<const Candidate> candidates, Wait wait) const;
@@ -85,7 +87,7 @@ class Router {
     int prefill = 0;      // the known tokens that it has yet to compute
     int64_t decode = 0;   // what its output is likely to cost, in such tokens
     int64_t seen_at = 0;  // its rank's steps when it came, or was last in one
-    std::vector<size_t> prefixes;
+    SharedList<BlockId> prefixes;
   };
   struct Rank {
     int64_t steps = 0;
@@ -98,13 +100,11 @@ class Router {
     absl::flat_hash_map<uint64_t, int> by_call;
     absl::flat_hash_map<uint64_t, int> running_by_call;
     absl::btree_map<int64_t, int> by_priority;
-    absl::flat_hash_map<size_t, int> held;  // the prefixes of those that run
-    std::optional<int64_t> free_tokens;     // empty until it has reported
+    absl::flat_hash_map<BlockId, int> booked;  // their prefixes
+    absl::flat_hash_map<BlockId, int> held;    // the prefixes of those that run
+    std::optional<int64_t> free_tokens;        // empty until it has reported
 
     uint64_t last_assigned = 0;
-    // Two generations stand in for an order of use: when `recent` is full, `older` is forgotten.
-    absl::flat_hash_set<size_t> recent;
-    absl::flat_hash_set<size_t> older;
 
     int requests() const { return running + static_cast<int>(waiting.size()); }
   };
@@ -113,8 +113,8 @@ class Router {
   // Adds the booking to its rank's sums, or with a `sign` of -1 takes it out.
   void Count(RequestId id, const Booking& booking, int sign);
   void SetRunning(RequestId id, Booking& booking, bool running);
-  std::vector<size_t> HashPrefixes(const Job& job) const;
-  int Uncached(const Rank& rank, const Booking& booking) const;
+  // The tokens that the rank would compute, and the few that would take as long as its fetches.
+  int Uncached(int rank, const Booking& booking) const;
   int64_t FreeTokens(const Candidate& candidate) const;
   // What is left of those once the waiting jobs have begun. It may be negative.
   int64_t UnclaimedTokens(const Candidate& candidate) const;
@@ -129,6 +129,7 @@ class Router {
 
   Options options_;
   std::vector<Rank> ranks_;
+  CacheDirectory caches_;
   absl::flat_hash_map<RequestId, Booking> bookings_;
   uint64_t assignments_ = 0;
 };

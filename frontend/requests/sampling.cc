@@ -149,7 +149,7 @@ absl::Status SetLength(const v1::GenerateRequest& request, const ServedModel& mo
   if (room < 1) {
     return Blaming(
         request.has_chat() ? "messages" : "prompt",
-        ContextOverflow(max_model_len,
+        ContextOverflow({max_model_len, prompt_length},
                         fmt::format("the prompt has {} tokens, which leaves no room for a reply",
                                     prompt_length)));
   }
@@ -161,7 +161,7 @@ absl::Status SetLength(const v1::GenerateRequest& request, const ServedModel& mo
   if (max_tokens > room) {
     return Blaming("max_tokens",
                    ContextOverflow(
-                       max_model_len,
+                       {max_model_len, prompt_length, max_tokens},
                        fmt::format("max_tokens is {}, and the prompt's {} tokens leave room for {}",
                                    max_tokens, prompt_length, room)));
   }

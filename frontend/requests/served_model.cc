@@ -127,13 +127,6 @@ absl::Status SetUpChat(const std::filesystem::path& folder, const ServedModel::O
   }
   ASSIGN_OR_RETURN(const text::ParserNames names, ReadParserNames(options));
   ASSIGN_OR_RETURN(model.output_format, text::ChooseOutputFormat(names, markup));
-  if (const std::string& end = model.output_format.reasoning.end;
-      text::TrimSpaces(names.reasoning_end).size() > end.size()) {
-    model.notices.push_back(fmt::format(
-        "--reasoning-config: the words before {} have no effect, since thinking_token_budget is "
-        "not implemented",
-        Printable(end)));
-  }
   model.marker_tokens = text::MarkerTokens(model.output_format, *model.tokenizer);
   return absl::OkStatus();
 }

@@ -72,7 +72,7 @@ absl::StatusOr<std::vector<int32_t>> EncodePrompt(const text::Tokenizer& tokeniz
                      EncodeAs(encoding, tokenizer, {start, text.end()}));
     if (std::ssize(tokens) > *last) return tokens;
   }
-  return ContextOverflow(max_model_len, fmt::format("the prompt has {} bytes", text.size()));
+  return ContextOverflow({max_model_len}, fmt::format("the prompt has {} bytes", text.size()));
 }
 
 void TruncatePrompt(const text::Tokenizer& tokenizer, bool has_added_tokens, int32_t length,

@@ -122,6 +122,9 @@ class ClientCalls {
   RequestId Generate(const std::shared_ptr<Call>& call, Charged<v1::GenerateRequest> request,
                      std::function<absl::Status(v1::GenerateReply&)> send,
                      std::function<void()> on_done = nullptr) {
+    if (request.value.traceparent().empty()) {
+      request.value.set_traceparent(std::string(net::Metadata(call->context, "traceparent")));
+    }
     const auto running = std::make_shared<Running<Call>>(Running<Call>{call, std::move(send)});
     const auto deliver = [this, running](absl::StatusOr<v1::GenerateReply> reply) {
       Deliver(*running, std::move(reply));

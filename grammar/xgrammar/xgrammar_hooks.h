@@ -1,4 +1,4 @@
-// What grammar/xgrammar/xgrammar_unity.cpp and grammar/tables/xgrammar_tables.cpp add to XGrammar.
+// What the .cpp files of grammar/xgrammar and grammar/tables add to XGrammar.
 #pragma once
 
 #include <cstddef>
@@ -30,6 +30,10 @@ std::optional<CompiledGrammar> CompileByParsing(size_t max_bytes, const Grammar&
 void Rehearse(const Grammar& grammar);
 // MemorySizeBytes, and what that leaves out for each state.
 size_t HeldBytes(const CompiledGrammar& compiled);
+
+// With `in_json`, for the same texts as they stand between the quotes of a JSON string. It throws
+// for what is more than rules, repeats, texts and classes of characters.
+std::string EbnfOfText(const Grammar& grammar, bool in_json);
 
 // Nothing for a format that it does not know.
 std::optional<std::string> PatternOfFormat(const std::string& format);

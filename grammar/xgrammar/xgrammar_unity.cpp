@@ -63,12 +63,6 @@ Grammar JSONSchemaToGrammar(const std::string& /*schema*/, bool /*any_whitespace
   throw std::logic_error("a JSON Schema was not converted");
 }
 
-// Conclave takes no Lark, which saves compiling its converter.
-Grammar LarkToGrammar(const std::string& /*source*/, const std::optional<TokenizerInfo>& /*tokens*/,
-                      const std::vector<NamedGrammar>& /*named*/) {
-  throw std::invalid_argument("Lark grammars are not supported");
-}
-
 void LogFatalImpl(const std::string& /*file*/, int /*line*/, const std::string& message) {
   throw std::runtime_error(message);
 }

@@ -84,6 +84,10 @@ void CpuDevice::Download(const std::byte* from, std::span<std::byte> to) {
   std::copy_n(from, to.size(), to.data());
 }
 
+void CpuDevice::CopyBytes(const ByteCopy* copies, int count) {
+  for (const auto& [from, to, bytes] : std::span(copies, count)) std::copy_n(from, bytes, to);
+}
+
 }  // namespace cpu
 
 std::unique_ptr<Device> MakeCpuDevice(int threads, Activations activations) {

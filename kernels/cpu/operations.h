@@ -32,6 +32,7 @@ class CpuDevice final : public Device,
   absl::StatusOr<DeviceMemory> Allocate(size_t bytes, Usage usage) override;
   void Upload(std::span<const std::byte> from, std::byte* to) override;
   void Download(const std::byte* from, std::span<std::byte> to) override;
+  void CopyBytes(const ByteCopy* copies, int count) override;
   absl::Status Synchronize() override { return absl::OkStatus(); }
   LatentOperations& latent() override { return *this; }
   RecurrentOperations& recurrent() override { return *this; }

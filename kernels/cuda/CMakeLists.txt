@@ -17,8 +17,8 @@ set(sources
   multiply/code_layout.cc multiply/embed.cu multiply/multiply_streamed.cu multiply/multiply_tiled.cu
   recurrent/delta_rule.cu recurrent/recent_tokens.cu recurrent/recurrent_gpu.cc
   rows/experts.cu rows/gates.cu rows/gates_gpu.cc rows/rowwise.cu
-  runtime/allocator.cc runtime/dynamic_library.cc runtime/progress_mark.cu runtime/stream.cc
-  runtime/transfers.cc
+  runtime/allocator.cc runtime/byte_copies.cu runtime/dynamic_library.cc runtime/progress_mark.cu
+  runtime/stream.cc runtime/transfers.cc
   sampling/sampling.cu sampling/sampling_gpu.cc sampling/slots.cu
   trial/attention_jobs.cc trial/trial.cc trial/trial_jobs.cc)
 set(libraries conclave_kernels ${CMAKE_DL_LIBS})

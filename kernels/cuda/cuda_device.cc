@@ -18,6 +18,7 @@
 #include "kernels/cuda/rows/gates_gpu.h"
 #include "kernels/cuda/rows/rowwise.h"
 #include "kernels/cuda/runtime/allocator.h"
+#include "kernels/cuda/runtime/byte_copies.h"
 #include "kernels/cuda/runtime/progress_mark.h"
 #include "kernels/cuda/runtime/stream.h"
 #include "kernels/cuda/runtime/transfers.h"
@@ -114,7 +115,7 @@ class Gpu final : public CudaDevice {
   }
 
   absl::StatusOr<DeviceMemory> ShareHostMemory(std::span<const std::byte> host) override {
-    constexpr std::string_view kWhat = "cannot pin host memory for the GPU to read";
+    constexpr std::string_view kWhat = "cannot pin host memory for the GPU";
     void* start = const_cast<std::byte*>(host.data());
     RETURN_IF_ERROR(ToStatus(cudaHostRegister(start, host.size(), cudaHostRegisterMapped), kWhat));
     void* address = nullptr;
@@ -133,6 +134,10 @@ class Gpu final : public CudaDevice {
 
   void Download(const std::byte* from, std::span<std::byte> to) override {
     transfers_->Download(from, to);
+  }
+
+  void CopyBytes(const ByteCopy* copies, int count) override {
+    stream_->QueueCall("CopyBytes", cuda::CopyBytes, copies, count);
   }
 
   absl::Status Synchronize() override {

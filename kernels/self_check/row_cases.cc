@@ -29,6 +29,21 @@ void RunGatherRows(Probe& probe) {
   probe.Observe(out);
 }
 
+void RunCopyBytes(Probe& probe) {
+  constexpr size_t kWords = 2400;
+  std::vector<int32_t> words(kWords);
+  for (int32_t& word : words) word = probe.RandomBelow(1 << 30);
+  const auto* from = reinterpret_cast<const std::byte*>(probe.Upload(words));
+  int32_t* out = UnwrittenIntegers(probe, kWords);
+  if (!probe.status().ok()) return;
+  auto* to = reinterpret_cast<std::byte*>(out);
+  // Aligned to 16 bytes, to 4, and not at all.
+  const std::vector<ByteCopy> copies = {
+      {from + 32, to, 4103}, {from + 4, to + 4200, 1002}, {from + 5001, to + 6000, 301}};
+  probe.Run(&Device::CopyBytes, probe.Upload(copies), static_cast<int>(copies.size()));
+  probe.Observe(out, kWords);
+}
+
 template <auto kOperation>
 void RunNorm(Probe& probe) {
   const Norm norm{probe.Upload(probe.FineValues(kWidth)), 1e-6F};
@@ -122,7 +137,8 @@ void RunFollowers(Probe& probe) {
 }  // namespace
 
 void AddRowCases(std::vector<Case>& cases) {
-  cases.insert(cases.end(), {{"GatherRows", 0, RunGatherRows},
+  cases.insert(cases.end(), {{"CopyBytes", 0, RunCopyBytes},
+                             {"GatherRows", 0, RunGatherRows},
                              {"RmsNorm", kActivationTolerance, RunNorm<&Device::RmsNorm>},
                              {"AddRmsNorm", kActivationTolerance, RunNorm<&Device::AddRmsNorm>},
                              {"Route", kRowTolerance, RunRoute},

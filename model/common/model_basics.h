@@ -150,6 +150,8 @@ struct ModelBasics {
   bool has_prediction_block() const { return prediction_block != PredictionBlock::kNone; }
   bool has_dspark() const { return prediction_block == PredictionBlock::kDspark; }
   bool has_mtp_block() const { return has_prediction_block() && !has_dspark(); }
+  // How many tokens past its own position a cached row depends on: an MTP block reads the next.
+  int cache_lookahead() const { return has_mtp_block() ? 1 : 0; }
   StreamKind StreamsOf(bool drafter) const {
     return drafter && streams.kind == StreamKind::kMeanAtHead ? StreamKind::kNone : streams.kind;
   }

@@ -283,7 +283,7 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     // A header that announces too large a body is refused before it counts as read.
     const bool body_follows = BeginResponse().progress == Progress::kHeader || status == 413;
     response_.interrupts_upload = body_follows && status != 408;
-    site_.handler->Refuse(status, reason, *this);
+    site_.handler->Refuse(response_.ending.route, status, reason, *this);
   }
 
   void Dispatch() {
@@ -291,7 +291,8 @@ class Connection final : public HttpResponder, public std::enable_shared_from_th
     if (IsPreflight(incoming)) return Respond(200, "text/plain", "");
     if (site_.handler->ReadsBody(incoming.request)) {
       if (const absl::Status room = Charge(incoming.request); !room.ok()) {
-        return site_.handler->Refuse(StatusOfRefusal(room), Message(room), *this);
+        return site_.handler->Refuse(response_.ending.route, StatusOfRefusal(room), Message(room),
+                                     *this);
       }
     }
     site_.handler->Handle(std::move(incoming.request), shared_from_this());

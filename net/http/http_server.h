@@ -24,7 +24,9 @@ struct HttpRequest {
   std::string method;
   std::string path;  // without the query
   std::string authorization;
+  std::string api_key;     // the X-Api-Key header
   std::string request_id;  // the X-Request-Id header
+  std::string traceparent;
   std::string body;
   MemoryCharge memory;  // counts the body, once it is whole
 };
@@ -87,8 +89,9 @@ class HttpHandler {
 
   // Takes a request that has passed Screen. The response to a HEAD is sent without its body.
   virtual void Handle(HttpRequest request, const std::shared_ptr<HttpResponder>& responder) = 0;
-  // Words the response to a request that is not handled.
-  virtual void Refuse(int status, std::string_view reason, HttpResponder& responder) = 0;
+  // Words the response to a request that is not handled. `route` is from RouteOf.
+  virtual void Refuse(std::string_view route, int status, std::string_view reason,
+                      HttpResponder& responder) = 0;
 
   // What OnEnded is to call the request, which may be only partly read. It must outlive the server.
   virtual std::string_view RouteOf(const HttpRequest& /*request*/) const { return {}; }

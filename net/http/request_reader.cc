@@ -15,6 +15,9 @@ namespace {
 
 namespace beast = boost::beast;
 namespace http = beast::http;
+
+// Only its start is read.
+constexpr size_t kLongestTraceparent = 64;
 using beast::error_code;
 using beast::string_view;
 using Progress = IncomingRequest::Progress;
@@ -58,6 +61,10 @@ class Parser final : public http::basic_parser</*isRequest=*/true> {
       incoming.intended_headers = std::string(value);
     } else if (beast::iequals(spelling, "x-request-id")) {
       incoming.request.request_id = std::string(value);
+    } else if (beast::iequals(spelling, "x-api-key")) {
+      incoming.request.api_key = std::string(value);
+    } else if (beast::iequals(spelling, "traceparent")) {
+      incoming.request.traceparent = std::string(value.substr(0, kLongestTraceparent));
     }
   }
 

@@ -5,8 +5,8 @@ build_packages=(
   ca-certificates ccache cmake g++ mold ninja-build patch pkgconf
   libabsl-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libgloo-dev libgrpc++-dev libhwy-dev
   libnghttp2-dev libpcre2-dev libprotobuf-dev libre2-dev libspdlog-dev libssl-dev libutf8proc-dev
-  libyaml-cpp-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler protobuf-compiler-grpc
-  zlib1g-dev
+  libxxhash-dev libyaml-cpp-dev cppzmq-dev nlohmann-json3-dev prometheus-cpp-dev protobuf-compiler
+  protobuf-compiler-grpc zlib1g-dev
 )
 test_packages=(
   iproute2 libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev openssl patchelf

@@ -60,6 +60,32 @@ TEST_P(DeviceTest, EveryOperationAcceptsZeroRows) {
   EXPECT_EQ(Download(groups.offsets, 4), std::vector<int32_t>(4, 0));
 }
 
+TEST_P(DeviceTest, CopyBytesReachesSharedHostMemoryAtEveryAlignment) {
+  constexpr size_t kStride = 4200;
+  constexpr size_t kCopies = 18;
+  struct alignas(1 << 16) Shared {
+    std::array<ByteCopy, kCopies> copies;
+    std::array<uint8_t, kCopies * kStride> bytes;
+  };
+  const auto host = std::make_unique<Shared>();
+  const DeviceMemory shared =
+      device().ShareHostMemory(std::as_bytes(std::span(host.get(), 1))).value();
+  std::vector<uint8_t> source(2 * kStride);
+  for (size_t at = 0; at < source.size(); ++at) source[at] = static_cast<uint8_t>(at % 251 + 1);
+  const auto* from = reinterpret_cast<const std::byte*>(Upload(source));
+  std::vector<uint8_t> expected(host->bytes.size());
+  for (size_t index = 0; index < kCopies; ++index) {
+    const size_t bytes = index == 1 ? 0 : 4096 + index;
+    host->copies[index] = {from + index, shared.get() + offsetof(Shared, bytes) + index * kStride,
+                           bytes};
+    std::copy_n(&source[index], bytes, &expected[index * kStride]);
+  }
+  device().CopyBytes(reinterpret_cast<const ByteCopy*>(shared.get()), kCopies);
+  device().CopyBytes(nullptr, 0);
+  ASSERT_TRUE(device().Synchronize().ok());
+  EXPECT_TRUE(std::ranges::equal(host->bytes, expected));
+}
+
 TEST_P(DeviceTest, GatherRowsCopiesTheNamedRows) {
   const Rows out = AllocateRows(3, 2);
   device().GatherRows(UploadRows({1, 2, 3, 4, 5, 6}, 2), Upload<int32_t>({2, 0, 2}), out);

@@ -25,6 +25,9 @@ class FaultyDevice final : public Device, public LatentOperations {
   void Download(const std::byte* from, std::span<std::byte> to) override {
     cpu_->Download(from, to);
   }
+  void CopyBytes(const ByteCopy* copies, int count) override {
+    if (!Strikes("CopyBytes")) cpu_->CopyBytes(copies, count);
+  }
   absl::Status Synchronize() override {
     return Strikes("Synchronize") ? Internal("the card fell off the bus") : cpu_->Synchronize();
   }
@@ -172,27 +175,17 @@ class FaultyDevice final : public Device, public LatentOperations {
 const SelfCheckShapes kSmallShapes{{Encoding::kBfloat16}, Encoding::kFloat16, {{4, 2, 16, 512}}};
 
 TEST(SelfCheck, NamesAnOperationWhicheverOfItsCallsIsWrong) {
-  for (const std::string operation : {"Embed",
-                                      "GatherRows",
-                                      "RmsNorm",
-                                      "AddRmsNorm",
-                                      "Project",
-                                      "ProjectGated",
-                                      "RotaryFactors",
-                                      "NormAndRotate",
-                                      "StoreKeysAndValues",
-                                      "Attend",
-                                      "Route",
-                                      "GroupByExpert",
-                                      "ProjectGatedGroups",
-                                      "ProjectGroups",
-                                      "CombineExperts",
-                                      "Sample",
-                                      "Score",
-                                      "BeginPass",
-                                      "EndPass",
-                                      "ZeroWords",
-                                      "PatchWords"}) {
+  for (const std::string operation : {"CopyBytes",     "Embed",
+                                      "GatherRows",    "RmsNorm",
+                                      "AddRmsNorm",    "Project",
+                                      "ProjectGated",  "RotaryFactors",
+                                      "NormAndRotate", "StoreKeysAndValues",
+                                      "Attend",        "Route",
+                                      "GroupByExpert", "ProjectGatedGroups",
+                                      "ProjectGroups", "CombineExperts",
+                                      "Sample",        "Score",
+                                      "BeginPass",     "EndPass",
+                                      "ZeroWords",     "PatchWords"}) {
     for (int call = 0;; ++call) {
       FaultyDevice device(operation, call);
       const absl::Status status = CompareWithCpu(device, kSmallShapes);

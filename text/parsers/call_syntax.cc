@@ -105,9 +105,36 @@ constexpr CallSyntax kGemma4 = {.call_begin = "<|tool_call>call:",
                                 .call_end = "<tool_call|>",
                                 .separator = "",
                                 .block_ends_reasoning = true,
-                                .brace_ends_name = true,
+                                .further_name_stops = "{",
                                 .has_gemma_values = true,
                                 .schema_style = "gemma4"};
+
+constexpr CallSyntax JsonList(Spellings marker) {
+  return {.block_begin = marker,
+          .list_begin = "[",
+          .call_begin = kHermes.call_begin,
+          .name_end = kHermes.name_end,
+          .call_end = "}",
+          .block_end = {"]", "</tool_call>"},
+          .separator = ", ",
+          .calls_share_block = true,
+          .call_is_object = true};
+}
+
+constexpr CallSyntax kLlama3 = {.block_begin = {"", "<|python_tag|>"},
+                                .call_begin = kHermes.call_begin,
+                                .name_end = R"(", "parameters": )",
+                                .call_end = "}",
+                                .separator = "; ",
+                                .calls_share_block = true,
+                                .call_is_object = true};
+
+constexpr CallSyntax kMistral = {.call_begin = "[TOOL_CALLS]",
+                                 .id_begin = "[CALL_ID]",
+                                 .name_end = "[ARGS]",
+                                 .separator = "",
+                                 .block_ends_reasoning = true,
+                                 .further_name_stops = "["};
 
 // The channel may also follow the name. A call ends the reply, so the separator is seen only in a
 // chat's history.
@@ -119,7 +146,7 @@ constexpr CallSyntax kHarmony = {
         R"(^(<\|channel\|>commentary)?( ?<\|constrain\|>json| json)?<\|message\|>$)",
     .call_end = "<|call|>",
     .separator = "<|start|>assistant",
-    .brace_ends_name = true};
+    .further_name_stops = "{"};
 
 // In the order of CallDialect.
 constexpr CallSyntax kSyntaxes[] = {
@@ -135,6 +162,10 @@ constexpr CallSyntax kSyntaxes[] = {
     kKimiK2,
     kMiniMaxM2,
     kGemma4,
+    JsonList({"<|tool_call|>", "<tool_call>"}),
+    kLlama3,
+    JsonList({"[TOOL_CALLS]"}),
+    kMistral,
     kHarmony};
 
 }  // namespace

@@ -28,8 +28,10 @@ inline constexpr std::string_view kNameStops = "<>\"\\`\n\r\t";
 // block_begin and block_end, which may be empty.
 struct CallSyntax {
   Spellings block_begin;
+  std::string_view list_begin;  // follows block_begin, though models leave it out
   std::string_view call_begin;
   std::string_view name_prefix;
+  std::string_view id_begin;  // the name may be followed by this and an id, which carries nothing
   std::string_view name_end;
   // If a grammar is to allow more than name_end after the name, the regular expression for that.
   std::string_view name_end_pattern;
@@ -43,13 +45,15 @@ struct CallSyntax {
   bool block_ends_reasoning = false;
   // The name is followed by a colon and a number, which counts the conversation's calls.
   bool numbers_calls = false;
-  // The arguments follow the name at once, so it cannot hold their opening brace.
-  bool brace_ends_name = false;
+  // Besides kNameStops: the first character of what follows the name.
+  std::string_view further_name_stops;
   bool has_gemma_values = false;  // in place of JSON
 
   std::string_view schema_style = "json";  // XGrammar's name for the form of the arguments
   ParameterSyntax parameter;               // empty if they are a JSON object
 
+  // The calls are JSON objects in a row. A reply that starts with one needs no marker.
+  bool lists_objects() const { return call_is_object && calls_share_block; }
   bool has_json_arguments() const { return parameter.key_begin.empty(); }
 };
 

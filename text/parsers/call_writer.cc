@@ -34,23 +34,27 @@ void WriteParameters(const CallSyntax& syntax, const OrderedJson& object, std::s
 
 }  // namespace
 
+std::string WriteArguments(CallDialect dialect, const std::string& arguments) {
+  const CallSyntax& syntax = SyntaxOf(dialect);
+  if (syntax.has_json_arguments() && !syntax.has_gemma_values) return arguments;
+  std::string out;
+  syntax.has_gemma_values ? WriteGemmaValue(ObjectOf(arguments), out)
+                          : WriteParameters(syntax, ObjectOf(arguments), out);
+  return out;
+}
+
 std::string WriteCalls(CallDialect dialect, std::span<const WholeCall> calls) {
   const CallSyntax& syntax = SyntaxOf(dialect);
   std::string out;
   for (const WholeCall& call : calls) {
     const bool is_first = &call == &calls.front();
     if (!is_first) out += syntax.separator;
-    if (is_first || !syntax.calls_share_block) out += syntax.block_begin.usual;
+    if (is_first || !syntax.calls_share_block)
+      out.append(syntax.block_begin.usual).append(syntax.list_begin);
     out.append(syntax.call_begin).append(syntax.name_prefix).append(call.name);
     if (syntax.numbers_calls) out += fmt::format(":{}", &call - calls.data());
     out += syntax.name_end;
-    if (syntax.has_gemma_values) {
-      WriteGemmaValue(ObjectOf(call.arguments), out);
-    } else if (syntax.has_json_arguments()) {
-      out += call.arguments;
-    } else {
-      WriteParameters(syntax, ObjectOf(call.arguments), out);
-    }
+    out += WriteArguments(dialect, call.arguments);
     out += syntax.call_end;
     if (&call == &calls.back() || !syntax.calls_share_block) out += syntax.block_end.usual;
   }

@@ -10,6 +10,7 @@
 #include "base/printable.h"
 #include "base/status.h"
 #include "text/parsers/call_syntax.h"
+#include "text/parsers/call_writer.h"
 #include "text/parsers/harmony.h"
 #include "text/parsers/lookahead.h"
 
@@ -41,7 +42,9 @@ OrderedJson TextWithout(const std::vector<std::string_view>& markers) {
   return {{"type", "any_text"}, {"excludes", markers}};
 }
 
-OrderedJson BlankLines() { return {{"type", "regex"}, {"pattern", "\\n{0,2}"}}; }
+OrderedJson Matching(std::string_view pattern) { return {{"type", "regex"}, {"pattern", pattern}}; }
+
+OrderedJson BlankLines() { return Matching("\\n{0,2}"); }
 
 std::string Dump(OrderedJson format) {
   return OrderedJson{{"type", "structural_tag"}, {"format", std::move(format)}}.dump(
@@ -115,6 +118,26 @@ absl::StatusOr<OrderedJson> SchemaOf(const ToolSchema& tool) {
   return schema;
 }
 
+// From the end of `head` to the end of the arguments, which are written around the text as the
+// dialect writes them around any other.
+OrderedJson CallWithText(const ToolSchema& tool, const InputGrammar& grammar, std::string_view head,
+                         CallDialect dialect) {
+  constexpr std::string_view kText = "TEXT";
+  const CallSyntax& syntax = SyntaxOf(dialect);
+  const std::string arguments =
+      WriteArguments(dialect, fmt::format(R"({{"{}": "{}"}})", kInputParameter, kText));
+  const size_t text = arguments.find(kText);
+  std::vector<OrderedJson> parts = {Fixed(head)};
+  if (!syntax.name_end_pattern.empty()) parts.push_back(Matching(syntax.name_end_pattern));
+  parts.push_back(Fixed(arguments.substr(0, text)));
+  parts.push_back({{"text_grammar", grammar.definition},
+                   {"syntax", grammar.syntax},
+                   {"tool", tool.name},
+                   {"in_json", syntax.has_json_arguments() && !syntax.has_gemma_values}});
+  parts.push_back(Fixed(arguments.substr(text + kText.size())));
+  return Sequence(std::move(parts));
+}
+
 // One call, without the markers of its block. Unless `holds_all`, a tool that is not strict takes
 // any object.
 absl::StatusOr<OrderedJson> OneCall(const ToolSet& tools, const ForcedCall& call, bool holds_all) {
@@ -124,6 +147,7 @@ absl::StatusOr<OrderedJson> OneCall(const ToolSet& tools, const ForcedCall& call
   }
   const CallSyntax& syntax = SyntaxOf(call.dialect);
   std::vector<OrderedJson> calls;
+  std::vector<OrderedJson> ways;
   std::set<std::string_view> names;
   for (size_t index = 0; index < tools.tools().size(); ++index) {
     const ToolSchema& tool = tools.tools()[index];
@@ -131,21 +155,29 @@ absl::StatusOr<OrderedJson> OneCall(const ToolSet& tools, const ForcedCall& call
     absl::StatusOr<OrderedJson> schema =
         holds_all || tool.strict ? SchemaOf(tool) : OrderedJson::object();
     RETURN_IF_ERROR(WithContext(schema.status(), fmt::format("tools[{}]: parameters", index)));
-    if (syntax.brace_ends_name && tool.name.find('{') != std::string::npos) {
-      return InvalidArgument("tools[{}]: name: this model's calls cannot hold a brace in it",
-                             index);
+    if (tool.name.find_first_of(syntax.further_name_stops) != std::string::npos) {
+      return InvalidArgument("tools[{}]: name: this model's calls cannot hold {} in it", index,
+                             syntax.further_name_stops == "{" ? "a brace" : "a bracket");
     }
     const std::string_view name_end = syntax.name_end_pattern.empty() ? syntax.name_end : "";
+    const std::string head = fmt::format("{}{}{}", syntax.name_prefix, tool.name, name_end);
+    if (tool.input_grammar) {
+      ways.push_back(CallWithText(tool, *tool.input_grammar, head, call.dialect));
+      continue;
+    }
     calls.push_back({{"name", tool.name},
-                     {"head", fmt::format("{}{}{}", syntax.name_prefix, tool.name, name_end)},
+                     {"head", head},
                      {"parameters", *std::move(schema)},
                      {"strict", tool.strict}});
   }
-  OrderedJson any_call = {{"type", "calls"},
-                          {"calls", std::move(calls)},
-                          {"style", syntax.schema_style},
-                          {"max_whitespace_cnt", kMaxSpacesInArguments}};
-  if (!syntax.name_end_pattern.empty()) any_call["after_head"] = syntax.name_end_pattern;
+  if (!calls.empty()) {
+    ways.push_back({{"type", "calls"},
+                    {"calls", std::move(calls)},
+                    {"style", syntax.schema_style},
+                    {"max_whitespace_cnt", kMaxSpacesInArguments}});
+    if (!syntax.name_end_pattern.empty()) ways.back()["after_head"] = syntax.name_end_pattern;
+  }
+  OrderedJson any_call = ways.size() == 1 ? std::move(ways.front()) : Either(std::move(ways));
   if (call.dialect == CallDialect::kHarmony) {
     // The token that ends the call ends the reply too, and so is no text of the grammar's.
     return Sequence({Either({Fixed(syntax.call_begin), Fixed(" to=")}), std::move(any_call)});
@@ -164,7 +196,29 @@ OrderedJson Several(OrderedJson tag, const ForcedCall& call) {
 OrderedJson InBlock(OrderedJson one_call, const ForcedCall& call) {
   const CallSyntax& syntax = SyntaxOf(call.dialect);
   if (syntax.calls_share_block) one_call = Several(Tag("", std::move(one_call), ""), call);
+  if (!syntax.list_begin.empty()) {
+    one_call = Sequence({Matching(" ?"), Fixed(syntax.list_begin), std::move(one_call)});
+  }
   return Tag(syntax.block_begin.usual, std::move(one_call), syntax.block_end.usual);
+}
+
+// The parser takes JSON at the reply's start for calls, so no answer may start like that.
+OrderedJson AnswerOrListOfCalls(const OrderedJson& one_call, const ForcedCall& call) {
+  const CallSyntax& syntax = SyntaxOf(call.dialect);
+  std::vector<std::string_view> triggers;
+  std::vector<OrderedJson> markers;
+  for (const std::string_view marker : {syntax.block_begin.usual, syntax.block_begin.other}) {
+    if (marker.empty()) continue;
+    triggers.push_back(marker);
+    markers.push_back(Sequence({Fixed(marker), Matching(" ?")}));
+  }
+  const OrderedJson marker = Either(std::move(markers));
+  const OrderedJson list =
+      Tag(syntax.list_begin, Several(Tag("", one_call, ""), call), syntax.block_end.usual);
+  const OrderedJson answer = Sequence(
+      {Matching(R"([^ \t\r\n<\[{])"), TextWithout(triggers), Optional(Sequence({marker, list}))});
+  return Sequence({Preamble(call, Matching(R"([ \n]{0,2})")),
+                   Either({Sequence({Optional(marker), list}), answer})});
 }
 
 // The model may say on the channel `commentary` what it is about to do.
@@ -193,10 +247,12 @@ absl::StatusOr<std::string> StrictCallsTag(const ToolSet& tools, const ForcedCal
   ASSIGN_OR_RETURN(OrderedJson one_call, OneCall(tools, call, /*holds_all=*/false));
   if (call.dialect == CallDialect::kHarmony)
     return Dump(HarmonyAnswerOrCall(call.start, std::move(one_call)));
+  if (syntax.lists_objects()) return Dump(AnswerOrListOfCalls(one_call, call));
   // The parser also reads a call that has no block around it.
   std::vector<std::string_view> triggers;
   for (const std::string_view marker : {syntax.block_begin.usual, syntax.call_begin}) {
-    if (marker.starts_with('<')) triggers.push_back(FixedStartOf(marker));
+    if (marker.starts_with('<') || marker.starts_with('['))
+      triggers.push_back(FixedStartOf(marker));
   }
   // Qwen3-Coder often leaves the block out, so there its end is left to the free text.
   const bool may_lack_block = triggers.size() == 2 && !syntax.calls_share_block;

@@ -28,7 +28,10 @@ class MarkerReader final : public ReplyReader {
       : ReplyReader(options,
                     /*holds_end_of_content=*/options.tools && !options.keeps_trailing_space),
         syntax_(SyntaxOf(options_.dialect)),
-        name_stops_(std::string(kNameStops) + (syntax_.brace_ends_name ? "{" : "")),
+        name_stops_(std::string(kNameStops).append(syntax_.further_name_stops)),
+        call_starts_(syntax_.lists_objects()               ? "<[{"
+                     : syntax_.call_begin.starts_with('[') ? "["
+                                                           : "<"),
         state_(options_.start == ReplyStart::kContent ? &MarkerReader::ReadContent
                                                       : &MarkerReader::ReadOpening) {
     reasoning_.FollowMarker();
@@ -68,7 +71,7 @@ class MarkerReader final : public ReplyReader {
                                 : start.Refused();
     if (Waits(end.Or(block))) return false;
     if (!end.Or(block).matched()) {
-      const char starts[] = {'<', options_.reasoning.end.front()};
+      const char starts[] = {call_starts_.front(), options_.reasoning.end.front()};
       reasoning_.Append(TakePlainText({starts, std::size(starts)}), output_->reasoning);
       return true;
     }
@@ -80,36 +83,58 @@ class MarkerReader final : public ReplyReader {
   bool ReadContent() {
     if (text_.empty()) return false;
     const bool is_answer = options_.follows_grammar && content_.has_text();
-    if (options_.tools && !is_answer && text_.front() == '<') {
-      const Lookahead head = ReadHead();
+    if (options_.tools && !is_answer &&
+        call_starts_.find(text_.front()) != std::string_view::npos) {
+      const Lookahead head = syntax_.lists_objects() ? ReadListHead() : ReadBlockHead();
       if (head.matched()) return true;
       if (Waits(head)) return false;
     }
-    content_.Append(TakePlainText(), output_->content);
+    content_.Append(TakePlainText(call_starts_), output_->content);
     return true;
   }
 
-  // Begins a call if one starts here. Once its name is out it cannot be taken back, so that waits
-  // for the start of the arguments. Models leave out the block's marker at times.
-  Lookahead ReadHead() {
+  // Models leave out the block's marker at times.
+  Lookahead ReadBlockHead() {
     const Lookahead start(text_);
     const Lookahead block = start.Then(syntax_.block_begin);
-    if (Waits(block)) return block;
+    return Waits(block) ? block : ReadHead(block.matched() ? block : start, block);
+  }
+
+  Lookahead ReadListHead() {
+    const Lookahead start(text_);
+    const Lookahead marker =
+        start.ThenIfAny(syntax_.block_begin.usual).Or(start.ThenIfAny(syntax_.block_begin.other));
+    if (Waits(marker)) return marker;
+    // A grammar has the usual marker written, and may ask for an answer in JSON.
+    const bool needs_marker = content_.has_text() || call_count() > 0 ||
+                              (options_.follows_grammar && !syntax_.block_begin.usual.empty());
+    if (!marker.matched() && needs_marker) return start.Refused();
+    list_is_unmarked_ = !marker.matched();
+    Lookahead first = (marker.matched() ? marker : start).ThenSpaces();
+    if (!syntax_.list_begin.empty() && first.Then(syntax_.list_begin).matched()) {
+      first = first.Then(syntax_.list_begin).ThenSpaces();
+    }
+    return first.matched() ? ReadHead(first, first) : first;
+  }
+
+  // Begins a call if one starts at `first`. Once its name is out it cannot be taken back, so that
+  // waits for the start of the arguments. If `opened` has matched, an object of any form may
+  // follow.
+  Lookahead ReadHead(const Lookahead& first, const Lookahead& opened) {
     std::string_view name;
     const Lookahead named =
-        MatchName((block.matched() ? block : start).Then(syntax_.call_begin), name)
-            .Then(syntax_.name_end)
-            .ThenSpaces();
+        MatchName(first.Then(syntax_.call_begin), name).Then(syntax_.name_end).ThenSpaces();
     const Lookahead arguments =
         named.Then(syntax_.has_json_arguments() ? "{" : syntax_.parameter.key_begin);
     // Prose about GLM's two tags would look like a call of whatever stands between them.
     const bool is_prose = named.matched() && syntax_.block_begin.usual.empty() && !Offers(name);
     const bool may_be_bare = !is_prose && !syntax_.call_is_object;
     const Lookahead head =
-        arguments.Or(may_be_bare ? named.Then(syntax_.call_end) : named.Refused());
+        arguments.Or(may_be_bare ? named.ThenIfAny(syntax_.call_end) : named.Refused());
     if (Waits(head)) return head;
+    if (head.matched() && !MayCall(name)) return head.Refused();
     if (!head.matched() || name.empty()) {
-      return syntax_.call_is_object ? BeginObject(block) : head.Refused();
+      return syntax_.call_is_object ? BeginObject(opened) : head.Refused();
     }
     text_ = named.rest();
     BeginCall(name);
@@ -129,10 +154,14 @@ class MarkerReader final : public ReplyReader {
             : at.ThenWord(name_stops_, name);
     name = TrimSpaces(name);
     if (syntax_.numbers_calls) name = NameInCallId(name, syntax_.name_prefix);
-    return word;
+    const Lookahead id = word.ThenIfAny(syntax_.id_begin);
+    std::string_view ignored;
+    return id.matched() || Waits(id) ? id.ThenWord(name_stops_, ignored) : word;
   }
 
   bool Offers(std::string_view name) const { return options_.tools->Has(name); }
+  // Without a marker, only its name tells a call from an answer in JSON.
+  bool MayCall(std::string_view name) const { return !list_is_unmarked_ || Offers(name); }
 
   void BeginArguments(std::string_view name) {
     if (syntax_.has_json_arguments()) {
@@ -168,7 +197,9 @@ class MarkerReader final : public ReplyReader {
   bool EndArguments(bool whole) {
     if (whole && syntax_.has_json_arguments()) AddArguments("}");
     if (!whole) BreakCall();
-    return Enter(&MarkerReader::ReadCallEnd);
+    // What is left of a broken call may hold objects of its own.
+    list_is_unmarked_ |= !whole && syntax_.lists_objects();
+    return Enter(syntax_.lists_objects() ? &MarkerReader::ReadListEnd : &MarkerReader::ReadCallEnd);
   }
 
   bool ReadAfterArguments() {
@@ -196,19 +227,25 @@ class MarkerReader final : public ReplyReader {
   // follow, in place of a marker or the reply's end.
   bool ConfirmArguments() {
     constexpr int kMostBraces = 3;
-    Lookahead next = Lookahead(text_).ThenSpaces();
+    Lookahead last(text_);
     // A brace ends the call's own object, so it shows nothing. Models add one or leave it out.
-    for (int count = 0; syntax_.call_is_object && count < kMostBraces && next.Then("}").matched();
+    for (int count = 0;
+         syntax_.call_is_object && count < kMostBraces && last.ThenSpaces().Then("}").matched();
          ++count) {
-      next = next.Then("}").ThenSpaces();
+      last = last.ThenSpaces().Then("}");
     }
+    const Lookahead next = last.ThenSpaces();
     const std::string_view call_end = syntax_.call_is_object ? "" : syntax_.call_end;
     const bool lacks_own_block = syntax_.calls_share_block || syntax_.block_begin.usual.empty();
-    const Lookahead marker =
+    Lookahead marker =
         next.ThenIfAny(call_end)
             .Or(next.ThenIfAny(call_end.substr(std::min(call_end.find('<'), call_end.size()))))
             .Or(next.ThenIfAny(syntax_.block_end))
             .Or(lacks_own_block ? next.Then(syntax_.call_begin) : next.Then(syntax_.block_begin));
+    if (syntax_.lists_objects()) marker = marker.Or(AfterSeparator(next).Then("{"));
+    // Where nothing closes a call, prose may follow it. A string in JSON has no line break.
+    if (call_end.empty() && syntax_.block_end.usual.empty() && next.matched())
+      marker = marker.Or(last.ThenExactly("\n"));
     return !Waits(marker) && EndArguments(marker.matched() || marker.ran_out());
   }
 
@@ -234,7 +271,8 @@ class MarkerReader final : public ReplyReader {
   bool ReadObject() {
     if (!TakeObjectText()) return false;
     const auto call = json_.complete() ? ReadCallObject(object_json_) : std::nullopt;
-    if (!call || HasStrayArgument(object_json_, *options_.tools, call->name)) {
+    if (!call || !MayCall(call->name) ||
+        HasStrayArgument(object_json_, *options_.tools, call->name)) {
       content_.Append(object_text_, output_->content);
       return Enter(&MarkerReader::ReadContent);
     }
@@ -246,7 +284,7 @@ class MarkerReader final : public ReplyReader {
   // Closing markers carry nothing, so they may be missing, repeated or cut short.
   bool ReadCallEnd() {
     const Lookahead start = Lookahead(text_).ThenSpaces();
-    const Lookahead call_end = start.Then(syntax_.call_end);
+    const Lookahead call_end = start.ThenIfAny(syntax_.call_end);
     const Lookahead end = call_end.Or(start.ThenIfAny(syntax_.block_end));
     if (Waits(end)) return false;
     if (end.ran_out()) text_ = {};
@@ -254,8 +292,29 @@ class MarkerReader final : public ReplyReader {
     return call_end.matched() || Enter(&MarkerReader::ReadContent);
   }
 
+  static Lookahead AfterSeparator(const Lookahead& at) {
+    const Lookahead separator = at.Then(",").Or(at.Then(";"));
+    return separator.matched() ? separator.ThenSpaces() : at;
+  }
+
+  bool ReadListEnd() {
+    const Lookahead start = Lookahead(text_).ThenSpaces();
+    const Lookahead end = start.Then("}").Or(start.ThenIfAny(syntax_.block_end));
+    const Lookahead next = AfterSeparator(start);
+    if (Waits(end.Or(next.Then("{")))) return false;
+    if (end.matched()) {
+      text_ = end.rest();
+      return true;
+    }
+    if (end.ran_out() || next.ran_out()) text_ = {};
+    const Lookahead head = next.matched() && !text_.empty() ? ReadHead(next, next) : next.Refused();
+    return head.matched() || (!Waits(head) && Enter(&MarkerReader::ReadContent));
+  }
+
   const CallSyntax& syntax_;
   const std::string name_stops_;
+  const std::string_view call_starts_;  // the characters with which a call may begin
+  bool list_is_unmarked_ = false;
   State state_;
   std::string tool_;  // whose JSON arguments are being read
   JsonStream json_;

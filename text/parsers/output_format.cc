@@ -28,16 +28,21 @@ constexpr Parser kToolCallParsers[] = {{"deepseek_v3", CallDialect::kDeepSeekV3}
                                        {"glm45", CallDialect::kGlm45},
                                        {"glm47", CallDialect::kGlm47},
                                        {"gpt-oss", CallDialect::kHarmony},
+                                       {"granite", CallDialect::kGranite},
+                                       {"granite4", CallDialect::kHermes},
                                        {"hermes", CallDialect::kHermes},
                                        {"kimi_k2", CallDialect::kKimiK2},
+                                       {"llama3", CallDialect::kLlama3},
+                                       {"llama3_json", CallDialect::kLlama3},
                                        {"minimax_m2", CallDialect::kMiniMaxM2},
+                                       {"mistral", CallDialect::kMistralList},
                                        {"openai", CallDialect::kHarmony},
                                        {"qwen", CallDialect::kHermes},
                                        {"qwen25", CallDialect::kHermes},
                                        {"qwen3_coder", CallDialect::kQwen3Coder},
                                        {"qwen3_xml", CallDialect::kQwen3Coder}};
 
-enum class ReasoningStyle : uint8_t { kThinkTags, kGemmaChannel, kHarmony };
+enum class ReasoningStyle : uint8_t { kThinkTags, kGemmaChannel, kMistralTags, kHarmony };
 
 struct ReasoningParser {
   std::string_view name;
@@ -59,12 +64,15 @@ constexpr ReasoningParser kReasoningParsers[] = {{"deepseek_r1"},
                                                  {"minimax-append-think"},
                                                  {"minimax_m2"},
                                                  {"minimax_m2_append_think"},
+                                                 {"mistral", ReasoningStyle::kMistralTags},
                                                  {"openai_gptoss", ReasoningStyle::kHarmony},
                                                  {"qwen3"},
                                                  {"qwen3_thinking"}};
 
 constexpr std::string_view kGemmaThoughtBegin = "<|channel>thought";
 constexpr std::string_view kGemmaThoughtEnd = "<channel|>";
+constexpr std::string_view kMistralThoughtBegin = "[THINK]";
+constexpr std::string_view kMistralThoughtEnd = "[/THINK]";
 
 // A template is of the first dialect whose two signs it has.
 struct Signature {
@@ -86,7 +94,11 @@ constexpr Signature kSignatures[] = {
     {"<tool_call>", "</arg_key><arg_value>", CallDialect::kGlm47},
     {"<tool_call>", "<arg_key>", CallDialect::kGlm45},
     {"<tool_call>", "<parameter=", CallDialect::kQwen3Coder},
-    {"<tool_call>", "</tool_call>", CallDialect::kHermes}};
+    {"<tool_call>", "</tool_call>", CallDialect::kHermes},
+    {"<|tool_call|>", "<|start_of_role|>", CallDialect::kGranite},
+    {"[TOOL_CALLS]", "[ARGS]", CallDialect::kMistral},
+    {"[TOOL_CALLS]", "[AVAILABLE_TOOLS]", CallDialect::kMistralList},
+    {"<|start_header_id|>", R"("parameters": )", CallDialect::kLlama3}};
 
 bool Contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
@@ -118,6 +130,7 @@ std::optional<ReasoningStyle> StyleShownBy(std::string_view markup) {
   const ReasoningMarkers tags;
   if (Contains(markup, kGemmaThoughtEnd)) return ReasoningStyle::kGemmaChannel;
   if (Contains(markup, tags.begin) || Contains(markup, tags.end)) return ReasoningStyle::kThinkTags;
+  if (Contains(markup, kMistralThoughtEnd)) return ReasoningStyle::kMistralTags;
   return std::nullopt;
 }
 
@@ -152,6 +165,10 @@ absl::Status ApplyReasoningConfig(const ParserNames& names, OutputFormat& format
   format.reasons = true;
   if (!format.reasoning.begin.starts_with(begin)) format.reasoning.begin = begin;
   if (!end.empty() && !end.ends_with(format.reasoning.end)) format.reasoning.end = end;
+  if (!end.empty()) {
+    format.closing_words =
+        names.reasoning_end.substr(0, names.reasoning_end.rfind(format.reasoning.end));
+  }
   return absl::OkStatus();
 }
 
@@ -159,6 +176,7 @@ std::vector<std::string_view> EndTokensOf(std::optional<CallDialect> dialect) {
   if (dialect == CallDialect::kHarmony) return {harmony::kReturn, harmony::kCall};
   if (dialect == CallDialect::kGemma4) return {"<turn|>", "<|tool_response>"};
   if (dialect == CallDialect::kKimiK2) return {"<|im_end|>"};
+  if (dialect == CallDialect::kLlama3) return {"<|eom_id|>", "<|eot_id|>"};
   return {};
 }
 
@@ -171,7 +189,8 @@ std::vector<std::string_view> MarkersOf(const OutputFormat& format) {
   const ParameterSyntax& parameter = calls.parameter;
   std::vector markers = {calls.block_begin.usual, calls.call_begin,      calls.name_end,
                          calls.call_end,          calls.block_end.usual, parameter.key_begin,
-                         parameter.key_end,       parameter.value_end};
+                         parameter.key_end,       parameter.value_end,   calls.block_begin.other,
+                         calls.id_begin};
   if (calls.has_gemma_values) markers.push_back(kGemmaQuote);
   if (format.reasons) markers.insert(markers.end(), {format.reasoning.begin, format.reasoning.end});
   return markers;
@@ -207,6 +226,8 @@ absl::StatusOr<OutputFormat> ChooseOutputFormat(const ParserNames& names, std::s
                    FindParser("--reasoning-parser", names.reasoning, kReasoningParsers));
   const std::optional<CallDialect> shown = DialectShownBy(markup);
   std::optional<CallDialect> dialect = calls != nullptr ? calls->dialect : shown;
+  // Both peers have one name for Mistral's two forms.
+  if (dialect == CallDialect::kMistralList && shown == CallDialect::kMistral) dialect = shown;
   std::optional<ReasoningStyle> style;
   if (IsAutomatic(names.reasoning)) style = StyleShownBy(markup);
   if (reasoning != nullptr) style = reasoning->style;
@@ -224,6 +245,8 @@ absl::StatusOr<OutputFormat> ChooseOutputFormat(const ParserNames& names, std::s
                          .end_tokens = EndTokensOf(shown ? shown : dialect)};
   if (style == ReasoningStyle::kGemmaChannel) {
     format.reasoning = {std::string(kGemmaThoughtBegin), std::string(kGemmaThoughtEnd)};
+  } else if (style == ReasoningStyle::kMistralTags) {
+    format.reasoning = {std::string(kMistralThoughtBegin), std::string(kMistralThoughtEnd)};
   }
   RETURN_IF_ERROR(ApplyReasoningConfig(names, format));
   return format;
@@ -239,6 +262,24 @@ std::vector<int32_t> MarkerTokens(const OutputFormat& format, const Tokenizer& t
     if (std::ranges::any_of(markers, has_token)) tokens.push_back(token);
   }
   return tokens;
+}
+
+ReasoningBounds BoundsOfReasoning(const OutputFormat& format, bool reads_calls) {
+  if (format.dialect == CallDialect::kHarmony) {
+    const std::string channel = fmt::format("{}{}", harmony::kChannel, harmony::kAnalysis);
+    return {.opening = fmt::format("{}{}", channel, harmony::kMessage),
+            .ends = {std::string(harmony::kEnd)},
+            .reopening = channel};
+  }
+  ReasoningBounds bounds = {format.reasoning.begin, {format.reasoning.end}, format.closing_words};
+  if (const CallSyntax& calls = SyntaxOf(format.dialect);
+      reads_calls && calls.block_ends_reasoning) {
+    for (const std::string_view marker : {calls.block_begin.usual, calls.block_begin.other}) {
+      if (!marker.empty()) bounds.ends.emplace_back(TrimSpaces(marker));
+    }
+    if (calls.block_begin.usual.empty()) bounds.ends.emplace_back(calls.call_begin);
+  }
+  return bounds;
 }
 
 // Only the prompt's very end counts, since a user may write the markers too.

@@ -32,6 +32,10 @@ enum class CallDialect : uint8_t {
   kKimiK2,
   kMiniMaxM2,
   kGemma4,
+  kGranite,
+  kLlama3,
+  kMistralList,  // up to version 7 of its tokenizer
+  kMistral,
   kHarmony,  // the whole reply is messages, which tell reasoning apart too
 };
 
@@ -42,6 +46,7 @@ struct OutputFormat {
   bool calls_tools = false;
   CallDialect dialect = CallDialect::kHermes;
   ReasoningMarkers reasoning;  // Harmony has no use for them
+  std::string closing_words;   // said before the marker when a budget ends the reasoning
   // Tokens that end a reply, and that not every copy of a model's configs lists.
   std::vector<std::string_view> end_tokens;
 };
@@ -55,7 +60,7 @@ struct ParserNames {
   std::string tool_call;
   std::string reasoning;
   // From --reasoning-config. Each that is not empty replaces the parser's marker, unless it is that
-  // marker's start, or a phrase that ends with it.
+  // marker's start, or a phrase that ends with it, which gives the closing words.
   std::string reasoning_begin;
   std::string reasoning_end;
 };
@@ -67,6 +72,16 @@ absl::StatusOr<OutputFormat> ChooseOutputFormat(const ParserNames& names, std::s
 // (Detokenizer::Options::kept_tokens), and a grammar must be able to produce them. It visits the
 // whole vocabulary, so call it once.
 std::vector<int32_t> MarkerTokens(const OutputFormat& format, const Tokenizer& tokenizer);
+
+// What control::ReasoningBudget needs, as text.
+struct ReasoningBounds {
+  std::string opening;
+  std::vector<std::string> ends;  // the first is the one to force
+  std::string closing_words;
+  std::string reopening;  // may be empty
+};
+
+ReasoningBounds BoundsOfReasoning(const OutputFormat& format, bool reads_calls);
 
 // Where a prompt leaves the reply.
 enum class ReplyStart : uint8_t {

@@ -155,6 +155,11 @@ absl::StatusOr<std::shared_ptr<const ToolSet>> ToolSet::Create(std::vector<ToolS
   for (size_t index = 0; index < tools.size(); ++index) {
     absl::StatusOr<Description> description = ReadTool(tools[index]);
     RETURN_IF_ERROR(WithContext(description.status(), fmt::format("tools[{}]", index)));
+    if (tools[index].input_grammar && (description->parameters.size() != 1 ||
+                                       !description->parameters.contains(kInputParameter))) {
+      return InvalidArgument("tools[{}]: a tool with a grammar must have one parameter, named {}",
+                             index, kInputParameter);
+    }
     // Clients that gather tools from several servers repeat a name at times. The first counts.
     set->parameters_.emplace(tools[index].name, std::move(description->parameters));
     set->types_of_others_.emplace(tools[index].name, description->types_of_others);

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,10 +14,19 @@
 
 namespace conclave::text {
 
+// The one parameter of a tool that takes free text.
+inline constexpr std::string_view kInputParameter = "input";
+
+struct InputGrammar {
+  std::string syntax;  // "lark" or "regex"
+  std::string definition;
+};
+
 struct ToolSchema {
   std::string name;
   std::string parameters_json;  // a JSON Schema, or empty if the tool takes no arguments
   bool strict = false;          // its calls must fit the schema even when none is forced
+  std::optional<InputGrammar> input_grammar;  // for kInputParameter, in a strict tool
 };
 
 // The set of what a parameter's schema lets its value be. Some dialects write the string "1" and

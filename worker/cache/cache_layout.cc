@@ -61,6 +61,17 @@ bool CacheLayout::IsFixedState(const PoolLayout& pool) const {
          std::ranges::any_of(pools, [](const PoolLayout& each) { return each.run > 0; });
 }
 
+int CacheLayout::LeadingPool() const {
+  const auto full = std::ranges::find(pools, 0, &PoolLayout::window);
+  return full == pools.end() ? 0 : static_cast<int>(full - pools.begin());
+}
+
+uint64_t CacheLayout::TotalBytes() const {
+  uint64_t bytes = 0;
+  for (const PoolLayout& pool : pools) bytes += pool.page_bytes * pool.pages;
+  return bytes;
+}
+
 size_t CacheLayout::BytesPerToken() const {
   size_t block_bytes = 0;
   for (const PoolLayout& pool : pools) {
@@ -108,7 +119,7 @@ CacheLayout LayOutCache(const model::ModelDescription& model, Encoding encoding,
   CONCLAVE_CHECK(block_tokens % LargestCompressionRatio(model) == 0);
   CacheLayout layout{.encoding = encoding,
                      .block_tokens = block_tokens,
-                     .lookahead = model.has_mtp_block() ? 1 : 0,
+                     .lookahead = model.cache_lookahead(),
                      .slot_bytes = SlotStorage::BytesPerSlot(model.vocabulary_size)};
   // The first pool must have one page for each block.
   for (const bool is_carried : {false, true}) {

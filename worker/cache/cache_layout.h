@@ -42,8 +42,7 @@ struct StoreLayout {
 struct CacheLayout {
   Encoding encoding = Encoding::kBfloat16;
   int block_tokens = 0;
-  // How many tokens past its own position a row depends on: 1 with an MTP block.
-  int lookahead = 0;
+  int lookahead = 0;              // see ModelBasics::cache_lookahead
   std::vector<PoolLayout> pools;  // the first has one page for each block
   std::vector<StoreLayout> stores;
   size_t slot_bytes = 0;  // what a running sequence has in SlotStorage
@@ -54,6 +53,10 @@ struct CacheLayout {
   // boundaries.
   bool IsFixedState(const PoolLayout& pool) const;
 
+  // The pool by whose pages a block is said to be cached: the first that keeps everything, if any.
+  int LeadingPool() const;
+
+  uint64_t TotalBytes() const;
   // What a token takes, apart from fixed state, while it is within every window.
   size_t BytesPerToken() const;
   // What one sequence's block takes in its page tables.

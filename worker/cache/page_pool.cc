@@ -6,7 +6,7 @@
 
 namespace conclave::worker {
 
-int32_t PagePool::Allocate() {
+int32_t PagePool::Allocate(std::optional<BlockHash>* evicted) {
   CONCLAVE_CHECK(available() > 0);
   int32_t page = kNoPage;
   if (!empty_.empty()) {
@@ -18,6 +18,7 @@ int32_t PagePool::Allocate() {
   } else {
     page = oldest_;
     LeaveEvictionOrder(page);
+    if (evicted != nullptr) *evicted = pages_[page].hash;
     published_.erase(*std::exchange(pages_[page].hash, std::nullopt));
   }
   pages_[page].holders = 1;
@@ -45,8 +46,10 @@ void PagePool::Release(int32_t page) {
   }
 }
 
-void PagePool::Publish(int32_t page, const BlockHash& hash) {
-  if (published_.emplace(hash, page).second) pages_[page].hash = hash;
+bool PagePool::Publish(int32_t page, const BlockHash& hash) {
+  const bool is_new = published_.emplace(hash, page).second;
+  if (is_new) pages_[page].hash = hash;
+  return is_new;
 }
 
 int32_t PagePool::Find(const BlockHash& hash) const {

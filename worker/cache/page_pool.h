@@ -7,7 +7,7 @@
 
 #include <absl/container/flat_hash_map.h>
 
-#include "worker/cache/block_hash.h"
+#include "base/block_hash.h"
 
 namespace conclave::worker {
 
@@ -25,15 +25,17 @@ class PagePool {
   int holders(int32_t page) const { return pages_[page].holders; }
 
   // Holds a page to write to; one must be available. It reuses memory that has been touched before
-  // it touches more, and evicts the least recently released page only when it must.
-  int32_t Allocate();
+  // it touches more, and evicts the least recently released page only when it must. It then
+  // sets `evicted`, if that is given.
+  int32_t Allocate(std::optional<BlockHash>* evicted = nullptr);
   void Hold(int32_t page);
   void Release(int32_t page);
 
-  // Makes a held, complete page findable, unless another page already has these contents.
-  void Publish(int32_t page, const BlockHash& hash);
+  // Makes a held, complete page findable. False if a page with these contents already is.
+  bool Publish(int32_t page, const BlockHash& hash);
   // kNoPage if there is none.
   int32_t Find(const BlockHash& hash) const;
+  const absl::flat_hash_map<BlockHash, int32_t>& published() const { return published_; }
 
  private:
   struct Page {

@@ -16,7 +16,7 @@ constexpr int kCompileNiceness = 5;
 }  // namespace
 
 GrammarService::GrammarService(std::vector<std::string> vocabulary, std::function<void()> wake)
-    : vocabulary_(std::move(vocabulary)),
+    : vocabulary_(std::make_shared<const std::vector<std::string>>(std::move(vocabulary))),
       wake_(std::move(wake)),
       compiled_(kCachedBytes),
       compile_queue_({{2, kCompileNiceness, std::chrono::milliseconds(100)},
@@ -24,9 +24,17 @@ GrammarService::GrammarService(std::vector<std::string> vocabulary, std::functio
                       {1, kCompileNiceness}}) {}
 
 std::shared_ptr<Guide> GrammarService::GuideFor(const control::Submit& submit) {
-  if (!submit.decoding().has_grammar()) return nullptr;
-  const std::string& source = submit.decoding().grammar().source();
-  auto guide = std::make_shared<Guide>(submit, mask_queues_, wake_);
+  const control::Decoding& decoding = submit.decoding();
+  if (!decoding.has_grammar() && !decoding.has_reasoning_budget() &&
+      decoding.allowed_tokens().empty() && decoding.banned_runs().empty()) {
+    return nullptr;
+  }
+  auto guide = std::make_shared<Guide>(submit, mask_queues_, wake_, vocabulary_);
+  if (!decoding.has_grammar()) {
+    if (!guide->idle_tokens()) guide->Start(SharedGrammar());
+    return guide;
+  }
+  const std::string& source = decoding.grammar().source();
   const Lock lock(mutex_);
   if (const auto grammar = compiled_.Find(source)) {
     guide->Start(*grammar);
@@ -75,7 +83,7 @@ bool GrammarService::Compile(const std::string& source, const Waiters& waiters,
 }
 
 const grammar::GrammarCompiler& GrammarService::compiler() {
-  std::call_once(compiler_made_, [&] { compiler_.emplace(std::exchange(vocabulary_, {})); });
+  std::call_once(compiler_made_, [&] { compiler_.emplace(*vocabulary_); });
   return *compiler_;
 }
 

@@ -27,7 +27,7 @@ class GrammarService {
   // Its guides must not be advanced afterwards.
   ~GrammarService() = default;
 
-  // Returns at once. Null for a request without a grammar.
+  // Returns at once. Null for a request that needs no masks.
   std::shared_ptr<Guide> GuideFor(const control::Submit& submit);
 
  private:
@@ -38,7 +38,7 @@ class GrammarService {
                const TieredQueue::MustYield& must_yield);
   const grammar::GrammarCompiler& compiler();
 
-  std::vector<std::string> vocabulary_;  // until the compiler is made
+  const grammar::Vocabulary vocabulary_;
   const std::function<void()> wake_;
   std::once_flag compiler_made_;
   std::optional<grammar::GrammarCompiler> compiler_;

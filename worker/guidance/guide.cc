@@ -14,21 +14,56 @@ constexpr std::chrono::milliseconds kPatience{5};
 // Processor time for one token. An ordinary grammar takes a hundredth of it.
 constexpr std::chrono::milliseconds kCostlyMask{10};
 
-grammar::OutputRules RulesOf(const control::Decoding& decoding) {
+grammar::TokenRules TokenRulesOf(const control::Decoding& decoding) {
+  grammar::TokenRules rules = {
+      .allowed = {decoding.allowed_tokens().begin(), decoding.allowed_tokens().end()}};
+  for (const v1::Tokens& run : decoding.banned_runs()) {
+    rules.banned_runs.emplace_back(run.ids().begin(), run.ids().end());
+  }
+  if (!decoding.has_reasoning_budget()) return rules;
+  const control::ReasoningBudget& budget = decoding.reasoning_budget();
+  rules.budget = {.tokens = budget.tokens(),
+                  .opening = budget.opening(),
+                  .ends = {budget.ends().begin(), budget.ends().end()},
+                  .closing = {budget.closing().begin(), budget.closing().end()},
+                  .reopening = {budget.reopening().begin(), budget.reopening().end()}};
+  return rules;
+}
+
+grammar::OutputRules RulesOf(const control::Decoding& decoding, grammar::Vocabulary vocabulary) {
   const control::Grammar& grammar = decoding.grammar();
   return {.begins_after = {grammar.begins_after().begin(), grammar.begins_after().end()},
           .end_tokens = {grammar.end_tokens().begin(), grammar.end_tokens().end()},
           .stop_tokens = {decoding.stop_tokens().begin(), decoding.stop_tokens().end()},
-          .min_tokens = decoding.min_tokens()};
+          .min_tokens = decoding.min_tokens(),
+          .tokens = TokenRulesOf(decoding),
+          .vocabulary = std::move(vocabulary)};
 }
 
 }  // namespace
 
-Guide::Guide(const control::Submit& submit, MaskQueues& queues, std::function<void()> wake)
-    : rules_(RulesOf(submit.decoding())),
+Guide::Guide(const control::Submit& submit, MaskQueues& queues, std::function<void()> wake,
+             grammar::Vocabulary vocabulary)
+    : rules_(RulesOf(submit.decoding(), std::move(vocabulary))),
       queues_(queues),
       wake_(std::move(wake)),
-      tokens_(submit.tokens().begin() + submit.prompt_length(), submit.tokens().end()) {}
+      tokens_(submit.tokens().begin() + submit.prompt_length(), submit.tokens().end()) {
+  const grammar::TokenRules& rules = rules_.tokens;
+  if (rules.budget && !submit.decoding().has_grammar() && rules.allowed.empty() &&
+      rules.banned_runs.empty()) {
+    idle_tokens_ = rules.budget->tokens;
+  }
+}
+
+bool Guide::Rouse(std::span<const int32_t> output, std::span<const int32_t> drafts) {
+  grammar::ReasoningMeter meter(*rules_.tokens.budget, rules_.vocabulary);
+  for (const int32_t token : output) meter.Push(token);
+  if (meter.is_needless()) return false;
+  tokens_.assign(output.begin(), output.end());
+  drafts_.assign(drafts.begin(), drafts.end());
+  Start(SharedGrammar());
+  return true;
+}
 
 void Guide::Start(const absl::StatusOr<SharedGrammar>& grammar) {
   if (!grammar.ok()) return Finish(grammar.status());
@@ -71,7 +106,10 @@ void Guide::Work(const TaskQueue& queue) {
 void Guide::Finish(const absl::Status& status) {
   Lock lock(mutex_);
   busy_ = false;
-  status_ = WithContext(status, "the output's grammar cannot be followed");
+  const bool has_rules = !rules_.tokens.allowed.empty() || !rules_.tokens.banned_runs.empty();
+  status_ = WithContext(
+      status, has_rules ? "the output cannot keep to allowed_token_ids, bad_words and any grammar"
+                        : "the output's grammar cannot be followed");
   const bool missed = std::exchange(missed_, false);
   lock.unlock();
   finished_.notify_one();

@@ -1,5 +1,5 @@
-// Keeps one sequence within its grammar. The work is done on other threads, so that a costly
-// grammar delays only its own sequence.
+// Keeps one sequence within its grammar and its TokenRules. The work is done on other threads, so
+// that a costly grammar delays only its own sequence.
 #pragma once
 
 #include <atomic>
@@ -43,7 +43,14 @@ class Guide : public std::enable_shared_from_this<Guide> {
  public:
   // `wake` is called, on any thread, when the guide fails, or becomes ready after ready() was
   // false.
-  Guide(const control::Submit& submit, MaskQueues& queues, std::function<void()> wake);
+  Guide(const control::Submit& submit, MaskQueues& queues, std::function<void()> wake,
+        grammar::Vocabulary vocabulary = nullptr);
+
+  // A guide that has only a reasoning budget is not started, since a guided sequence keeps a GPU
+  // from running ahead. It is roused before its output has so many tokens. Others have none.
+  std::optional<int> idle_tokens() const { return idle_tokens_; }
+  // In place of Start. Does nothing and returns false if the output will never need the guide.
+  bool Rouse(std::span<const int32_t> output, std::span<const int32_t> drafts);
 
   // Replays what earlier attempts generated.
   void Start(const absl::StatusOr<SharedGrammar>& grammar);
@@ -66,6 +73,7 @@ class Guide : public std::enable_shared_from_this<Guide> {
   void Finish(const absl::Status& status);
 
   const grammar::OutputRules rules_;
+  std::optional<int> idle_tokens_;
   MaskQueues& queues_;
   const std::function<void()> wake_;
 

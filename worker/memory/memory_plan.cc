@@ -136,6 +136,12 @@ MemoryPlan MemoryPlanner::Plan(const control::EngineSettings& settings,
   return spared;
 }
 
+uint64_t MemoryPlanner::TotalBytes(const MemoryPlan& plan, int group_size) const {
+  return ReplicatedBytes(plan.cache.encoding) + plan.working_bytes +
+         *plan.cache_tokens * plan.cache.BytesPerToken() +
+         ExpertBytesAfterLosing(std::min(plan.spare_ranks, 1), group_size);
+}
+
 MemoryPlan MemoryPlanner::ChooseStep(const control::EngineSettings& settings,
                                      const MemoryRules& rules) const {
   const auto plan_with = [&](int tokens) {

@@ -53,6 +53,8 @@ class MemoryPlanner {
   // The settings' cache type must be one that exists. Steps are made smaller if that lets the model
   // fit, since their size changes no token.
   MemoryPlan Plan(const control::EngineSettings& settings, const MemoryRules& rules) const;
+  // What a plan with a cache takes, also once its group has lost a rank.
+  uint64_t TotalBytes(const MemoryPlan& plan, int group_size) const;
 
  private:
   MemoryPlan ChooseStep(const control::EngineSettings& settings, const MemoryRules& rules) const;

@@ -16,7 +16,7 @@ std::pair<uint64_t, uint64_t> KeyOf(const control::AttemptId& id) {
 
 }  // namespace
 
-bool Entry::ready() const { return !guide || guide->ready(); }
+bool Entry::ready() const { return !cache.fetch && (!guide || guide->ready()); }
 
 int64_t Batch::ClassOf(const Entry& entry) const {
   return policy_ == control::Scheduling::POLICY_PRIORITY ? entry.priority : 0;
@@ -111,6 +111,7 @@ void Batch::Admit(Entry& entry) {
   entry.admission = ++admissions_;
   entry.has_filled_slot = false;
   entry.kept_out_since.reset();
+  if (!entry.cache.fetch) cache_.NoteReuse(entry.cache);
   Insert(Extract(entry, waiting_), running_);
 }
 
@@ -128,6 +129,16 @@ void Batch::Preempt(Entry& entry) {
   entry.likely_cached = 0;
   entry.grant = {};
   Insert(Extract(entry, running_), waiting_);
+}
+
+void Batch::EndFetches() {
+  std::vector<Entry*> failed;
+  for (const std::unique_ptr<Entry>& entry : running_) {
+    if (!entry->cache.fetch || entry->cache.fetch->outstanding > 0) continue;
+    ++changes_;
+    if (!cache_.EndFetch(entry->tokens(), entry->cache)) failed.push_back(entry.get());
+  }
+  for (Entry* entry : failed) Preempt(*entry);
 }
 
 std::vector<Batch::Victim> Batch::RankVictims() const {

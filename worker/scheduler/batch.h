@@ -31,6 +31,7 @@ struct Entry : Sequence {
   explicit Entry(const control::Submit& submit)
       : Sequence(submit), call(submit.call()), priority(submit.priority()) {}
 
+  // False while its guide is busy, or its pages are on their way.
   bool ready() const;
   // These count on the pending step, and on its accepting no draft.
   int computed() const { return cache.computed + pending.known; }
@@ -102,6 +103,8 @@ class Batch {
   void Admit(Entry& entry);
   // Takes a running sequence's slot and pages, and lets it wait.
   void Preempt(Entry& entry);
+  // Readies the sequences whose pages have all arrived. One that lacks some waits again.
+  void EndFetches();
 
   // The running sequences, in the order in which they give way. The oldest is last.
   std::vector<Victim> RankVictims() const;

@@ -29,6 +29,22 @@ std::span<const kernels::TokenScore> ScoresOf(size_t row, int top,
   return scores.subspan(row * per_row, per_row);
 }
 
+// A pending step and the one after it may each add a token and all their drafts.
+bool IsGuideDue(const Sequence& sequence) {
+  constexpr int kMostTokensUnseen = 2 * (1 + kMaxUncommittedTokens);
+  return sequence.idle_guide && sequence.length() - sequence.prompt_length() + kMostTokensUnseen >=
+                                    sequence.idle_guide->idle_tokens();
+}
+
+// The sequence must be in no pending plan.
+void RouseGuideIfDue(Sequence& sequence) {
+  if (!IsGuideDue(sequence)) return;
+  std::shared_ptr<Guide> guide = std::exchange(sequence.idle_guide, nullptr);
+  if (guide->Rouse(sequence.tokens().subspan(sequence.prompt_length()), sequence.drafts)) {
+    sequence.guide = std::move(guide);
+  }
+}
+
 }  // namespace
 
 Scheduler::Scheduler(CacheManager cache, SchedulerLimits limits)
@@ -38,7 +54,8 @@ Scheduler::Scheduler(CacheManager cache, SchedulerLimits limits)
 
 void Scheduler::Add(const control::Submit& submit, std::shared_ptr<Guide> guide) {
   auto entry = std::make_unique<Entry>(submit);
-  entry->guide = std::move(guide);
+  (guide && guide->idle_tokens() ? entry->idle_guide : entry->guide) = std::move(guide);
+  RouseGuideIfDue(*entry);
   batch_.Add(std::move(entry));
   report();
 }
@@ -68,6 +85,8 @@ const StepPlan& Scheduler::Plan() {
   if (std::exchange(pending_, 0) > 0) {
     for (const std::unique_ptr<Entry>& entry : batch_.running()) entry->has_filled_slot = false;
   }
+  for (const std::unique_ptr<Entry>& entry : batch_.running()) RouseGuideIfDue(*entry);
+  batch_.EndFetches();
   divider_.Divide(std::nullopt);
   for (const control::AttemptId& id : batch_.preempted()) *report().add_preempted() = id;
   batch_.preempted().clear();
@@ -77,8 +96,11 @@ const StepPlan& Scheduler::Plan() {
 const StepPlan* Scheduler::PlanAhead(int depth) {
   if (pending_ == 0) return &Plan();
   CONCLAVE_CHECK(pending_ == 1 && latest_ == oldest_);
-  const auto is_guided = [](const auto& entry) { return entry->guide && entry->grant.known > 0; };
+  const auto is_guided = [](const auto& entry) {
+    return (entry->guide && entry->grant.known > 0) || IsGuideDue(*entry);
+  };
   if (std::ranges::any_of(batch_.running(), is_guided)) return nullptr;
+  batch_.EndFetches();
   for (const std::unique_ptr<Entry>& entry : batch_.running()) entry->pending = entry->grant;
   const StepPlan* plan = divider_.Divide(depth) ? &WritePlan() : nullptr;
   for (const std::unique_ptr<Entry>& entry : batch_.running()) entry->pending = {};
@@ -172,9 +194,11 @@ bool Scheduler::CommitRows(Sequence& sequence, size_t index, const PassResult& r
   control::Progress& progress = AddProgress(sequence);
   if (!std::exchange(sequence.started, true)) {
     progress.set_cached_tokens(rows.first_position);
+    progress.set_fetched_tokens(sequence.cache.fetched);
     if (cache_.prefix_caching()) {
       report().set_prefix_query_tokens(report().prefix_query_tokens() + sequence.length());
-      report().set_prefix_hit_tokens(report().prefix_hit_tokens() + rows.first_position);
+      report().set_prefix_hit_tokens(report().prefix_hit_tokens() + rows.first_position -
+                                     sequence.cache.fetched);
     }
   }
 

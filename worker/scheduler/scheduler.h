@@ -22,8 +22,8 @@ namespace conclave::worker {
 // A sequence's drafts follow its known tokens as more rows. Rejecting one only leaves the computed
 // length short of it, and no block is published beyond that length.
 //
-// A sequence whose guide is busy is passed over, and keeps its place and its pages. A guide moves
-// only at a commit.
+// A sequence whose guide is busy, or whose prefix is on its way from a lower tier, is passed over,
+// and keeps its place and its pages. A guide moves only at a commit.
 //
 // A plan is pending until it is committed. While one is, the next may be made, in which a sequence
 // takes its tokens from the device, and has pages for whatever the pending step accepts:
@@ -68,6 +68,8 @@ class Scheduler {
   // What has happened since the last report, if anything has. It first ends the attempts whose
   // guides have failed, which no plan has.
   std::optional<control::StepReport> TakeReport();
+
+  CacheManager& cache() { return cache_; }
 
  private:
   struct Step {

@@ -11,6 +11,8 @@ namespace {
 
 control::Decoding Slimmed(control::Decoding decoding) {
   decoding.clear_logit_bias();
+  decoding.clear_allowed_tokens();
+  decoding.clear_banned_runs();
   if (decoding.has_grammar()) decoding.mutable_grammar()->clear_source();
   auto& stops = *decoding.mutable_stop_tokens();
   std::sort(stops.begin(), stops.end());

@@ -24,7 +24,7 @@ class Sequence {
   ~Sequence();
 
   const control::AttemptId& id() const { return id_; }
-  // Without its biases and its grammar's source, which can be large.
+  // Without its biases and what only its guide reads, which can be large.
   const control::Decoding& decoding() const { return decoding_; }
   std::span<const int32_t> tokens() const { return tokens_; }
   int length() const { return static_cast<int>(tokens_.size()); }
@@ -43,7 +43,8 @@ class Sequence {
   v1::FinishReason Append(int32_t token);
 
   CacheLease cache;
-  std::shared_ptr<Guide> guide;  // null without a grammar
+  std::shared_ptr<Guide> guide;       // null while its draws need no masks
+  std::shared_ptr<Guide> idle_guide;  // see Guide::idle_tokens
   // Guesses at the next tokens, for the next step to verify. The output never depends on them.
   std::vector<int32_t> drafts;
   // The first prompt token whose log-probability is still to be reported, or the prompt's length.

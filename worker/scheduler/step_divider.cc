@@ -239,6 +239,8 @@ void StepDivider::Share::Spend(int position, int count) {
 }
 
 void StepDivider::ServeRunning(Entry& entry, Share& share) {
+  // The other share may just have admitted it.
+  if (entry.cache.fetch) return;
   const int had = entry.grant.known;
   const int rows = RowsFor(entry, entry.computed(), share);
   if (rows == 0) return;
@@ -273,14 +275,18 @@ void StepDivider::ServeWaiting(Entry& entry, Share& share) {
   }
 
   cache.ClaimPrefix(entry.tokens().first(entry.reusable() + cache.lookahead()), entry.cache);
+  // A sequence that fetches takes its slot and its room now, and its rows once the pages are there.
+  const bool fetches = entry.cache.fetch != nullptr;
+  const bool follows_fetch = cache.WouldFetchTwice(entry.cache);
   const int rows = RowsFor(entry, entry.cache.computed, share);
-  if (rows == 0 || !MakeRoom(entry, finishes_prefill) || !Grant(entry, rows)) {
+  if (rows == 0 || follows_fetch || !MakeRoom(entry, finishes_prefill) ||
+      !(fetches ? cache.BeginFetch(entry.cache) : Grant(entry, rows))) {
     cache.Release(entry.cache);
     door_.closed |= is_fcfs();
     ++door_.refusals;
     return;
   }
-  share.Spend(entry.cache.computed, rows);
+  if (!fetches) share.Spend(entry.cache.computed, rows);
   batch_.Admit(entry);
   if (free_slots() == 0) seniority_went_last_ = share.by_seniority;
 }
