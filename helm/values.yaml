@@ -93,6 +93,8 @@ workers:
   healthPort: 8081
   # The limit of /dev/shm, which NCCL uses within a pod. What is used counts as the pod's memory.
   sharedMemory: 4Gi
+  # A volume source that each worker pod mounts at /cache, for `flags: {kv-offloading-dir: /cache}`.
+  cacheVolume: {}
   rdma:
     # The device plugin's resource, such as rdma/ib. NCCL is then forbidden to fall back to TCP.
     resource: ""

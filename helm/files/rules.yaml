@@ -170,6 +170,15 @@ groups:
           summary: Requests to {{ $labels.model_name }} keep losing their cache to others.
           runbook: docs/runbook.md#conclavecachepressure
 
+      # A few reads fail after a crash, or when a page is overwritten as it is read.
+      - alert: ConclaveCacheTierFailing
+        expr: 60 * rate(conclave_kv_tier_failures_total[5m]) > 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.tier }} tier of {{ $labels.model_name }} fails to {{ $labels.operation }} pages.
+          runbook: docs/runbook.md#conclavecachetierfailing
+
       # The survivors of a loss are expected to be uneven. With an API key, the ratio comes from
       # /metrics/experts, which may have another job.
       - alert: ConclaveExpertImbalance

@@ -57,12 +57,20 @@ containers:
       {{- include "conclave.mounts" . | nindent 6 }}
       - name: shm
         mountPath: /dev/shm
+      {{- if $workers.cacheVolume }}
+      - name: cache
+        mountPath: /cache
+      {{- end }}
 volumes:
   {{- include "conclave.volumes" (list . .Values.controlTls.workerSecret) | nindent 2 }}
   - name: shm
     emptyDir:
       medium: Memory
       sizeLimit: {{ $workers.sharedMemory | quote }}
+  {{- with $workers.cacheVolume }}
+  - name: cache
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 {{- end -}}
 
 {{/*

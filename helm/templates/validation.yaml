@@ -13,6 +13,9 @@
 {{- if and (hasPrefix "/" .Values.model.name) (not .Values.model.volume) -}}
 {{- fail "model.name is a folder, so model.volume must say where it is" -}}
 {{- end -}}
+{{- if and $workers.cacheVolume (not (regexMatch "^/cache(/|$)" (get .Values.flags "kv-offloading-dir" | toString))) -}}
+{{- fail "workers.cacheVolume needs flags.kv-offloading-dir to be /cache, or a folder in it" -}}
+{{- end -}}
 {{- if and $workers.hostNetwork .Values.networkPolicy.enabled -}}
 {{- fail "workers.hostNetwork needs networkPolicy.enabled=false, since a policy cannot select such pods" -}}
 {{- end -}}

@@ -71,6 +71,19 @@ def test_each_values_file_gives_its_pods(namespace, file):
         assert {source["claimName"] for source in sources if source} == claims
 
 
+def test_only_workers_mount_the_disk_tiers_volume(namespace):
+    source = {"emptyDir": {"sizeLimit": "3Gi"}}
+    flags = {"kv-offloading-size": 0.5, "kv-offloading-dir": "/cache"}
+    namespace.install({"flags": flags, "workers": {"cacheVolume": source}})
+    (coordinator,) = namespace.wait_for_pods("coordinator")
+    expected = {f"--{name}={value}" for name, value in flags.items()}
+    assert expected <= set(container(coordinator)["args"])
+    assert "cache" not in {volume["name"] for volume in coordinator["spec"]["volumes"]}
+    (worker,) = namespace.wait_for_pods("worker")
+    assert {"name": "cache", **source} in worker["spec"]["volumes"]
+    assert {"name": "cache", "mountPath": "/cache"} in container(worker)["volumeMounts"]
+
+
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_leader_worker_set_takes_the_place_of_the_stateful_set(namespace, size):
     groups = {"size": size, "exclusiveTopology": "topology.kubernetes.io/zone"}
@@ -307,6 +320,7 @@ def test_bad_values_are_refused_by_name(namespace):
         ({"apiKey": {"value": "a", "existingSecret": "b"}}, "not both"),
         ({"controlTls": {"workerSecret": "a"}}, "coordinatorSecret"),
         ({"workers": {"hostNetwork": True}}, "networkPolicy.enabled"),
+        ({"workers": {"cacheVolume": {"emptyDir": {}}}}, "kv-offloading-dir"),
         ({"workers": {"kind": "LeaderWorkerSet", "leaderWorkerSet": {"size": 2}}}, "must divide"),
     ]:
         result = namespace.try_to_install(values)

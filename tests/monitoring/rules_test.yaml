@@ -340,6 +340,25 @@ tests:
               summary: Requests to m keep losing their cache to others.
               runbook: docs/runbook.md#conclavecachepressure
 
+  - name: a cache tier fails
+    interval: 1m
+    input_series:
+      - series: conclave_kv_tier_failures_total{job="bad",model_name="m",tier="disk",operation="write"}
+        values: 0+2x30
+      - series: conclave_kv_tier_failures_total{job="bad",model_name="m",tier="host",operation="read"}
+        values: 0x30
+      - {series: 'conclave_kv_tier_failures_total{job="burst"}', values: 0+50x8 400x30}
+      - {series: 'conclave_kv_tier_failures_total{job="few"}', values: 0+0.5x30}
+    alert_rule_test:
+      - {alertname: ConclaveCacheTierFailing, eval_time: 15m, exp_alerts: []}
+      - alertname: ConclaveCacheTierFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: bad, model_name: m, tier: disk, operation: write}
+            exp_annotations:
+              summary: The disk tier of m fails to write pages.
+              runbook: docs/runbook.md#conclavecachetierfailing
+
   - name: imbalance
     interval: 1m
     input_series:
