@@ -50,6 +50,11 @@ class Server:
             totals[name] += float(value)
         return totals
 
+    def prompt_tokens(self, messages: Sequence[Mapping[str, object]]) -> int:
+        body = json.dumps({"messages": messages}).encode()
+        with _opener.open(self.url + "/tokenize", body) as reply:
+            return int(json.load(reply)["count"])
+
     def _post(self, prompt: Prompt, fields: Mapping[str, object]) -> HTTPResponse:
         body = {"prompt": prompt, "temperature": 0, "ignore_eos": True, **fields}
         reply: HTTPResponse = _opener.open(self.url + "/v1/completions", json.dumps(body).encode())

@@ -64,10 +64,11 @@ absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Listen(CoordinatorOpti
   ASSIGN_OR_RETURN(self->http_, NamingFlag("--port", net::ListenForHttp(front.http, front.ports,
                                                                         std::move(routes), loop)));
   if (front.kv_events) {
-    ASSIGN_OR_RETURN(self->kv_events_,
-                     NamingFlag("--kv-events-config",
-                                frontend::EventPublisher::Open(*front.kv_events, chosen.rank_count,
-                                                               chosen.engine.block_size())));
+    ASSIGN_OR_RETURN(
+        self->kv_events_,
+        NamingFlag("--kv-events-config",
+                   frontend::EventPublisher::Open(*front.kv_events, front.http.host,
+                                                  chosen.rank_count, chosen.engine.block_size())));
     front_end.requests().caches().set_listener(
         std::bind_front(&frontend::EventPublisher::Publish, self->kv_events_.get()));
   }

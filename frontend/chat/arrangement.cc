@@ -59,6 +59,20 @@ void GiveToUser(bool (*chosen)(const v1::ChatMessage&), size_t first, std::strin
   messages = std::move(turns);
 }
 
+// As a turn of the user's, such a message would end the tool loop. Templates then drop the loop's
+// reasoning, and with it the cached prefix.
+void JoinInstructionsToResults(Messages& messages) {
+  Messages kept;
+  for (v1::ChatMessage& message : messages) {
+    if (Instructs(message) && !kept.empty() && IsToolResult(kept.back())) {
+      AppendText(kept.back(), "\n\n", TextOf(message));
+    } else {
+      kept.push_back(std::move(message));
+    }
+  }
+  messages = std::move(kept);
+}
+
 // A later message is not moved to the start, where it would lose its meaning and spoil the cached
 // prefix.
 void RewriteSystem(Rewrites::System rewrite, Messages& messages) {
@@ -186,6 +200,11 @@ absl::StatusOr<OrderedJson> Arrange(const v1::Chat& chat, const TemplateShapes& 
     // It is OpenAI's older name for the role.
     if (message.role() == "function") message.set_role("tool");
     if (message.role() == "developer" && !shapes.knows_developer) message.set_role("system");
+  }
+  if (chat.adapt_roles()) {
+    // Templates run a message's parts together.
+    for (v1::ChatMessage& message : messages) SetText(message, TextOf(message));
+    if (rewrites.system != Rewrites::System::kAsGiven) JoinInstructionsToResults(messages);
   }
   if (rewrites.calls != Rewrites::Calls::kAsGiven) WriteCallsInContent(dialect, messages);
   if (chat.continue_final_message()) {

@@ -32,7 +32,7 @@ struct TemplateShapes {
   bool null_content_with_calls = false;  // for an empty one
   bool short_call_ids = false;           // see kShortCallIdBytes
   bool shows_tools = true;
-  bool moves_system_to_start = false;
+  bool misplaces_late_system = false;   // it moves one to the start, or runs it into the user's
   bool insists_on_turns = false;        // it refuses two messages of the user's in a row
   bool reads_typescript_tools = false;  // see DeclareInTypeScript
   // It needs NameToolsInCallIds, and tools whose keys are sorted, as its own tokenizer has them.

@@ -73,7 +73,7 @@ class Trials {
       shapes_.knows_developer = LearnContent("developer");
     }
     shapes_.insists_on_turns = !Shows(ChatOf({Saying("user"), Saying("user")}));
-    shapes_.moves_system_to_start = MovesSystemToStart();
+    shapes_.misplaces_late_system = MisplacesLateSystem();
     v1::Chat with_tool = ChatAround(Saying("user"));
     v1::Tool& tool = *with_tool.add_tools();
     tool.set_description("");
@@ -89,12 +89,13 @@ class Trials {
     return template_.Render(variables);
   }
 
-  bool MovesSystemToStart() const {
-    v1::Chat chat = ChatOf({Saying("user"), Saying("assistant"), Saying("system"), Saying("user")});
+  bool MisplacesLateSystem() const {
+    v1::Chat chat = ChatOf({Saying("user"), Saying("system"), Saying("assistant"), Saying("user")});
     chat.mutable_messages(0)->set_content("EARLIER");
-    chat.mutable_messages(2)->set_content("LATER");
+    chat.mutable_messages(1)->set_content("LATER");
     const std::string prompt = Render(chat).value_or("");
-    return prompt.find("LATER") < prompt.find("EARLIER");
+    return prompt.find("LATER") < prompt.find("EARLIER") ||
+           prompt.find("EARLIERLATER") != std::string::npos;
   }
 
   bool Shows(const v1::Chat& chat, bool refuses_python = true) const {

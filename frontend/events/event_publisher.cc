@@ -1,5 +1,7 @@
 #include "frontend/events/event_publisher.h"
 
+#include <netdb.h>
+
 #include <array>
 #include <chrono>
 #include <condition_variable>
@@ -78,6 +80,20 @@ std::string EndpointOfRank(const std::string& endpoint, int rank) {
   return fmt::format("{}:{}", endpoint.substr(0, colon), port == 0 ? 0 : int64_t{port} + rank);
 }
 
+// ZeroMQ binds no name. The HTTP port has taken the same first address.
+absl::StatusOr<std::string> FirstAddressOf(const std::string& host) {
+  addrinfo* found = nullptr;
+  int error = getaddrinfo(host.c_str(), nullptr, nullptr, &found);
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> addresses(found, freeaddrinfo);
+  std::array<char, NI_MAXHOST> text{};
+  if (error == 0) {
+    error = getnameinfo(found->ai_addr, found->ai_addrlen, text.data(), text.size(), nullptr, 0,
+                        NI_NUMERICHOST);
+  }
+  if (error != 0) return FailedPrecondition("{}: {}", Printable(host), gai_strerror(error));
+  return found->ai_family == AF_INET6 ? fmt::format("[{}]", text.data()) : text.data();
+}
+
 // Any other names the subscriber, which listens.
 bool IsOwnAddress(std::string_view endpoint) {
   return endpoint.starts_with("ipc://") || endpoint.starts_with("tcp://*:") ||
@@ -93,8 +109,9 @@ void SendFrames(zmq::socket_t& socket, std::initializer_list<std::string_view> f
 
 class ZmqPublisher final : public EventPublisher {
  public:
-  ZmqPublisher(KvEventOptions options, int rank_count, int block_tokens)
+  ZmqPublisher(KvEventOptions options, std::string host, int rank_count, int block_tokens)
       : options_(std::move(options)),
+        host_(std::move(host)),
         block_tokens_(block_tokens),
         context_(/*io_threads=*/1, /*max_sockets=*/2 * rank_count + 1),
         channels_(rank_count),
@@ -142,15 +159,19 @@ class ZmqPublisher final : public EventPublisher {
     std::deque<std::pair<uint64_t, std::string>> recent;
   };
 
-  absl::StatusOr<zmq::socket_t> OpenSocket(zmq::socket_type type, const std::string& endpoint,
+  absl::StatusOr<zmq::socket_t> OpenSocket(zmq::socket_type type, std::string endpoint,
                                            int high_water_mark) {
+    const bool binds = type == zmq::socket_type::router || IsOwnAddress(endpoint);
+    if (endpoint.starts_with("tcp://*:")) {
+      ASSIGN_OR_RETURN(const std::string address, FirstAddressOf(host_));
+      endpoint.replace(endpoint.find('*'), 1, address);
+    }
     try {
       zmq::socket_t socket(context_, type);
       socket.set(zmq::sockopt::linger, 0);
       socket.set(zmq::sockopt::sndhwm, high_water_mark);
       socket.set(zmq::sockopt::maxmsgsize, kLargestIncomingBytes);
       socket.set(zmq::sockopt::ipv6, endpoint.starts_with("tcp://["));
-      const bool binds = type == zmq::socket_type::router || IsOwnAddress(endpoint);
       binds ? socket.bind(endpoint) : socket.connect(endpoint);
       return socket;
     } catch (const zmq::error_t& error) {
@@ -204,6 +225,7 @@ class ZmqPublisher final : public EventPublisher {
   }
 
   const KvEventOptions options_;
+  const std::string host_;
   const int block_tokens_;
   zmq::context_t context_;
   std::vector<Channel> channels_;  // by rank; only the thread uses them once it runs
@@ -219,9 +241,10 @@ class ZmqPublisher final : public EventPublisher {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<EventPublisher>> EventPublisher::Open(const KvEventOptions& options,
+                                                                     const std::string& host,
                                                                      int rank_count,
                                                                      int block_tokens) {
-  auto publisher = std::make_unique<ZmqPublisher>(options, rank_count, block_tokens);
+  auto publisher = std::make_unique<ZmqPublisher>(options, host, rank_count, block_tokens);
   RETURN_IF_ERROR(publisher->Start());
   return publisher;
 }

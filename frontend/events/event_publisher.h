@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include <absl/status/statusor.h>
@@ -13,8 +14,10 @@ namespace conclave::frontend {
 
 class EventPublisher {
  public:
-  // Opens each rank's sockets. The error names the endpoint.
+  // Opens each rank's sockets. Events show prompts, so "*" stands for `host`, where the API
+  // listens, and not for every interface. The error names the endpoint.
   static absl::StatusOr<std::unique_ptr<EventPublisher>> Open(const KvEventOptions& options,
+                                                              const std::string& host,
                                                               int rank_count, int block_tokens);
   virtual ~EventPublisher() = default;
 

@@ -146,6 +146,7 @@ std::string BodyOf(const v1::GenerateRequest& rendered) {
   json.BeginObject().Field("request_id", rendered.request_id());
   json.Key("token_ids").List(rendered.tokens().ids()).Field("features", nullptr);
   json.Field("model", rendered.model()).Field("priority", rendered.priority());
+  if (!rendered.cache_salt().empty()) json.Field("cache_salt", rendered.cache_salt());
   json.Key("sampling_params").BeginObject().Field("n", sampling.n());
   json.Field("max_tokens", sampling.max_tokens()).Field("top_k", sampling.top_k());
   write_float("temperature", sampling.temperature());

@@ -9,6 +9,10 @@
 
 namespace conclave::frontend {
 
+// Stands for an image or a file in a tool's result. The model asked for it and the client keeps it,
+// so a refusal would meet every later turn too.
+inline constexpr char kUnreadableResult[] = "[An image or a file, which this model cannot read.]";
+
 // Reads a body's messages, its tools, and what else goes to the chat template.
 void ReadChat(const JsonField& body, v1::Chat& chat);
 

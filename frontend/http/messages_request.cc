@@ -31,6 +31,9 @@ void ReadTextBlock(const JsonField& block, v1::ChatMessage& out) {
   if (type == "tool_reference") return out.add_content_parts(RequiredText(block["tool_name"]));
   const JsonField source = block["source"];
   const bool is_plain = type == "document" && source["type"].As<std::string>() == "text";
+  if (out.role() == "tool" && !is_plain && (type == "image" || type == "document")) {
+    return out.add_content_parts(kUnreadableResult);
+  }
   if (!is_plain && type != "search_result") return RefuseBlock(block, type);
   for (const char* name : {"title", is_plain ? "context" : "source"}) {
     if (std::optional<std::string> text = block[name].As<std::string>()) {
@@ -96,6 +99,12 @@ void ReadAssistantBlock(const JsonField& block, v1::ChatMessage& out) {
   }
 }
 
+// Claude Code adds these in the middle of a tool loop, which a turn of the user's would end.
+bool IsReminderAfterResult(const JsonField& block, const v1::Chat& chat) {
+  return !chat.messages().empty() && chat.messages().rbegin()->role() == "tool" &&
+         block["text"].As<std::string>().value_or("").starts_with("<system-reminder>");
+}
+
 void ReadTurn(const JsonField& message, v1::Chat& chat) {
   const std::string role = RequiredText(message["role"]);
   const JsonField content = message["content"].Required();
@@ -108,7 +117,8 @@ void ReadTurn(const JsonField& message, v1::Chat& chat) {
   content.ForEachItem([&](const JsonField& block) {
     if (role == "assistant") return ReadAssistantBlock(block, TurnOf(role, chat));
     if (block["type"].As<std::string>() == "tool_result") return ReadToolResult(block, chat);
-    ReadTextBlock(block, TurnOf(role, chat));
+    ReadTextBlock(block, IsReminderAfterResult(block, chat) ? *chat.mutable_messages()->rbegin()
+                                                            : TurnOf(role, chat));
   });
 }
 

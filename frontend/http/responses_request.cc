@@ -1,5 +1,6 @@
 #include "frontend/http/responses_request.h"
 
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -51,6 +52,8 @@ class InputReader {
                                       : "You can now call: " + absl::StrJoin(found, ", "));
     } else if (type == "additional_tools") {
       ReadResponsesTools(item["tools"].Required(), chat_, tools_);
+    } else if (type == "web_search_call") {
+      // Another server ran it, and kept what it found.
     } else if (type == "item_reference") {
       item.Refuse(fmt::format("is an item_reference, which {}", kNeedsStorage));
     } else {
@@ -67,7 +70,14 @@ class InputReader {
  private:
   static void ReadTexts(const JsonField& content, v1::ChatMessage& out) {
     if (!content.is_list()) return out.add_content_parts(RequiredText(content));
-    content.ForEachItem([&](const JsonField& part) { ReadContentPart(part, out); });
+    content.ForEachItem([&](const JsonField& part) {
+      if (out.role() == "tool" && !part.is_string()) {
+        const std::optional<std::string> type = part["type"].As<std::string>();
+        if (type == "input_image" || type == "input_file")
+          return out.add_content_parts(kUnreadableResult);
+      }
+      ReadContentPart(part, out);
+    });
   }
 
   v1::ChatMessage& Assistant() {

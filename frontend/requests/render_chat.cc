@@ -89,7 +89,7 @@ std::vector<Rewrites> RewritesFor(const v1::Chat& chat, const TemplateShapes& sh
     if (describes ? !has_tools : has_tools && !shapes.shows_tools) continue;
     for (const Calls calls : {Calls::kAsGiven, Calls::kInContent, Calls::kWithUserResults}) {
       if (calls != Calls::kAsGiven && !has_calls) continue;
-      if (!instructs || !chat.adapt_roles() || !shapes.moves_system_to_start) {
+      if (!instructs || !chat.adapt_roles() || !shapes.misplaces_late_system) {
         all.push_back({System::kAsGiven, calls, describes});
       }
       if (!instructs && !describes) continue;

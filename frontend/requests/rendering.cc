@@ -8,7 +8,7 @@ absl::StatusOr<RenderedCall> Answer(const v1::GenerateRequest& request, const Se
                                     int max_model_len, MemoryCharge& memory) {
   // In the message, and then in JSON.
   constexpr size_t kBytesOfARenderedToken = 24;
-  constexpr size_t kBytesOfARenderedPrompt = 4 << 10;
+  constexpr size_t kBytesOfARenderedPrompt = 12 << 10;
   ASSIGN_OR_RETURN(const CallShape shape, ShapeOf(request));
   ASSIGN_OR_RETURN(const std::vector<Choice> choices, Prepare(request, model, max_model_len));
   RenderedCall call;
@@ -20,6 +20,7 @@ absl::StatusOr<RenderedCall> Answer(const v1::GenerateRequest& request, const Se
     rendered.mutable_tokens()->mutable_ids()->Add(choice.prompt.begin(), choice.prompt.end());
     rendered.set_request_id(request.request_id());
     rendered.set_model(request.model());
+    rendered.set_cache_salt(request.cache_salt());
     rendered.set_priority(request.priority());
     const control::Decoding& settings = *choice.settings;
     v1::Sampling& sampling = *rendered.mutable_sampling();

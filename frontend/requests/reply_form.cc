@@ -54,7 +54,8 @@ absl::Status CheckToolChoice(const v1::GenerateRequest& request, const text::Out
   if (ForcesCall(choice)) {
     if (chat.tools().empty()) return BadField("tool_choice", "needs tools");
     if (choice.has_name() && choice.name().empty()) return BadField("tool_choice", "has no name");
-    if (HasConstraint(request)) {
+    // A schema is for the answer, which a later turn gives.
+    if (HasConstraint(request) && !WantsJson(request)) {
       return BadField("tool_choice", "cannot force a call while the output has another constraint");
     }
   } else if (choice.mode() == v1::ToolChoice::MODE_AUTO && !chat.tools().empty() &&
@@ -180,7 +181,7 @@ absl::Status SetReplyForm(const v1::GenerateRequest& request, const ServedModel&
     choice.include_reasoning = !chat.has_include_reasoning() || chat.include_reasoning();
     if (chat.tool_choice().has_name()) choice.finish_after_calls = v1::FINISH_REASON_STOP;
   }
-  if (NeedsGrammar(request) && !HasConstraint(request)) {
+  if (ForcesCall(chat.tool_choice()) || (NeedsGrammar(request) && !HasConstraint(request))) {
     return ConstrainCalls(chat.tool_choice(), parsing, model, choice.decoding);
   }
   if (!HasConstraint(request)) return absl::OkStatus();

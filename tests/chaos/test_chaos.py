@@ -20,7 +20,7 @@ FLAGS = (
     *("--speculative-config", json.dumps({"method": "mtp", "num_speculative_tokens": 2})),
     *("--heartbeat-timeout-seconds", 1, "--spare-ranks", 2),
     # A prefill takes many steps, and the cache is soon as full as it will ever be.
-    *("--max-num-batched-tokens", 32, "--kv-cache-tokens", 2048),
+    *("--max-num-batched-tokens", 32, "--kv-cache-tokens", 2048, "--kv-offloading-size", 0.002),
 )
 
 Footprint = collections.namedtuple("Footprint", ["memory", "descriptors", "threads"])

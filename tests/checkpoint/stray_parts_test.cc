@@ -24,7 +24,7 @@ std::string UsualFingerprint() { return DraftCheckpoint().WriteAndOpen().value()
 // Otherwise a worker of another version would be told that its checkpoint differs.
 TEST(Fingerprint, ChangesOnlyWithTheProtocol) {
   EXPECT_EQ(fmt::format("{} in protocol {}", UsualFingerprint(), int{control::PROTOCOL_VERSION}),
-            "b7df3b674ca2ac55 in protocol 11")
+            "b7df3b674ca2ac55 in protocol 12")
       << "if the fingerprint has changed, raise PROTOCOL_VERSION in control.proto";
 }
 

@@ -134,6 +134,7 @@ class World {
   static std::unique_ptr<frontend::Generation> MakeGeneration(std::vector<int32_t> prompt,
                                                               int output) {
     frontend::Choice choice{.prompt = std::move(prompt)};
+    choice.prompt_blocks = IdsOfBlocks("", choice.prompt, {16});
     choice.decoding.set_max_tokens(output);
     return std::make_unique<frontend::Generation>(std::move(choice), frontend::Bytes());
   }
@@ -204,11 +205,32 @@ class World {
 class RouterTest : public testing::Test {
  protected:
   // Prompts with one `first` token are equal, and others share nothing.
-  int Assign(int32_t first, int length = 320, std::string_view scope = "") {
+  static std::vector<BlockId> BlocksOf(int32_t first, int length = 320,
+                                       std::string_view scope = "") {
     std::vector<int32_t> tokens(length);
     std::iota(tokens.begin(), tokens.end(), first);
-    const frontend::Router::Job job{
-        .id = ++last_id_, .cache_scope = scope, .tokens = tokens, .output_left = 500};
+    return IdsOfBlocks(scope, tokens, {16});
+  }
+  void ReportOnDevice(int rank, int32_t first, bool removed = false) {
+    control::CacheNews news;
+    news.add_device()->set_removed(removed);
+    for (const BlockId block : BlocksOf(first)) news.mutable_device(0)->add_blocks(block);
+    router_.caches().OnNews(rank, news);
+  }
+  void ReportInTier(int rank, int32_t first) {
+    control::CacheNews news;
+    control::CacheNews::Tier& tier = *news.add_tiers();
+    for (const BlockId block : BlocksOf(first)) {
+      tier.add_blocks(block);
+      tier.add_positions(1);
+    }
+    router_.caches().OnNews(rank, news);
+  }
+  int Assign(int32_t first, int length = 320, std::string_view scope = "") {
+    const frontend::Router::Job job{.id = ++last_id_,
+                                    .length = length,
+                                    .prefixes = BlocksOf(first, length, scope),
+                                    .output_left = 500};
     const frontend::Router::Candidate ranks[] = {{0, 1280, 8, kStep}, {1, 1280, 8, kStep}};
     const int rank = router_.Assign(job, ranks);
     router_.OnProgress(job.id, length, length + 1);
@@ -246,22 +268,39 @@ TEST_F(RouterTest, APrefixDrawsNoRequestOfAnotherScope) {
 }
 
 TEST_F(RouterTest, ForgetsALostRanksCache) {
+  ReportOnDevice(0, 1);
   EXPECT_EQ(AssignAndFinish(1), 0);
   EXPECT_EQ(AssignAndFinish(1), 0);
   router().ForgetCache(0);
   EXPECT_EQ(AssignAndFinish(1), 1);
 }
 
-TEST_F(RouterTest, ForgetsWhatTheCacheCanNoLongerHold) {
+TEST_F(RouterTest, ARankHasWhatItReportsAndNotWhatItWasSent) {
   EXPECT_EQ(AssignAndFinish(1), 0);
-  for (int32_t other = 2; other < 22; ++other) AssignAndFinish(other);
   EXPECT_EQ(AssignAndFinish(1), 1);
+  ReportOnDevice(1, 1);
+  for (int32_t other = 2; other < 42; ++other) AssignAndFinish(other);
+  EXPECT_EQ(AssignAndFinish(1), 1);
+  ReportOnDevice(1, 1, /*removed=*/true);
+  EXPECT_EQ(AssignAndFinish(1), 0);
+}
+
+TEST_F(RouterTest, ALowerTierBeatsComputingAndTheDeviceBeatsBoth) {
+  ReportInTier(1, 1);
+  EXPECT_EQ(AssignAndFinish(1), 1);
+  EXPECT_EQ(AssignAndFinish(1), 1);
+  ReportOnDevice(0, 1);
+  EXPECT_EQ(AssignAndFinish(1), 0);
+  EXPECT_EQ(AssignAndFinish(1), 0);
 }
 
 TEST(RoutingTest, APrefixDrawsRequestsOnlyToARankThatHasRoom) {
   World world(2, 1);
-  world.Send({.prompt = 9000, .output = 1, .shared = 9000});
-  world.Step(20);
+  control::CacheNews news;
+  news.add_device();
+  for (const BlockId block : IdsOfBlocks("", std::vector<int32_t>(9000), {16}))
+    news.mutable_device(0)->add_blocks(block);
+  world.table.OnCacheNews(0, news);
   for (int sent = 0; sent < kSlots; ++sent)
     world.Send({.prompt = 9010, .output = 5, .shared = 9000});
   EXPECT_EQ(world.Counts(), (std::vector{kSlots, 0}));

@@ -57,7 +57,7 @@ bool PointsToPageableMemory(uintptr_t word) {
   // Most words are small numbers or pairs of them, and the look-up is slow.
   if (word >> 38 == 0 || word >> 48 != 0) return false;
   auto* const address = reinterpret_cast<std::byte*>(word);
-  if (IsGlobalMemory(address)) return false;
+  if (IsGlobalMemory(address) || IsRegistered(address)) return false;
   void* begin = nullptr;
   size_t bytes = 0;
   char name[1];

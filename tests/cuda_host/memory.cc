@@ -189,6 +189,15 @@ bool Register(const void* address, size_t bytes) {
   return memory.registered.emplace(begin, bytes).second;
 }
 
+bool IsRegistered(const void* address) {
+  const auto* byte = static_cast<const std::byte*>(address);
+  const std::lock_guard lock(memory.mutex);
+  auto after = memory.registered.upper_bound(byte);
+  if (after == memory.registered.begin()) return false;
+  const auto& [begin, bytes] = *--after;
+  return byte < begin + bytes;
+}
+
 bool Unregister(const void* address) {
   const std::lock_guard lock(memory.mutex);
   return memory.registered.erase(static_cast<const std::byte*>(address)) > 0;

@@ -22,6 +22,7 @@ size_t AllocatedDeviceBytes(int device);
 
 // The books of cudaHostRegister. They refuse ranges that overlap, and starts that are unknown.
 bool Register(const void* address, size_t bytes);
+bool IsRegistered(const void* address);
 bool Unregister(const void* address);
 
 // Fails unless the bytes lie within one live allocation of device or pinned memory.

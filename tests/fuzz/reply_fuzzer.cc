@@ -11,7 +11,7 @@ namespace {
 void Fuzz(std::string_view input) {
   const std::string text = text::ToValidUtf8(input);
   input_was_accepted = false;
-  for (const text::SampleReply& sample : text::RepliesWithHarmony()) {
+  for (const text::SampleReply& sample : text::AllSampleReplies()) {
     const text::OutputParser::Options options = {.start = text::ReplyStart::kUndecided,
                                                  .dialect = sample.dialect,
                                                  .tools = text::SampleTools()};

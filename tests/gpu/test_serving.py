@@ -213,3 +213,13 @@ def test_hopper_serves_fp8_weights_by_the_libraries_that_pass(
     assert "FP8 experts use the portable kernel" in log
     # E4M3 keeps 4 bits to bfloat16's 8, so it errs up to 16 times as much.
     assert 2 * bfloat16_error < float8_error < 16 * bfloat16_error < 16 * MEDIAN_ERROR
+
+
+@pytest.mark.parametrize("case", ["qwen3-moe", "qwen3.5-moe"])
+def test_pages_from_the_host_change_no_bit(conclave, tiny_model, case):
+    flags = ("--deterministic", "--kv-offloading-size", 0.02, "--max-num-seqs", 1)
+    server = serve(conclave, tiny_model(case), *flags, "--kv-cache-tokens", 320)
+    prompts = [random_tokens(270, seed) for seed in (1, 2, 1)]
+    cold, _, fetched = (server.complete(each, max_tokens=2, logprobs=0) for each in prompts)
+    assert fetched["logprobs"] == cold["logprobs"]
+    assert server.metric("external_prefix_cache_hits_total") > 128

@@ -242,7 +242,7 @@ TEST(SelfCheck, PassesOnTheDevicesOwnErrors) {
   FaultyDevice full("Allocate", 1);
   EXPECT_TRUE(FailsWith(CompareWithCpu(full, kSmallShapes), "no memory left"));
   FaultyDevice broken("Synchronize", 1);
-  EXPECT_TRUE(FailsWith(CompareWithCpu(broken, kSmallShapes), "RmsNorm failed: the card fell"));
+  EXPECT_TRUE(FailsWith(CompareWithCpu(broken, kSmallShapes), "GatherRows failed: the card fell"));
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <random>
+#include <regex>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,8 @@
 #include "grammar/constraint.h"
 #include "grammar/cursor.h"
 #include "tests/parsers/sample_replies.h"
+#include "text/parsers/call_syntax.h"
+#include "text/parsers/call_writer.h"
 
 namespace conclave::text {
 namespace {
@@ -112,7 +115,7 @@ TEST(ForcedCallTest, AllowsWhatTheTemplatesWriteAndNoProse) {
 TEST(ForcedCallTest, EveryAllowedOutputIsReadAsCallsThatFitTheSchema) {
   std::mt19937 random(1);
   const std::vector<ForcedCall> demands = {{}, {.name = "book"}, {.parallel = false}};
-  for (const SampleReply& sample : RepliesWithHarmony()) {
+  for (const SampleReply& sample : AllSampleReplies()) {
     for (ForcedCall demand : demands) {
       demand.dialect = sample.dialect;
       if (!demand.name.empty() || demand.dialect == CallDialect::kHarmony)
@@ -135,7 +138,7 @@ TEST(ForcedCallTest, EveryAllowedOutputIsReadAsCallsThatFitTheSchema) {
 
 TEST(ForcedCallTest, OpenReasoningLeadsOnlyToTheForcedCall) {
   for (const auto& [dialect, calls] : kSampleReplies) {
-    const bool ends_it = dialect >= CallDialect::kDeepSeekV32;
+    const bool ends_it = EndsReasoningByACall(dialect);
     const grammar::CompiledGrammar grammar =
         Compile(*SampleTools(), {.dialect = dialect, .start = ReplyStart::kReasoning});
     EXPECT_TRUE(Allows(grammar, "Hm, <é>.\n</think>" + calls)) << calls;
@@ -201,7 +204,11 @@ TEST(StrictCallsTest, TextIsFreeAndOnlyAStrictToolIsHeldToItsSchema) {
     const std::string too_long = WithReplacement(calls, "12", "31");
     const grammar::CompiledGrammar grammar =
         Compile(StrictCallsTag(*SampleToolsWithStrict(0), {dialect}));
-    for (const std::string& text : {std::string(), std::string("a < b"), "So:" + calls + "Done."}) {
+    std::vector<std::string> texts = {"a < b", "So:" + calls};
+    // A list of calls ends its reply.
+    if (!SyntaxOf(dialect).lists_objects())
+      texts.insert(texts.end(), {"", "So:" + calls + "Done."});
+    for (const std::string& text : texts) {
       EXPECT_TRUE(Allows(grammar, text)) << text;
     }
     EXPECT_FALSE(Allows(grammar, too_long));
@@ -229,6 +236,77 @@ TEST(StrictCallsTest, NoCallThatTheParserReadsEscapesTheSchema) {
         }
       }
     }
+  }
+}
+
+TEST(StrictCallsTest, ACallWithNoMarkerIsHeldToItsSchemaToo) {
+  const auto tools = *ToolSet::Create({{"f", R"({"properties": {"a": {"const": 1}}})", true}});
+  const auto grammar = Compile(StrictCallsTag(*tools, {.dialect = CallDialect::kLlama3}));
+  for (const char* text : {R"({"name": "f", "parameters": {"a": 1}})", R"(Like {"a": 2}.)",
+                           R"(So. <|python_tag|>{"name": "f", "parameters": {}})"}) {
+    EXPECT_TRUE(Allows(grammar, text)) << text;
+  }
+  for (const char* text :
+       {R"({"name": "f", "parameters": {"a": 2}})", R"( {"parameters": {"a": 2}, "name": "f"})",
+        R"(So. <|python_tag|>{"name": "f", "parameters": {"a": 2}})"}) {
+    EXPECT_FALSE(Allows(grammar, text)) << text;
+  }
+}
+
+std::shared_ptr<const ToolSet> ToolWithGrammar(const std::string& syntax, const std::string& text) {
+  return *ToolSet::Create({{"edit", R"({"properties": {"input": {"type": "string"}}})", true,
+                            InputGrammar{syntax, text}},
+                           {"now", ""}});
+}
+
+TEST(InputGrammarTest, EveryDialectSpellsTheTextsOfALarkGrammar) {
+  const auto tools = ToolWithGrammar("lark", R"lark(
+start: "say \"" line+ END
+line: /[+-][^a-z<]{0,3}/ LF -> change
+END: /\\\té*/
+%import common.LF
+)lark");
+  const std::regex texts(R"(say "([+-][^a-z<]{0,12}\n)+\\\t(é)*)");
+  std::mt19937 random(1);
+  for (const SampleReply& sample : AllSampleReplies()) {
+    const CallDialect dialect = sample.dialect;
+    const ReplyStart start =
+        dialect == CallDialect::kHarmony ? ReplyStart::kUndecided : ReplyStart::kContent;
+    const auto grammar = Compile(*tools, {.dialect = dialect, .name = "edit", .start = start});
+    for (int attempt = 0; attempt < 8; ++attempt) {
+      const std::string text = RandomOutput(grammar, random);
+      const Reading reading = ReadChunks(
+          {.start = start, .dialect = dialect, .tools = tools, .follows_grammar = true}, {text});
+      ASSERT_TRUE(reading.output.calls.size() == 1 && !reading.broken) << text;
+      const std::string input =
+          nlohmann::json::parse(reading.output.calls[0].arguments).at("input");
+      EXPECT_TRUE(std::regex_match(input, texts)) << text;
+    }
+  }
+}
+
+TEST(InputGrammarTest, HoldsBesideOtherToolsAndFreeText) {
+  const auto tools = ToolWithGrammar("regex", R"(a"\s*\\)");
+  const auto grammar = Compile(StrictCallsTag(*tools, {}));
+  const auto calling = [](const std::string& name, const std::string& arguments) {
+    const WholeCall call = {name, arguments};
+    return "So." + WriteCalls(CallDialect::kHermes, {&call, 1});
+  };
+  EXPECT_TRUE(Allows(grammar, calling("edit", R"({"input": "a\" \n\\"})")));
+  EXPECT_TRUE(Allows(grammar, calling("now", "{}")));
+  for (const char* arguments : {R"({"input": "a\"n\\"})", R"({"input": "a"\"})", "{}"}) {
+    EXPECT_FALSE(Allows(grammar, calling("edit", arguments))) << arguments;
+  }
+}
+
+TEST(InputGrammarTest, WhatCannotBeEnforcedIsRefusedWithTheToolsName) {
+  for (const char* lark : {"start: missing", "start: /a/i", "start[max_tokens=3]: /a*/",
+                           "root: \"a\"", R"(start: %json {"type": "string"})"}) {
+    v1::Constraint constraint;
+    constraint.set_structural_tag(*ForcedCallTag(*ToolWithGrammar("lark", lark), {}));
+    const absl::Status refusal = grammar::GrammarSource(constraint).status();
+    EXPECT_NE(Message(refusal).find("the grammar of \"edit\""), std::string::npos)
+        << lark << refusal;
   }
 }
 

@@ -46,7 +46,7 @@ TEST(OutputFormatTest, AnUnknownNameListsTheKnownOnes) {
   const std::string message(Message(ChooseOutputFormat({.reasoning = "kimi\n"}, "").status()));
   EXPECT_TRUE(message.starts_with("--reasoning-parser: expected one of auto, none, deepseek_r1, "));
   EXPECT_TRUE(message.ends_with(", qwen3, qwen3_thinking; found \"kimi\\x0a\"")) << message;
-  const absl::Status error = ChooseOutputFormat({.tool_call = "mistral"}, "").status();
+  const absl::Status error = ChooseOutputFormat({.tool_call = "pythonic"}, "").status();
   EXPECT_TRUE(Message(error).starts_with("--tool-call-parser: expected one of auto, none, deep"));
 }
 

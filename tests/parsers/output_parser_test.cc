@@ -9,7 +9,7 @@
 #include <rapidcheck/gtest.h>
 
 #include "base/unicode.h"
-#include "tests/parsers/sample_replies.h"
+#include "tests/parsers/reading.h"
 #include "text/parsers/call_syntax.h"
 #include "text/parsers/call_writer.h"
 #include "text/parsers/lookahead.h"
@@ -18,29 +18,6 @@ namespace conclave::text {
 namespace {
 
 using enum CallDialect;
-
-OutputParser::Options With(CallDialect dialect, ReplyStart start = ReplyStart::kContent) {
-  return {.start = start, .dialect = dialect, .tools = SampleTools()};
-}
-
-Reading Read(const OutputParser::Options& options, std::string_view text) {
-  Reading whole = ReadChunks(options, {text});
-  EXPECT_EQ(ReadChunks(options, Bytes(text)), whole) << text;
-  return whole;
-}
-
-Reading Prose(std::string reasoning, std::string content) {
-  return {{std::move(reasoning), std::move(content)}};
-}
-
-Reading Call(std::string name, std::string arguments, std::string content = "") {
-  return {{"", std::move(content), {{0, std::move(name), std::move(arguments)}}}};
-}
-
-Reading Broken(Reading reading) {
-  reading.broken = true;
-  return reading;
-}
 
 std::string Replaced(std::string text, std::string_view from, std::string_view to) {
   return text.replace(text.find(from), from.size(), to);
@@ -183,7 +160,9 @@ TEST(OutputParserTest, KeepsOnlyTheFirstCallIfAsked) {
 
 TEST(OutputParserTest, KeepsTheTextAroundCalls) {
   for (const auto& [dialect, calls] : kSampleReplies) {
-    const Reading reading = Read(With(dialect), "A < b. " + calls + "Done.\n");
+    // Nothing closes Mistral's call, so on the same line this could be more of its arguments.
+    const std::string after = dialect == kMistral ? "\nDone.\n" : "Done.\n";
+    const Reading reading = Read(With(dialect), "A < b. " + calls + after);
     std::string content = reading.output.content;
     std::erase(content, '\n');
     EXPECT_EQ(content, "A < b. Done.");
@@ -206,7 +185,7 @@ TEST(OutputParserTest, SeparatesReasoning) {
 
 TEST(OutputParserTest, OnlyTheLaterDialectsCallsEndTheReasoning) {
   for (const auto& [dialect, calls] : kSampleReplies) {
-    const bool ends_it = dialect >= kDeepSeekV32;
+    const bool ends_it = EndsReasoningByACall(dialect);
     const Reading expected =
         ends_it ? Reading{{"Hm.", "", kSampleCalls}} : Prose("Hm." + calls, "");
     EXPECT_EQ(Read(With(dialect, ReplyStart::kReasoning), "Hm." + calls), expected);
@@ -254,87 +233,6 @@ TEST(OutputParserTest, ReasoningMayHaveOtherMarkers) {
   EXPECT_EQ(Read(options, "<|channel>thought\na</think>\n<channel|>b"), Prose("a</think>", "b"));
   options.reasoning = {"◁think▷", "◁/think▷"};
   EXPECT_EQ(Read(options, "◁think▷a → b◁/think▷c"), Prose("a → b", "c"));
-}
-
-TEST(HarmonyTest, ChannelsSortTheText) {
-  const OutputParser::Options options = {.start = ReplyStart::kUndecided, .dialect = kHarmony};
-  const auto message = [](const std::string& channel, const std::string& text) {
-    return "<|channel|>" + channel + "<|message|>" + text + "<|end|><|start|>assistant";
-  };
-  const std::vector<std::pair<std::string, Reading>> cases = {
-      {message("analysis", "a<b") + "<|channel|>final<|message|> c\n", Prose("a<b", " c\n")},
-      {message("analysis", "a") + message("commentary", "b") + message("analysis", "c") +
-           message("final <|constrain|>JSON", "d"),
-       Prose("a\nc", "b\nd")},
-      {message("commentary to=functions.analysis", "{}"), Prose("", "{}")},
-      {"\n<|channel|>analysis a<|start|>assistant<|channel|>final<|message|>b", Prose("a", "b")},
-      {message("odd?", "a"), Prose("", "a")},
-      {"final analysis, with no header", Prose("", "final analysis, with no header")},
-      {"<|channel|>analysis<|message|>a<|end|>b", Prose("a", "b")},
-      {"<|channel|>analysis<|message|>a<|channel|>final<|message|><|message|>b", Prose("a", "b")},
-      {"<|channel|>analysis a<|end|><|channel|>final final words", Prose("a", "final words")},
-      {"<|channel|>final <|constrain|>json{}", Prose("", "{}")},
-      {"<|channel|>final " + std::string(900, 'b'), Prose("", std::string(900, 'b'))},
-      {"<|channel|>analysis<|message|>a<|end|><|start|>assistant<|channel|>fin", Prose("a", "")}};
-  for (const auto& [text, expected] : cases) EXPECT_EQ(Read(options, text), expected) << text;
-  EXPECT_EQ(Read({.dialect = kHarmony}, "a<|end|>"), Prose("", "a"));
-  EXPECT_EQ(Read({.start = ReplyStart::kReasoning, .dialect = kHarmony}, "a<|end|>b"),
-            Prose("a", "b"));
-}
-
-TEST(HarmonyTest, ARecipientMakesACallWhereverItStands) {
-  const OutputParser::Options options = With(kHarmony, ReplyStart::kUndecided);
-  EXPECT_EQ(Read(options, kHarmonyReply.text), (Reading{{"Hm.", "", kSampleCalls}}));
-  for (const std::string header :
-       {" to=functions.book<|channel|>commentary json<|message|>",
-        "<|channel|>analysis to=functions.book code<|message|>",
-        "<|channel|>commentary to=functions.book<|channel|>commentary<|message|>\n",
-        "<|channel|>commentary to=book<|constrain|>json<|message|>",
-        "<|channel|>commentary<|constrain|>json to=functions.book<|message|>",
-        "<|channel|>commentary to=functions.book json",
-        "<|channel|>commentary to=functions.book"}) {
-    EXPECT_EQ(Read(options, header + R"({"note": "<|end|>"})"),
-              Call("book", R"({"note": "<|end|>"})"))
-        << header;
-  }
-  EXPECT_EQ(Read(options, "<|channel|>analysis to=python<|message|>1 + 1"), Prose("1 + 1", ""));
-  EXPECT_EQ(Read(options, "<|channel|>final to=user<|message|>{}"), Prose("", "{}"));
-}
-
-TEST(HarmonyTest, ACallThatIsCutOffOrClosesEarlyStaysOpen) {
-  const OutputParser::Options options = With(kHarmony, ReplyStart::kUndecided);
-  EXPECT_EQ(Read(options, " to=functions.now<|message|>"), Call("now", "{}"));
-  EXPECT_EQ(Read(options, " to=functions.book<|message|>"), Broken(Call("book", "{")));
-  EXPECT_EQ(Read(options, R"( to=functions.book<|message|>{"note": "rm "} old"})"),
-            Broken(Call("book", R"({"note": "rm ")", R"( old"})")));
-  for (size_t size = 0; size < kHarmonyReply.text.size(); ++size) {
-    const std::string text = kHarmonyReply.text.substr(0, size);
-    if (!IsUtf8(text)) continue;
-    const Reading reading = Read(options, text);
-    ASSERT_TRUE(OnlyBrokenCallsAreOpen(reading)) << reading;
-    for (const CallPiece& call : reading.output.calls) {
-      EXPECT_EQ(IsJson(call.arguments), call == kSampleCalls[call.index]) << text;
-    }
-  }
-}
-
-TEST(HarmonyTest, TextAndArgumentsStreamAtOnce) {
-  OutputParser parser(With(kHarmony, ReplyStart::kUndecided));
-  ParsedOutput output;
-  parser.Push("<|channel|>analysis<|message|>H", output);
-  EXPECT_TRUE(parser.in_reasoning());
-  parser.Push("<|end|><|start|>assistant<|channel|>commentary<|message|>S", output);
-  EXPECT_FALSE(parser.in_reasoning());
-  EXPECT_EQ(output, Prose("H", "S").output);
-  parser.Push(R"(<|end|><|start|>assistant to=functions.book<|message|>{"note": "a)", output);
-  EXPECT_EQ(output.calls, Call("book", R"({"note": "a)").output.calls);
-}
-
-TEST(HarmonyTest, AJsonAnswerMaySpellMarkers) {
-  OutputParser::Options options = With(kHarmony, ReplyStart::kUndecided);
-  options.follows_grammar = true;
-  const std::string answer = R"(["<|end|><|channel|>analysis<|message|>"])";
-  EXPECT_EQ(Read(options, "<|channel|>final<|message|>" + answer), Prose("", answer));
 }
 
 TEST(OutputParserTest, ReadsOtherShapesOfAHermesCall) {
@@ -517,7 +415,7 @@ std::string DamagedReply(const std::string& calls) {
 }
 
 RC_GTEST_PROP(OutputParserTest, AnySplitGivesTheSameValidCalls, ()) {
-  for (const auto& [dialect, calls] : RepliesWithHarmony()) {
+  for (const auto& [dialect, calls] : AllSampleReplies()) {
     const std::string text = DamagedReply(calls);
     RC_LOG() << text << "\n";
     const OutputParser::Options options = With(

@@ -52,6 +52,11 @@ inline std::string DsmlReply(const std::string& block) {
          block + ">";
 }
 
+inline std::string SampleObjects(const std::string& key, const std::string& separator) {
+  return R"({"name": "book", ")" + key + "\": " + kSampleCalls[0].arguments + "}" + separator +
+         R"({"name": "now", ")" + key + "\": {}}";
+}
+
 inline const std::vector<SampleReply> kSampleReplies = {
     {CallDialect::kHermes,
      "<tool_call>\n{\"name\": \"book\", \"arguments\": " + kSampleCalls[0].arguments +
@@ -102,7 +107,19 @@ inline const std::vector<SampleReply> kSampleReplies = {
 </minimax:tool_call>)"},
     {CallDialect::kGemma4,
      R"(<|tool_call>call:book{city:<|"|>são paulo<|"|>,days:12,note:<|"|>7<|"|>,seats:[true,false]})"
-     "<tool_call|><|tool_call>call:now{}<tool_call|>"}};
+     "<tool_call|><|tool_call>call:now{}<tool_call|>"},
+    {CallDialect::kGranite, "<|tool_call|>[" + SampleObjects("arguments", ", ") + "]"},
+    {CallDialect::kMistralList, "[TOOL_CALLS][" + SampleObjects("arguments", ", ") + "]"},
+    {CallDialect::kMistral,
+     "[TOOL_CALLS]book[ARGS]" + kSampleCalls[0].arguments + "[TOOL_CALLS]now[ARGS]{}"}};
+
+// It has no marker, so no text can come before it.
+inline const SampleReply kLlamaReply = {CallDialect::kLlama3, SampleObjects("parameters", "; ")};
+
+inline bool EndsReasoningByACall(CallDialect dialect) {
+  return (dialect >= CallDialect::kDeepSeekV32 && dialect <= CallDialect::kGemma4) ||
+         dialect == CallDialect::kMistral;
+}
 
 // The same calls after some reasoning. A model stops at the first, unless it is told to ignore
 // that.
@@ -113,9 +130,9 @@ inline const SampleReply kHarmonyReply = {
         kSampleCalls[0].arguments +
         "<|call|><|start|>assistant to=functions.now<|channel|>commentary json<|message|>{}"};
 
-inline std::vector<SampleReply> RepliesWithHarmony() {
+inline std::vector<SampleReply> AllSampleReplies() {
   std::vector<SampleReply> replies = kSampleReplies;
-  replies.push_back(kHarmonyReply);
+  replies.insert(replies.end(), {kLlamaReply, kHarmonyReply});
   return replies;
 }
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests import tiny_models
 from tests.serving.harness import Launcher
+from tests.serving.thinking_model import serve_thinker
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -75,3 +76,26 @@ def server(new_launcher, model):
     with new_launcher() as launcher:
         flags = ("--served-model-name", "tiny", "alias", "--dtype", "float32")
         yield launcher.serve(model, *flags, ranks=2)
+
+
+@pytest.fixture(scope="session")
+def thinking_tokenizer(model):
+    """With a special token that ends reasoning, so that a bias can make the model write it."""
+    from transformers import AutoTokenizer
+
+    extended = AutoTokenizer.from_pretrained(model)
+    extended.add_tokens(["</think>"], special_tokens=True)
+    return extended
+
+
+@pytest.fixture(scope="session")
+def thinking_model(model, thinking_tokenizer, tmp_path_factory):
+    folder = shutil.copytree(model, tmp_path_factory.mktemp("reasoning") / "model")
+    thinking_tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def thinker(new_launcher, thinking_model):
+    with new_launcher() as launcher:
+        yield serve_thinker(launcher, thinking_model)

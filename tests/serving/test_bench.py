@@ -260,3 +260,51 @@ def test_conclave_is_measured_through_chat_with_varied_lengths(bench, server):
     report = bench(server, 100, *flags)
     assert set(report["output_lens"]) == {2, 3, 4, 5, 6}
     assert max(report["input_lens"]) - min(report["input_lens"]) == 8
+
+
+def turns(name, count):
+    pair = [("user", f"{name} " * 60), ("assistant", "Yes.")]
+    return [{"role": role, "content": text} for role, text in pair * count]
+
+
+def as_sharegpt(messages):
+    names = {"user": "human", "assistant": "gpt"}
+    return {"conversations": [{"from": names[m["role"]], "value": m["content"]} for m in messages]}
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda chats: "".join(json.dumps({"messages": chat}) + "\n" for chat in chats),
+        lambda chats: "\ufeff" + "\r\n\r\n".join(map(json.dumps, chats)),
+        lambda chats: json.dumps(list(map(as_sharegpt, chats)), indent=2),
+    ],
+    ids=["lines", "windows", "sharegpt"],
+)
+def test_conversations_take_turns(conclave, scripted, tmp_path, save):
+    first, second = turns("a", 2), turns("b", 3)
+    (tmp_path / "chats").write_bytes(save([first, second]).encode())
+    server = scripted(lambda _: [chunk(total=1, finish="length", content="x"), DONE])
+    flags = ("--conversations", tmp_path / "chats", "--max-concurrency", 1)
+    assert conclave.run("bench", "--base-url", server.url, *flags).returncode == 0
+    sent = [body["messages"] for _, _, body in server.requests]
+    assert sent == [first[:1], second[:1], first[:3], second[:3], second[:5]]
+
+
+def test_the_hit_rate_is_the_one_that_the_server_counts(conclave, model, tmp_path):
+    (tmp_path / "chats").write_text(json.dumps([turns("a", 3), turns("b", 3)]))
+    server = conclave.serve(model)
+    flags = ("--conversations", tmp_path / "chats", "--random-output-len", 2, "--json")
+    report = json.loads(conclave.run("bench", "--base-url", server.url, *flags).stdout)
+    assert report["completed"] == 6
+    hits = server.metric("prefix_cache_hits_total")
+    assert report["cache_hit_percent"] == pytest.approx(100 * hits / report["total_input_tokens"])
+    assert report["reused_percent"] > 85
+
+
+def test_a_faulty_conversation_is_named_by_its_line(conclave, scripted, tmp_path):
+    (tmp_path / "chats").write_text(f'{json.dumps(turns("a", 1))}\n[{{"content": "Hi"}}]\n')
+    where = ("--base-url", scripted(lambda _: ONE_TOKEN).url)
+    result = conclave.run("bench", *where, "--conversations", tmp_path / "chats")
+    assert result.returncode != 0
+    assert "line 2: messages[0] has no role" in result.stderr

@@ -3,7 +3,6 @@
 import copy
 import json
 import re
-import shutil
 
 import openai
 import pydantic
@@ -12,47 +11,16 @@ import pytest
 from tests.serving.grpc_client import GENERATE, GrpcClient
 from tests.serving.harness import CHAT, QUESTION
 from tests.serving.openai_client import openai_client
-
-TEMPLATE = """
-{%- if tools %}<|im_start|>tools {{ tools | tojson }}<|im_end|>{% endif %}
-{%- if documents %}{{ documents | tojson }}{% endif %}
-{%- for message in messages %}<|im_start|>{{ message.role }} {{ message.tool_call_id }}
-{%- if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
-{{- message.content | trim if message.role == "assistant" else message.content }}
-{%- for call in message.tool_calls %}<tool_call>{{ call | tojson }}</tool_call>{% endfor %}
-{{- "<|im_end|>" }}
-{%- endfor %}
-{%- if add_generation_prompt %}<|im_start|>assistant {{ opening }}{% endif %}"""
-# The keys are not in the alphabet's order, so that sorting them would show.
-TRIP = {
-    "type": "object",
-    "properties": {"to": {"enum": ["oslo", "são paulo"]}, "back": {"type": "boolean"}},
-    "required": ["to", "back"],
-    "additionalProperties": False,
-}
-TOOLS = [
-    {"type": "function", "function": {"name": "book", "description": "Go", "parameters": TRIP}},
-    {"type": "function", "function": {"name": "wait"}},
-]
-ARGUMENTS = {"to": "são paulo", "back": True}
-CALLS = [("book", ARGUMENTS), ("wait", {})]
-CALLING = "".join(
-    f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-    for name, arguments in CALLS
+from tests.serving.thinking_model import (
+    CALLING,
+    CALLS,
+    HISTORY,
+    TEMPLATE,
+    TOOLS,
+    TRIP,
+    opening,
+    saying,
 )
-HISTORY = [
-    {"role": "system", "content": "Be brief."},
-    *QUESTION,
-    {
-        "role": "assistant",
-        "content": "",
-        "reasoning_content": "A trip.",
-        "tool_calls": [
-            {"id": "c1", "type": "function", "function": {"name": "book", "arguments": ARGUMENTS}}
-        ],
-    },
-    {"role": "tool", "content": "Booked.", "tool_call_id": "c1"},
-]
 
 
 def as_clients_send(messages):
@@ -65,21 +33,13 @@ def as_clients_send(messages):
 
 
 @pytest.fixture(scope="module")
-def tokenizer(tokenizer):
-    """With a special token that ends reasoning, so that a bias can make the model write it."""
-    extended = copy.deepcopy(tokenizer)
-    extended.add_tokens(["</think>"], special_tokens=True)
-    return extended
+def tokenizer(thinking_tokenizer):
+    return thinking_tokenizer
 
 
 @pytest.fixture(scope="module")
-def server(new_launcher, model, tokenizer, tmp_path_factory):
-    """Its replies start after their reasoning, unless a request gives another `opening`."""
-    defaults = ("--default-chat-template-kwargs", '{"opening": "<think></think>"}')
-    folder = shutil.copytree(model, tmp_path_factory.mktemp("reasoning") / "model")
-    tokenizer.save_pretrained(folder)
-    with new_launcher() as launcher:
-        yield launcher.serve(folder, "--chat-template", TEMPLATE, *defaults)
+def server(thinker):
+    return thinker
 
 
 def ask(server, messages=QUESTION, **fields):
@@ -112,14 +72,6 @@ def summary(choice):
     functions = [call.function for call in message.tool_calls or []]
     calls = [(function.name, parsed(function.arguments)) for function in functions]
     return reasoning, message.content or "", calls, choice.finish_reason
-
-
-def saying(text):
-    return {"structured_outputs": {"choice": [text]}}
-
-
-def opening(text):
-    return {"chat_template_kwargs": {"opening": text}}
 
 
 def prompt_of(server, tokenizer, messages, **fields):

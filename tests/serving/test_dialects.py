@@ -10,8 +10,9 @@ import jsonschema
 import pytest
 
 from tests.serving.harness import CHAT, QUESTION
-from tests.serving.test_chat_api import ARGUMENTS, TOOLS, TRIP, ask, prompt_of, saying, summary
+from tests.serving.test_chat_api import ask, prompt_of, summary
 from tests.serving.test_chat_shapes import call, say
+from tests.serving.thinking_model import ARGUMENTS, TOOLS, TRIP, saying
 
 HARMONY = """
 {{- "Reasoning: " + reasoning_effort if reasoning_effort }}

@@ -1,4 +1,4 @@
-"""Mistral's tool calls have no parser, and must not be left to one that would miss them."""
+"""A template that shows Mistral's calls gets their parser without a flag."""
 
 import json
 
@@ -31,11 +31,15 @@ def server(conclave, tiny_model, tmp_path):
     return conclave.serve(tiny_model("mistral"), "--chat-template", tmp_path / "template.jinja")
 
 
-def test_only_a_forced_call_is_served(server):
-    status, refusal = server.request("/v1/chat/completions", CHAT)
-    assert status == 400
-    assert "no parser for this model's calls" in json.loads(refusal)["error"]["message"]
+def test_a_list_of_calls_is_read(server):
+    calls = [{"name": "lamp", "arguments": {"on": on}} for on in (True, False)]
+    words = {"structured_outputs": {"choice": [f"[TOOL_CALLS] {json.dumps(calls)}"]}}
+    (choice,) = server.json("/v1/chat/completions", CHAT | words)["choices"]
+    found = [call["function"] for call in choice["message"]["tool_calls"]]
+    assert [each | {"arguments": json.loads(each["arguments"])} for each in found] == calls
 
+
+def test_a_named_tool_is_called(server):
     named = {"type": "function", "function": {"name": "lamp"}}
     (choice,) = server.json("/v1/chat/completions", CHAT | {"tool_choice": named})["choices"]
     (call,) = choice["message"]["tool_calls"]

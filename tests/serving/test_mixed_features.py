@@ -14,15 +14,18 @@ from tests.serving.test_speculation import ACCEPTED, DRAFTED, answer, speculatin
 
 FP8 = ("--kv-cache-dtype", "fp8")
 CRAMPED = ("--kv-cache-tokens", 384, "--max-num-batched-tokens", 37)
+TIERS = ("--kv-offloading-size", 0.05)
 
 
 def requests():
-    """Those of the speculation tests, two under a grammar, and two that share a long prefix."""
+    """Those of the speculation tests, some constrained, and two that share a long prefix."""
     constrained = {"structured_outputs": {"regex": "([a-c]{3} )+"}, "temperature": 4}
+    limited = {"allowed_token_ids": list(range(60, 100)), "bad_words": ["a", "bc", "de"]}
     long = {"max_tokens": 40, "temperature": 8, "logprobs": 0}
     return [
         *workload(),
         *(each | constrained for each in workload()[1:4:2]),
+        workload()[1] | limited,
         *({"prompt": random_tokens(length, seed=9), "seed": 1, **long} for length in (270, 301)),
     ]
 
@@ -31,7 +34,7 @@ def assert_features_change_nothing(conclave, folder, drafts, flags):
     plain = conclave.serve(folder, *flags, "--no-enable-prefix-caching")
     expected = [answer(plain, request) for request in requests()]
 
-    server = conclave.serve(folder, *flags, *drafts, *CRAMPED, ranks=2)
+    server = conclave.serve(folder, *flags, *drafts, *CRAMPED, *TIERS, ranks=2)
     ask = functools.partial(answer, server)
     assert [ask(request) for request in requests()[-2:]] == expected[-2:]
     assert server.metric("prefix_cache_hits_total") > 0
@@ -46,6 +49,7 @@ def assert_features_change_nothing(conclave, folder, drafts, flags):
         assert not answers.done()
         assert answers.result() == 2 * expected
     assert server.metric("num_preemptions_total") > 0
+    assert server.metric("external_prefix_cache_hits_total") > 0
     assert 20 < server.metric(ACCEPTED) < server.metric(DRAFTED) - 20
 
 

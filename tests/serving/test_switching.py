@@ -150,7 +150,7 @@ def test_a_translation_that_is_not_plain_is_logged(notices, flags, notice):
         ("serve m --ssl-keyfile k", "--ssl-certfile"),
         ("serve m --ssl-certfile c --ssl-cert-reqs 2", "--ssl-ca-certs"),
         ("serve m --config /nowhere.yaml", "/nowhere.yaml"),
-        ("bench --dataset-name sharegpt", "always random"),
+        ("bench --dataset-name sharegpt", "or those of --conversations"),
         ("bench --request-rate nan", "--request-rate"),
         ("bench --metric-percentiles 50,101", "0 to 100"),
         ("bench --goodput itl:5", "ttft:MS"),

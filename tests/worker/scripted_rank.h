@@ -132,7 +132,8 @@ class GpuLikeBackend final : public Backend {
 // A worker's stepping thread, without the coordinator.
 class Rank {
  public:
-  Rank(Kind kind, const char* config, int cache_tokens, int depth = 0, int step_tokens = 32)
+  Rank(Kind kind, const char* config, int cache_tokens, int depth = 0, int step_tokens = 32,
+       uint64_t host_tier_bytes = 0)
       : kind_(kind) {
     files_.Configure(config);
     if (depth > 0) files_.Configure(R"({"num_nextn_predict_layers": 1})");
@@ -151,10 +152,13 @@ class Rank {
     settings.set_max_num_batched_tokens(step_tokens);
     settings.set_prefix_caching(true);
     settings.set_expert_parallel_size(2);
+    if (host_tier_bytes > 0) settings.mutable_offloading()->set_host_bytes(host_tier_bytes);
     std::unique_ptr<Backend> backend =
         kind == Kind::kCpu ? MakeCpuBackend({.threads = 1}, {}).value()
                            : std::make_unique<GpuLikeBackend>(kind == Kind::kGpu ? 16 : 0, script);
-    engine = Engine::Load(settings, std::move(checkpoint), std::move(backend), watch_).value();
+    engine = Engine::Load(settings, std::move(checkpoint), std::move(backend), watch_,
+                          {files_.folder.path().string()})
+                 .value();
   }
 
   // The rank holds every expert.

@@ -191,6 +191,54 @@ TEST_P(OverlapEqualityTest, GivesWhatThePlainOrderGivesEachRequestAlone) {
   }
 }
 
+// Each turn of a conversation adds to the one before.
+control::Submit Turn(int conversation, int turn, int id) {
+  control::Submit submit = Request(id, 4 + id % 5);
+  submit.clear_tokens();
+  std::minstd_rand text(1 + conversation);
+  while (submit.tokens_size() < 30 + 17 * turn + conversation)
+    submit.add_tokens(static_cast<int32_t>(text() % 7));
+  submit.set_prompt_length(submit.tokens_size());
+  return submit;
+}
+
+TEST_P(OverlapEqualityTest, PagesFromTheHostChangeNothing) {
+  constexpr int kConversations = 8;
+  constexpr int kRequests = 4 * kConversations;
+  const auto [kind, model] = GetParam();
+  const auto [config, depth] = model;
+  const auto request = [](int id) { return Turn(id % kConversations, id / kConversations, id); };
+  Answers expected;
+  Rank plain(Kind::kCpu, config, 128);
+  plain.Join();
+  for (int id = 0; id < kRequests; ++id) {
+    plain.Submit(request(id));
+    plain.Serve([&](const control::StepReport& report) { Record(report, expected); });
+  }
+
+  Rank rank(kind, config, 192, depth, 32, /*host_tier_bytes=*/64 << 20);
+  std::minstd_rand random(1);
+  rank.script.breaks = [&] { return random() % 60 == 0; };
+  rank.script.peer_needs_commit = [&] { return random() % 5 == 0; };
+  rank.Join();
+  Answers found;
+  int submitted = 0;
+  int fetched = 0;
+  const auto read = [&](const control::StepReport& report) {
+    Record(report, found);
+    for (const control::Progress& progress : report.progress())
+      fetched += progress.fetched_tokens();
+    const int open = report.load().running() + report.load().waiting();
+    if (submitted < kRequests && open < 3 && random() % 3 == 0) rank.Submit(request(submitted++));
+  };
+  while (submitted < kRequests) {
+    rank.Submit(request(submitted++));
+    rank.Serve(read);
+  }
+  EXPECT_EQ(found, expected);
+  EXPECT_GT(fetched, 300);
+}
+
 TEST(SharedExpertsTest, ReadTheirInputBetweenTheDispatchsBeginAndFinish) {
   using Moment = ScriptedExchange::Moment;
   Rank rank(Kind::kCpu, kSharedExperts, 64);

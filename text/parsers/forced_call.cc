@@ -193,13 +193,21 @@ OrderedJson Several(OrderedJson tag, const ForcedCall& call) {
           {"stop_after_first", !call.name.empty() || !call.parallel}};
 }
 
+// XGrammar refuses a tag with no end around a list of any length.
+OrderedJson UpToBlockEnd(std::string_view begin, OrderedJson calls, const CallSyntax& syntax) {
+  if (syntax.calls_share_block && syntax.block_end.usual.empty()) {
+    return Sequence({Fixed(begin), std::move(calls)});
+  }
+  return Tag(begin, std::move(calls), syntax.block_end.usual);
+}
+
 OrderedJson InBlock(OrderedJson one_call, const ForcedCall& call) {
   const CallSyntax& syntax = SyntaxOf(call.dialect);
   if (syntax.calls_share_block) one_call = Several(Tag("", std::move(one_call), ""), call);
   if (!syntax.list_begin.empty()) {
     one_call = Sequence({Matching(" ?"), Fixed(syntax.list_begin), std::move(one_call)});
   }
-  return Tag(syntax.block_begin.usual, std::move(one_call), syntax.block_end.usual);
+  return UpToBlockEnd(syntax.block_begin.usual, std::move(one_call), syntax);
 }
 
 // The parser takes JSON at the reply's start for calls, so no answer may start like that.
@@ -214,7 +222,7 @@ OrderedJson AnswerOrListOfCalls(const OrderedJson& one_call, const ForcedCall& c
   }
   const OrderedJson marker = Either(std::move(markers));
   const OrderedJson list =
-      Tag(syntax.list_begin, Several(Tag("", one_call, ""), call), syntax.block_end.usual);
+      UpToBlockEnd(syntax.list_begin, Several(Tag("", one_call, ""), call), syntax);
   const OrderedJson answer = Sequence(
       {Matching(R"([^ \t\r\n<\[{])"), TextWithout(triggers), Optional(Sequence({marker, list}))});
   return Sequence({Preamble(call, Matching(R"([ \n]{0,2})")),

@@ -239,8 +239,9 @@ bool CacheManager::Pool::Needs(int page, int length, PendingStep pending,
 BlockHash CacheManager::Pool::KeyOf(int page, const CacheLease& lease) const {
   BlockHash key = lease.hashes[page / layout.pages_per_block];
   const int place = page % layout.pages_per_block;
-  key[0] ^= static_cast<uint8_t>(place);
-  key[1] ^= static_cast<uint8_t>(place >> 8);
+  // Not in the first byte, of which IdOf loses a bit.
+  key[1] ^= static_cast<uint8_t>(place);
+  key[2] ^= static_cast<uint8_t>(place >> 8);
   return key;
 }
 

@@ -1,6 +1,8 @@
 #include "worker/tiers/cache_tiers.h"
 
 #include <algorithm>
+#include <chrono>
+#include <optional>
 #include <utility>
 
 #include <fmt/core.h>
@@ -10,6 +12,8 @@ namespace {
 
 // Only a disk that hangs falls so far behind.
 constexpr size_t kMostSpills = 1 << 18;
+// A rank that stops goes on writing to the disk for so long.
+constexpr std::chrono::seconds kLongestDrain{2};
 // The coordinator reads a message on its event loop.
 constexpr int kMostBlocksInNews = 1 << 14;
 
@@ -90,11 +94,13 @@ void CacheTiers::WriteTo(Tier& tier, const PageLog::Name& name, std::span<const 
 
 void CacheTiers::SpillToDisk() {
   std::vector<std::byte> page;
+  std::optional<std::chrono::steady_clock::time_point> give_up_at;
   while (true) {
     Lock lock(mutex_);
     spills_changed_.wait(
         lock, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return closing_ || !spills_.empty(); });
-    if (closing_) return;
+    if (closing_ && !give_up_at) give_up_at = std::chrono::steady_clock::now() + kLongestDrain;
+    if (spills_.empty() || (give_up_at && std::chrono::steady_clock::now() >= *give_up_at)) return;
     const Spill spill = spills_.front();
     spills_.pop_front();
     const bool is_last = spills_.empty();
