@@ -1,4 +1,4 @@
-"""Whether two ranks agree with one over NCCL, and whether a stream outlives either of them."""
+"""Whether two NCCL ranks agree with one, a stream outlives either, and evicted pages return."""
 
 import os
 import signal
@@ -72,9 +72,22 @@ def check_fault(fault: signal.Signals) -> Iterator[Row]:
             yield harm_a_rank(server, fault, its_own, expected)
 
 
+def check_tiers() -> Iterator[Row]:
+    """The second prompt pushes the first off the card."""
+    flags = ("--deterministic", "--kv-cache-tokens", 320, "--kv-offloading-size", 0.1)
+    prompts = [[first, *range(10, 280)] for first in (5, 6, 5)]
+    with serve(CONCLAVE, MOE, *ON_GPU, *flags) as server:
+        cold, _, warm = (server.complete(each, max_tokens=4, logprobs=0) for each in prompts)
+        fetched = server.metrics()["vllm:external_prefix_cache_hits_total"]
+    same = warm["logprobs"] == cold["logprobs"]
+    detail = f"{fetched:.0f} tokens fetched; {'the same' if same else 'other'} bits"
+    yield Row("a prefix from host memory", ok_if(same and fetched > 0), detail)
+
+
 CHECKS = [
     Check("two NCCL ranks", 90, check_two_ranks),
-    Check("two NCCL ranks, deterministic", 160, check_determinism),
-    Check("kill", 150, partial(check_fault, signal.SIGKILL)),
-    Check("freeze", 170, partial(check_fault, signal.SIGSTOP)),
+    Check("two NCCL ranks, deterministic", 150, check_determinism),
+    Check("kill", 140, partial(check_fault, signal.SIGKILL)),
+    Check("freeze", 160, partial(check_fault, signal.SIGSTOP)),
+    Check("cache tiers", 30, check_tiers),
 ]
