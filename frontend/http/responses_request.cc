@@ -35,6 +35,9 @@ class InputReader {
         item["type"].As<std::string>().value_or(is_reference ? "item_reference" : "message");
     if (type == "message") {
       const std::string role = RequiredText(item["role"]);
+      if (!item["role"].IsAbsentOrAmong(R"(["user", "assistant", "system", "developer"])")) {
+        item["role"].Mistyped(R"("user", "assistant", "system" or "developer")");
+      }
       ReadTexts(item["content"].Required(), role == "assistant" ? Assistant() : Add(role));
     } else if (type == "agent_message") {
       ReadTexts(item["content"].Required(), Add("user"));

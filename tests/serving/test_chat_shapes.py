@@ -273,7 +273,5 @@ def test_every_switch_for_thinking_reaches_the_template(serve):
         ({"reasoning_effort": "low", "chat_template_kwargs": {"thinking": True}}, "True low"),
     ]:
         assert prompt_of([say("user", "U")], **fields) == "U" + expected
-    assert (
-        prompt_of([say("user", "U")], reasoning={"max_tokens": 9})["param"]
-        == "reasoning.max_tokens"
-    )
+    refusal = prompt_of([say("user", "U")], reasoning={"max_tokens": "many"})
+    assert refusal["param"] == "reasoning.max_tokens"

@@ -205,5 +205,4 @@ def test_check_explains_the_reasoning_config(check, model):
 
     assert "--reasoning-config: expected strings named" in report(reasoning_start="a")["faults"][0]
     assert "--reasoning-parser: expected one of" in report(reasoning_parser="a")["faults"][0]
-    notices = report(reasoning_start_str="<think>", reasoning_end_str="Enough.</think>")["notices"]
-    assert "the words before </think> have no effect" in "".join(notices)
+    assert report(reasoning_start_str="<think>", reasoning_end_str="Enough.</think>")["loadable"]

@@ -72,7 +72,7 @@ BAD_COMPLETIONS = [
             "tools": [[{}]],
             "best_of": [2],
             "suffix": ["b"],
-            "bad_words": [["a"]],
+            "bad_words": [[1], [""]],
             "cache_salt": ["", ["a"]],
         }.items()
         for value in values
@@ -97,7 +97,7 @@ BAD_CHATS = [
     ({"messages": QUESTION, "chat_template_kwargs": []}, "chat_template_kwargs"),
     ({"messages": QUESTION, "structured_outputs": {"jsn": {}}}, "structured_outputs.jsn"),
     ({"messages": QUESTION, "thinking": {"type": "auto"}}, "thinking.type"),
-    ({"messages": QUESTION, "thinking": {"type": "enabled", "budget_tokens": 9}}, "budget_tokens"),
+    ({"messages": QUESTION, "thinking": {"type": "enabled", "budget_tokens": []}}, "budget_tokens"),
     ({"messages": QUESTION, "echo": True}, "echo is not supported"),
     ({"messages": QUESTION, "functions": [{"name": "f"}]}, "functions is not supported"),
     ({"messages": QUESTION, "tools": [{"type": "web_search"}]}, "tools[0].type"),

@@ -190,6 +190,7 @@ def test_a_reply_that_ends_in_its_reasoning_is_incomplete(thinker):
         ({"conversation": "conv_1"}, "conversation", "stores nothing"),
         ({"background": True}, "background", "stores nothing"),
         ({"input": [{"id": "msg_1"}]}, "input[0]", "stores nothing"),
+        ({"input": [{"role": "USER", "content": "Hi"}]}, "input[0].role", "must be"),
         ({"input": []}, "input", "is empty"),
         ({"truncation": "auto"}, "truncation", "not supported"),
         ({"tools": [{"type": "computer"}]}, "tools[0].type", "only function"),
