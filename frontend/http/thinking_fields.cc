@@ -21,6 +21,7 @@ void ReadReasoningObject(const JsonField& reasoning, Thinking& out) {
   RefuseOtherMembers(reasoning, {"effort", "enabled", "exclude", "max_tokens", "summary"});
   out.effort = reasoning["effort"].As<std::string>();
   out.is_on = reasoning["enabled"].As<bool>();
+  if (!out.is_on && reasoning["max_tokens"].As<int32_t>() > 0) out.is_on = true;
   out.is_included = !reasoning["exclude"].As<bool>().value_or(false);
 }
 

@@ -266,6 +266,7 @@ def test_every_switch_for_thinking_reaches_the_template(serve):
         ),
         ({"reasoning": {"effort": "low"}}, "True low"),
         ({"reasoning": {"enabled": True}}, "True "),
+        ({"reasoning": {"max_tokens": 9}}, "True "),
         ({"enable_thinking": True}, "True "),
         ({"think": True}, "True "),
         ({"thinking": {"type": "adaptive", "clear_thinking": False}}, "True "),
