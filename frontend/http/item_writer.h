@@ -50,6 +50,8 @@ class ItemWriter : public ReplyWriter {
   std::string TakeEvents() { return std::exchange(events_, {}); }
 
   const std::vector<ReplyItem>& items() const { return items_; }
+  // Whether OnFirstReply has been called.
+  bool streams() const { return streams_; }
 
  private:
   void Take(const v1::GenerateReply& reply);

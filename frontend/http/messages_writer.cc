@@ -126,7 +126,7 @@ std::string MessagesWriter::SignatureOf(const ReplyItem& reasoning) const {
 }
 
 std::string MessagesWriter::KeepAlive() {
-  if (!has_started_) return ReplyWriter::KeepAlive();
+  if (!streams()) return ReplyWriter::KeepAlive();
   JsonWriter event = BeginEvent("ping");
   Emit(event);
   return TakeEvents();
@@ -139,7 +139,6 @@ std::string MessagesWriter::ErrorEvents(const absl::Status& error) {
 }
 
 void MessagesWriter::OnFirstReply(const v1::GenerateReply& reply) {
-  has_started_ = true;
   JsonWriter event = BeginEvent("message_start");
   WriteMessage(reply, /*has_ended=*/false, event.Key("message"));
   Emit(event);

@@ -41,7 +41,6 @@ class MessagesWriter final : public ItemWriter {
   const std::string id_;
   const std::string model_name_;
   const bool omits_thinking_;
-  bool has_started_ = false;
 };
 
 }  // namespace conclave::frontend

@@ -133,17 +133,23 @@ INSTANTIATE_TEST_SUITE_P(
                                      DraftingModel(kSharedEntries, 5), DraftingModel(kLinear, 0),
                                      DraftingModel(kLinear, 4))));
 
+// From a plain rank that serves one request at a time.
+Answers AnswersAlone(const auto& config, int requests, const auto& request) {
+  Answers answers;
+  Rank plain(Kind::kCpu, config, 128);
+  plain.Join();
+  for (int id = 0; id < requests; ++id) {
+    plain.Submit(request(id));
+    plain.Serve([&](const control::StepReport& report) { Record(report, answers); });
+  }
+  return answers;
+}
+
 TEST_P(OverlapEqualityTest, GivesWhatThePlainOrderGivesEachRequestAlone) {
   constexpr int kRequests = 40;
   const auto [kind, model] = GetParam();
   const auto [config, depth] = model;
-  Answers expected;
-  Rank plain(Kind::kCpu, config, 128);
-  plain.Join();
-  for (int id = 0; id < kRequests; ++id) {
-    plain.Submit(VariedRequest(id));
-    plain.Serve([&](const control::StepReport& report) { Record(report, expected); });
-  }
+  Answers expected = AnswersAlone(config, kRequests, VariedRequest);
 
   Rank rank(kind, config, 128, depth);
   std::minstd_rand random(1);
@@ -208,13 +214,7 @@ TEST_P(OverlapEqualityTest, PagesFromTheHostChangeNothing) {
   const auto [kind, model] = GetParam();
   const auto [config, depth] = model;
   const auto request = [](int id) { return Turn(id % kConversations, id / kConversations, id); };
-  Answers expected;
-  Rank plain(Kind::kCpu, config, 128);
-  plain.Join();
-  for (int id = 0; id < kRequests; ++id) {
-    plain.Submit(request(id));
-    plain.Serve([&](const control::StepReport& report) { Record(report, expected); });
-  }
+  Answers expected = AnswersAlone(config, kRequests, request);
 
   Rank rank(kind, config, 192, depth, 32, /*host_tier_bytes=*/64 << 20);
   std::minstd_rand random(1);
