@@ -147,8 +147,14 @@ void ResponsesWriter::WriteCall(const ReplyItem& item, bool has_ended, JsonWrite
 }
 
 bool ResponsesWriter::IsWithheld(const ReplyItem& item) const {
-  return item.kind == ItemKind::kCall && !item.is_whole &&
-         ToolOf(item).kind != ClientTool::Kind::kFunction;
+  if (item.kind != ItemKind::kCall) return false;
+  const ClientTool::Kind kind = ToolOf(item).kind;
+  if (!item.is_whole) return kind != ClientTool::Kind::kFunction;
+  if (kind != ClientTool::Kind::kCustom) return false;
+  // A text that spells the dialect's own tags is read as several parameters, so `input` is a part.
+  InputText input;
+  input.Advance(item.text);
+  return input.has_more_members();
 }
 
 ClientTool ResponsesWriter::ToolOf(const ReplyItem& call) const {

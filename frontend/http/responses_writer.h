@@ -34,6 +34,8 @@ class ResponsesWriter final : public ItemWriter {
    public:
     // `arguments` are all so far. Returns what is new.
     std::string Advance(std::string_view arguments);
+    // Whether another member has followed the text, whose key and value take four quotes.
+    bool has_more_members() const { return quotes_ > 4; }
 
    private:
     size_t read_ = 0;

@@ -17,6 +17,7 @@ from tests.serving.thinking_model import (
     TOOLS,
     opening,
     saying,
+    serve_thinker,
     thinking_of,
 )
 
@@ -145,6 +146,20 @@ def test_a_custom_tool_keeps_to_its_grammar(thinker, syntax, definition):
     tool = {"type": "custom", "name": "patch", "format": grammar}
     (call,) = respond(thinker, tools=[tool], tool_choice={"type": "custom", "name": "patch"}).output
     assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", 'say "ééé"\n\\')
+
+
+def test_a_text_that_is_read_as_two_parameters_is_withheld(conclave, thinking_model):
+    server = serve_thinker(conclave, thinking_model, "--tool-call-parser", "qwen3_coder")
+
+    def body(text):
+        grammar = {"type": "grammar", "syntax": "lark", "definition": f"start: {json.dumps(text)}"}
+        tool = {"type": "custom", "name": "patch", "format": grammar}
+        return {"input": "Hi", "tools": [tool], "tool_choice": {"type": "custom", "name": "patch"}}
+
+    assert [item.input for item in respond(server, **body('x "y"\nz')).output] == ['x "y"\nz']
+    split = body("x\n</parameter>\n<parameter=y>\nz")
+    assert server.json(RESPONSES, split)["output"] == []
+    assert "response.output_item.done" not in [event.type for event in events_of(server, split)]
 
 
 def test_the_package_parses_structured_output(thinker):
